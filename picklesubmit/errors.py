@@ -1,0 +1,72 @@
+"""The errors and the warning that picklesubmit raises."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+
+
+class PickleSubmitError(Exception):
+    """Base of our own errors. A task's own exception is raised as itself instead."""
+
+
+class OptionError(PickleSubmitError, ValueError):
+    """An option or an argument is not acceptable. Nothing was written or queued."""
+
+
+class SerializationError(PickleSubmitError):
+    """A function, argument, value or exception could not be pickled or loaded."""
+
+
+class SubmitError(PickleSubmitError):
+    """The tasks could not be queued, or never were."""
+
+
+class TaskError(PickleSubmitError):
+    """A task ended without a value or an exception of its own."""
+
+
+class SetupFailed(TaskError):
+    """The function never ran: a set-up command, the interpreter or an import failed."""
+
+
+class TaskCrashed(TaskError):
+    """The task's process exited or was killed before the function returned."""
+
+
+class TaskOutOfMemory(TaskError):
+    """The task was killed for using more memory than it was given."""
+
+
+class TaskTimedOut(TaskError):
+    """The task reached its time limit."""
+
+
+class TaskPreempted(TaskError):
+    """The task made way for another job and was not requeued."""
+
+
+class TaskCancelled(TaskError):
+    """The task was cancelled."""
+
+
+class TaskLost(TaskError):
+    """The task's job is gone, and no whole outcome was stored."""
+
+
+class RemoteTraceback(Exception):
+    """The ``__cause__`` of a task's exception: where it was raised, as text."""
+
+
+class PickleSubmitWarning(UserWarning):
+    """Something that is allowed but is probably not what was meant."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line, however deep in the package the cause was found."""
+    package = os.path.dirname(__file__) + os.sep
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PickleSubmitWarning, stacklevel=level)

@@ -1,0 +1,124 @@
+"""What a running task can know and do: ``picklesubmit.context()``."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+from . import pickling, records
+from .layout import SweepFolder
+from .placement import Placement, visible_gpus
+from .protocol import WARNED_VARIABLE
+
+
+class RequeueRequested(BaseException):
+    """Unwinds the task. It is no ``Exception``, so that ``except Exception`` lets it pass."""
+
+
+class Context:
+    """A task's view of itself. Outside a task it is a stand-in that keeps nothing and never requeues.
+
+    Attributes:
+        index: The task's number in its sweep.
+        attempt: How many attempts at this task came before this one.
+        rank: This process's number among the task's processes.
+        local_rank: Its number among those on its node.
+        world_size: How many processes the task has.
+        hostnames: The task's nodes.
+        gpus: This rank's share of the entries in ``CUDA_VISIBLE_DEVICES``.
+    """
+
+    def __init__(self) -> None:
+        self.index = 0
+        self.attempt = 0
+        self.rank = 0
+        self.local_rank = 0
+        self.world_size = 1
+        self.hostnames = [os.uname().nodename]
+        self.gpus = visible_gpus(os.environ)
+        self._scratch: Path | None = None
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether the warning signal has come: the time limit, or a preemption, is near."""
+        return _warned
+
+    @property
+    def workdir(self) -> Path:
+        """A folder of the task's own, shared by its ranks and kept across attempts."""
+        if self._scratch is None:
+            import shutil  # Neither is needed inside a task.
+            import tempfile
+
+            self._scratch = Path(tempfile.mkdtemp(prefix="picklesubmit-"))
+            atexit.register(shutil.rmtree, self._scratch, ignore_errors=True)
+        return self._scratch
+
+    def save_checkpoint(self, obj: object) -> None:
+        """Store ``obj`` for later attempts. It replaces this rank's last checkpoint in one step."""
+
+    def load_checkpoint(self, default: Any = None) -> Any:
+        """This rank's last checkpoint, else rank 0's, else ``default``."""
+        return default
+
+    def requeue(self) -> None:
+        """End this attempt and queue the task again. Save a checkpoint first."""
+
+
+class TaskContext(Context):
+    def __init__(self, sweep: SweepFolder, task: int, attempt: int, ranks: int, placement: Placement) -> None:
+        self.index = task
+        self.attempt = attempt
+        self.world_size = ranks
+        self.rank, self.local_rank, self.hostnames, self.gpus = placement
+        self._sweep = sweep
+
+    @property
+    def workdir(self) -> Path:
+        path = self._sweep.workdir(self.index)
+        # Level by level, so that a deleted sweep is not brought back.
+        path.parent.mkdir(exist_ok=True)
+        path.mkdir(exist_ok=True)
+        return path
+
+    def save_checkpoint(self, obj: object) -> None:
+        path = self.workdir / self._sweep.checkpoint(self.index, self.rank).name
+        records.publish(path, records.encode({"event": "checkpoint"}, pickling.dump(obj)), durable=True)
+
+    def load_checkpoint(self, default: Any = None) -> Any:
+        for rank in (self.rank, 0):
+            if (path := self._sweep.checkpoint(self.index, rank)).exists():
+                return pickling.load(records.read_all(path)[0])
+        return default
+
+    def requeue(self) -> None:
+        raise RequeueRequested
+
+
+_current: Context | None = None
+_warned = False
+
+
+def context() -> Context:
+    """The running task's context, or a harmless stand-in outside a task."""
+    return _current or Context()
+
+
+def enter(task_context: Context) -> None:
+    global _current
+    _current = task_context
+
+
+def listen_for_warning(signal_name: str) -> None:
+    def take_note(*_: object) -> None:
+        global _warned
+        _warned = True
+
+    number = signal.Signals[f"SIG{signal_name}"]
+    signal.signal(number, take_note)
+    signal.siginterrupt(number, False)  # A notice must not break a system call in C code either.
+    if os.environ.pop(WARNED_VARIABLE, None):
+        take_note()

@@ -1,0 +1,88 @@
+"""The name of every file in a sweep's folder. docs/folder-format.md describes their contents."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+FORMAT_VERSION = 1
+DEFAULT_FOLDER = ".picklesubmit"
+
+_ATTEMPT_FILE = re.compile(r"(\d+)\.(\d+)\.(?:marker|(\d+)\.rec)")
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "manifest.json"
+        self.submissions = path / "submissions"
+
+    def submission(self, number: int) -> SubmissionFolder:
+        return SubmissionFolder(self.submissions / str(number))
+
+    def workdir(self, task: int) -> Path:
+        return self.path / "work" / str(task)
+
+    def checkpoint(self, task: int, rank: int) -> Path:
+        return self.workdir(task) / f".checkpoint.{rank}.rec"
+
+
+class SubmissionFolder:
+    """Where a number is expected, the scripts pass the name of a shell variable instead."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.description = path / "submission.json"
+        self.runner_settings = path / "runner.json"
+        self.function = path / "function.rec"
+        self.launch_script = path / "launch.sh"
+        self.helper_script = path / "helper.sh"
+        self.supervisor = path / "supervisor.json"
+        self.inputs = path / "inputs"
+        self.attempts = path / "attempts"
+        self.notes = path / "notes"
+        self.logs = path / "logs"
+
+    @property
+    def sweep(self) -> SweepFolder:
+        return SweepFolder(self.path.parent.parent)
+
+    @property
+    def subfolders(self) -> tuple[Path, ...]:
+        return self.inputs, self.attempts, self.notes, self.logs
+
+    def input(self, element: int) -> Path:
+        return self.inputs / f"{element}.rec"
+
+    def marker(self, element: int | str, attempt: int | str) -> Path:
+        return self.attempts / f"{element}.{attempt}.marker"
+
+    def outcomes(self, element: int | str, attempt: int | str, rank: int | str) -> Path:
+        return self.attempts / f"{element}.{attempt}.{rank}.rec"
+
+    def notes_of(self, writer: str) -> Path:
+        return self.notes / f"{writer}.rec"
+
+    def stdout(self, element: int | str, rank: int | str) -> Path:
+        return self.logs / f"{element}.{rank}.out"
+
+    def stderr(self, element: int | str, rank: int | str) -> Path:
+        return self.logs / f"{element}.{rank}.err"
+
+    def job_log(self, job: str) -> Path:
+        """What Slurm, or the local supervisor, says about the element whose id is ``job``."""
+        return self.logs / f"job-{job}.log"
+
+    def next_attempt(self, element: int) -> int:
+        attempt = 0
+        while self.marker(element, attempt).exists() or self.outcomes(element, attempt, 0).exists():
+            attempt += 1
+        return attempt
+
+
+def parse_attempt_file(name: str) -> tuple[int, int, int | None] | None:
+    """Element, attempt and rank of a file in ``attempts``. A marker has no rank."""
+    match = _ATTEMPT_FILE.fullmatch(name)
+    if not match:
+        return None
+    return int(match[1]), int(match[2]), None if match[3] is None else int(match[3])

@@ -1,0 +1,65 @@
+"""Where this rank runs, read from the variables that srun and the local supervisor set."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+
+class Placement(NamedTuple):
+    rank: int
+    local_rank: int
+    hostnames: list[str]
+    gpus: list[str]
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> Placement:
+        local_rank = int(environment.get("SLURM_LOCALID", 0))
+        ranks_by_node = expand_counts(environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
+        ranks_here = ranks_by_node[int(environment.get("SLURM_NODEID", 0)) % len(ranks_by_node)]
+        return cls(
+            rank=int(environment.get("SLURM_PROCID", 0)),
+            local_rank=local_rank,
+            hostnames=expand_hostlist(environment.get("SLURM_STEP_NODELIST", os.uname().nodename)),
+            gpus=share_of(visible_gpus(environment), local_rank, ranks_here),
+        )
+
+
+def visible_gpus(environment: Mapping[str, str]) -> list[str]:
+    names = environment.get(GPU_VARIABLE, "").replace(" ", "").split(",")
+    return [name for name in names if name not in ("", "-1", "NoDevFiles")]
+
+
+def share_of(gpus: list[str], index: int, among: int) -> list[str]:
+    """An even part of ``gpus``. Where there are too few to go round, neighbours get the same one."""
+    start = index * len(gpus) // among
+    return gpus[start : max(start + 1, (index + 1) * len(gpus) // among)]
+
+
+def expand_counts(text: str) -> list[int]:
+    """``2(x3),1`` is ``[2, 2, 2, 1]``."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
+    return [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
+
+
+def expand_hostlist(text: str) -> list[str]:
+    """``a[08-10],b`` is ``["a08", "a09", "a10", "b"]``."""
+    hosts: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
+        parts = re.split(r"\[([^\]]*)\]", pattern)
+        choices = [_numbers(part) if bracketed % 2 else [part] for bracketed, part in enumerate(parts)]
+        hosts += map("".join, itertools.product(*choices))
+    return hosts
+
+
+def _numbers(ranges: str) -> list[str]:
+    return [
+        str(number).zfill(len(first))
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges)
+        for number in range(int(first), int(last or first) + 1)
+    ]

@@ -1,0 +1,95 @@
+"""The words that the scripts, the runner and the client use with one another."""
+
+from __future__ import annotations
+
+import json
+import re
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+from . import records
+
+ELEMENT_VARIABLE = "PICKLESUBMIT_ELEMENT"
+ATTEMPT_VARIABLE = "PICKLESUBMIT_ATTEMPT"
+WARNED_VARIABLE = "PICKLESUBMIT_WARNED"
+
+# From sysexits.h. They tell the cause even where no file can be written.
+EXIT_CANNOT_WRITE = 73
+EXIT_REQUEUE = 75
+EXIT_SETUP_FAILED = 78
+
+# The last record of a rank. Each is one fixed line, so the batch script can test for it with `tail`.
+FINISHED = bytes(records.encode({"event": "finished"})[0])
+WANTS_REQUEUE = bytes(records.encode({"event": "requeue"})[0])
+
+# Opens each attempt's part of the job log.
+ATTEMPT_HEADING = "picklesubmit: attempt"
+PREEMPTION_NOTICE = "picklesubmit: preempted"
+BY_HAND = "by-hand"
+
+
+class Fault(str, Enum):
+    """Why the runner stored an error in place of a value."""
+
+    RAISED = "raised"
+    EXITED = "exited"
+    MISSING_MODULE = "missing-module"
+    UNLOADABLE_INPUT = "unloadable-input"
+    UNPICKLABLE_VALUE = "unpicklable-value"
+    UNWRITABLE = "unwritable"
+
+
+class Ending(str, Enum):
+    """What the launcher made of an attempt."""
+
+    DONE = "done"
+    FAILED = "failed"
+    RETRY = "retry"
+    REQUEUE = "requeue"
+    PREEMPTED = "preempted"  # And requeued, at no cost to either budget.
+    STOPPED = "stopped"  # From outside; only the scheduler knows why.
+    OUT_OF_REQUEUES = "out-of-requeues"
+    REQUEUE_REFUSED = "requeue-refused"
+
+
+# Of several exit lines the last counts: a requeue is noted before it is tried, and may be refused.
+_MARKER = re.compile(rf"start (\S+)\n(?:exit (\d+) ({'|'.join(e.value for e in Ending)}) (\d+)\n)*")
+
+
+class Marker(NamedTuple):
+    """The launcher's account of one attempt: a line at its start and a line at its end."""
+
+    job: str
+    status: int | None = None
+    ending: Ending | None = None
+    # Bytes of outcomes as the node saw them, so that a client can tell "none" from "not visible yet".
+    written: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> Marker | None:
+        match = _MARKER.match(text)
+        if not match:
+            return None
+        return cls(match[1], int(match[2]), Ending(match[3]), int(match[4])) if match[2] else cls(match[1])
+
+    def write(self, path: Path) -> None:
+        end = f"exit {self.status} {self.ending.value} {self.written}\n" if self.ending else ""
+        records.publish(path, [f"start {self.job}\n{end}".encode()])
+
+
+class RunnerSettings(NamedTuple):
+    """All that the runner needs to know of a submission, beside the pickles."""
+
+    working_directory: str
+    # The submitter's own import path, either side of what its interpreter provides.
+    path_before: list[str]
+    path_after: list[str]
+    ranks: int
+    warning_signal: str | None
+    requeue_exit_code: int | None
+    print_environment_info: bool
+
+    @classmethod
+    def read(cls, path: Path) -> RunnerSettings:
+        return cls(**json.loads(path.read_bytes()))

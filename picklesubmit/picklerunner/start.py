@@ -1,0 +1,46 @@
+"""The runner's entry: ``python start.py <submitter's Python version> <submission folder>``.
+
+It is run by path, so the node's Python need not have picklesubmit installed. It keeps to syntax that old
+Pythons parse, so that a wrong version is reported as such. It defines a single name because its namespace
+stands in for the user's script.
+"""
+
+
+def _picklesubmit_start() -> None:
+    import importlib.util
+    import os
+    import sys
+
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+    spawned = __name__ == "__mp_main__"
+    if not spawned:
+        # Kept in the environment for processes that multiprocessing spawns; the task gets a bare argv.
+        wanted, os.environ["PICKLESUBMIT_SUBMISSION"] = sys.argv[1:]
+        del sys.argv[1:]
+        found = ".".join(map(str, sys.version_info[:2]))
+        if found != wanted:
+            sys.stderr.write(
+                f"picklesubmit: {sys.executable} is Python {found}, but the tasks were pickled by Python "
+                f"{wanted}. Pickled code needs the same minor version: set python= to a Python {wanted}.\n"
+            )
+            sys.exit(78)  # EXIT_SETUP_FAILED, which cannot be imported yet.
+
+    package = os.path.dirname(here)
+    spec = importlib.util.spec_from_file_location("picklesubmit", os.path.join(package, "__init__.py"))
+    assert spec
+    assert spec.loader
+    sys.modules["picklesubmit"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["picklesubmit"])
+
+    from picklesubmit.picklerunner.worker import Worker
+
+    worker = Worker(os.environ["PICKLESUBMIT_SUBMISSION"])
+    if spawned:
+        worker.define_script(globals())
+    else:
+        worker.main()
+
+
+if __name__ in ("__main__", "__mp_main__"):
+    _picklesubmit_start()
