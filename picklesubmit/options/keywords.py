@@ -1,0 +1,176 @@
+"""Every option's name and type. docs/options.md gives the rules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from os import PathLike
+from signal import Signals
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+Duration = timedelta | int | str | None
+Size = int | str | None
+Gpus = int | str | None
+Words = str | Sequence[str] | None
+PathName = str | PathLike[str] | None
+Text = str | None
+Count = int | None
+Switch = bool | None
+
+
+class PlainSbatchKwargs(TypedDict, total=False):
+    """sbatch's long options that are handed on as they are. ``True`` is a bare flag."""
+
+    acctg_freq: int | Text
+    batch: Text
+    bb: Text
+    bbf: PathName
+    begin: datetime | timedelta | Text
+    cluster_constraint: Words
+    clusters: Words
+    contiguous: Switch
+    core_spec: Count
+    cores_per_socket: Count
+    cpu_freq: int | Text
+    cpus_per_gpu: Count
+    deadline: datetime | timedelta | Text
+    delay_boot: Count
+    distribution: Text
+    exclude: Words
+    export: Words
+    export_file: PathName
+    extra: Text
+    extra_node_info: Text
+    get_user_env: bool | Text
+    gid: int | Text
+    gpu_bind: Text
+    gpu_freq: Text
+    gpus_per_socket: Gpus
+    gres_flags: Words
+    hint: Text
+    hold: Switch
+    ignore_pbs: Switch
+    input: PathName
+    kill_on_invalid_dep: bool | Literal["yes", "no"] | None
+    licenses: Words
+    mcs_label: Text
+    mem_bind: Text
+    mincpus: Count
+    network: Text
+    nice: int | None
+    no_kill: bool | Text
+    nodefile: PathName
+    nodelist: Words
+    ntasks_per_core: Count
+    ntasks_per_gpu: Count
+    ntasks_per_socket: Count
+    oom_kill_step: Count
+    overcommit: Switch
+    oversubscribe: Switch
+    power: Words
+    prefer: Text
+    propagate: bool | Words
+    reboot: Switch
+    reservation: Words
+    resv_ports: Count
+    segment: Count
+    sockets_per_node: Count
+    spread_job: Switch
+    stepmgr: Switch
+    switches: int | Text
+    thread_spec: Count
+    threads_per_core: Count
+    time_min: Duration
+    tmp: Size
+    tres_bind: Text
+    tres_per_task: Words
+    use_min_nodes: Switch
+    verbose: Switch
+    wait_all_nodes: Count
+    wckey: Text
+
+
+class SlurmJobKwargs(PlainSbatchKwargs, total=False):
+    """The options of ``submit_array``. Each is per element, and ``None`` removes it."""
+
+    # Placement
+    name: Text
+    job_name: Text
+    account: Text
+    partition: Words
+    qos: Text
+    constraint: Words
+    exclusive: bool | Literal["user", "mcs", "topo"] | None
+    dependency: Words
+    priority: int | Literal["TOP"] | None
+    comment: Text
+
+    time: Duration
+
+    # Memory
+    mem: Size
+    mem_per_cpu: Size
+    mem_per_gpu: Size
+    memory_mb: Size
+    memory_per_cpu_mb: Size
+    memory_per_gpu_mb: Size
+
+    # Shape
+    nodes: Count
+    ntasks: Count
+    ntasks_per_node: Count
+    cpus_per_task: Count
+
+    # GPUs
+    gpus: Gpus
+    gpus_per_node: Gpus
+    gpus_per_task: Gpus
+    gres: int | Words
+
+    # The warning before the time limit
+    signal: Signals | int | Text
+    signal_delay: Duration
+
+    # Logs
+    output_file: PathName
+    error_file: PathName
+    output: PathName
+    error: PathName
+    open_mode: Literal["append", "truncate"] | None
+
+    # Mail
+    mail_user: Words
+    mail_type: Words
+
+    # Restarts
+    requeue: Switch
+    max_requeues: Count
+    requeue_on_exit_code: Count
+    retries: Count
+
+    array_parallelism: Count
+
+    # Script
+    environment: Mapping[str, str | int | float | PathLike[str] | None] | None
+    setup_commands: Words
+    srun_flags: Words
+    command_prefix: Words
+    command_template: Words
+    python: PathName
+    python_command_prefix: Words
+    job_index_variable: Text
+    print_environment_info: Switch
+    chdir: PathName
+    sbatch_flags: Words
+
+
+ALIASES = {
+    "job_name": "name",
+    "memory_mb": "mem",
+    "memory_per_cpu_mb": "mem_per_cpu",
+    "memory_per_gpu_mb": "mem_per_gpu",
+    "output": "output_file",
+    "error": "error_file",
+}

@@ -1,0 +1,143 @@
+"""One layer of keywords made normal, and layers merged."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from deepmerge.merger import Merger
+
+from ..errors import OptionError, warn
+from . import sbatch_flags, units, values
+from .keywords import ALIASES, PlainSbatchKwargs, SlurmJobKwargs
+
+Layer = dict[str, Any]
+
+DEFAULTS: Layer = {"signal": "URG", "max_requeues": 5, "requeue_on_exit_code": 42}
+MEMORY_OPTIONS = ("mem", "mem_per_cpu", "mem_per_gpu")
+GPU_OPTIONS = ("gpus", "gpus_per_node", "gpus_per_task")
+
+_SUSPICIOUS_MEBIBYTES = 64
+_MERGER = Merger([(dict, ["merge"])], ["override"], ["override"])
+_CHECKS: dict[str, values.Check] = {
+    **dict.fromkeys(PlainSbatchKwargs.__annotations__, values.plain),
+    **dict.fromkeys(("name", "account", "qos", "comment"), values.label),
+    **dict.fromkeys(("partition", "mail_user"), values.comma_list),
+    **dict.fromkeys(("nodes", "ntasks", "ntasks_per_node", "cpus_per_task"), values.integer(1)),
+    **dict.fromkeys(("max_requeues", "retries"), values.integer(0)),
+    **dict.fromkeys(("requeue", "print_environment_info"), values.switch),
+    **dict.fromkeys(("hold", "contiguous", "overcommit", "oversubscribe", "reboot"), values.switch),
+    **dict.fromkeys(("command_prefix", "python_command_prefix"), values.words),
+    **dict.fromkeys(("output_file", "error_file"), values.line),
+    **dict.fromkeys(("begin", "deadline"), values.moment),
+    **dict.fromkeys(MEMORY_OPTIONS, values.size),
+    **dict.fromkeys(GPU_OPTIONS, values.gpus),
+    "array_parallelism": values.integer(1),
+    "chdir": values.path,
+    "command_template": values.command_template,
+    "constraint": values.constraint,
+    "dependency": values.dependency,
+    "environment": values.environment,
+    "exclusive": values.one_of(True, False, "user", "mcs", "topo"),
+    "gres": values.gres,
+    "job_index_variable": values.variable_name,
+    "kill_on_invalid_dep": values.one_of(True, False, "yes", "no"),
+    "mail_type": values.mail_type,
+    "open_mode": values.one_of("append", "truncate"),
+    "priority": values.priority,
+    "python": values.program,
+    "requeue_on_exit_code": values.integer(2, 125),
+    "sbatch_flags": sbatch_flags.parse,
+    "setup_commands": values.commands,
+    "signal": values.warning_signal,
+    "signal_delay": values.signal_delay,
+    "srun_flags": values.flags,
+    "time": values.time_limit,
+    "time_min": lambda value: units.slurm_duration(values.time_limit(value)),
+    "tmp": values.size,
+}
+# Names that other tools use, which spelling alone would not lead to ours.
+_KNOWN_ELSEWHERE = {
+    "timeout_min": "time",
+    "timeout": "time",
+    "time_limit": "time",
+    "walltime": "time",
+    "mem_gb": "mem",
+    "memory": "mem",
+    "cpus": "cpus_per_task",
+    "tasks_per_node": "ntasks_per_node",
+    "setup": "setup_commands",
+    "env": "environment",
+    "srun_args": "srun_flags",
+    "no_requeue": "requeue",
+    "additional_parameters": "sbatch_flags",
+    "max_num_timeout": "max_requeues",
+}
+
+
+def normalise(keywords: Mapping[str, object]) -> Layer:
+    """Check each value, and bring names and values to their one normal form."""
+    layer: Layer = {}
+    spellings: dict[str, str] = {}
+
+    def add(keyword: str, value: object, spelling: str) -> None:
+        name = ALIASES.get(keyword, keyword)
+        if name not in _CHECKS:
+            raise OptionError(_unknown(keyword, value))
+        if name in spellings:
+            raise OptionError(f"{spellings[name]} and {spelling} are the same option. Give only one.")
+        spellings[name] = spelling
+        try:
+            layer[name] = None if value is None else _CHECKS[name](value)
+        except values.Expected as expected:
+            raise OptionError(f"{spelling} is not valid. Expected {expected}.") from None
+        if name in MEMORY_OPTIONS and 0 < (values.as_integer(value) or 0) < _SUSPICIOUS_MEBIBYTES:
+            warn(f"{spelling} means {value} MiB. For gigabytes, write '{value}G'.")
+
+    for keyword, value in keywords.items():
+        add(keyword, value, f"{keyword}={_shown(keyword, value)}")
+    for flag in list(layer.get("sbatch_flags") or ()):
+        keyword = flag.name.replace("-", "_")
+        if flag.name in sbatch_flags.ADOPTED or ALIASES.get(keyword, keyword) in spellings:
+            layer["sbatch_flags"].remove(flag)
+            add(keyword, flag.value or "", f"{flag} in sbatch_flags")
+    return layer
+
+
+def merge(lower: Layer, upper: Layer) -> Layer:
+    """Mappings merge, lists replace and ``None`` removes."""
+    merged = copy.deepcopy(lower)
+    for alternatives in (MEMORY_OPTIONS, GPU_OPTIONS):
+        if any(upper.get(name) is not None for name in alternatives):
+            merged.update(dict.fromkeys(alternatives))
+    return _without_none(_MERGER.merge(merged, copy.deepcopy(upper)))
+
+
+def _without_none(mapping: Layer) -> Layer:
+    return {
+        name: _without_none(value) if isinstance(value, dict) else value
+        for name, value in mapping.items()
+        if value is not None
+    }
+
+
+def _shown(keyword: str, value: object) -> str:
+    if keyword == "environment" and isinstance(value, Mapping):
+        return "{...}"  # It may hold secrets; the check names the variable at fault.
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 120
+    return brief.repr(value)
+
+
+def _unknown(keyword: str, value: object) -> str:
+    flag = keyword.replace("_", "-")
+    if flag in sbatch_flags.REFUSED:
+        return f"{keyword}={value!r} cannot be used: {sbatch_flags.REFUSED[flag]}."
+    bare = keyword.lower().replace("-", "_").removeprefix("slurm_")
+    names = [*SlurmJobKwargs.__annotations__, "backend", "dry_run", "folder"]
+    close = _KNOWN_ELSEWHERE.get(bare) or next(iter(difflib.get_close_matches(bare, names, 1, 0.72)), None)
+    advice = f"Did you mean {close}?" if close else f"If sbatch knows it, pass sbatch_flags=['--{flag}=...']."
+    return f"{keyword}={_shown(keyword, value)} is not an option. {advice}"

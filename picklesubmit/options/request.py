@@ -1,0 +1,156 @@
+"""The merged options, checked against one another and frozen."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..errors import OptionError, warn
+from . import logs, shape, units
+from .keywords import PlainSbatchKwargs
+from .layers import MEMORY_OPTIONS, Layer
+from .sbatch_flags import Flag
+from .shape import Shape
+
+ARRAY_INDEX_VARIABLE = "SLURM_ARRAY_TASK_ID"
+
+_SIGNAL_DELAY = 90
+_HANDED_ON = (
+    *("account", "partition", "qos", "constraint", "exclusive", "priority", "mail_user", "mail_type"),
+    *PlainSbatchKwargs.__annotations__,
+)
+_INCOMPATIBLE = (
+    MEMORY_OPTIONS,
+    ("exclusive", "oversubscribe"),
+    ("cpus_per_task", "cpus_per_gpu"),
+    ("core_spec", "thread_spec"),
+    ("gpus_per_task", "ntasks_per_gpu"),
+    ("ntasks_per_node", "ntasks_per_gpu"),
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Everything that a submission asks for. Times are in seconds, and ``None`` is "not asked"."""
+
+    name: str
+    comment: str | None
+    dependency: str | None
+    time_limit: int | None
+    shape: Shape
+    array_parallelism: int | None
+    # Every directive that is the same for each array of the submission and holds no path of ours.
+    flags: tuple[Flag, ...]
+
+    signal: str | None
+    signal_delay: int
+    may_requeue: bool
+    max_requeues: int
+    requeue_exit_code: int | None
+    retries: int
+
+    stdout: logs.LogName | None
+    stderr: logs.LogName | None
+    truncate_logs: bool
+
+    working_directory: str
+    environment: tuple[tuple[str, str], ...]
+    setup_commands: tuple[str, ...]
+    srun_flags: tuple[str, ...]
+    command_prefix: tuple[str, ...]
+    command_template: tuple[str, ...]
+    python_command: tuple[str, ...]
+    index_variable: str
+    print_environment_info: bool
+
+
+def build(options: Layer) -> Request:
+    """Raises ``OptionError`` for options that cannot go together."""
+    _refuse_incompatible(options)
+    layout = shape.resolve(options)
+    if not layout.gpus_per_node and "mem_per_gpu" in options and not options.get("sbatch_flags"):
+        size = units.slurm_size(options["mem_per_gpu"])
+        raise OptionError(f"mem_per_gpu={size!r} needs GPUs. Add gpus=, or use mem= instead.")
+    directory = options.get("chdir") or os.getcwd()
+    delay = _signal_delay(options)
+
+    def log_name(option: str) -> logs.LogName | None:
+        return logs.resolve(option, options[option], directory, layout.ranks) if option in options else None
+
+    return Request(
+        name=options["name"],
+        comment=options.get("comment"),
+        dependency=options.get("dependency"),
+        time_limit=options.get("time") or None,
+        shape=layout,
+        array_parallelism=options.get("array_parallelism"),
+        flags=tuple(_flags(options, layout, delay)),
+        signal=options.get("signal"),
+        signal_delay=delay,
+        may_requeue=options.get("requeue", True),
+        max_requeues=options.get("max_requeues", 0),
+        requeue_exit_code=options.get("requeue_on_exit_code"),
+        retries=options.get("retries", 0),
+        stdout=log_name("output_file"),
+        stderr=log_name("error_file"),
+        truncate_logs=options.get("open_mode") == "truncate",
+        working_directory=directory,
+        environment=tuple(options.get("environment", {}).items()),
+        setup_commands=tuple(options.get("setup_commands", ())),
+        srun_flags=tuple(options.get("srun_flags", ())),
+        command_prefix=tuple(options.get("command_prefix", ())),
+        command_template=tuple(options.get("command_template", ("bash", "{script}"))),
+        python_command=(*options.get("python_command_prefix", ()), options.get("python", sys.executable)),
+        index_variable=options.get("job_index_variable", ARRAY_INDEX_VARIABLE),
+        print_environment_info=options.get("print_environment_info", False),
+    )
+
+
+def _refuse_incompatible(options: Layer) -> None:
+    for group in _INCOMPATIBLE:
+        given = [f"{name}={options[name]!r}" for name in group if options.get(name, False) is not False]
+        if len(given) > 1:
+            raise OptionError(f"Slurm cannot combine {' and '.join(given)}. Give only one of them.")
+
+
+def _signal_delay(options: Layer) -> int:
+    limit: int = options.get("time", 0)
+    delay: int | None = options.get("signal_delay")
+    if delay is None:
+        # Slurm may be 30 s early, so a long delay would spend a short limit on nothing but the warning.
+        return min(_SIGNAL_DELAY, math.ceil(limit / 4)) if limit else _SIGNAL_DELAY
+    if "signal" in options and 0 < limit < delay:
+        warn(
+            f"signal_delay={units.human_duration(delay)} is longer than time={units.human_duration(limit)}, "
+            "so every attempt is warned as soon as it starts."
+        )
+    return delay
+
+
+def _flags(options: Layer, layout: Shape, signal_delay: int) -> Iterator[Flag]:
+    # A failed dependency would otherwise leave the tasks pending for ever.
+    kill_on_invalid = options.get("kill_on_invalid_dep", True if "dependency" in options else None)
+    if isinstance(kill_on_invalid, bool):
+        kill_on_invalid = "yes" if kill_on_invalid else "no"
+    wanted = {
+        "job_name": options["name"],
+        "time": units.slurm_duration(options["time"]) if "time" in options else None,
+        "nodes": layout.nodes,
+        "ntasks": layout.ranks,
+        "ntasks_per_node": layout.ranks_per_node,
+        "cpus_per_task": layout.cpus_per_rank,
+        **{name: units.slurm_size(options[name]) for name in MEMORY_OPTIONS if name in options},
+        "gres": layout.gres,
+        "signal": f"{options['signal']}@{signal_delay}" if "signal" in options else None,
+        "requeue": options.get("requeue"),
+        "no_requeue": options.get("requeue") is False,
+        **{name: options.get(name) for name in _HANDED_ON},
+        "kill_on_invalid_dep": kill_on_invalid,
+    }
+    for name, value in wanted.items():
+        if value is not None and value is not False:
+            yield Flag(name.replace("_", "-"), None if value is True else str(value))
+    yield from (Flag(*flag) for flag in options.get("sbatch_flags", ()))

@@ -1,0 +1,287 @@
+"""Checks of single values. Each returns the value in its one normal form, which JSON can hold."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import os
+import re
+import shlex
+import signal
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+from ..picklerunner.protocol import ATTEMPT_VARIABLE, ELEMENT_VARIABLE
+from . import units
+
+Check = Callable[[Any], Any]
+
+# The signals that Slurm can name, that can be caught, and that it does not use itself to stop a job.
+WARNING_SIGNALS = ("URG", "USR1", "USR2", "ALRM", "XCPU", "HUP", "INT", "QUIT")
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_READ_ONLY_IN_BASH = {"BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"}
+_SHELL_OPERATORS = {"&&", "||", ";", "|", "&", ">", ">>", "<", "2>&1"}
+_MAIL_EVENTS = (
+    "NONE BEGIN END FAIL REQUEUE ALL INVALID_DEPEND STAGE_OUT ARRAY_TASKS "
+    "TIME_LIMIT TIME_LIMIT_90 TIME_LIMIT_80 TIME_LIMIT_50"
+)
+_CONDITION = r"(?:singleton|after(?:any|burstbuffer|corr|notok|ok)?(?::\d+(?:_(?:\d+|\*))?(?:\+\d+)?)+)"
+_DEPENDENCY = re.compile(rf"{_CONDITION}(?:(?:,{_CONDITION})*|(?:\?{_CONDITION})*)")
+_GPUS = re.compile(r"(?:gpu:)?(?:([\w.+-]+):)?(\d+)", re.ASCII)
+_LONGEST_LIMIT = 36500 * units.DAY
+
+
+class Expected(Exception):
+    """The value is not what the option takes. The argument says what it does take."""
+
+
+def as_integer(value: object) -> int | None:
+    if isinstance(value, str):
+        return int(value) if re.fullmatch(r" *-?[0-9]{1,18} *", value) else None
+    return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else None
+
+
+def integer(least: int, most: int | None = None) -> Check:
+    def check(value: object) -> int:
+        number = as_integer(value)
+        if number is None or number < least or (most is not None and number > most):
+            raise Expected(f"a whole number from {least} " + ("up" if most is None else f"to {most}"))
+        return number
+
+    return check
+
+
+def switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise Expected("True or False")
+    return value
+
+
+def one_of(*choices: str | bool) -> Check:
+    def check(value: object) -> str | bool:
+        for choice in choices:
+            if isinstance(value, type(choice)) and value == choice:
+                return choice
+        raise Expected(" or ".join(map(repr, choices)))
+
+    return check
+
+
+def _text(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str):
+        raise Expected("a string")
+    with contextlib.suppress(UnicodeError):
+        if b"\0" not in os.fsencode(value):
+            return str.__str__(value)
+    raise Expected("text without NUL or unencodable characters")
+
+
+def line(value: object) -> str:
+    """Text that fits in a ``#SBATCH`` directive."""
+    text = _text(value)
+    if not text.strip():
+        raise Expected("text that is not empty, or None to leave the option out")
+    if "\n" in text or "\r" in text:
+        raise Expected("text without a line break, which Slurm cannot carry")
+    return text
+
+
+def label(value: object) -> str:
+    """Accounts and the like are often named by a number."""
+    return line(value if isinstance(value, str) or as_integer(value) is None else str(value))
+
+
+def _each(value: object, check: Callable[[object], str]) -> list[str]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        return [check(value)]
+    return [check(item) for item in value]
+
+
+def commands(value: object) -> list[str]:
+    return [text for text in _each(value, _text) if text.strip()]
+
+
+def lines(value: object) -> list[str]:
+    return _each(value, line)
+
+
+def comma_list(value: object) -> str | None:
+    return ",".join(_each(value, label)) or None
+
+
+def words(value: object) -> list[str]:
+    """A command's words. A string is split as a shell would split it, but nothing in it is expanded."""
+    if not isinstance(value, str):
+        return _each(value, lambda word: _text(word) if as_integer(word) is None else str(word))
+    try:
+        split = shlex.split(_text(value))
+    except ValueError:
+        raise Expected("a list of words, or a string whose quotes are closed") from None
+    if _SHELL_OPERATORS.intersection(split):
+        raise Expected("the words of one command; shell text belongs in setup_commands")
+    return split
+
+
+def flags(value: object) -> list[str]:
+    """Like ``words``, but an entry such as ``"--mpi pmix"`` is a flag and its value."""
+    split: list[str] = []
+    for word in words(value):
+        split += word.split(maxsplit=1) if re.match(r"-[\w-]+ ", word) else [word]
+    return split
+
+
+def command_template(value: object) -> list[str]:
+    template = words(value)
+    if not any("{script}" in word for word in template):
+        raise Expected("a command that has {script} in it, such as 'bash -l {script}'")
+    return template
+
+
+def path(value: object) -> str:
+    return os.path.abspath(os.path.expanduser(line(value)))
+
+
+def program(value: object) -> str:
+    """A path, or a bare name that is looked up on the node after the set-up commands."""
+    return path(value) if os.sep in line(value) else line(value)
+
+
+def _seconds(value: object, bare_unit: int) -> int | None:
+    if isinstance(value, timedelta):
+        return math.ceil(value.total_seconds())
+    if (number := as_integer(value)) is not None:
+        return number * bare_unit
+    return units.parse_duration(value) if isinstance(value, str) else None
+
+
+def time_limit(value: object) -> int:
+    """Seconds; zero is no limit."""
+    if as_integer(value) == 0 or (isinstance(value, str) and value.strip().upper() == "UNLIMITED"):
+        return 0
+    seconds = _seconds(value, units.MINUTE)
+    if seconds is None or not 0 < seconds <= _LONGEST_LIMIT:
+        raise Expected(
+            "a positive timedelta, whole minutes, or text such as '90m', '1d12h', '2:30:00' or '1-12'; "
+            "only 0 or 'UNLIMITED' means no limit"
+        )
+    return seconds
+
+
+def signal_delay(value: object) -> int:
+    seconds = _seconds(value, 1)
+    if seconds is None or not 0 < seconds <= 65535:
+        raise Expected(
+            "1 to 65535 seconds, as a number, a timedelta or text such as '2m'; "
+            "signal=None turns the warning off"
+        )
+    return seconds
+
+
+def moment(value: object) -> str:
+    if isinstance(value, datetime):
+        return value.astimezone().strftime("%Y-%m-%dT%H:%M:%S")
+    if isinstance(value, timedelta):
+        return f"now+{max(0, math.ceil(value.total_seconds()))}"
+    return line(value)
+
+
+def size(value: object) -> int:
+    """MiB."""
+    mebibytes = as_integer(value)
+    if mebibytes is None and isinstance(value, str):
+        mebibytes = units.parse_size(value)
+    if mebibytes is None or mebibytes < 0:
+        raise Expected("whole MiB, or text such as '512M', '4G', '4 GiB' or '1.5G'")
+    return mebibytes
+
+
+def gpus(value: object) -> tuple[str | None, int]:
+    """The type, if one is named, and the count."""
+    match = _GPUS.fullmatch(str(value).strip()) if isinstance(value, str | numbers.Integral) else None
+    if not match:
+        raise Expected("a count such as 2, or a type and a count such as 'a100:2'")
+    return match[1], int(match[2])
+
+
+def gres(value: object) -> list[str]:
+    entries = [entry.strip() for entry in (comma_list(value) or "").split(",") if entry]
+    entries = [f"gpu:{entry}" if entry.isdecimal() else entry.removeprefix("gres:") for entry in entries]
+    if not all(re.fullmatch(r"[A-Za-z][\w./+-]*(:[\w.+-]+){0,2}", entry) for entry in entries):
+        raise Expected("resources as name[:type][:count], such as 'gpu:a100:2' or ['gpu:1', 'nvme:100G']")
+    return entries
+
+
+def warning_signal(value: object) -> str:
+    for name in WARNING_SIGNALS:
+        by_name = isinstance(value, str) and value.strip().upper().removeprefix("SIG") == name
+        if by_name or as_integer(value) == signal.Signals[f"SIG{name}"]:
+            return name
+    raise Expected(f"a signal, its name or its number, out of {', '.join(WARNING_SIGNALS)}")
+
+
+def constraint(value: object) -> str | None:
+    terms = lines(value)
+    if len(terms) < 2:
+        return "".join(terms) or None
+    # Slurm reads left to right, with no precedence and no nested parentheses.
+    if any("|" in term and "(" in term and not re.fullmatch(r"\([^()]*\)", term) for term in terms):
+        raise Expected("one string, since Slurm cannot nest the parentheses that this list would need")
+    return "&".join(f"({term})" if "|" in term and term[0] not in "([" else term for term in terms)
+
+
+def dependency(value: object) -> str | None:
+    text = comma_list(value)
+    # Slurm takes a bare id as "afterany", which is seldom what a number means.
+    if text and not _DEPENDENCY.fullmatch(text):
+        raise Expected(
+            "conditions such as 'afterok:123' or 'singleton', in a list or joined by ',' (all) or '?' (any)"
+        )
+    return text
+
+
+def priority(value: object) -> int | str:
+    number = as_integer(value)
+    if number is not None and number >= 0:
+        return number
+    if isinstance(value, str) and value.upper() == "TOP":
+        return "TOP"
+    raise Expected("a whole number from 0 up, or 'TOP'")
+
+
+def mail_type(value: object) -> str | None:
+    events = (comma_list(value) or "").upper().replace(" ", "")
+    if events and not set(events.split(",")) <= set(_MAIL_EVENTS.split()):
+        raise Expected(f"one or more of {_MAIL_EVENTS.replace(' ', ', ')}")
+    return events or None
+
+
+def variable_name(value: object) -> str:
+    if not isinstance(value, str) or not _VARIABLE.fullmatch(value):
+        raise Expected(f"a variable name of letters, digits and underscores, which {value!r} is not")
+    if value in _READ_ONLY_IN_BASH or value in (ELEMENT_VARIABLE, ATTEMPT_VARIABLE):
+        raise Expected(f"another variable than {value}, which is reserved")
+    return value
+
+
+def environment(value: object) -> dict[str, str | None]:
+    if not isinstance(value, Mapping):
+        raise Expected("a mapping from variable names to values")
+    variables: dict[str, str | None] = {}
+    for name, content in value.items():
+        try:
+            text = str(content) if isinstance(content, numbers.Real) else content
+            variables[name] = None if text is None else _text(text)
+        except Expected as expected:
+            raise Expected(f"for {name}: a number, a path or {expected}") from None
+        variable_name(name)
+    return variables
+
+
+def plain(value: object) -> str | bool | None:
+    """The value of an sbatch option that only Slurm needs to understand."""
+    return value or None if isinstance(value, bool) else comma_list(value)
