@@ -1,0 +1,1 @@
+"""The client: writing submissions, starting them, and telling what became of each task."""

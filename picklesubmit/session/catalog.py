@@ -1,0 +1,80 @@
+"""Finding stored sweeps."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from pathlib import Path
+from typing import Any
+
+from ..errors import OptionError, PickleSubmitError, warn
+from ..picklerunner.layout import DEFAULT_FOLDER, SweepFolder
+from .stored import Manifest
+from .sweep import Sweep
+from .tracker import Tracker
+
+PathName = str | os.PathLike[str]
+
+
+def root_folder(folder: PathName | None) -> Path:
+    if not isinstance(folder, str | os.PathLike | None):
+        raise OptionError(f"folder={folder!r} is not valid. Expected a path.")
+    return Path(os.path.abspath(os.path.expanduser(DEFAULT_FOLDER if folder is None else folder)))
+
+
+def sweeps(folder: PathName | None = None) -> list[Sweep[Any]]:
+    """Every sweep in ``folder``, oldest first. Nothing is unpickled."""
+    return [Sweep(Tracker(found, trusted=False)) for found, _ in _scan(root_folder(folder))]
+
+
+def load(name_or_path: PathName, *, folder: PathName | None = None, trust: bool = False) -> Sweep[Any]:
+    """Open a sweep, whether it has ended or not, from any process.
+
+    Args:
+        name_or_path: A sweep's name, its folder, or the ``dest`` of ``to_array_batch_script``. Where several
+            sweeps fit, the newest is taken, and a real one before any dry run.
+        folder: Where to look for the name. The default is ``.picklesubmit`` in the working directory.
+        trust: Open it even if another user could have written it. Loading a pickle can run any code.
+
+    Raises:
+        PickleSubmitError: There is no such sweep, or it is not trusted.
+    """
+    tracker = Tracker(_find(name_or_path, root_folder(folder)), trusted=trust)
+    tracker.require_trust()
+    return Sweep(tracker)
+
+
+def _find(name_or_path: PathName, root: Path) -> SweepFolder:
+    name = os.fspath(name_or_path)
+    stored = _scan(root) if isinstance(name_or_path, str) and not os.path.isabs(name) else []
+    fitting = [(found, manifest) for found, manifest in stored if name in (manifest.name, found.path.name)]
+    if not fitting:
+        path = root_folder(name)
+        if os.path.isfile(SweepFolder(path).manifest):
+            return SweepFolder(path)
+        fitting = _scan(path)
+    if fitting:
+        return max(fitting, key=lambda pair: (not pair[1].dry_run, pair[1].created))[0]
+    if not isinstance(name_or_path, str) or os.path.isabs(name):
+        raise PickleSubmitError(
+            f"There is no sweep in {name}. ps.sweeps(folder) lists the sweeps of a folder."
+        )
+    names = list(dict.fromkeys(manifest.name for _, manifest in reversed(stored)))
+    close = difflib.get_close_matches(name, names, 1)
+    advice = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(map(repr, names[:10]))}."
+    raise PickleSubmitError(
+        f"There is no sweep named {name!r} in {root}. "
+        + (advice if names else "It has no sweeps: pass folder= if they were submitted from elsewhere.")
+    )
+
+
+def _scan(root: Path) -> list[tuple[SweepFolder, Manifest]]:
+    found = []
+    for path in root.iterdir() if os.path.isdir(root) else ():
+        folder = SweepFolder(path)
+        if not path.name.startswith(".") and os.path.isfile(folder.manifest):
+            try:
+                found.append((folder, Manifest.read(folder)))
+            except PickleSubmitError as error:
+                warn(f"Skipping a sweep. {error}")
+    return sorted(found, key=lambda pair: pair[1].created)

@@ -1,0 +1,70 @@
+"""Running external commands, and the environment that they get."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ..picklerunner import protocol
+from .settings import settings
+
+# A job's variables would be read as options by the srun of a job that is submitted from inside it.
+_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_JOBID")
+_CLIENT_SETTINGS = {
+    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_SOCKET"),
+    *("SLURM_MPI_TYPE", "SLURM_HOME", "SLURM_ROOT"),
+}
+_OUR_JOB_VARIABLES = {protocol.ELEMENT_VARIABLE, protocol.ATTEMPT_VARIABLE, protocol.WARNED_VARIABLE}
+
+
+class Reply(NamedTuple):
+    """``status`` is ``None`` if the command was cut off, in which case it may yet have had its effect."""
+
+    status: int | None
+    stdout: str
+    stderr: str
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0
+
+    @property
+    def words(self) -> str:
+        """What the command had to say for itself."""
+        return self.stderr.strip() or self.stdout.strip() or f"no output; exit status {self.status}"
+
+
+def run(command: Sequence[str], environment: Mapping[str, str], stdin: str = "") -> Reply:
+    """Run a command to its end, or to the time-out. Failure is part of the reply and is never raised."""
+    pipe = subprocess.PIPE
+    try:
+        # In a session of its own, it is out of Ctrl-C's way and can be ended along with its children.
+        process = subprocess.Popen(
+            command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        )
+    except OSError as error:
+        return Reply(127, "", f"cannot run {command[0]}: {error.strerror}")
+    with process:
+        try:
+            output = process.communicate(stdin.encode(), timeout=settings.command_timeout)
+        except subprocess.TimeoutExpired:
+            return Reply(None, "", f"{command[0]} timed out after {settings.command_timeout:g} s")
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+    stdout, stderr = (stream.decode(errors="replace") for stream in output)
+    return Reply(process.returncode, stdout, stderr)
+
+
+def environment_outside_job() -> dict[str, str]:
+    """This process's environment, less whatever describes a job that it may itself be part of."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _CLIENT_SETTINGS or not (name.startswith(_JOB_PREFIXES) or name in _OUR_JOB_VARIABLES)
+    }

@@ -1,0 +1,61 @@
+"""Reading logs: their tails, and what Slurm's lines in them say about how an attempt ended."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from pathlib import Path
+from typing import NamedTuple
+
+from ..picklerunner.protocol import ATTEMPT_HEADING, PREEMPTION_NOTICE
+
+_TAIL_BYTES = 32_768
+# In order of precedence.
+_STATE_BY_LINE = {
+    r"Exceeded job memory limit|oom[-_]kill event|task[s]? [\d,-]+: Out Of Memory": "OUT_OF_MEMORY",
+    r"DUE TO TIME LIMIT": "TIMEOUT",
+    rf"DUE TO PREEMPTION|{PREEMPTION_NOTICE}": "PREEMPTED",
+    r"DUE TO NODE FAILURE": "NODE_FAIL",
+    r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (DUE to SIGNAL \w+ )?\*\*\*": "CANCELLED",
+}
+# srun calls a rank a task.
+_RANK_EXIT = re.compile(r"\b(?:tasks?|rank) (\d+)[\d,-]*: (.+?)(?: \(core dumped\))?$", re.MULTILINE)
+
+
+class RankExit(NamedTuple):
+    rank: int
+    # As subprocess gives it: negative for a signal.
+    status: int
+
+    def __str__(self) -> str:
+        how = f"Exited with exit code {self.status}" if self.status >= 0 else signal.strsignal(-self.status)
+        return f"rank {self.rank}: {how}"
+
+
+def tail(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
+            return file.read(_TAIL_BYTES).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def last_attempt(path: Path) -> str:
+    return re.split(rf"{ATTEMPT_HEADING} \d+\n", tail(path))[-1]
+
+
+def implied_state(log: str) -> str | None:
+    return next((state for pattern, state in _STATE_BY_LINE.items() if re.search(pattern, log)), None)
+
+
+def first_exit(log: str) -> RankExit | None:
+    """The rank that failed first. srun's own status may be that of a neighbour which it then killed."""
+    for rank, how in _RANK_EXIT.findall(log):
+        if match := re.fullmatch(r"Exited with exit code (\d+)", how):
+            return RankExit(int(rank), int(match[1]))
+        for number in signal.Signals:
+            if how == signal.strsignal(number):
+                return RankExit(int(rank), -number)
+    return None

@@ -1,0 +1,167 @@
+"""One attempt at one element on this machine: what srun and the batch script do on a cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+
+from ...picklerunner import protocol
+from ...picklerunner.layout import SubmissionFolder
+from ...picklerunner.placement import GPU_VARIABLE, share_of
+from ...picklerunner.protocol import Ending, Marker
+from ..joblog import RankExit
+from .gpu_locks import SCOPE_VARIABLE
+from .plan import Plan
+
+_SECONDS_BEFORE_KILL = 5.0
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+
+class RunningElement:
+    def __init__(self, plan: Plan, folder: SubmissionFolder, element: int, gpus: list[str]) -> None:
+        self.element = element
+        self.gpus = gpus
+        self.attempt = folder.next_attempt(element)
+        self.job = f"{plan.job}_{element}"
+        # In Slurm's words, why the supervisor is ending it.
+        self.stopped_as: str | None = None
+        self._plan = plan
+        self._folder = folder
+        self._first_failure: RankExit | None = None
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._started = time.monotonic()
+        self._warned = False
+        self._kill_at: float | None = None
+
+    def start(self) -> None:
+        """Raises ``OSError`` if the folder cannot be written."""
+        Marker(self.job).write(self._folder.marker(self.element, self.attempt))
+        self._log(f"{protocol.ATTEMPT_HEADING} {self.attempt}")
+        with self._folder.job_log(self.job).open("ab") as log:
+            for rank in range(self._plan.ranks):
+                try:
+                    self._processes[rank] = subprocess.Popen(
+                        self._plan.command,
+                        env={**os.environ, **self._variables(rank)},
+                        cwd=self._plan.working_directory,
+                        stdout=log,
+                        stderr=log,
+                        start_new_session=True,
+                        preexec_fn=self._prepare_child,
+                    )
+                except OSError as error:
+                    self._log(f"picklesubmit: cannot start the task: {error}")
+                    self._fail(RankExit(rank, 127))
+                    break
+
+    def stop(self, state: str) -> None:
+        self.stopped_as = self.stopped_as or state
+        self._terminate()
+
+    def advance(self) -> bool:
+        """Reap, warn and enforce the time limit. Returns whether any rank still runs."""
+        for rank, process in list(self._processes.items()):
+            if (status := process.poll()) is not None:
+                del self._processes[rank]
+                _signal_group(process, signal.SIGKILL)  # Whatever it left behind.
+                if status:
+                    self._fail(RankExit(rank, status))
+        if self._processes and self._plan.time_limit:
+            self._keep_time(self._plan.time_limit)
+        if self._kill_at and time.monotonic() > self._kill_at:
+            for process in self._processes.values():
+                _signal_group(process, signal.SIGKILL)
+        return bool(self._processes)
+
+    def conclude(self, earlier: list[Ending]) -> Marker:
+        """The marker for this attempt. The rules are those of ``settle`` in the batch script."""
+        plan = self._plan
+        status = self._first_failure.status if self._first_failure else 0
+        written, last_lines = self._outcomes()
+        if last_lines.count(protocol.FINISHED) == plan.ranks:
+            ending, status = Ending.DONE, 0
+        elif self.stopped_as:
+            ending = Ending.STOPPED
+        elif status == plan.requeue_exit_code or protocol.WANTS_REQUEUE in last_lines:
+            ending = Ending.REQUEUE if plan.may_requeue else Ending.REQUEUE_REFUSED
+            if earlier.count(Ending.REQUEUE) >= plan.max_requeues:
+                ending = Ending.OUT_OF_REQUEUES
+        else:
+            ending = Ending.RETRY if written and earlier.count(Ending.RETRY) < plan.retries else Ending.FAILED
+        return Marker(self.job, status if status >= 0 else 128 - status, ending, written)
+
+    def _outcomes(self) -> tuple[int, list[bytes]]:
+        written = 0
+        last_lines: list[bytes] = []
+        for rank in range(self._plan.ranks):
+            path = self._folder.outcomes(self.element, self.attempt, rank)
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                file.seek(max(0, size - 64))
+                tail = file.read()
+                written += size
+                last_lines += filter(tail.endswith, (protocol.FINISHED, protocol.WANTS_REQUEUE))
+        return written, last_lines
+
+    def _variables(self, rank: int) -> dict[str, str]:
+        plan = self._plan
+        ranks_by_node = [
+            share_of(list(map(str, range(plan.ranks))), n, plan.nodes) for n in range(plan.nodes)
+        ]
+        node = next(node for node, ranks in enumerate(ranks_by_node) if str(rank) in ranks)
+        variables = {
+            protocol.ELEMENT_VARIABLE: self.element,
+            protocol.ATTEMPT_VARIABLE: self.attempt,
+            "SLURM_ARRAY_TASK_ID": self.element,
+            "SLURM_NTASKS": plan.ranks,
+            "SLURM_PROCID": rank,
+            "SLURM_NODEID": node,
+            "SLURM_LOCALID": ranks_by_node[node].index(str(rank)),
+            "SLURM_STEP_NODELIST": ",".join([os.uname().nodename] * plan.nodes),
+            "SLURM_STEP_TASKS_PER_NODE": ",".join(str(len(ranks)) for ranks in ranks_by_node),
+            **({"SLURM_RESTART_COUNT": self.attempt} if self.attempt else {}),
+        }
+        if self.gpus:
+            variables[GPU_VARIABLE] = ",".join(share_of(self.gpus, node, plan.nodes))
+            variables[SCOPE_VARIABLE] = self.job
+        return {name: str(value) for name, value in variables.items()}
+
+    def _prepare_child(self) -> None:
+        if _prctl:  # A task that outlived its supervisor could be neither timed nor cancelled.
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def _keep_time(self, limit: int) -> None:
+        elapsed = time.monotonic() - self._started
+        # Never at the very start, when nothing listens yet.
+        if self._plan.signal and not self._warned and elapsed >= max(limit - self._plan.signal_delay, 0.5):
+            self._warned = True
+            for process in self._processes.values():
+                process.send_signal(signal.Signals[f"SIG{self._plan.signal}"])
+        if elapsed >= limit and not self._kill_at:
+            self.stop("TIMEOUT")
+
+    def _fail(self, failure: RankExit) -> None:
+        self._first_failure = self._first_failure or failure
+        self._log(f"picklesubmit: {failure}")
+        self._terminate()
+
+    def _terminate(self) -> None:
+        if self._kill_at is None:
+            self._kill_at = time.monotonic() + _SECONDS_BEFORE_KILL
+            for process in self._processes.values():
+                _signal_group(process, signal.SIGTERM)
+
+    def _log(self, line: str) -> None:
+        with contextlib.suppress(OSError), self._folder.job_log(self.job).open("a") as log:
+            print(line, file=log)
+
+
+def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)

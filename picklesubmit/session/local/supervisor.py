@@ -1,0 +1,134 @@
+"""The detached process that runs one submission's elements, and ends when they have.
+
+    plan on stdin -> detach -> loop: start what fits, reap, keep time -> markers and notes in the folder
+
+A client cancels by leaving a note, which works from any machine that sees the folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import sys
+import time
+from collections import defaultdict, deque
+from pathlib import Path
+
+from ...picklerunner.layout import SubmissionFolder
+from ...picklerunner.protocol import EXIT_CANNOT_WRITE, Ending
+from ..notes import Notes, end_now
+from .element import RunningElement
+from .gpu_locks import GpuPool
+from .plan import HEARTBEAT_SECONDS, Plan, announce
+
+_TICK_SECONDS = 0.1
+
+
+class Supervisor:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._folder = SubmissionFolder(Path(plan.folder))
+        self._notes = Notes(self._folder)
+        self._gpus = GpuPool(plan.gpus)
+        self._pending = deque(plan.elements)
+        self._running: list[RunningElement] = []
+        self._endings: defaultdict[int, list[Ending]] = defaultdict(list)
+        self._last_heartbeat = time.monotonic()
+        self._quitting = False
+
+    def run(self) -> None:
+        wake_up, signal_arrived = os.pipe()
+        os.set_blocking(signal_arrived, False)
+        signal.set_wakeup_fd(signal_arrived, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._quit)
+        while True:
+            self._keep_in_touch()
+            self._reap()
+            self._start_what_fits()
+            if not self._pending and not self._running:
+                return
+            if select.select([wake_up], [], [], _TICK_SECONDS)[0]:
+                os.read(wake_up, 4096)
+
+    def _quit(self, *_: object) -> None:
+        self._quitting = True
+
+    def _keep_in_touch(self) -> None:
+        try:
+            self._notes.read_new()
+            if time.monotonic() - self._last_heartbeat > HEARTBEAT_SECONDS:
+                self._last_heartbeat = time.monotonic()
+                os.utime(self._folder.supervisor)
+        except FileNotFoundError:  # The sweep was deleted.
+            self._quit()
+        except OSError:
+            pass  # A file system's hiccup is no reason to end the tasks.
+
+    def _is_cancelled(self, element: int) -> bool:
+        end = self._notes.ends.get(element)
+        return self._quitting or (end is not None and end.state == "CANCELLED")
+
+    def _reap(self) -> None:
+        for running in list(self._running):
+            if self._is_cancelled(running.element):
+                running.stop("CANCELLED")
+            if not running.advance():
+                self._running.remove(running)
+                self._gpus.give_back(running.gpus)
+                self._settle(running)
+
+    def _settle(self, running: RunningElement) -> None:
+        element = running.element
+        marker = running.conclude(self._endings[element])
+        if marker.ending in (Ending.RETRY, Ending.REQUEUE):
+            self._endings[element].append(marker.ending)
+            self._pending.append(element)
+        elif marker.ending is not Ending.DONE:
+            self._note_end(element, running.stopped_as or "FAILED", f"{marker.status}:0")
+        with contextlib.suppress(OSError):  # The client will find the element gone, and say so.
+            marker.write(self._folder.marker(element, running.attempt))
+
+    def _start_what_fits(self) -> None:
+        while self._pending:
+            if self._is_cancelled(self._pending[0]):
+                self._note_end(self._pending.popleft(), "CANCELLED")
+                continue
+            if len(self._running) >= self._plan.elements_at_once:
+                return
+            if (gpus := self._gpus.take(self._plan.gpus_per_element)) is None:
+                return
+            running = RunningElement(self._plan, self._folder, self._pending.popleft(), gpus)
+            try:
+                running.start()
+                self._running.append(running)
+            except OSError:
+                self._gpus.give_back(gpus)
+                self._note_end(running.element, "FAILED", f"{EXIT_CANNOT_WRITE}:0")
+
+    def _note_end(self, element: int, state: str, exit_code: str = "") -> None:
+        end = end_now(state, f"{self._plan.job}_{element}", self._folder.next_attempt(element), exit_code)
+        with contextlib.suppress(OSError):
+            self._notes.add_ends({element: end})
+
+
+def main() -> None:
+    plan = Plan(**json.load(sys.stdin))
+    folder = SubmissionFolder(Path(plan.folder))
+    # The client waits for this process's pipes, which the child closes once it has announced itself.
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    os.chdir(folder.path)
+    announce(folder)
+    # Whatever the client ignored or blocked, the tasks start with the defaults.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    with open(os.devnull, "rb") as nothing, folder.job_log(plan.job).open("ab") as log:
+        for source, descriptor in ((nothing, 0), (log, 1), (log, 2)):
+            os.dup2(source.fileno(), descriptor)
+    Supervisor(plan).run()

@@ -1,0 +1,97 @@
+"""What the scheduler said, kept in the folder because the scheduler forgets."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..picklerunner import records
+from ..picklerunner.layout import SubmissionFolder
+
+
+class Job(NamedTuple):
+    """One array. Its index ``i`` runs element ``offset + i``."""
+
+    id: str
+    cluster: str | None
+    offset: int
+    last_element: int
+
+    def holds(self, element: int) -> bool:
+        return self.offset <= element <= self.last_element
+
+    def id_of(self, element: int) -> str:
+        return f"{self.id}_{element - self.offset}"
+
+
+class End(NamedTuple):
+    """The scheduler's last word on an element."""
+
+    state: str
+    # The element's id, or None if it was never queued.
+    job: str | None
+    # The word does not hold for attempts after this many.
+    attempts: int
+    time: float
+    exit_code: str = ""
+
+
+class Notes:
+    """Every writer appends to a file of its own, and reads those of all."""
+
+    def __init__(self, folder: SubmissionFolder) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.ends: dict[int, End] = {}
+        self._folder = folder
+        self._writer = os.urandom(4).hex()
+        self._readers: dict[str, records.RecordReader] = {}
+        self._lock = threading.Lock()
+
+    def job_of(self, element: int) -> Job | None:
+        holding = (job for job in list(self.jobs.values()) if job.holds(element))
+        return max(holding, key=lambda job: (len(job.id), job.id), default=None)
+
+    def add_job(self, job: Job) -> None:
+        if self.jobs.get(job.id) != job:
+            self.jobs[job.id] = job
+            with contextlib.suppress(OSError):  # The job can be found again by its tag.
+                self._append(records.encode({"event": "job", "job": job._asdict()}))
+
+    def add_ends(self, ends: Mapping[int, End]) -> None:
+        """Raises ``OSError`` if they could not be written. This process knows them all the same."""
+        self.ends.update(ends)
+        headers = (
+            {"event": "end", "element": element, "end": end._asdict()} for element, end in ends.items()
+        )
+        if ends:
+            self._append([chunk for header in headers for chunk in records.encode(header)])
+
+    def read_new(self) -> bool:
+        """Take in what others have written. Returns whether any of it was news."""
+        news = False
+        for name in os.listdir(self._folder.notes):
+            if name not in self._readers:
+                self._readers[name] = records.RecordReader(self._folder.notes / name)
+            for header, *_ in self._readers[name].read_new():
+                if header["event"] == "job":
+                    job = Job(**header["job"])
+                    news |= job.id not in self.jobs
+                    self.jobs[job.id] = job
+                elif header["event"] == "end":
+                    end, known = End(**header["end"]), self.ends.get(header["element"])
+                    if known is None or known.time < end.time:
+                        self.ends[header["element"]] = end
+                        news = True
+        return news
+
+    def _append(self, chunks: records.Chunks) -> None:
+        with self._lock:
+            records.append(self._folder.notes_of(f"{self._writer}-{os.getpid()}"), chunks)
+
+
+def end_now(state: str, job: str | None, attempts: int, exit_code: str = "") -> End:
+    return End(state, job, attempts, time.time(), exit_code)

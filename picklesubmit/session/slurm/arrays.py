@@ -1,0 +1,54 @@
+"""Laying elements out in arrays, the flags that queue each, and recognising them afterwards."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from ...options.request import Request
+from ...options.sbatch_flags import Flag
+from ..notes import Job
+from ..stored import Submission
+from .replies import ArrayLimits, Row, compress_indices
+
+
+def split(elements: Iterable[int], limits: ArrayLimits) -> list[list[int]]:
+    """Groups that each fit in one array once its first element is taken as index 0."""
+    groups: list[list[int]] = []
+    for element in sorted(elements):
+        if not groups or element - groups[-1][0] >= limits.indices or len(groups[-1]) >= limits.tasks:
+            groups.append([])
+        groups[-1].append(element)
+    return groups
+
+
+def flags(
+    request: Request, submission: Submission, elements: list[int], offset: int = 0, after: Job | None = None
+) -> list[Flag]:
+    """All of sbatch's flags for one array. ``after`` is an array that must end before this one starts."""
+    throttle = f"%{request.array_parallelism}" if request.array_parallelism else ""
+    tag = f"picklesubmit:{submission.tag}:{offset}-{elements[-1]}"
+    dependency = ",".join(filter(None, [request.dependency, after and f"afterany:{after.id}"]))
+    before, _, rest = str(submission.folder.job_log("\0")).replace("%", "%%").partition("\0")
+    log = f"{before}%A_%a{rest}"
+    return [
+        *request.flags,
+        *([Flag("dependency", dependency)] if dependency else []),
+        Flag("array", compress_indices(element - offset for element in elements) + throttle),
+        Flag("comment", f"{request.comment} {tag}" if request.comment else tag),
+        Flag("chdir", request.working_directory),
+        Flag("output", log),
+        Flag("error", log),
+        Flag("open-mode", "append"),
+    ]
+
+
+def tagged_job(row: Row, submission: Submission, cluster: str | None) -> Job | None:
+    match = re.search(rf"picklesubmit:{submission.tag}:(\d+)-(\d+)", row.origin)
+    return Job(row.array, cluster, int(match[1]), int(match[2])) if match else None
+
+
+def is_ours(row: Row, submission: Submission) -> bool:
+    """An id alone proves nothing, since Slurm reuses them. Some sites overwrite the comment."""
+    # The folder's name is ASCII and unique, where the whole path may be neither.
+    return submission.tag in row.origin or submission.folder.sweep.path.name in row.origin

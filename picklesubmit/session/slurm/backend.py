@@ -1,0 +1,132 @@
+"""Starting, watching and cancelling one submission on Slurm."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Collection
+
+from ...errors import PickleSubmitError, warn
+from ...options.request import Request
+from ..backend import Answer
+from ..notes import Job, Notes
+from ..settings import settings
+from ..state import ABSENT, DROPPED, Listing
+from ..stored import Submission
+from . import arrays, queue, replies, site
+from .queue import Queue, Snapshot
+from .replies import Row
+from .submit import Submitter
+
+
+class SlurmBackend:
+    def __init__(self, submission: Submission, notes: Notes) -> None:
+        self._submission = submission
+        self._notes = notes
+        self._watched: Collection[int] = ()
+        self._snapshot: Snapshot | None = None
+        self._answer: Answer | None = None
+        self._warned_of_silence = False
+
+    def start(self, request: Request) -> None:
+        site.warn_if_folder_is_local(self._submission.folder.sweep.path, self._cluster)
+        Submitter(self._submission, self._notes, request).submit()
+
+    def answer(self) -> Answer | None:
+        snapshot = self._queue.latest
+        if snapshot and snapshot is not self._snapshot:
+            self._snapshot, self._answer = snapshot, self._interpret(snapshot)
+        return self._answer
+
+    def ask(self, elements: Collection[int], since: float, patience: float) -> None:
+        if not self._notes.jobs and not shutil.which("squeue"):
+            self._answer = Answer(
+                time.monotonic(), lambda _: Listing(ABSENT)
+            )  # It cannot have been queued here.
+            return
+        if elements is not self._watched:
+            self._watched = elements
+            wanted = self._indices_by_job(elements)
+            self._queue.want(self, {job.id: indices for job, indices in wanted.items()})
+        self._queue.ask(since, patience)
+        trouble = self._queue.trouble
+        if trouble and time.monotonic() - trouble[1] > settings.grace and not self._warned_of_silence:
+            self._warned_of_silence = True
+            warn(
+                f"Slurm is not answering: {trouble[0]}\nResults still arrive, but a lost job would go unseen."
+            )
+
+    def cancel(self, elements: Collection[int]) -> None:
+        # Only ids that the queue shows as ours: an old one may be another job's by now.
+        rows, reply = queue.list_jobs(self._submission.user, self._cluster)
+        live: dict[Job, list[int]] = {}
+        for job, row in self._ours(rows or []):
+            if not Listing(row.state).ended:
+                live.setdefault(job, []).extend(replies.expand_indices(row.indices))
+        targets = [
+            f"{job.id}_[{indices}]"
+            # Later arrays first, or they would start in the places that the earlier ones free.
+            for job in sorted(live, key=lambda job: job.offset, reverse=True)
+            if (indices := replies.compress_indices(i for i in live[job] if job.offset + i in elements))
+        ]
+        if targets:
+            reply = queue.run("scancel", *targets, cluster=self._cluster)
+        if rows is None or not reply.ok:
+            raise PickleSubmitError(f"Could not cancel: {reply.words}\nThe tasks may still run. Try again.")
+
+    @property
+    def _cluster(self) -> str | None:
+        named = (job.cluster for job in self._notes.jobs.values())
+        return next(named, None) or self._submission.options.get("clusters")
+
+    @property
+    def _queue(self) -> Queue:
+        return queue.shared(self._submission.user, self._cluster)
+
+    def _indices_by_job(self, elements: Collection[int]) -> dict[Job, set[int]]:
+        indices: dict[Job, set[int]] = {}
+        for element in elements:
+            if job := self._notes.job_of(element):
+                indices.setdefault(job, set()).add(element - job.offset)
+        return indices
+
+    def _ours(self, rows: list[Row]) -> list[tuple[Job, Row]]:
+        """Also adopts jobs that carry our tag but that nobody has noted."""
+        ours = []
+        for row in rows:
+            if arrays.is_ours(row, self._submission):
+                job = self._notes.jobs.get(row.array) or arrays.tagged_job(
+                    row, self._submission, self._cluster
+                )
+                if job:
+                    self._notes.add_job(job)
+                    ours.append((job, row))
+        return ours
+
+    def _listings(self, rows: list[Row]) -> dict[int, Listing]:
+        listings: dict[int, Listing] = {}
+        # Where a script was queued twice, a live job counts before an ended one, then the later.
+        for job, row in sorted(self._ours(rows), key=lambda p: (not Listing(p[1].state).ended, int(p[0].id))):
+            for index in replies.expand_indices(row.indices):
+                listings[job.offset + index] = Listing(
+                    row.state, f"{job.id}_{index}", row.reason, row.exit_code
+                )
+        return listings
+
+    def _interpret(self, snapshot: Snapshot) -> Answer:
+        queued, accounted = self._listings(snapshot.queued), self._listings(snapshot.accounted)
+        arrays_in_queue = {job.id for job, _ in self._ours(snapshot.queued)}
+        ids_taken = {row.array for row in snapshot.queued} - arrays_in_queue
+
+        def listing(element: int) -> Listing | None:
+            job = self._notes.job_of(element)
+            if element in queued or job is None:
+                return queued.get(element, Listing(ABSENT))
+            if element in accounted and accounted[element].ended:
+                return accounted[element]
+            if job.id not in snapshot.looked_up | ids_taken:
+                return None
+            # An element that is cancelled while pending leaves no trace, but for the gap in its array.
+            return Listing(DROPPED if job.id in arrays_in_queue else ABSENT, job.id_of(element))
+
+        return Answer(snapshot.asked_at, listing)

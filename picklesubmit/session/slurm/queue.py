@@ -1,0 +1,125 @@
+"""One view of the queue for all the sweeps and threads of a process.
+
+    ask() -> a thread, if a query is due: squeue, then sacct for what squeue has forgotten -> .latest
+
+Queries run aside, so that a controller that hangs holds up no result and no time-out.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .. import commands
+from ..settings import settings
+from . import replies
+from .replies import Row
+
+_SHORTEST_GAP = 0.5
+# A user's defaults for these commands can hide jobs, or spare them.
+_FILTER_PREFIXES = ("SQUEUE_", "SACCT_", "SCANCEL_", "SCONTROL_")
+
+
+class Snapshot(NamedTuple):
+    asked_at: float
+    queued: list[Row]
+    accounted: list[Row]
+    # The arrays that accounting was asked about, whether or not it answered.
+    looked_up: frozenset[str]
+
+
+def run(name: str, *arguments: str, cluster: str | None = None) -> commands.Reply:
+    environment = {
+        variable: value
+        for variable, value in commands.environment_outside_job().items()
+        if not variable.startswith(_FILTER_PREFIXES)
+    }
+    environment["SLURM_BITSTR_LEN"] = "0"  # Or long lists of indices are cut short.
+    return commands.run([name, *([f"--clusters={cluster}"] if cluster else []), *arguments], environment)
+
+
+def list_jobs(user: int, cluster: str | None) -> tuple[list[Row] | None, commands.Reply]:
+    arguments = ("--all", "--states=all", f"--user={user}", f"--Format={replies.SQUEUE_FORMAT}")
+    reply = run("squeue", *arguments, cluster=cluster)
+    return (replies.parse_squeue(reply.stdout) if reply.ok else None), reply
+
+
+class Queue:
+    """One user's jobs on one cluster."""
+
+    def __init__(self, user: int, cluster: str | None) -> None:
+        self.latest: Snapshot | None = None
+        # Why queries fail, and since when they have.
+        self.trouble: tuple[str, float] | None = None
+        self._user = user
+        self._cluster = cluster
+        self._asked_at = -float("inf")
+        self._has_accounting = True
+        self._query: threading.Thread | None = None
+        self._wanted: weakref.WeakKeyDictionary[object, Mapping[str, set[int]]] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def want(self, watcher: object, indices_by_array: Mapping[str, set[int]]) -> None:
+        """Name the elements that accounting should be asked about if the queue lacks them."""
+        with self._lock:
+            self._wanted[watcher] = indices_by_array
+
+    def ask(self, since: float, patience: float) -> None:
+        """See ``Backend.ask``. The gap between queries doubles, up to ``settings.poll_interval``."""
+        deadline = time.monotonic() + patience
+        while True:
+            with self._lock:
+                now, overtaken = time.monotonic(), self._asked_at < since
+                gap = max(_SHORTEST_GAP, min(self._asked_at - since, settings.poll_interval))
+                due = now >= self._asked_at + gap or (overtaken and patience > 0 and not self.trouble)
+                if due and not (self._query and self._query.is_alive()):
+                    self._asked_at, overtaken = now, False
+                    self._query = threading.Thread(target=self._fetch, args=[now], daemon=True)
+                    self._query.start()
+                query, asked_at = self._query, self._asked_at
+            if query and patience:
+                # However many callers there are, a query that hangs is waited for only once.
+                query.join(max(0, min(deadline, asked_at + patience) - time.monotonic()))
+            if not (overtaken and patience) or self.trouble or (query and query.is_alive()):
+                return
+
+    def _fetch(self, asked_at: float) -> None:
+        queued, reply = list_jobs(self._user, self._cluster)
+        if queued is None:
+            self.trouble = (reply.words, self.trouble[1] if self.trouble else asked_at)
+            return
+        missing = self._arrays_with_missing_elements(queued)
+        self.latest = Snapshot(asked_at, queued, self._look_up(missing), missing)
+        self.trouble = None
+
+    def _arrays_with_missing_elements(self, queued: list[Row]) -> frozenset[str]:
+        missing: dict[str, set[int]] = {}
+        with self._lock:
+            for wanted in self._wanted.values():
+                for array, indices in wanted.items():
+                    missing.setdefault(array, set()).update(indices)
+        for row in queued:
+            if row.array in missing:
+                missing[row.array].difference_update(replies.expand_indices(row.indices))
+        return frozenset(array for array, indices in missing.items() if indices)
+
+    def _look_up(self, arrays: frozenset[str]) -> list[Row]:
+        if not arrays or not self._has_accounting:
+            return []
+        arguments = ("-X", "--parsable2", f"--format={replies.SACCT_FORMAT}", f"--jobs={','.join(arrays)}")
+        reply = run("sacct", *arguments, cluster=self._cluster)
+        self._has_accounting = "accounting storage is disabled" not in reply.stderr
+        return (reply.ok and replies.parse_sacct(reply.stdout)) or []
+
+
+_queues: dict[tuple[object, ...], Queue] = {}
+os.register_at_fork(after_in_child=_queues.clear)
+
+
+def shared(user: int, cluster: str | None) -> Queue:
+    key = (os.environ.get("SLURM_CONF"), user, cluster)
+    return _queues.get(key) or _queues.setdefault(key, Queue(user, cluster))

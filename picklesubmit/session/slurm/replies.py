@@ -1,0 +1,100 @@
+"""Parsing what Slurm's commands print, from 22.05 on. Lines that a site's wrapper adds are passed over."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+SQUEUE_FORMAT = "ArrayJobID:|,ArrayTaskID:|,State:|,exit_code:|,Reason:|,Comment:|,Command:"
+SACCT_FORMAT = "JobID,State,ExitCode,SubmitLine"
+
+_SQUEUE_HEADER = re.compile(r"^ARRAY_JOB_ID *\|", re.MULTILINE)
+_SQUEUE_ROW = re.compile(r"^(\d+) *\|([\d,:%-]+|N/A) *\|(\w+) *\|(\d*) *\|([^|\n]*)\|(.*)$", re.MULTILINE)
+_SACCT_HEADER = re.compile(r"^JobID\|", re.MULTILINE)
+_SACCT_ROW = re.compile(r"^(\d+)_\[?([\d,:%-]+)\]?\|(\w+)[^|\n]*\|([\d:]*)\|(.*)$", re.MULTILINE)
+_SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# What Slurm gives as the wait status of a script that it could not start; sacct shows it as 0:53.
+_LAUNCH_FAILURE = "JobLaunchFailure"
+
+
+class Row(NamedTuple):
+    """Some elements of one array that are in the same state."""
+
+    array: str
+    indices: str
+    state: str
+    exit_code: str
+    reason: str | None
+    # Free text in which a job's tag or script can be looked for.
+    origin: str
+
+
+class ArrayLimits(NamedTuple):
+    indices: int
+    tasks: int
+
+
+def parse_squeue(text: str) -> list[Row] | None:
+    """``None`` unless the text really is squeue's: no rows must never be mistaken for no jobs."""
+    text = _COLOUR.sub("", text)
+    if not _SQUEUE_HEADER.search(text):
+        return None
+    return [
+        Row(array, indices.replace("N/A", "0"), state, _exit_code(status, reason), _reason(reason), origin)
+        for array, indices, state, status, reason, origin in _SQUEUE_ROW.findall(text)
+    ]
+
+
+def parse_sacct(text: str) -> list[Row] | None:
+    if not _SACCT_HEADER.search(text):
+        return None
+    return [
+        Row(array, indices, state, exit_code, None, origin)
+        for array, indices, state, exit_code, origin in _SACCT_ROW.findall(text)
+    ]
+
+
+def parse_sbatch(text: str) -> tuple[str, str | None] | None:
+    """The array's id and its cluster, unless the text leaves them in doubt."""
+    found = set(_SUBMITTED.findall(_COLOUR.sub("", text)))
+    if len(found) != 1:
+        return None
+    array, cluster = found.pop()
+    return array, cluster or None
+
+
+def parse_array_limits(config: str) -> ArrayLimits | None:
+    size = re.search(r"^MaxArraySize\s*=\s*(\d+)", config, re.MULTILINE)
+    tasks = re.search(r"\bmax_array_tasks=(\d+)", config)
+    return ArrayLimits(int(size[1]), int((tasks or size)[1])) if size else None
+
+
+def expand_indices(text: str) -> list[int]:
+    """``0-4:2,7%3`` is ``[0, 2, 4, 7]``."""
+    runs = re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", text.partition("%")[0])
+    return [
+        i for first, last, step in runs for i in range(int(first), int(last or first) + 1, int(step or 1))
+    ]
+
+
+def compress_indices(indices: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for index in sorted(indices):
+        if runs and runs[-1][1] == index - 1:
+            runs[-1][1] = index
+        else:
+            runs.append([index, index])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def _exit_code(wait_status: str, reason: str) -> str:
+    if reason.strip() == _LAUNCH_FAILURE:
+        return "0:53"
+    status = int(wait_status or 0)
+    return f"{status >> 8}:{status & 0x7F}"
+
+
+def _reason(text: str) -> str | None:
+    return None if text.strip() in ("", "None") else text.strip()

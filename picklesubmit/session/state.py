@@ -1,0 +1,186 @@
+"""A task's state, as a pure function of the evidence.
+
+Our own files speak first: outcomes, then the launcher's marker. The scheduler explains what they cannot.
+Only a stored value proves success, and silence proves nothing.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ..picklerunner.protocol import EXIT_CANNOT_WRITE, Ending, Marker
+
+NOT_SUBMITTED = "not submitted"
+# Two states of our own: the scheduler no longer knows the element's array, or knows only the rest of it.
+ABSENT = "ABSENT"
+DROPPED = "DROPPED"
+
+
+class State(str, Enum):
+    """Where a task is in its life. Each member equals its lower-case name."""
+
+    PENDING = "pending"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    def __str__(self) -> str:
+        return self.value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Cause(Enum):
+    OWN = auto()  # The task raised or crashed.
+    SETUP = auto()
+    OUT_OF_MEMORY = auto()
+    TIME_LIMIT = auto()
+    DEADLINE = auto()
+    PREEMPTED = auto()
+    NODE_FAILURE = auto()
+    CANCELLED = auto()
+    OUT_OF_REQUEUES = auto()
+    REQUEUE_REFUSED = auto()
+    FOLDER_UNUSABLE = auto()
+    DAMAGED = auto()
+    LOST = auto()
+
+
+class Listing(NamedTuple):
+    """What a scheduler says of one element, in Slurm's words."""
+
+    state: str
+    job: str | None = None
+    reason: str | None = None
+    # "code:signal"
+    exit_code: str = ""
+
+    @property
+    def ended(self) -> bool:
+        """A state that we do not know is never an end."""
+        return self.state in _CAUSE_BY_END or self.state in ("COMPLETED", "FAILED", ABSENT, DROPPED)
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    stored: bool = False  # Every rank has stored a value.
+    marker: Marker | None = None  # Of the latest attempt, as are the next four.
+    raised: bool = False
+    damaged: bool = False
+    caught_up: bool = True
+    logged_state: str | None = None
+    # The scheduler's word, if it is newer than the files or is its last.
+    listing: Listing | None = None
+    submitted: bool = True
+    # The grace period for late files has passed.
+    overdue: bool = False
+
+
+class Verdict(NamedTuple):
+    state: State
+    cause: Cause | None = None
+    reason: str | None = None
+    # The attempt is over, and only the scheduler can say why.
+    provisional: bool = False
+
+    @property
+    def final(self) -> bool:
+        return self.state not in (State.PENDING, State.RUNNING)
+
+
+_CAUSE_BY_END = {
+    "CANCELLED": Cause.CANCELLED,
+    "TIMEOUT": Cause.TIME_LIMIT,
+    "DEADLINE": Cause.DEADLINE,
+    "OUT_OF_MEMORY": Cause.OUT_OF_MEMORY,
+    "PREEMPTED": Cause.PREEMPTED,
+    "NODE_FAIL": Cause.NODE_FAILURE,
+    "BOOT_FAIL": Cause.NODE_FAILURE,
+}
+_CAUSE_BY_ENDING = {
+    Ending.OUT_OF_REQUEUES: Cause.OUT_OF_REQUEUES,
+    Ending.REQUEUE_REFUSED: Cause.REQUEUE_REFUSED,
+}
+_WAITING = {
+    "PENDING",
+    "REQUEUED",
+    "REQUEUE_FED",
+    "REQUEUE_HOLD",
+    "SPECIAL_EXIT",
+    "RESV_DEL_HOLD",
+    "EXPEDITING",
+}
+_RUNS_AGAIN = {Ending.RETRY, Ending.REQUEUE, Ending.PREEMPTED}
+_KILLED_OR_TERMINATED = {137, 143}
+# The batch script could not write its marker, or Slurm could not open its log.
+_FOLDER_EXIT_CODES = {f"{EXIT_CANNOT_WRITE}:0", "0:53"}
+
+
+def decide(evidence: Evidence) -> Verdict:
+    marker, listing = evidence.marker, evidence.listing
+    if evidence.stored:
+        return Verdict(State.DONE)
+    if listing and listing.state in _WAITING:
+        return Verdict(State.PENDING, reason=listing.reason)
+    if listing and listing.state == "RUNNING" and (marker is None or marker.job != listing.job):
+        return Verdict(State.RUNNING)
+    if marker and speaks_for_itself(marker):
+        return _from_files(evidence, marker)
+    if listing and listing.ended:
+        return _from_end(evidence, listing)
+    if marker is None or marker.ending in _RUNS_AGAIN:
+        reason = listing.reason if listing else None
+        return Verdict(State.PENDING, reason=reason if evidence.submitted else NOT_SUBMITTED)
+    return Verdict(State.RUNNING, provisional=marker.ending is not None)
+
+
+def speaks_for_itself(marker: Marker) -> bool:
+    if marker.ending is Ending.FAILED:
+        # srun also gives 1, with nothing written, when a job is ended before its ranks start.
+        return marker.status not in _KILLED_OR_TERMINATED and (marker.status, marker.written) != (1, 0)
+    return marker.ending is Ending.DONE or marker.ending in _CAUSE_BY_ENDING
+
+
+def _from_files(evidence: Evidence, marker: Marker) -> Verdict:
+    if marker.ending and marker.ending in _CAUSE_BY_ENDING:
+        return _failure(_CAUSE_BY_ENDING[marker.ending])
+    if evidence.logged_state == "OUT_OF_MEMORY" and marker.ending is not Ending.DONE:
+        return _failure(Cause.OUT_OF_MEMORY)
+    if evidence.damaged:
+        return _failure(Cause.DAMAGED)
+    if marker.ending is Ending.DONE or not evidence.caught_up:
+        return _lost_once_overdue(evidence)
+    if marker.status == EXIT_CANNOT_WRITE and not evidence.raised:
+        return _failure(Cause.FOLDER_UNUSABLE)
+    return _failure(Cause.OWN if marker.written else Cause.SETUP)
+
+
+def _from_end(evidence: Evidence, listing: Listing) -> Verdict:
+    marker = evidence.marker
+    # A log's reason is stale once the element has been requeued.
+    logged = None if marker and marker.ending in _RUNS_AGAIN else evidence.logged_state
+    if logged == "OUT_OF_MEMORY":  # Some clusters call that a failure or a cancellation.
+        return _failure(Cause.OUT_OF_MEMORY)
+    if cause := _CAUSE_BY_END.get(listing.state) or _CAUSE_BY_END.get(logged or ""):
+        return _failure(cause)
+    if listing.state == DROPPED and (marker is None or marker.ending in _RUNS_AGAIN):
+        return _failure(Cause.CANCELLED)
+    if marker and marker.ending in (Ending.FAILED, Ending.STOPPED):
+        return _from_files(evidence, marker)
+    if evidence.raised and not (marker and marker.ending):
+        return _failure(Cause.OWN)
+    if listing.exit_code in _FOLDER_EXIT_CODES:
+        return _failure(Cause.FOLDER_UNUSABLE)
+    return _lost_once_overdue(evidence)
+
+
+def _lost_once_overdue(evidence: Evidence) -> Verdict:
+    return _failure(Cause.LOST) if evidence.overdue else Verdict(State.RUNNING)
+
+
+def _failure(cause: Cause) -> Verdict:
+    return Verdict(State.CANCELLED if cause is Cause.CANCELLED else State.FAILED, cause)

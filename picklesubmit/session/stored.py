@@ -1,0 +1,82 @@
+"""A sweep's JSON files: the manifest, and the description of each submission."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import PickleSubmitError
+from ..picklerunner import records
+from ..picklerunner.layout import FORMAT_VERSION, SubmissionFolder, SweepFolder
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Written last, so a folder that has one is whole."""
+
+    name: str
+    created: float
+    dry_run: bool
+
+    def write(self, folder: SweepFolder) -> None:
+        records.publish_json(folder.manifest, {"format": FORMAT_VERSION, **vars(self)})
+
+    @classmethod
+    def read(cls, folder: SweepFolder) -> Manifest:
+        content = _read_json(folder.manifest, "format")
+        if content["format"] != FORMAT_VERSION:
+            raise PickleSubmitError(
+                f"{folder.path} has folder format {content['format']}, and this picklesubmit reads format "
+                f"{FORMAT_VERSION}. Upgrade picklesubmit to open it."
+            )
+        return cls(content["name"], content["created"], content["dry_run"])
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One hand-over of tasks to a back end. A task belongs to the latest submission that lists it."""
+
+    folder: SubmissionFolder
+    # Unique; it marks this submission's jobs in the queue.
+    tag: str
+    created: float
+    user: int
+    backend: str
+    # Whether queueing the script is left to the user.
+    by_hand: bool
+    ranks: int
+    options: dict[str, Any]
+    tasks_by_element: dict[int, list[int]]
+    # The sweep's tasks in the order shown. None keeps the order that an earlier submission gave.
+    rows: list[int] | None
+
+    @property
+    def local_job(self) -> str:
+        return f"local-{self.tag[:6]}"
+
+    def write(self) -> None:
+        content = {name: value for name, value in vars(self).items() if name != "folder"}
+        records.publish_json(self.folder.description, content)
+
+    @classmethod
+    def read(cls, folder: SubmissionFolder) -> Submission:
+        content = _read_json(folder.description, "tasks_by_element")
+        elements = {int(element): tasks for element, tasks in content["tasks_by_element"].items()}
+        return cls(folder=folder, **{**content, "tasks_by_element": elements})
+
+
+def submission_numbers(folder: SweepFolder) -> list[int]:
+    return sorted(int(name) for name in os.listdir(folder.submissions) if name.isdecimal())
+
+
+def _read_json(path: Path, required: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise PickleSubmitError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict) or required not in content:
+        raise PickleSubmitError(f"{path} was not written by picklesubmit, or has been altered.")
+    return content

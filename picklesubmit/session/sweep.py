@@ -1,0 +1,152 @@
+"""The tasks of one ``submit_array``, and their folder."""
+
+from __future__ import annotations
+
+import operator
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar, overload
+
+from typing_extensions import Self, Unpack
+
+from ..options.keywords import SlurmJobKwargs
+from . import rerun
+from .state import State
+from .task import Task
+from .tracker import Tracker
+
+R = TypeVar("R", covariant=True)
+
+
+class Sweep(Sequence[Task[R]]):
+    """A sequence of tasks, in input order. It comes from ``submit_array``, ``load`` or ``sweeps``.
+
+    A wait that is interrupted, or that runs into its ``timeout`` (seconds, then ``TimeoutError``), leaves
+    the tasks running.
+    """
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+
+    def __len__(self) -> int:
+        return len(self._tracker.rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Task[R]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Task[R]]: ...
+    def __getitem__(self, index: int | slice) -> Task[R] | list[Task[R]]:
+        indices = range(len(self))
+        if isinstance(index, slice):
+            return [Task(self._tracker, i) for i in indices[index]]
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"Sweep {self.name!r} has {len(self)} tasks, so there is no task {index}.")
+        return Task(self._tracker, indices[index])
+
+    def __repr__(self) -> str:
+        if not self.folder.exists():
+            return f"<Sweep {self.name!r}: deleted>"
+        counts = ", ".join(f"{count} {state}" for state, count in self.status().items()) or "no tasks"
+        return f"<Sweep {self.name!r}{' (dry run)' * self.dry_run}: {counts}>"
+
+    @property
+    def name(self) -> str:
+        return self._tracker.manifest.name
+
+    @property
+    def folder(self) -> Path:
+        return self._tracker.folder.path
+
+    @property
+    def dry_run(self) -> bool:
+        return self._tracker.manifest.dry_run
+
+    @property
+    def job_ids(self) -> list[str]:
+        """The id of each array, in the order of submission."""
+        self._tracker.refresh()
+        return [job for watch in self._tracker.watches.values() for job in watch.notes.jobs]
+
+    @property
+    def script(self) -> str:
+        """The latest batch script's text. For a local sweep, it is what Slurm would have been given."""
+        latest = self._tracker.watches[max(self._tracker.watches)]
+        path = latest.submission.folder.launch_script
+        return path.read_text(errors="replace") if latest.element_of else ""
+
+    def status(self) -> Counter[str]:
+        """How many tasks are in each state. A state that has none is left out, and reads as 0."""
+        self._tracker.refresh()
+        counts = Counter(self._tracker.verdict(task).state for task in self._tracker.rows)
+        return Counter({state.value: counts[state] for state in State if counts[state]})
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Return once every task has ended. No task's error is raised."""
+        for _ in self._tracker.finished(self._tracker.rows, timeout):
+            pass
+        return self
+
+    def as_completed(self, timeout: float | None = None) -> Iterator[Task[R]]:
+        """Yield each task as it ends, in whichever way. The time-out counts from this call."""
+        index_of = {task: index for index, task in enumerate(self._tracker.rows)}
+        return (self[index_of[task]] for task in self._tracker.finished(self._tracker.rows, timeout))
+
+    @overload
+    def results(self, timeout: float | None = None, return_exceptions: Literal[False] = False) -> list[R]: ...
+    @overload
+    def results(
+        self, timeout: float | None = None, return_exceptions: bool = ...
+    ) -> list[R | BaseException]: ...
+    def results(self, timeout: float | None = None, return_exceptions: bool = False) -> list[Any]:
+        """Wait for the values, and return them in input order.
+
+        Like ``Executor.map``, it raises the first error in that order as soon as it is reached. The other
+        tasks go on, and their values stay reachable. With ``return_exceptions``, errors take their tasks'
+        places in the list instead.
+        """
+        results: list[Any] = []
+        ended: dict[int, Task[R]] = {}
+        for task in self.as_completed(timeout):
+            ended[task.index] = task
+            while len(results) in ended:
+                values, error = ended.pop(len(results))._outcome()
+                if error is not None and not return_exceptions:
+                    raise error
+                results.append(values[0] if error is None else error)
+        return results
+
+    def cancel(self) -> None:
+        """Stop every task that has not ended. Stored results stay."""
+        self._tracker.cancel(self._tracker.rows)
+
+    def retry(
+        self,
+        fn: Callable[..., R] | None = None,
+        only: rerun.Selector | Iterable[rerun.Selector] | None = None,
+        **options: Unpack[SlurmJobKwargs],
+    ) -> Self:
+        """Run tasks again, into the same rows, and return the sweep.
+
+        Args:
+            fn: A function to use in place of the stored one.
+            only: Indices or error types. The default is every failed or cancelled task.
+            options: Changes to the options that the tasks had.
+
+        Raises:
+            OptionError: An option is not valid, or a chosen task has not ended.
+            SubmitError: Slurm refused the job. The sweep is as it was.
+        """
+        rerun.retry(self._tracker, fn, only, options)
+        return self
+
+    def delete(self) -> None:
+        """Cancel what has not ended, and remove the folder with its results and logs."""
+        if not self.folder.exists():
+            return
+        self.cancel()
+        # Out of the way first, so that dying tasks cannot add to it and nobody can load half of it.
+        doomed = self.folder.rename(self.folder.with_name(f".deleted-{self.folder.name}"))
+        # On NFS, a log that a dying task holds open cannot be removed yet.
+        shutil.rmtree(doomed, ignore_errors=True)

@@ -1,0 +1,180 @@
+"""One call of the function."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from ..errors import SerializationError
+from ..picklerunner import pickling, records
+from ..picklerunner.records import DamagedRecord, Record
+from .explain import Failure
+from .items import Call
+from .state import State, Verdict
+from .tracker import Tracker
+
+R = TypeVar("R", covariant=True)
+
+
+class Task(Generic[R]):
+    """A view of one task of a sweep. It keeps nothing: each question is answered from the folder.
+
+    Attributes:
+        index: The task's place in its sweep, from 0.
+    """
+
+    def __init__(self, tracker: Tracker, index: int) -> None:
+        self.index = index
+        self._tracker = tracker
+        self._id = tracker.rows[index]
+
+    def __repr__(self) -> str:
+        return f"<Task {self.index} of {self._tracker.manifest.name!r}: {self.state}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Task) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @property
+    def state(self) -> State:
+        return self._verdict().state
+
+    @property
+    def reason(self) -> str | None:
+        """Why a pending task waits, in the scheduler's words."""
+        return self._verdict().reason
+
+    @property
+    def job_id(self) -> str | None:
+        """``ARRAYID_INDEX``, as Slurm's commands take it, or ``None`` if the task has not been queued."""
+        self._tracker.refresh()
+        watch = self._tracker.owner(self._id)
+        return watch.job_id(watch.element_of[self._id])
+
+    @property
+    def attempts(self) -> int:
+        """How many times the task has been started."""
+        self._tracker.refresh()
+        return self._tracker.attempts(self._id)
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self._call().args
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._call().kwargs
+
+    def done(self) -> bool:
+        """Whether the task has ended, in whichever way."""
+        return self._verdict().final
+
+    def cancel(self) -> bool:
+        """Stop the task. Returns ``False`` if it had already ended."""
+        return self._tracker.cancel([self._id]) > 0
+
+    def result(self, timeout: float | None = None) -> R:
+        """Wait for the task and return its value; with several ranks, that of rank 0.
+
+        Raises:
+            TimeoutError: It has not ended within ``timeout`` seconds. It goes on running.
+            BaseException: The task's own exception, or a ``PickleSubmitError`` that says why there is none.
+        """
+        self._wait(timeout)
+        return self._result()
+
+    def rank_results(self, timeout: float | None = None) -> list[R]:
+        """Like ``result``, but gives the value of every rank."""
+        self._wait(timeout)
+        values, error = self._outcome(slice(None))
+        if error is not None:
+            raise error
+        return values
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Wait for the task and return what ``result`` would raise."""
+        self._wait(timeout)
+        return self._outcome()[1]
+
+    def stdout(self, rank: int = 0) -> str:
+        """What the task has printed so far."""
+        watch = self._tracker.owner(self._id)
+        return _read_log(watch.submission.folder.stdout(watch.element_of[self._id], rank))
+
+    def stderr(self, rank: int = 0) -> str:
+        """What the task has written to its error stream so far."""
+        watch = self._tracker.owner(self._id)
+        return _read_log(watch.submission.folder.stderr(watch.element_of[self._id], rank))
+
+    @property
+    def _key(self) -> tuple[Path, int]:
+        return self._tracker.folder.path, self._id
+
+    @property
+    def _title(self) -> str:
+        return f"Task {self.index} of sweep {self._tracker.manifest.name!r}"
+
+    def _verdict(self) -> Verdict:
+        self._tracker.refresh()
+        return self._tracker.verdict(self._id)
+
+    def _wait(self, timeout: float | None) -> None:
+        list(self._tracker.finished([self._id], timeout))
+
+    def _result(self) -> R:
+        values, error = self._outcome()
+        if error is not None:
+            raise error
+        return values[0]
+
+    def _outcome(self, ranks: slice = slice(1)) -> tuple[list[R], BaseException | None]:
+        """The values or the error of a task that has ended."""
+        self._tracker.require_trust()
+        watch = self._tracker.owner(self._id)
+        stored = watch.ledger.values(watch.element_of[self._id], self._id)
+        if stored is None:
+            return [], Failure(watch, self._id, self._title).exception()
+        values = []
+        for record in stored[ranks]:
+            try:
+                values.append(self._load(record, "value"))
+            except DamagedRecord:
+                self._tracker.reject(self._id, record)
+                self._wait(None)
+                return self._outcome(ranks)
+            except SerializationError as error:
+                return [], error
+        return values, None
+
+    def _input(self) -> Record:
+        watch = self._tracker.owner(self._id)
+        inputs = records.read_all(watch.submission.folder.input(watch.element_of[self._id]))
+        return next(record for record in inputs if record.header["task"] == self._id)
+
+    def _call(self) -> Call:
+        self._tracker.require_trust()
+        try:
+            return Call(*self._load(self._input(), "arguments"))
+        except DamagedRecord as error:
+            raise SerializationError(f"{self._title} has damaged arguments: {error}.") from None
+
+    def _load(self, record: Record, what: str) -> Any:
+        try:
+            return pickling.load(record)
+        except DamagedRecord:
+            raise
+        except (Exception, SystemExit) as error:
+            raise SerializationError(
+                f"{self._title}: its {what} cannot be loaded here: {type(error).__name__}: {error}\n"
+                f"The pickle is kept in {record.path}. "
+                "Load the sweep where the task's modules can be imported."
+            ) from error
+
+
+def _read_log(path: Path) -> str:
+    try:
+        return path.read_bytes().decode(errors="replace")
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,150 @@
+"""A whole sweep's state: which submission each task belongs to, and waiting for tasks to end."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..errors import PickleSubmitError, SubmitError
+from ..picklerunner.layout import SweepFolder
+from ..picklerunner.records import Record
+from .state import Verdict
+from .stored import Manifest, Submission, submission_numbers
+from .trust import require_trust
+from .watch import Watch
+
+# How long a question such as `task.state` may wait for the scheduler before it goes by the files alone.
+_PATIENCE = 3.0
+# Reading the folder may take this share of the time of a loop that asks about task after task.
+_READING_SHARE = 0.2
+
+
+class Tracker:
+    def __init__(self, folder: SweepFolder, *, trusted: bool) -> None:
+        self.folder = folder
+        self.manifest = Manifest.read(folder)
+        self.rows: list[int] = []
+        self.watches: dict[int, Watch] = {}
+        self._owners: dict[int, Watch] = {}
+        self._trusted = trusted
+        self._lock = threading.RLock()
+        self._refreshed = False
+        self._fresh_until = 0.0
+        self.find_submissions()
+
+    def require_trust(self) -> None:
+        if not self._trusted:
+            require_trust(self.folder.path)
+            self._trusted = True
+
+    def owner(self, task: int) -> Watch:
+        return self._owners[task]
+
+    def verdict(self, task: int) -> Verdict:
+        """As of the last refresh."""
+        with self._lock:
+            return self._owners[task].verdicts[task]
+
+    def attempts(self, task: int) -> int:
+        with self._lock:
+            having = (watch for watch in self.watches.values() if task in watch.element_of)
+            return sum(watch.ledger.attempts(watch.element_of[task]) for watch in having)
+
+    def find_submissions(self) -> None:
+        """Submissions come when any client retries, and go again if Slurm refuses them."""
+        with self._lock:
+            folders = {number: self.folder.submission(number) for number in submission_numbers(self.folder)}
+            whole = [number for number, folder in folders.items() if folder.description.exists()]
+            if whole == list(self.watches):
+                return
+            self.watches = {n: self.watches.get(n) or Watch(Submission.read(folders[n])) for n in whole}
+            self._owners = {task: watch for watch in self.watches.values() for task in watch.element_of}
+            orders = (watch.submission.rows for watch in reversed(self.watches.values()))
+            self.rows = next((rows for rows in orders if rows is not None), [])
+            self._fresh_until = 0.0
+
+    def refresh(self, patience: float = _PATIENCE) -> None:
+        with self._lock:
+            if time.monotonic() < self._fresh_until:
+                return
+            started = time.thread_time()
+            try:
+                self.find_submissions()
+                for watch in self.watches.values():
+                    watch.refresh(patience)
+            except FileNotFoundError as error:
+                raise PickleSubmitError(
+                    f"The sweep has been deleted or moved: {error.filename} is gone."
+                ) from None
+            self._refreshed = True
+            self._fresh_until = time.monotonic() + min(0.1, (time.thread_time() - started) / _READING_SHARE)
+
+    def cancel(self, tasks: Iterable[int]) -> int:
+        """Returns how many of the tasks had not ended yet."""
+        with self._lock:
+            self.refresh()
+            unfinished = [task for task in tasks if not self.verdict(task).final]
+            for watch, owned in self.by_owner(unfinished).items():
+                watch.cancel(owned)
+            return len(unfinished)
+
+    def reject(self, task: int, record: Record) -> None:
+        with self._lock:
+            self._owners[task].reject(task, record)
+
+    def by_owner(self, tasks: Iterable[int]) -> dict[Watch, list[int]]:
+        groups: dict[Watch, list[int]] = {}
+        for task in tasks:
+            groups.setdefault(self._owners[task], []).append(task)
+        return groups
+
+    def finished(self, tasks: Sequence[int], timeout: float | None) -> Iterator[int]:
+        """Yields each task once it has ended. The time-out counts from this call, not from the first item."""
+        return self._finished(list(tasks), time.monotonic(), math.inf if timeout is None else timeout)
+
+    def _finished(self, remaining: list[int], started: float, timeout: float) -> Iterator[int]:
+        total, seen = len(remaining), -1
+        with self._lock:
+            first = not self._refreshed
+            for watch in self.watches.values():
+                if watch.has_unsubmitted:
+                    watch.doubt_old_answers()
+            self.refresh(max(0.0, min(_PATIENCE, timeout)) if first else 0.0)
+        while True:
+            ended: list[int] = []
+            with self._lock:
+                if (version := sum(watch.version for watch in self.watches.values())) != seen:
+                    seen, before, remaining = version, remaining, []
+                    for task in before:
+                        (ended if self._owners[task].verdicts[task].final else remaining).append(task)
+            yield from ended
+            if not remaining:
+                return
+            if not ended:  # Or else the caller may have taken long enough for more to end.
+                self._refuse_if_never_submitted(remaining)
+                self._pause(started, timeout, f"{len(remaining)} of {total}")
+            self.refresh(0.0)
+
+    def _pause(self, started: float, timeout: float, unfinished: str) -> None:
+        waited = time.monotonic() - started
+        if waited >= timeout:
+            raise TimeoutError(
+                f"{unfinished} tasks of sweep {self.manifest.name!r} have not ended after {timeout:g} s. "
+                "They go on; wait again, or cancel them."
+            )
+        time.sleep(min(max(0.02, waited / 300), 1.0, timeout - waited))
+
+    def _refuse_if_never_submitted(self, tasks: list[int]) -> None:
+        if all(self._owners[task].never_submitted(task) for task in tasks):
+            submission = self._owners[tasks[0]].submission
+            advice = (
+                f"Queue the script with: sbatch {submission.folder.launch_script}"
+                if submission.by_hand
+                else "The submitting process was stopped halfway. Run sweep.cancel(), then sweep.retry()."
+            )
+            raise SubmitError(
+                f"{len(tasks)} task(s) of sweep {self.manifest.name!r} were not submitted: "
+                f"no job has them. {advice}"
+            )
