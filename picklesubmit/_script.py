@@ -150,7 +150,7 @@ trap - EXIT
 """)
 
 # These take a `$`, `~`, backslash or typographic quote in the user's quoted text for a slip.
-_QUOTED_TEXT_CHECKS = "SC1003,SC1111,SC1112,SC2016,SC2026,SC2088,SC2089,SC2090,SC2123"
+_QUOTED_TEXT_CHECKS = "SC1003,SC1111,SC1112,SC2016,SC2026,SC2088,SC2089,SC2090,SC2123,SC2140"
 # Control characters but tab and newline, and the bytes of a file name that is not UTF-8.
 _UNPRINTABLE = r"[\x00-\x08\x0b-\x1f\x7f\udc80-\udcff]"
 _SHELL_KEYWORDS = {"do", "done", "elif", "else", "esac", "fi", "then"}

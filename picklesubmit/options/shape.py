@@ -30,7 +30,7 @@ class Shape:
 def resolve(options: Layer) -> Shape:
     ranks, nodes, ranks_per_node = _ranks(options)
     asked: list[tuple[str, str | None, int]] = [
-        (name, *options[name]) for name in GPU_OPTIONS if name in options
+        (name, options[name][0], options[name][1]) for name in GPU_OPTIONS if name in options
     ]
     other_gres = []
     for entry in options.get("gres", ()):

@@ -1,0 +1,253 @@
+"""A real, throw-away Slurm cluster on loopback, from Debian's packages. It needs root."""
+
+import os
+import random
+import secrets
+import shutil
+import socket
+import stat
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+NODES = {
+    "cpu1": "RealMemory=4096 Features=intel",
+    "cpu2": "RealMemory=8192 Features=amd,bigmem",
+    "gpu1": "RealMemory=8192 Features=intel,gpu16g Gres=gpu:v100:2",
+    "gpu2": "RealMemory=16384 Features=amd,gpu80g Gres=gpu:a100:4,scratch:10",
+}
+PARTITIONS = {
+    "cpu": "Nodes=cpu[1-2] Default=YES MaxTime=2-00:00:00 PriorityTier=1",
+    "gpu": "Nodes=gpu[1-2] MaxTime=12:00:00 PriorityTier=1",
+    "graceful": "Nodes=cpu[1-2] PriorityTier=1 GraceTime=20",
+    "urgent": "Nodes=cpu[1-2] MaxTime=10:00 PriorityTier=9 PreemptMode=OFF",
+}
+SCHEDULER = "batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=2"
+PROGRAMS = ["munged", "mungekey", "slurmctld", "slurmd", "sbatch"]
+ACCOUNTING_PROGRAMS = ["slurmdbd", "mariadbd", "mariadb-install-db"]
+SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+
+
+class ClusterUnavailable(Exception):
+    pass
+
+
+class Cluster:
+    """Four nodes of four CPUs each. ``config`` overrides lines of slurm.conf."""
+
+    def __init__(self, accounting=True, **config):
+        needed = PROGRAMS + ACCOUNTING_PROGRAMS * accounting
+        if missing := [name for name in needed if not shutil.which(name, path=SEARCH_PATH)]:
+            raise ClusterUnavailable(f"{', '.join(missing)} not installed; .ci/run lists the packages")
+        if os.geteuid() != 0:
+            raise ClusterUnavailable("only root can start the test cluster's daemons")
+        # Not under pytest's folder: a socket's path must be short.
+        self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
+        self.conf = self.folder / "slurm.conf"
+        self._environment = {"PATH": SEARCH_PATH, "SLURM_CONF": str(self.conf)}
+        self._daemons = {}
+        self._ports = dict(zip(["controller", "dbd", "database", *NODES], _free_ports(7), strict=True))
+        try:
+            self._start(accounting, config)
+        except BaseException as error:
+            logs = "".join(f"\n{log.name}: {log.read_text()[-400:]}" for log in self.folder.glob("*.log"))
+            self.stop()
+            if isinstance(error, OSError | subprocess.SubprocessError):
+                raise ClusterUnavailable(f"the test cluster did not start: {error}{logs}") from error
+            raise
+
+    def run(self, *command, check=True):
+        """Runs the real command, whatever a test has wrapped."""
+        options = {"env": self._environment, "capture_output": True, "text": True, "timeout": 120}
+        return subprocess.run(list(map(str, command)), check=check, cwd=self.folder, **options).stdout
+
+    def job(self, job_id):
+        """The fields of `scontrol show job` whose values have no spaces."""
+        words = self.run("scontrol", "--oneliner", "show", "job", job_id).splitlines()[0].split()
+        return dict(word.split("=", 1) for word in words if "=" in word)
+
+    def live_jobs(self):
+        return self.run("squeue", "--noheader", "--array", "--format=%i").split()
+
+    def drain_queue(self):
+        self.run("scancel", "--me")
+        self._until(lambda: not self.live_jobs())
+
+    def preempt(self, node):
+        """Takes the whole node for a moment."""
+        flags = ["--partition=urgent", f"--nodelist={node}", "--exclusive", "--output=/dev/null"]
+        self.run("sbatch", *flags, "--wrap=true")
+
+    def start_controller(self):
+        self._spawn("slurmctld", "slurmctld", "-D", "-i")
+        self._until(lambda: "UP" in self.run("scontrol", "ping", check=False))
+
+    def stop_controller(self):
+        self._end("slurmctld")
+
+    def signal_controller(self, number):
+        self._daemons["slurmctld"].send_signal(number)
+
+    def stop(self):
+        try:
+            if "slurmctld" in self._daemons:
+                self.drain_queue()
+        except (OSError, subprocess.SubprocessError):
+            pass  # The daemons must go all the same.
+        for name in reversed(list(self._daemons)):
+            self._end(name)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _start(self, accounting, config):
+        folder = self.folder
+        folder.chmod(0o755)
+        for name in ("state", "spool"):
+            (folder / name).mkdir()
+        self._write_config(accounting, config)
+        self.run("mungekey", "--create", f"--keyfile={folder}/munge.key")
+        files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        self._spawn("munged", "munged", "--foreground", "--force", f"--socket={folder}/munge.sock", *files)
+        self._until((folder / "munge.sock").exists)
+        if accounting:
+            self._start_accounting()
+        self._spawn("slurmctld", "slurmctld", "-D", "-i")
+        for node in NODES:
+            self._spawn(node, "slurmd", "-D", "-N", node)
+        idle = ("sinfo", "--noheader", "--Node", "--states=idle", "--format=%N")
+        self._until(lambda: set(self.run(*idle, check=False).split()) == set(NODES))
+
+    def _write_config(self, accounting, config):
+        folder, ports = self.folder, self._ports
+        settings = {
+            "ClusterName": "lab",
+            "SlurmctldHost": "localhost(127.0.0.1)",
+            "SlurmctldPort": ports["controller"],
+            "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
+            "SlurmUser": "root",
+            # cred_expire also sets how long a requeued job waits: 6 s here, 121 s by default.
+            "AuthInfo": f"socket={folder}/munge.sock,cred_expire=5",
+            "StateSaveLocation": folder / "state",
+            "SlurmdSpoolDir": folder / "spool/%n",
+            "SlurmctldPidFile": folder / "slurmctld.pid",
+            "SlurmdPidFile": folder / "slurmd-%n.pid",
+            "SlurmdParameters": "config_overrides",  # Nodes are taken at their word.
+            "ProctrackType": "proctrack/linuxproc",
+            "TaskPlugin": "task/none",
+            "MpiDefault": "none",
+            "MailProg": "/bin/true",
+            "SelectType": "select/cons_tres",
+            "SelectTypeParameters": "CR_CPU_Memory",
+            "DefMemPerCPU": 512,
+            "JobAcctGatherType": "jobacct_gather/linux",
+            "JobAcctGatherFrequency": 1,
+            "JobAcctGatherParams": "OverMemoryKill",
+            "GresTypes": "gpu,scratch",
+            "PreemptType": "preempt/partition_prio",
+            "PreemptMode": "REQUEUE",
+            "SchedulerParameters": SCHEDULER,
+            "KillWait": 3,
+            "ReturnToService": 2,
+        }
+        if accounting:
+            settings |= {
+                "AccountingStorageType": "accounting_storage/slurmdbd",
+                "AccountingStorageHost": "127.0.0.1",
+                "AccountingStoragePort": ports["dbd"],
+                "AccountingStoragePass": folder / "munge.sock",
+                "AccountingStorageTRES": "gres/gpu",
+                "AccountingStorageEnforce": "qos,limits",
+            }
+        here = "NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=4"
+        nodes = [f"NodeName={name} {here} Port={ports[name]} {rest}\n" for name, rest in NODES.items()]
+        partitions = [f"PartitionName={name} {rest}\n" for name, rest in PARTITIONS.items()]
+        self.conf.write_text(_conf(settings | config) + "".join(nodes + partitions))
+        # Stand-in devices are enough for Slurm to schedule GPUs and set CUDA_VISIBLE_DEVICES.
+        for number in range(4):
+            os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o600, os.makedev(1, 3))
+        (folder / "gres.conf").write_text(
+            f"NodeName=gpu1 Name=gpu Type=v100 File={folder}/gpu[0-1]\n"
+            f"NodeName=gpu2 Name=gpu Type=a100 File={folder}/gpu[0-3]\n"
+            "NodeName=gpu2 Name=scratch Count=10 Flags=CountOnly\n"
+        )
+
+    def _start_accounting(self):
+        folder, ports, password = self.folder, self._ports, secrets.token_hex(12)
+        database = ["--no-defaults", "--user=root", f"--datadir={folder}/db", f"--tmpdir={folder}"]
+        database.append("--innodb-flush-log-at-trx-commit=0")
+        self.run("mariadb-install-db", *database, "--skip-test-db")
+        address = ["--bind-address=127.0.0.1", f"--port={ports['database']}", f"--socket={folder}/db.sock"]
+        self._spawn("mariadbd", "mariadbd", *database, *address)
+        client = ["mariadb", "--no-defaults", f"--socket={folder}/db.sock", "-e"]
+        self._until(lambda: self.run(*client, "select 1", check=False))
+        self.run(*client, f"grant all on slurm_acct_db.* to slurm@'127.0.0.1' identified by '{password}'")
+        settings = {
+            "AuthInfo": f"socket={folder}/munge.sock",
+            "AuthType": "auth/munge",
+            "CommunicationParameters": "NoInAddrAny",
+            "DbdHost": "localhost",
+            "DbdAddr": "127.0.0.1",
+            "DbdPort": ports["dbd"],
+            "SlurmUser": "root",
+            "PidFile": folder / "slurmdbd.pid",
+            "StorageType": "accounting_storage/mysql",
+            "StorageHost": "127.0.0.1",
+            "StoragePort": ports["database"],
+            "StorageUser": "slurm",
+            "StoragePass": password,
+        }
+        (folder / "slurmdbd.conf").touch(0o600)
+        (folder / "slurmdbd.conf").write_text(_conf(settings))
+        self._spawn("slurmdbd", "slurmdbd", "-D")
+        self._until(lambda: self.run("sacctmgr", "list", "cluster", check=False))
+        for change in (
+            "add cluster lab",
+            "add qos capped set MaxSubmitJobsPerUser=20",
+            "add account science",
+            "add user root account=science",
+            "modify user root set qos=normal,capped defaultqos=normal",
+        ):
+            self.run("sacctmgr", "--immediate", *change.split())
+
+    def _spawn(self, name, *command):
+        with open(self.folder / f"{name}.log", "ab") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self._daemons[name] = subprocess.Popen(
+                command, env=self._environment, cwd=self.folder, start_new_session=True, **streams
+            )
+
+    def _end(self, name):
+        daemon = self._daemons.pop(name)
+        daemon.terminate()
+        try:
+            daemon.wait(20)
+        except subprocess.TimeoutExpired:
+            daemon.kill()
+            daemon.wait()
+
+    def _until(self, condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            if dead := [name for name, daemon in self._daemons.items() if daemon.poll() is not None]:
+                raise OSError(f"{dead[0]} has exited")
+            if time.monotonic() > deadline:
+                raise TimeoutError("gave up waiting for the cluster")
+            time.sleep(0.1)
+
+
+def _conf(settings):
+    return "".join(f"{name}={value}\n" for name, value in settings.items())
+
+
+def _free_ports(count):
+    """From below the range that the kernel hands out, so that no srun takes one in the meantime."""
+    ports = set()
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(10000, 32000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        ports.add(port)
+    return ports

@@ -1,0 +1,317 @@
+import os
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from cluster import SCHEDULER
+from helpers import (
+    PATIENCE,
+    gated,
+    has_started,
+    interval,
+    most_at_once,
+    open_gate,
+    starts,
+    until,
+)
+
+import picklesubmit as ps
+
+
+def errors(sweep):
+    return [type(task.exception(PATIENCE)) for task in sweep]
+
+
+def test_scancel_from_a_shell(slurm):
+    sweep = ps.submit_array(gated, ["running", "pending", "spared", "last"], array_parallelism=1)
+    has_started("running")
+    slurm.run("scancel", sweep[1].job_id)
+    assert isinstance(sweep[1].exception(PATIENCE), ps.TaskCancelled)
+    slurm.run("scancel", sweep[0].job_id)
+    open_gate("spared")
+    has_started("last")
+    slurm.run("scancel", sweep.job_ids[0])
+    assert errors(sweep) == [ps.TaskCancelled, ps.TaskCancelled, type(None), ps.TaskCancelled]
+
+
+def test_scancel_of_an_array_that_never_started(slurm):
+    sweep = ps.submit_array(abs, range(3), hold=True)
+    slurm.run("scancel", sweep.job_ids[0])
+    assert errors(sweep) == [ps.TaskCancelled] * 3
+
+
+@pytest.mark.parametrize(
+    "reaction", [lambda: ps.context().requeue(), lambda: 1 / 0], ids=["requeue", "raise"]
+)
+def test_a_cancelled_task_is_never_revived(slurm, reaction):
+    sweep = ps.submit_array(
+        lambda: signal.signal(signal.SIGTERM, lambda *_: reaction()) or gated("a"), [()], retries=3
+    )
+    has_started("a")
+    slurm.run("scancel", sweep.job_ids[0])
+    assert errors(sweep) == [ps.TaskCancelled]
+    until(lambda: not slurm.live_jobs())
+    assert (slurm.job(sweep.job_ids[0])["JobState"], len(starts("a"))) == ("CANCELLED", 1)
+
+
+def disturb(slurm, event, task):
+    if event == "requeue":
+        slurm.run("scontrol", "requeue", task.job_id)
+    elif event == "node down":
+        slurm.run("scontrol", "update", "NodeName=cpu1", "State=DOWN", "Reason=test")
+        slurm.run("scontrol", "update", "NodeName=cpu1", "State=RESUME")
+    else:
+        slurm.preempt("cpu1")
+
+
+@pytest.mark.parametrize("event", ["preemption", "preemption with grace", "requeue", "node down"])
+def test_an_interrupted_task_is_pending_again_and_then_has_one_result(slurm, event):
+    partition = "graceful" if "grace" in event else "cpu"
+    (task,) = ps.submit_array(gated, ["a"], nodelist="cpu1", partition=partition, max_requeues=0)
+    has_started("a")
+    disturb(slurm, event, task)
+    seen = set()
+    until(lambda: seen.add(task.state) or len(starts("a")) == 2)
+    open_gate()
+    assert (task.result(PATIENCE), task.attempts, task.stdout()) == ("a", 2, "a is waiting\n" * 2)
+    assert "pending" in seen
+    assert seen <= {"pending", "running"}
+
+
+@pytest.mark.parametrize(
+    ("event", "error", "words"),
+    [
+        ("preemption", ps.TaskPreempted, "preempted"),
+        ("preemption with grace", ps.TaskPreempted, "preempted"),
+        ("node down", ps.TaskLost, "node failed"),
+    ],
+)
+def test_without_requeue_an_interruption_is_the_matching_error(slurm, event, error, words):
+    partition = "graceful" if "grace" in event else "cpu"
+    (task,) = ps.submit_array(gated, ["a"], nodelist="cpu1", partition=partition, requeue=False)
+    has_started("a")
+    disturb(slurm, event, task)
+    with pytest.raises(error, match=words):
+        task.result(PATIENCE)
+
+
+def test_our_own_files_answer_once_slurm_has_forgotten(custom_slurm):
+    slurm = custom_slurm(MinJobAge=2)
+    ps.settings.grace = 1
+
+    def task(kind):
+        return {"done": lambda: 1, "raises": lambda: 1 / 0}.get(kind, lambda: gated(kind))()
+
+    sweep = ps.submit_array(task, ["done", "raises", "killed", "cancelled", "timed out"])
+    seen, unseen = (ps.submit_array(abs, [1], hold=True) for _ in range(2))
+    slurm.run("scancel", seen.job_ids[0])
+    assert errors(seen) == [ps.TaskCancelled]
+    array, unseen_array = sweep.job_ids[0], unseen.job_ids[0]
+    pid, *_ = map(has_started, ["killed", "cancelled", "timed out"])
+    os.kill(pid, signal.SIGKILL)
+    slurm.run("scancel", f"{array}_3", unseen_array)
+    slurm.run("scontrol", "update", f"JobId={array}_4", "EndTime=now+1")
+    until(lambda: not slurm.run("squeue", "--noheader", "--states=all"), timeout=200)
+
+    expected = [type(None), ZeroDivisionError, ps.TaskCrashed, ps.TaskCancelled, ps.TaskTimedOut]
+    assert errors(ps.load(sweep.folder)) == expected
+    assert errors(ps.load(seen.folder)) == [ps.TaskCancelled]
+    with pytest.raises(ps.TaskLost, match="Slurm has forgotten it"):
+        ps.load(unseen.folder).results(PATIENCE)
+
+
+def test_accounting_answers_for_a_job_that_squeue_has_forgotten(slurm, wrap):
+    sweep = ps.submit_array(abs, range(3), hold=True)
+    slurm.run("scancel", sweep.job_ids[0])
+    wrap("squeue", '"$REAL" "$@" | head -n 1')
+    assert errors(ps.load(sweep.folder)) == [ps.TaskCancelled] * 3
+
+
+def test_a_wait_outlasts_a_controller_that_is_down(slurm):
+    ps.settings.grace = 1
+    sweep = ps.submit_array(gated, ["early", "late"])
+    has_started("early"), has_started("late")
+    slurm.stop_controller()
+    try:
+        open_gate("early")
+        assert sweep[0].result(PATIENCE) == "early"
+        with (
+            pytest.warns(ps.PickleSubmitWarning, match="Slurm is not answering"),
+            pytest.raises(TimeoutError),
+        ):
+            sweep.wait(20)
+        assert sweep[1].state == "running"
+    finally:
+        slurm.start_controller()
+    open_gate()
+    assert sweep.results(PATIENCE) == ["early", "late"]
+
+
+@pytest.mark.filterwarnings("ignore:Slurm is not answering")
+@pytest.mark.parametrize("fault", ["sleep 250", "exit 1", "exit 0", "echo 'Maintenance on Friday'"])
+def test_broken_queries_declare_nothing_dead(slurm, wrap, fault):
+    ps.settings.grace = 0
+    sweep = ps.submit_array(gated, ["a", "b"], array_parallelism=1)
+    ps.settings.command_timeout = 2
+    for name in ("squeue", "sacct"):
+        wrap(name, fault)
+    with pytest.raises(TimeoutError):
+        sweep.wait(5)
+    with pytest.raises(ps.PickleSubmitError, match="Could not cancel"):
+        sweep.cancel()
+    open_gate()
+    assert sweep.results(PATIENCE) == ["a", "b"]
+
+
+def test_an_unknown_state_is_not_an_end(slurm, wrap):
+    ps.settings.grace = 0
+    wrap("squeue", '"$REAL" "$@" | sed "s/|RUNNING|/|HIBERNATING|/"')
+    sweep = ps.submit_array(gated, ["a"])
+    has_started("a")
+    with pytest.raises(TimeoutError):
+        sweep.wait(4)
+    open_gate()
+    assert sweep.results(PATIENCE) == ["a"]
+
+
+def test_another_job_with_our_id_is_neither_believed_nor_cancelled(custom_slurm):
+    slurm = custom_slurm()
+    old = ps.submit_array(abs, [1], hold=True)
+    array = old.job_ids[0]
+    slurm.stop_controller()
+    shutil.rmtree(slurm.folder / "state")
+    slurm.start_controller()
+    new = ps.submit_array(gated, ["a"])
+    assert new.job_ids == [array]
+    has_started("a")
+    ps.load(old.folder).cancel()
+    open_gate()
+    assert new.results(PATIENCE) == ["a"]
+
+
+def test_an_older_record_in_accounting_is_not_our_end(slurm, wrap):
+    wrap("squeue", '"$REAL" "$@" | head -n 1')
+    wrap(
+        "sacct",
+        'echo "JobID|State|ExitCode|SubmitLine"; echo "${4#*=}_0|TIMEOUT|0:0|sbatch old.sh"; touch asked',
+    )
+    sweep = ps.submit_array(gated, ["a"])
+    until(lambda: not sweep[0].done() and Path("asked").exists())
+    with pytest.raises(TimeoutError):
+        sweep.wait(2)
+    open_gate()
+    assert sweep.results(PATIENCE) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        '"$REAL" "$@" >/dev/null; sleep 250',
+        '"$REAL" "$@" >/dev/null; echo "Socket timed out on send/recv operation" >&2; exit 1',
+        'echo "Quota: 93%"; echo 2027; "$REAL" "$@"; echo "Thank you"',
+        'echo "Submitted batch job $("$REAL" "$@")"',
+        'echo "$("$REAL" "$@");lab"',
+    ],
+    ids=["hangs", "times out", "chatty", "reworded", "names the cluster"],
+)
+def test_the_job_is_found_whatever_sbatch_says(slurm, wrap, fault):
+    ps.settings.command_timeout = 5
+    wrap("sbatch", fault)
+    wrap("squeue", 'echo "$*" >>queries; echo "Welcome | to the cluster"; "$REAL" "$@"')
+    sweep = ps.submit_array(gated, ["a", "b"])
+    has_started("a"), has_started("b")
+    assert sorted(slurm.live_jobs()) == [task.job_id for task in sweep]
+    sweep[1].cancel()
+    until(lambda: len(slurm.live_jobs()) == 1)
+    open_gate()
+    assert (sweep[0].result(PATIENCE), len(starts("a"))) == ("a", 1)
+    assert ("--clusters=lab" in Path("queries").read_text()) == (";lab" in fault)
+
+
+def test_a_controller_that_stalls_during_sbatch_runs_each_task_once(slurm):
+    open_gate()
+    slurm.signal_controller(signal.SIGSTOP)
+    threading.Timer(13, slurm.signal_controller, [signal.SIGCONT]).start()
+    assert ps.submit_array(gated, ["a"]).results(PATIENCE) == ["a"]
+    until(lambda: not slurm.live_jobs())
+    assert len(starts("a")) == 1
+
+
+def test_a_submission_in_doubt_keeps_its_folder(slurm, wrap):
+    ps.settings.command_timeout = 2
+    wrap("sbatch", '"$REAL" "$@" >/dev/null; echo "Socket timed out" >&2; exit 1')
+    wrap("squeue", "exit 1")
+    with pytest.raises(ps.SubmitError, match="Do not submit again"):
+        ps.submit_array(abs, [-1])
+    assert ps.load("abs").results(PATIENCE) == [1]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"MaxArraySize": 3}, {"SchedulerParameters": f"{SCHEDULER},max_array_tasks=3"}],
+    ids=["size", "tasks"],
+)
+def test_a_long_sweep_is_split_unasked(custom_slurm, config):
+    custom_slurm(**config)
+    sweep = ps.submit_array(lambda x: (x, interval(print(x))), range(8), array_parallelism=2, output="%a.out")
+    order, intervals = zip(*sweep.results(PATIENCE), strict=True)
+    assert (order, len(sweep.job_ids), Path("7.out").read_text()) == (tuple(range(8)), 3, "7\n")
+    assert most_at_once(intervals) <= 2
+    held = ps.submit_array(abs, range(8), hold=True)
+    assert held[7].job_id == f"{held.job_ids[2]}_1"
+    held[4].cancel()
+    assert ps.load(held.folder).status() == {"pending": 7, "cancelled": 1}
+
+
+def test_a_submit_limit_is_named_with_what_would_fit(slurm):
+    ps.submit_array(abs, range(5), qos="capped", hold=True)
+    with pytest.raises(ps.SubmitError, match="(?s)QOSMaxSubmitJobPerUserLimit.*limit is 20.*workers=15"):
+        ps.submit_array(abs, range(30), qos="capped")
+    assert (len(slurm.live_jobs()), len(ps.sweeps())) == (5, 1)
+
+
+def test_a_refused_second_array_takes_the_first_back(custom_slurm, wrap):
+    slurm = custom_slurm(MaxArraySize=3)
+    wrap(
+        "sbatch", '[[ ${!#} == 0 ]] && exec "$REAL" "$@"; echo "Batch job submission failed: No" >&2; exit 1'
+    )
+    with pytest.raises(ps.SubmitError, match="failed: No"):
+        ps.submit_array(gated, range(5))
+    until(lambda: not slurm.live_jobs(), timeout=30)
+    assert ps.sweeps() == []
+
+
+def test_a_job_that_can_never_start_warns_at_once(slurm):
+    with pytest.warns(ps.PickleSubmitWarning, match="will not start.*Partition"):
+        sweep = ps.submit_array(abs, [1], partition="gpu", time="24h")
+    assert sweep[0].reason.startswith("Partition")
+
+
+def test_sweeps_and_threads_share_queries_that_back_off(slurm, wrap):
+    ps.settings.poll_interval = 30
+    sweeps = [ps.submit_array(abs, range(50), hold=True) for _ in range(6)]
+    for name in ("squeue", "sacct", "scontrol"):
+        wrap(name, f'echo {name} >>calls; exec "$REAL" "$@"')
+
+    def wait(sweep):
+        with pytest.raises(TimeoutError):
+            sweep.wait(12)
+
+    threads = [threading.Thread(target=wait, args=[sweep]) for sweep in sweeps * 2]
+    for thread in threads:
+        thread.start()
+    while any(thread.is_alive() for thread in threads):
+        assert {task.state for task in sweeps[0]} == {"pending"}
+        time.sleep(0.2)
+    calls = Path("calls").read_text().split()
+    assert set(calls) == {"squeue"}
+    assert len(calls) <= 6
+
+
+def test_a_site_that_overwrites_the_comment(slurm):
+    sweep = ps.submit_array(abs, [1], hold=True)
+    slurm.run("scontrol", "update", f"JobId={sweep.job_ids[0]}", "Comment=billing")
+    assert ps.load(sweep.folder)[0].reason == "JobHeldUser"

@@ -1,0 +1,77 @@
+"""Tasks may import this module too, so it stays light."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parents[1]
+PATIENCE = 120
+
+
+def until(condition, timeout=PATIENCE):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+def gated(name):
+    """A task that shows when it has started, and returns its argument once the gate has been opened."""
+    with open(f"started-{name}", "a") as file:
+        print(os.getpid(), file=file)
+    print(f"{name} is waiting")
+    until(lambda: os.path.exists("gate") or os.path.exists(f"gate-{name}"), timeout=280)
+    return name
+
+
+def starts(name):
+    """The process id of each attempt at ``gated(name)``."""
+    path = Path(f"started-{name}")
+    return [int(line) for line in path.read_text().split()] if path.exists() else []
+
+
+def has_started(name, times=1):
+    return until(lambda: starts(name)[times - 1 :])[0]
+
+
+def open_gate(name=None):
+    Path("gate" if name is None else f"gate-{name}").touch()
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+def start_script(source, *args, name="script.py"):
+    Path(name).write_text(textwrap.dedent(source))
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, name, *map(str, args)], env=environment, text=True, **streams)
+
+
+def run_script(source, *args, name="script.py"):
+    """Runs ``source`` as a user's script in a new process, and returns what it printed."""
+    process = start_script(source, *args, name=name)
+    stdout, stderr = process.communicate(timeout=240)
+    assert process.returncode == 0, stderr
+    return stdout
+
+
+def only_file(sweep, pattern):
+    (path,) = sweep.folder.glob(f"submissions/*/{pattern}")
+    return path
+
+
+def most_at_once(intervals):
+    return max(sum(start <= moment < end for start, end in intervals) for moment, _ in intervals)
+
+
+def interval(_):
+    start = time.time()
+    time.sleep(0.4)
+    return start, time.time()

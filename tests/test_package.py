@@ -1,0 +1,71 @@
+"""The package's shape: its names, its types and which way its imports point."""
+
+import ast
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from helpers import PATIENCE, REPOSITORY
+
+import picklesubmit as ps
+
+PACKAGE = REPOSITORY / "picklesubmit"
+LAYERS = ["picklerunner", "errors", "options", "_script", "session", "_submit"]
+
+
+def imports(path):
+    package = ".".join(path.relative_to(REPOSITORY).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for rank, layer in enumerate(LAYERS):
+        for path in [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]:
+            reached = {name.split(".")[1] for name in imports(path) if name.startswith("picklesubmit.")}
+            assert reached <= {*LAYERS[: rank + 1], "__version__"}, path
+
+
+def test_the_worker_loads_only_the_runner_cloudpickle_and_the_standard_library(local):
+    bare = subprocess.check_output(
+        [sys.executable, "-c", "import sys; print(*sys.modules)"], text=True
+    ).split()
+    [loaded] = local(lambda: list(sys.modules), [()]).results(PATIENCE)
+    added = {name for name in set(loaded) - set(bare) if name.split(".")[0] not in sys.stdlib_module_names}
+    allowed = ("cloudpickle", "picklesubmit.picklerunner")
+    assert {name for name in added if not name.startswith(allowed)} == {"picklesubmit"}
+
+
+def test_type_checkers_and_the_interpreter_see_the_same_names():
+    declared = {
+        name.rpartition(".")[2] for name in imports(PACKAGE / "__init__.py") if "picklesubmit." in name
+    }
+    assert {getattr(ps, name) is not None and name for name in ps.__all__} == declared
+
+
+def test_types_flow_from_the_function_to_the_results():
+    Path("user.py").write_text(
+        "import picklesubmit as ps\n"
+        "def f(x: int) -> float: return x\n"
+        "sweep = ps.submit_array(f, [1], time='1h', gpus=2, hold=True)\n"
+        "reveal_type(sweep.results())\n"
+        "reveal_type(sweep.wait().results(return_exceptions=True))\n"
+        "reveal_type(sweep[0].result())\n"
+        "ps.submit_array(f, [1], nodes='two')\n"
+        "ps.submit_array(f, [1], partiton='a')\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "user.py"]
+    report = subprocess.run(
+        command, capture_output=True, text=True, env={**os.environ, "MYPYPATH": REPOSITORY}
+    )
+    lines = [
+        line.replace("builtins.", "") for line in report.stdout.splitlines() if line.startswith("user.py")
+    ]
+    expected = ['"list[float]"', '"list[float | BaseException]"', '"float"', 'Argument "nodes"', '"partiton"']
+    assert [words in line for words, line in zip(expected, lines, strict=False)] == [True] * 5, report.stdout

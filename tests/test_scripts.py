@@ -1,0 +1,95 @@
+"""The two scripts as things that people read, check and run by hand."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import PATIENCE, until
+
+import picklesubmit as ps
+
+EVERYTHING = {
+    "name": "it's $(a) name",
+    "nodes": 2,
+    "retries": 1,
+    "time": "2h",
+    "signal": "USR1",
+    "requeue_on_exit_code": None,
+    "environment": {"PATH": "~/bin", "A": "“$b” `c` \\", "B": "it's\r\n", "C": "done"},
+    "setup_commands": ["cd $HOME && ls *\nunset A", "echo 'x'"],
+    "srun_flags": ["--mpi=none"],
+    "command_prefix": "nice -n 5",
+    "command_template": "bash -c 'exec bash {script}'",
+    "python_command_prefix": ["env", "done"],
+    "job_index_variable": "INDEX",
+    "output_file": "logs/%x/%u-%N-%n-%4j-%J-%s-%r-%b-%A.out",
+    "error_file": "/dev/null",
+    "open_mode": "truncate",
+}
+
+
+@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
+def test_both_scripts_pass_shellcheck(options):
+    if not shutil.which("shellcheck"):
+        pytest.skip("shellcheck is not installed")
+    launch = ps.to_array_batch_script("a b's", abs, [1], **options).script_path
+    check = subprocess.run(
+        ["shellcheck", launch, launch.with_name("helper.sh")], capture_output=True, text=True
+    )
+    assert (check.returncode, check.stdout) == (0, "")
+
+
+def test_a_script_queued_by_hand_is_followed(slurm):
+    written = ps.to_array_batch_script("dest", lambda x: x + 1, [1, 2], hold=True)
+    sweep = ps.load("dest")
+    assert (slurm.live_jobs(), sweep.job_ids, sweep[0].reason) == ([], [], "not submitted")
+    with pytest.raises(ps.SubmitError, match="not submitted.*sbatch /"):
+        sweep.wait(PATIENCE)
+    job_id = slurm.run(*written.command_parts).split()[-1]
+    with pytest.raises(TimeoutError):
+        sweep.wait(3)
+    assert (sweep.job_ids, sweep[0].reason) == ([job_id], "JobHeldUser")
+    slurm.run("scontrol", "release", job_id)
+    assert sweep.results(PATIENCE) == [2, 3]
+    assert sweep.script == written.script_path.read_text()
+
+
+def test_queueing_the_script_again_runs_only_what_has_no_result(slurm):
+    def task(name):
+        with open("calls", "a") as calls:
+            calls.write(name)
+        return Path(name).read_text()
+
+    Path("a").write_text("A")
+    sweep = ps.submit_array(task, ["a", "b"]).wait(PATIENCE)
+    assert sweep.status() == {"done": 1, "failed": 1}
+    Path("b").write_text("B")
+    slurm.run("sbatch", "--begin=now+2", sweep.folder / "submissions/0/launch.sh")
+    assert ps.load(sweep.folder).results(PATIENCE) == ["A", "B"]
+    until(lambda: not slurm.live_jobs())
+    assert sorted(Path("calls").read_text()) == ["a", "b", "b"]
+
+
+def test_the_batch_script_runs_under_plain_bash(slurm):
+    launch = ps.to_array_batch_script("dest", abs, [-1, -2]).script_path
+    subprocess.run(["bash", launch], env={**os.environ, "SLURM_ARRAY_TASK_ID": "1"}, check=True)
+    assert ps.load("dest")[1].result(PATIENCE) == 2
+
+
+def test_the_helper_runs_a_task_on_the_terminal(without_slurm):
+    launch = ps.to_array_batch_script("dest", lambda x: print("hi") or 1 / x, [4, 0]).script_path
+
+    def by_hand(**variables):
+        command = ["bash", launch.with_name("helper.sh")]
+        return subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True)
+
+    assert "must name the element" in by_hand().stderr
+    assert "cannot start element 9" in by_hand(SLURM_ARRAY_TASK_ID="9").stderr
+    with pytest.raises(ps.SubmitError, match="not submitted"):
+        ps.load("dest").wait(PATIENCE)
+    good, bad = by_hand(SLURM_ARRAY_TASK_ID="0"), by_hand(SLURM_ARRAY_TASK_ID="1")
+    assert (good.returncode, good.stdout, bad.returncode) == (0, "hi\n", 1)
+    value, error = ps.load("dest").results(PATIENCE, return_exceptions=True)
+    assert (value, type(error)) == (0.25, ZeroDivisionError)
