@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Most tests wait on Slurm, so more of them than there are cores can run side by side.
-JOBS ?= 4
+JOBS ?= 6
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint bench clean
 
 demo: .venv/installed-examples
 	$(BIN)/python examples/sweep.py
@@ -15,6 +15,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+
+bench: .venv/installed-bench
+	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
 clean:
 	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -20,6 +20,7 @@ from .picklerunner.layout import SubmissionFolder
 
 _RUNNER = Path(protocol.__file__).with_name("start.py")
 _SECONDS_FOR_RETRY_IN_PLACE = 60
+_SECONDS_TO_REQUEUE = 3
 
 
 class _Script(Template):
@@ -33,7 +34,6 @@ _LAUNCH = _Script(r"""#!/usr/bin/env bash
 
 folder=@@folder
 ranks=@@ranks
-retries=@@retries
 max_requeues=@@max_requeues
 
 # Slurm caps the index, so a long sweep is several arrays, each given its first element as $1.
@@ -52,11 +52,14 @@ ranks_that_wrote() { tail -q -c "$((${#1} + 1))" "${outcomes[@]}" 2>/dev/null | 
 attempts_that_ended() { cat @@all_markers | grep -c " $1 "; }
 end_as() { echo "exit $status $1 $((written))" >>"$marker"; }
 
-# Requeueing a job that was cancelled or has timed out would revive it, so ask Slurm first.
+look_up_job() { details=$(SLURM_TIME_FORMAT=%s timeout 60 scontrol --oneliner show job "$job"); }
+
+# A failure may be only Slurm ending the job, and a requeue would revive a cancelled one; so ask first.
 still_running() {
     for _ in {1..60}; do
         [[ $job && ! $stopped ]] || break
-        details=$(timeout 60 scontrol --oneliner show job "$job") && break
+        look_up_job && break
+        [[ $wants != failed ]] || break # A failure is not held back for a controller that is down.
         sleep 5
     done
     [[ ! $stopped && (! $details || $details == *" JobState=RUNNING "*) ]]
@@ -70,6 +73,7 @@ requeue_as() {
     timeout 60 scontrol requeue "$job" || ! still_running
 }
 
+@@policy
 # Records how the attempt ended. Fails if the next attempt is to start right here.
 settle() {
     if (($(ranks_that_wrote @@finished) == ranks)); then
@@ -77,17 +81,10 @@ settle() {
         end_as "done"
         return 0
     fi
-    local details="" wants=failed
-    if ((@@{exit_means_requeue}$(ranks_that_wrote @@wants_requeue) > 0)); then
-        wants=requeue
-    elif ((written > 0 && retries > 0)) && (($(attempts_that_ended retry) < retries)); then
-        wants=retry
-    fi
-
-    if [[ $wants == failed && ! $stopped && $status != 143 ]]; then
-        end_as failed
-    elif ! still_running; then
-        end_as stopped
+    local details="" wants
+    wants=$(next_step)
+    if ! still_running; then
+        end_as_stopped
     elif preempted; then
         echo @@preemption_notice
         requeue_as preempted || end_as stopped
@@ -98,10 +95,10 @@ settle() {
         ((SECONDS > @@retry_in_place)) && requeue_as retry && return 0
         end_as retry
         return 1
-    elif (($(attempts_that_ended requeue) >= max_requeues)); then
+    elif [[ $wants == requeue ]] && (($(attempts_that_ended requeue) >= max_requeues)); then
         end_as out-of-requeues
     else
-        requeue_as requeue || end_as requeue-refused
+        requeue_as "$wants" || end_as requeue-refused
     fi
     ((status != 0)) || status=1
 }
@@ -118,6 +115,44 @@ while true; do
     written=$(wc -c "${outcomes[@]}" 2>/dev/null | awk 'END { print $1 }')
     settle && exit "$status"
 done
+""")
+
+_LONE_POLICY = _Script(r"""next_step() {
+    if ((@@{exit_means_requeue}$(ranks_that_wrote @@wants_requeue) > 0)); then
+        echo requeue
+    elif ((written > 0)) && (($(attempts_that_ended retry) < @@retries)); then
+        echo retry
+    else
+        echo failed
+    fi
+}
+
+end_as_stopped() { end_as stopped; }
+""")
+
+_PACKED_POLICY = _Script(r"""# The runner sees to each task's retries, and winds up in time for a requeue.
+if [[ $job ]] && look_up_job && [[ $details =~ \ EndTime=([0-9]+)\  ]]; then
+    export PICKLESUBMIT_DEADLINE=$((BASH_REMATCH[1] - @@margin))
+fi
+
+next_step() {
+    if (($(ranks_that_wrote @@wants_to_continue) > 0)); then
+        echo "continue"
+    elif (($(ranks_that_wrote @@wants_requeue) > 0)); then
+        echo requeue
+    elif ((written > 0 && status != @@cannot_write && $(ranks_that_wrote @@concluded) == 0)); then
+        echo retry # The runner itself was killed. It will blame the tasks that were running.
+    else
+        echo failed
+    fi
+}
+
+# If the limit was moved forward it came unforeseen, but the tasks that had no turn should still get one.
+end_as_stopped() {
+    [[ $job && $wants != failed && $wants != requeue ]] && look_up_job &&
+        [[ $details == *" Reason=TimeLimit "* ]] && requeue_as overran && return
+    end_as stopped
+}
 """)
 
 _HELPER = _Script(r"""#!/usr/bin/env bash
@@ -187,14 +222,24 @@ def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Fl
     if shape.cpus_per_rank:
         srun.append(f"--cpus-per-task={shape.cpus_per_rank}")  # srun 22.05 and 23.02 do not inherit it.
     names = SubmissionFolder(Path("$folder"))
-    every_rank = f'"{{0..{shape.ranks - 1}}}"' if shape.ranks > 1 else 0
+    writers = request.tasks_at_once or shape.ranks
+    every_rank = f'"{{0..{writers - 1}}}"' if writers > 1 else 0
     code = request.requeue_exit_code
+    policy = (_PACKED_POLICY if request.workers else _LONE_POLICY).substitute(
+        retries=request.retries,
+        exit_means_requeue=f"status == {code} || " if code else "",
+        wants_requeue=_line(protocol.WANTS_REQUEUE),
+        wants_to_continue=_line(protocol.WANTS_TO_CONTINUE),
+        concluded=_line(protocol.CONCLUDED),
+        cannot_write=protocol.EXIT_CANNOT_WRITE,
+        margin=_SECONDS_TO_REQUEUE,
+    )
     return _LAUNCH.substitute(
         QUOTED_TEXT_CHECKS=_QUOTED_TEXT_CHECKS,
         directives="\n".join(map(directive, flags)),
         folder=quote(str(folder.path)),
         ranks=shape.ranks,
-        retries=request.retries,
+        policy=policy,
         max_requeues=request.max_requeues,
         srun=_join([*srun, *request.srun_flags]),
         helper=_join(helper_command(request, folder)),
@@ -202,9 +247,7 @@ def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Fl
         all_markers=f'''"{names.marker("$element", '"*"')}"''',
         outcomes=f'"{names.outcomes("$element", "$attempt", every_rank)}"',
         first_outcomes=f'"{names.outcomes("$element", "$attempt", 0)}"',
-        finished=quote(protocol.FINISHED.decode().strip()),
-        wants_requeue=quote(protocol.WANTS_REQUEUE.decode().strip()),
-        exit_means_requeue=f"status == {code} || " if code else "",
+        finished=_line(protocol.FINISHED),
         retry_in_place=request.time_limit // 10 if request.time_limit else _SECONDS_FOR_RETRY_IN_PLACE,
         preemption_notice=quote(protocol.PREEMPTION_NOTICE),
         heading=protocol.ATTEMPT_HEADING,
@@ -283,6 +326,10 @@ def _log_name(parts: LogName, job_name: str, local_job: str) -> str:
         return f'''"$(printf %{part.width}s {value} | tr ' ' 0)"''' if padded else value
 
     return "".join(map(word, parts))
+
+
+def _line(record: bytes) -> str:
+    return quote(record.decode().strip())
 
 
 def _join(words: Iterable[str]) -> str:

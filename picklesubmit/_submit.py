@@ -108,7 +108,7 @@ def _checked_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> dict[int
 def _write(
     sweep: SweepFolder, order: staging.Order, fn: Callable[..., Any], calls: dict[int, items.Call]
 ) -> Submission:
-    inputs = (staging.Input(task, 0, staging.pickle_call(task, call)) for task, call in calls.items())
-    submission = staging.add_submission(sweep, order, staging.pickle_function(fn), inputs, rows=list(calls))
+    inputs = [staging.Input(task, call) for task, call in calls.items()]
+    submission = staging.add_submission(sweep, order, staging.Work(fn, inputs, rows=list(calls)))
     Manifest(order.request.name, time.time(), order.dry_run).write(sweep)
     return submission

@@ -42,7 +42,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     no_cluster = tmp_path_factory.getbasetemp() / "no-cluster.conf"
     no_cluster.touch()
     monkeypatch.setenv("SLURM_CONF", str(no_cluster))
-    monkeypatch.setenv("PICKLESUBMIT_GPU_SCOPE", f"test-{os.environ.get('PYTEST_XDIST_WORKER')}")
+    monkeypatch.setenv("PICKLESUBMIT_GPU_SCOPE", f"test-{os.getpid()}")
     monkeypatch.chdir(tmp_path)
     for field in dataclasses.fields(ps.settings):
         monkeypatch.setattr(ps.settings, field.name, field.default)

@@ -27,7 +27,9 @@ CLIENT = """
 
 
 @pytest.mark.filterwarnings("ignore:Slurm is not answering")
-@pytest.mark.parametrize("options", [{}], ids=["one an element"])
+@pytest.mark.parametrize(
+    "options", [{}, {"workers": 6, "tasks_at_once": 2}], ids=["one an element", "packed"]
+)
 def test_every_task_ends_and_no_value_is_wrong_or_lost(slurm, options):
     def work(index, seconds):
         Path(f"running/{index}-{os.getpid()}").touch()

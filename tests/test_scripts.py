@@ -30,7 +30,9 @@ EVERYTHING = {
 }
 
 
-@pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
+@pytest.mark.parametrize(
+    "options", [{}, {"workers": 1, "tasks_at_once": 2}, EVERYTHING], ids=["plain", "packed", "everything"]
+)
 def test_both_scripts_pass_shellcheck(options):
     if not shutil.which("shellcheck"):
         pytest.skip("shellcheck is not installed")

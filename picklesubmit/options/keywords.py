@@ -150,7 +150,10 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     requeue_on_exit_code: Count
     retries: Count
 
+    # Array
     array_parallelism: Count
+    workers: Count
+    tasks_at_once: Count
 
     # Script
     environment: Mapping[str, str | int | float | PathLike[str] | None] | None

@@ -35,7 +35,7 @@ _CHECKS: dict[str, values.Check] = {
     **dict.fromkeys(("begin", "deadline"), values.moment),
     **dict.fromkeys(MEMORY_OPTIONS, values.size),
     **dict.fromkeys(GPU_OPTIONS, values.gpus),
-    "array_parallelism": values.integer(1),
+    **dict.fromkeys(("array_parallelism", "workers", "tasks_at_once"), values.integer(1)),
     "chdir": values.path,
     "command_template": values.command_template,
     "constraint": values.constraint,

@@ -43,6 +43,10 @@ def resolve(option: str, pattern: str, working_directory: str, ranks: int) -> Lo
     return (*prefix, *_parse(option, stem + extension))
 
 
+def varies_by_attempt(option: str, pattern: str) -> bool:
+    return any(isinstance(part, Field) and part.letter in "NrsJ" for part in _parse(option, pattern))
+
+
 def _parse(option: str, pattern: str) -> list[str | Field]:
     parts: list[str | Field] = []
     for token in re.findall(r"%[0-9]*.?|[^%]+", pattern):

@@ -42,6 +42,9 @@ class Request:
     time_limit: int | None
     shape: Shape
     array_parallelism: int | None
+    # Both are None unless the tasks are packed.
+    workers: int | None
+    tasks_at_once: int | None
     # Every directive that is the same for each array of the submission and holds no path of ours.
     flags: tuple[Flag, ...]
 
@@ -74,6 +77,7 @@ def build(options: Layer) -> Request:
     if not layout.gpus_per_node and "mem_per_gpu" in options and not options.get("sbatch_flags"):
         size = units.slurm_size(options["mem_per_gpu"])
         raise OptionError(f"mem_per_gpu={size!r} needs GPUs. Add gpus=, or use mem= instead.")
+    _check_packing(options, layout)
     directory = options.get("chdir") or os.getcwd()
     delay = _signal_delay(options)
 
@@ -87,6 +91,8 @@ def build(options: Layer) -> Request:
         time_limit=options.get("time") or None,
         shape=layout,
         array_parallelism=options.get("array_parallelism"),
+        workers=options.get("workers"),
+        tasks_at_once=options.get("tasks_at_once", 1) if "workers" in options else None,
         flags=tuple(_flags(options, layout, delay)),
         signal=options.get("signal"),
         signal_delay=delay,
@@ -114,6 +120,25 @@ def _refuse_incompatible(options: Layer) -> None:
         given = [f"{name}={options[name]!r}" for name in group if options.get(name, False) is not False]
         if len(given) > 1:
             raise OptionError(f"Slurm cannot combine {' and '.join(given)}. Give only one of them.")
+
+
+def _check_packing(options: Layer, layout: Shape) -> None:
+    if "workers" not in options:
+        if options.get("tasks_at_once", 1) > 1:
+            raise OptionError(f"tasks_at_once={options['tasks_at_once']} needs packed tasks. Add workers=.")
+        return
+    packed = f"workers={options['workers']}"
+    if layout.ranks > 1:
+        raise OptionError(
+            f"{packed} cannot pack tasks that have {layout.ranks} ranks each. "
+            "Leave it out; or, to run tasks side by side, use cpus_per_task= and tasks_at_once=."
+        )
+    # Each task's output is a stretch of its element's log, which must therefore outlast a requeue.
+    if options.get("open_mode") == "truncate":
+        raise OptionError(f"{packed} needs logs that are appended to. Leave out open_mode='truncate'.")
+    for name in ("output_file", "error_file"):
+        if name in options and logs.varies_by_attempt(name, options[name]):
+            raise OptionError(f"{packed} needs one log an element. Leave %N, %r, %s and %J out of {name}=.")
 
 
 def _signal_delay(options: Layer) -> int:

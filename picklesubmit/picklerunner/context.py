@@ -86,12 +86,12 @@ class TaskContext(Context):
 
     def save_checkpoint(self, obj: object) -> None:
         path = self.workdir / self._sweep.checkpoint(self.index, self.rank).name
-        records.publish(path, records.encode({"event": "checkpoint"}, pickling.dump(obj)), durable=True)
+        records.publish(path, records.encode("checkpoint", self.index, pickling.dump(obj)), durable=True)
 
     def load_checkpoint(self, default: Any = None) -> Any:
         for rank in (self.rank, 0):
             if (path := self._sweep.checkpoint(self.index, rank)).exists():
-                return pickling.load(records.read_all(path)[0])
+                return pickling.Loader(self._sweep).load(records.read_all(path)[0])
         return default
 
     def requeue(self) -> None:
@@ -105,6 +105,10 @@ _warned = False
 def context() -> Context:
     """The running task's context, or a harmless stand-in outside a task."""
     return _current or Context()
+
+
+def has_been_warned() -> bool:
+    return _warned
 
 
 def enter(task_context: Context) -> None:

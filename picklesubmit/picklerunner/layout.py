@@ -28,13 +28,17 @@ class SweepFolder:
 
 
 class SubmissionFolder:
-    """Where a number is expected, the scripts pass the name of a shell variable instead."""
+    """Where a number is expected, the scripts pass the name of a shell variable instead.
+
+    A packed element has one rank, and its lanes take the place of ranks in these names.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.description = path / "submission.json"
         self.runner_settings = path / "runner.json"
         self.function = path / "function.rec"
+        self.shared = path / "shared.rec"
         self.launch_script = path / "launch.sh"
         self.helper_script = path / "helper.sh"
         self.supervisor = path / "supervisor.json"

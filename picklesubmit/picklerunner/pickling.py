@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import io
 import pickle
 import types
 import weakref
@@ -12,34 +13,76 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
-from .records import Chunks, Record
+from .layout import SweepFolder
+from .records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, RecordReader
+
+# An object in a shared.rec: the submission, the record's offset, and the object's place in the pickle's memo.
+Reference = tuple[int, int, int]
 
 # Classes that travel by value and are complete in this process.
 _live_classes: weakref.WeakSet[type] = weakref.WeakSet()
+# A packed element loads these for task after task, and need check them only once.
+_checked_shared_records: set[Record] = set()
 
 
 def dump(value: object) -> Chunks:
-    """Pickle to a list of chunks, in which large buffers are referred to and not copied."""
-    sink = _Sink()
-    _Pickler(sink, protocol=5).dump(value)
-    return sink.chunks
+    return Pickler().dump_chunks(value)
 
 
-def load(record: Record, on_definition: Callable[[Any], None] | None = None) -> Any:
-    """Unpickle a payload. ``on_definition`` hears of each function and class that comes by value."""
-    with record.payload() as file:
-        return _Unpickler(file, on_definition).load()
+def forget_classes() -> None:
+    """Let the next load set classes up afresh, so that a task sees nothing of the task before it."""
+    if _live_classes:
+        _live_classes.clear()
+
+
+class Loader:
+    """Unpickles payloads. Those that one loader reads have one copy of each shared object between them."""
+
+    def __init__(self, sweep: SweepFolder, on_definition: Callable[[Any], None] | None = None) -> None:
+        """``on_definition`` hears of each function and class that comes by value."""
+        self.on_definition = on_definition
+        self._sweep = sweep
+        self._memos: dict[tuple[int, int], dict[int, Any]] = {}
+
+    def load(self, record: Record) -> Any:
+        if record.payload_size <= SMALL_PAYLOAD:
+            return _Unpickler(io.BytesIO(record.read()), self).load()
+        with record.payload() as file:  # Large buffers go straight from the file to their places.
+            return _Unpickler(file, self).load()
+
+    def resolve(self, reference: Reference) -> Any:
+        submission, offset, place = reference
+        if (submission, offset) not in self._memos:
+            path = self._sweep.submission(submission).shared
+            found = RecordReader(path, offset).read_new(most=1)
+            if not found:
+                raise DamagedRecord(f"{path} is missing, cut short or altered")
+            with found[0].payload(check=found[0] not in _checked_shared_records) as file:
+                unpickler = _Unpickler(file, self)
+                unpickler.load()
+            _checked_shared_records.add(found[0])
+            self._memos[submission, offset] = unpickler.memo.copy()
+        return self._memos[submission, offset][place]
 
 
 class _Sink:
     def __init__(self) -> None:
-        self.chunks: list[memoryview] = []
+        self.chunks: list[bytes | memoryview] = []
 
     def write(self, data: Any) -> None:
-        self.chunks.append(pickle.PickleBuffer(data).raw())
+        self.chunks.append(data if type(data) is bytes else pickle.PickleBuffer(data).raw())
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._sink = _Sink()
+        super().__init__(self._sink, protocol=5)
+
+    def dump_chunks(self, value: object) -> Chunks:
+        """Large buffers are referred to by the chunks, not copied into them."""
+        self.dump(value)
+        return self._sink.chunks
+
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, BaseException) and self._would_call_custom_constructor(type(obj)):
             reduction: Any = obj.__reduce__()
@@ -61,6 +104,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return in_python("__init__", "__new__") and not reduces_itself
 
 
+class ReferringPickler(Pickler):
+    """Writes a reference in place of each object for which ``refer`` gives one."""
+
+    def __init__(self, refer: Callable[[object], Reference | None]) -> None:
+        self._refer = refer
+        super().__init__()
+
+    def persistent_id(self, obj: object) -> Reference | None:
+        return self._refer(obj)
+
+
 def _slot_names(cls: type) -> list[str]:
     return list(copyreg._slotnames(cls))  # type: ignore[attr-defined]
 
@@ -76,14 +130,17 @@ def _rebuild_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseE
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: BinaryIO, on_definition: Callable[[Any], None] | None) -> None:
+    def __init__(self, file: BinaryIO, loader: Loader) -> None:
         super().__init__(file)
-        self._on_definition = on_definition
+        self._loader = loader
+
+    def persistent_load(self, reference: Reference) -> Any:
+        return self._loader.resolve(reference)
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         if module.startswith("cloudpickle") and name in ("_class_setstate", "_function_setstate"):
-            return functools.partial(_define, found, self._on_definition)
+            return functools.partial(_define, found, self._loader.on_definition)
         return found
 
 

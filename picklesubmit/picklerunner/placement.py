@@ -6,7 +6,9 @@ import itertools
 import os
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
@@ -35,10 +37,10 @@ def visible_gpus(environment: Mapping[str, str]) -> list[str]:
     return [name for name in names if name not in ("", "-1", "NoDevFiles")]
 
 
-def share_of(gpus: list[str], index: int, among: int) -> list[str]:
-    """An even part of ``gpus``. Where there are too few to go round, neighbours get the same one."""
-    start = index * len(gpus) // among
-    return gpus[start : max(start + 1, (index + 1) * len(gpus) // among)]
+def share_of(things: list[T], index: int, among: int) -> list[T]:
+    """An even part of ``things``. Where there are too few to go round, neighbours get the same one."""
+    start = index * len(things) // among
+    return things[start : max(start + 1, (index + 1) * len(things) // among)]
 
 
 def expand_counts(text: str) -> list[int]:

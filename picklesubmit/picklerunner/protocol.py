@@ -13,6 +13,9 @@ from . import records
 ELEMENT_VARIABLE = "PICKLESUBMIT_ELEMENT"
 ATTEMPT_VARIABLE = "PICKLESUBMIT_ATTEMPT"
 WARNED_VARIABLE = "PICKLESUBMIT_WARNED"
+# Only packed: when to requeue, in seconds since the epoch; and which of the element's tasks a lane is at.
+DEADLINE_VARIABLE = "PICKLESUBMIT_DEADLINE"
+TURN_VARIABLE = "PICKLESUBMIT_TURN"
 
 # From sysexits.h. They tell the cause even where no file can be written.
 EXIT_CANNOT_WRITE = 73
@@ -20,8 +23,11 @@ EXIT_REQUEUE = 75
 EXIT_SETUP_FAILED = 78
 
 # The last record of a rank. Each is one fixed line, so the batch script can test for it with `tail`.
-FINISHED = bytes(records.encode({"event": "finished"})[0])
-WANTS_REQUEUE = bytes(records.encode({"event": "requeue"})[0])
+FINISHED = bytes(records.encode("finished")[0])
+WANTS_REQUEUE = bytes(records.encode("requeue")[0])
+# Only packed: every task has ended but some failed; or some have ended, and the rest need a new allocation.
+CONCLUDED = bytes(records.encode("concluded")[0])
+WANTS_TO_CONTINUE = bytes(records.encode("continue")[0])
 
 # Opens each attempt's part of the job log.
 ATTEMPT_HEADING = "picklesubmit: attempt"
@@ -47,12 +53,16 @@ class Ending(str, Enum):
     FAILED = "failed"
     RETRY = "retry"
     REQUEUE = "requeue"
-    PREEMPTED = "preempted"  # And requeued, at no cost to either budget.
+    # These three are requeues that cost no budget.
+    PREEMPTED = "preempted"
+    CONTINUE = "continue"  # A packed element has ended some tasks and has more.
+    OVERRAN = "overran"  # A packed element was surprised by its time limit.
     STOPPED = "stopped"  # From outside; only the scheduler knows why.
     OUT_OF_REQUEUES = "out-of-requeues"
     REQUEUE_REFUSED = "requeue-refused"
 
 
+RUNS_AGAIN = frozenset({Ending.RETRY, Ending.REQUEUE, Ending.PREEMPTED, Ending.CONTINUE, Ending.OVERRAN})
 # Of several exit lines the last counts: a requeue is noted before it is tried, and may be refused.
 _MARKER = re.compile(rf"start (\S+)\n(?:exit (\d+) ({'|'.join(e.value for e in Ending)}) (\d+)\n)*")
 
@@ -67,8 +77,11 @@ class Marker(NamedTuple):
     written: int = 0
 
     @classmethod
-    def parse(cls, text: str) -> Marker | None:
-        match = _MARKER.match(text)
+    def read(cls, path: Path) -> Marker | None:
+        try:
+            match = _MARKER.match(path.read_bytes().decode(errors="replace"))
+        except FileNotFoundError:
+            return None
         if not match:
             return None
         return cls(match[1], int(match[2]), Ending(match[3]), int(match[4])) if match[2] else cls(match[1])
@@ -89,6 +102,10 @@ class RunnerSettings(NamedTuple):
     warning_signal: str | None
     requeue_exit_code: int | None
     print_environment_info: bool
+    # None unless the element is packed, in which case the runner sees to the next two itself.
+    tasks_at_once: int | None
+    retries: int
+    may_requeue: bool
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:

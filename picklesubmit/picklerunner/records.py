@@ -1,8 +1,9 @@
 """Append-only record files: the one container for inputs, outcomes, notes and checkpoints.
 
-    <crc32 of the JSON> {"event": ..., "size": 123, "crc": ...}\\n<123 bytes of pickle>
+    <crc32 of the line's rest> <event> <number> <payload size> <payload crc32> <facts as JSON>\\n<payload>
 
-Headers can be read without unpickling anything. A file has one writer, which makes appending safe on NFS.
+Nothing need be unpickled, or even parsed as JSON, to tell which tasks are done. A file has one writer at a
+time, which makes appending safe on NFS.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,8 +20,9 @@ from typing import Any, BinaryIO, NamedTuple
 Chunks = Sequence[bytes | memoryview]
 
 _BLOCK = 1 << 20
-# Payloads up to this size cost next to nothing to check while their headers are read.
-_CHECKED_IN_PASSING = 1 << 16
+# Payloads up to this size cost next to nothing to check while their lines are read.
+SMALL_PAYLOAD = 1 << 16
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class DamagedRecord(Exception):
@@ -27,68 +30,91 @@ class DamagedRecord(Exception):
 
 
 class Record(NamedTuple):
-    header: dict[str, Any]
+    event: str
+    # The task that it is about, or in a note on an element, the element.
+    number: int
+    facts_json: bytes
     path: Path
     payload_offset: int
+    payload_size: int
+    payload_checksum: int
 
     @property
-    def payload_size(self) -> int:
-        return int(self.header.get("size", 0))
+    def facts(self) -> dict[str, Any]:
+        return json.loads(self.facts_json)  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
-    def payload(self) -> Iterator[BinaryIO]:
+    def payload(self, *, check: bool = True) -> Iterator[BinaryIO]:
         """The file, placed at a payload whose checksum has just been checked."""
-        if not self.path.exists():
-            raise DamagedRecord(f"{self.path} is missing")
-        with self.path.open("rb") as file:
-            if not _payload_is_intact(file, self):
+        with self._open() as file:
+            if check and not _payload_is_intact(file, self):
                 raise DamagedRecord(f"{self.path} fails its checksum")
             file.seek(self.payload_offset)
             yield file
 
     def read(self) -> bytes:
-        with self.payload() as file:
-            return file.read(self.payload_size)
+        with self._open(buffering=0 if self.payload_size <= SMALL_PAYLOAD else -1) as file:
+            file.seek(self.payload_offset)
+            data = file.read(self.payload_size)
+        if len(data) != self.payload_size or zlib.crc32(data) != self.payload_checksum:
+            raise DamagedRecord(f"{self.path} fails its checksum")
+        return data
+
+    def is_intact(self) -> bool:
+        if self.payload_size <= SMALL_PAYLOAD:
+            return True  # It was checked when its line was read.
+        with self._open() as file:
+            return _payload_is_intact(file, self)
+
+    def _open(self, buffering: int = -1) -> BinaryIO:
+        try:
+            return open(self.path, "rb", buffering=buffering)
+        except FileNotFoundError:
+            raise DamagedRecord(f"{self.path} is missing") from None
 
 
 class RecordReader:
     """Follows a file as it grows. It stops before a record that is not whole, and tries it again later."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path
         self.size = 0
+        self.offset = offset
         self.corrupt = False
-        self._offset = 0
 
     @property
     def cut_short(self) -> bool:
-        return self._offset < self.size
+        return self.offset < self.size
 
-    def read_new(self) -> list[Record]:
+    def read_new(self, most: int = sys.maxsize) -> list[Record]:
         records: list[Record] = []
         # Opening makes NFS fetch the true size, where a bare stat may be answered from its cache.
-        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+        with contextlib.suppress(FileNotFoundError), open(self.path, "rb") as file:
             self.size = os.fstat(file.fileno()).st_size
             self.corrupt = False
-            while self.cut_short and (record := self._read_one(file)):
+            file.seek(self.offset)
+            while self.offset < self.size and len(records) < most and (record := self._read_one(file)):
                 records.append(record)
-                self._offset = record.payload_offset + record.payload_size
         return records
 
     def _read_one(self, file: BinaryIO) -> Record | None:
-        file.seek(self._offset)
-        line = file.readline(self.size - self._offset)
+        line = file.readline(self.size - self.offset)
         if not line.endswith(b"\n"):
             return None
-        text = line[9:-1]
-        if line != _header_line(text):
+        if line[:9] != b"%08x " % zlib.crc32(line[9:]):
             self.corrupt = True
             return None
-        record = Record(json.loads(text), self.path, self._offset + len(line))
-        if record.payload_offset + record.payload_size > self.size:
+        _, event, number, size_text, checksum_text, facts = line.split(b" ", 5)
+        start, size, checksum = self.offset + len(line), int(size_text), int(checksum_text, 16)
+        if start + size > self.size:
             return None
-        self.corrupt = record.payload_size <= _CHECKED_IN_PASSING and not _payload_is_intact(file, record)
-        return None if self.corrupt else record
+        if size > SMALL_PAYLOAD:
+            file.seek(start + size)
+        elif size and zlib.crc32(file.read(size)) != checksum:
+            self.corrupt = True
+            return None
+        self.offset = start + size
+        return Record(sys.intern(event.decode()), int(number), facts, self.path, start, size, checksum)
 
 
 def read_all(path: Path) -> list[Record]:
@@ -100,25 +126,30 @@ def read_all(path: Path) -> list[Record]:
     return records
 
 
-def encode(header: dict[str, Any], payload: Chunks = ()) -> list[bytes | memoryview]:
-    if payload:
-        checksum = 0
-        for chunk in payload:
-            checksum = zlib.crc32(chunk, checksum)
-        header = {**header, "size": sum(map(len, payload)), "crc": checksum}
-    return [_header_line(json.dumps(header, separators=(",", ":")).encode()), *payload]
+def encode(event: str, number: int = 0, payload: Chunks = (), **facts: object) -> list[bytes | memoryview]:
+    size = checksum = 0
+    for chunk in payload:
+        size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
+    rest = f"{event} {number} {size} {checksum:x} {_to_json(facts) if facts else '{}'}\n".encode()
+    return [b"%08x %s" % (zlib.crc32(rest), rest), *payload]
+
+
+def size_of(chunks: Chunks) -> int:
+    return sum(map(len, chunks))
 
 
 def append(path: Path, chunks: Chunks) -> None:
     """Add encoded records. A failed write is taken back, so that a later one can still be read."""
-    file = path.open("ab")
-    start = file.tell()
+    start = None
     try:
-        with file:
+        # Closing is what sends the bytes to an NFS server, and what reports a full quota.
+        with open(path, "ab") as file:
+            start = file.tell()
             file.writelines(chunks)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            os.truncate(path, start)
+        if start is not None:
+            with contextlib.suppress(OSError):
+                os.truncate(path, start)
         error.filename = str(path)
         raise
 
@@ -138,11 +169,7 @@ def publish(path: Path, chunks: Chunks, *, durable: bool = False) -> None:
 
 
 def publish_json(path: Path, content: dict[str, Any]) -> None:
-    publish(path, [json.dumps(content).encode(), b"\n"])
-
-
-def _header_line(text: bytes) -> bytes:
-    return b"%08x %s\n" % (zlib.crc32(text), text)
+    publish(path, [_to_json(content).encode(), b"\n"])
 
 
 def _payload_is_intact(file: BinaryIO, record: Record) -> bool:
@@ -150,4 +177,4 @@ def _payload_is_intact(file: BinaryIO, record: Record) -> bool:
     checksum, left = 0, record.payload_size
     while left and (block := file.read(min(left, _BLOCK))):
         checksum, left = zlib.crc32(block, checksum), left - len(block)
-    return not left and checksum == record.header.get("crc", 0)
+    return not left and checksum == record.payload_checksum

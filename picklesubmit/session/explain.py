@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import signal
 import textwrap
 
@@ -14,6 +15,7 @@ from ..picklerunner.protocol import EXIT_CANNOT_WRITE, Fault
 from ..picklerunner.records import Record
 from . import joblog
 from .joblog import RankExit
+from .output import Stretch, stretches
 from .settings import settings
 from .state import ABSENT, DROPPED, Cause
 from .watch import Watch
@@ -33,10 +35,20 @@ class Failure:
         self._options = watch.submission.options
         self._element = watch.element_of[task]
         self._attempt = watch.ledger.latest(self._element)
+        # The runner's word on a packed task that failed by itself, perhaps some attempts ago.
+        self._verdict = watch.ledger.failures[task].facts if task in watch.ledger.failures else {}
+        for attempt in watch.ledger.attempts(self._element):
+            if attempt.number == self._verdict.get("attempt"):
+                self._attempt = attempt
         self._marker = self._attempt.marker if self._attempt else None
-        self._job_log = watch.job_log(self._marker) if self._marker else ""
-        self._first_exit = joblog.first_exit(self._job_log)
-        self._rank, self._record = self._first_to_fail()
+        self._job_log = watch.job_log(self._attempt) if self._attempt else ""
+        if self._verdict:
+            crashed = "status" in self._verdict
+            self._first_exit = RankExit(0, self._verdict["status"]) if crashed else None
+            self._rank, self._record = 0, None if crashed else watch.ledger.errors.get(task)
+        else:
+            self._first_exit = joblog.first_exit(self._job_log)
+            self._rank, self._record = self._first_to_fail()
 
     def exception(self) -> BaseException:
         cause = self._watch.verdicts[self._task].cause
@@ -59,30 +71,30 @@ class Failure:
 
     def _first_to_fail(self) -> tuple[int, Record | None]:
         """Ranks often raise only because a neighbour has died."""
-        by_rank = self._attempt.errors.get(self._task, {}) if self._attempt else {}
+        by_rank = self._attempt.errors if self._attempt else {}
         first = self._first_exit
         if first and (not by_rank or (first.rank not in by_rank and first.status != -signal.SIGTERM)):
             return first.rank, None
-        return min(by_rank.items(), key=lambda item: item[1].header["time"], default=(0, None))
+        return min(by_rank.items(), key=lambda item: item[1].facts["time"], default=(0, None))
 
     def _own(self) -> BaseException:
         if self._record is None:
             return self._crashed()
-        header = self._record.header
-        fault = Fault(header["fault"])
+        facts = self._record.facts
+        fault = Fault(facts["fault"])
         error = (
-            self._raised(self._record) if fault is Fault.RAISED else self._faulted(fault, header["summary"])
+            self._raised(self._record) if fault is Fault.RAISED else self._faulted(fault, facts["summary"])
         )
         error.__cause__ = errors.RemoteTraceback(
-            f"{self._subject()} failed. Log: {self._log_path()}\n\n{header['traceback'].rstrip()}"
+            f"{self._subject()} failed. Log: {self._log_path()}\n\n{facts['traceback'].rstrip()}"
         )
         return error
 
     def _raised(self, record: Record) -> BaseException:
-        problem = f"could not be pickled: {record.header.get('unpicklable')}"
+        problem = f"could not be pickled: {record.facts.get('unpicklable')}"
         if record.payload_size:
             try:
-                error = pickling.load(record)
+                error = pickling.Loader(self._watch.submission.folder.sweep).load(record)
                 if isinstance(error, BaseException):
                     return error
                 problem = f"was loaded as a {type(error).__name__}"
@@ -90,7 +102,7 @@ class Failure:
                 problem = f"cannot be loaded here from {record.path}: {trouble!r}"
         return self._error(
             errors.SerializationError,
-            f"raised {record.header['summary']}\nThat exception {problem}",
+            f"raised {record.facts['summary']}\nThat exception {problem}",
             "Its traceback is this error's cause.",
             output=False,
         )
@@ -127,7 +139,11 @@ class Failure:
 
     def _crashed(self) -> BaseException:
         advice = "It left no exception, so the log is the place to look."
+        if self._status() == EXIT_CANNOT_WRITE:
+            return self._folder_unusable()
         if self._status() == -signal.SIGKILL:
+            if joblog.implied_state(self._job_log) == "OUT_OF_MEMORY":
+                return self._out_of_memory()
             advice = "That is often the kernel's answer to a lack of memory. Try sweep.retry(mem=...)."
         return self._error(errors.TaskCrashed, f"crashed: it {self._how_it_exited()}", advice)
 
@@ -198,7 +214,7 @@ class Failure:
 
     def _folder_unusable(self) -> BaseException:
         folder = self._watch.submission.folder.sweep.path
-        if self._marker and self._marker.status == EXIT_CANNOT_WRITE:
+        if self._status() == EXIT_CANNOT_WRITE:
             return self._error(
                 errors.TaskLost,
                 f"could not store its outcome in {folder}",
@@ -212,9 +228,9 @@ class Failure:
         )
 
     def _damaged(self) -> BaseException:
-        files = (
-            ", ".join(str(reader.path) for reader in self._attempt.damaged_files()) if self._attempt else ""
-        )
+        rejected = self._watch.ledger.rejected.get(self._task)
+        damaged = [rejected] if rejected else self._attempt.damaged_files() if self._attempt else []
+        files = ", ".join(str(source.path) for source in damaged)
         return self._error(
             errors.TaskLost, f"has a damaged outcome: {files} was cut short or altered", _RETRY, output=False
         )
@@ -236,7 +252,9 @@ class Failure:
                 else "Slurm has forgotten it"
             )
             what = f"was lost: {job}, and no outcome appeared within {settings.grace:g} s"
-        if not self._marker and self._watch.submission.backend != "local":
+        if shutil.disk_usage(folder.path).free == 0:
+            what += f". The disk of {folder.sweep.path} has no space left, so nothing could be written"
+        elif not self._marker and self._watch.submission.backend != "local":
             what += f". It left no trace in {folder.sweep.path}, which must be shared with the nodes"
         return self._error(errors.TaskLost, what, f"A result that appears late still counts. {_RETRY}")
 
@@ -257,17 +275,23 @@ class Failure:
         details += [f"rank {self._rank}"] if self._watch.submission.ranks > 1 and self._marker else []
         return f"{self._title} ({', '.join(details)})" if details else self._title
 
+    def _stderr(self) -> Stretch:
+        """A packed task that never had its turn has the element's, where the set-up commands write."""
+        watch = self._watch
+        own = stretches(watch.submission, watch.ledger, self._element, self._task, "stderr", self._rank)
+        return own[-1] if own else Stretch(watch.submission.folder.stderr(self._element, 0))
+
     def _log_path(self) -> str | None:
         folder = self._watch.submission.folder
         if not self._marker:
             return None
-        stderr = folder.stderr(self._element, self._rank)
+        stderr = self._stderr().path
         return str(stderr.resolve() if stderr.exists() else folder.job_log(self._marker.job))
 
     def _error(self, kind: type[Exception], what: str, advice: str, *, output: bool = True) -> Exception:
         lines = [f"{self._subject()} {what.rstrip('.')}."]
         if output and self._marker:
-            stderr = joblog.tail(self._watch.submission.folder.stderr(self._element, self._rank))
+            stderr = self._stderr().read(joblog.TAIL_BYTES).decode(errors="replace")
             lines += _quoted("The end of its stderr", stderr) or _quoted("The launcher said", self._job_log)
         if path := self._log_path():
             lines.append(f"Log: {path}")

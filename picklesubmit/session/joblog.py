@@ -1,16 +1,16 @@
-"""Reading logs: their tails, and what Slurm's lines in them say about how an attempt ended."""
+"""What Slurm's lines in a job log say about how an attempt ended."""
 
 from __future__ import annotations
 
-import os
 import re
 import signal
 from pathlib import Path
 from typing import NamedTuple
 
 from ..picklerunner.protocol import ATTEMPT_HEADING, PREEMPTION_NOTICE
+from .output import Stretch
 
-_TAIL_BYTES = 32_768
+TAIL_BYTES = 32_768
 # In order of precedence.
 _STATE_BY_LINE = {
     r"Exceeded job memory limit|oom[-_]kill event|task[s]? [\d,-]+: Out Of Memory": "OUT_OF_MEMORY",
@@ -33,17 +33,14 @@ class RankExit(NamedTuple):
         return f"rank {self.rank}: {how}"
 
 
-def tail(path: Path) -> str:
+def section(path: Path, attempt: int) -> str:
+    """What was logged during one attempt, as far as the log's tail reaches back."""
     try:
-        with path.open("rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
-            return file.read(_TAIL_BYTES).decode(errors="replace")
+        tail = Stretch(path).read(TAIL_BYTES).decode(errors="replace")
     except OSError:
         return ""
-
-
-def last_attempt(path: Path) -> str:
-    return re.split(rf"{ATTEMPT_HEADING} \d+\n", tail(path))[-1]
+    before, *numbered = re.split(rf"{ATTEMPT_HEADING} (\d+)\n", tail)
+    return dict(zip(numbered[::2], numbered[1::2], strict=True)).get(str(attempt), "" if numbered else before)
 
 
 def implied_state(log: str) -> str | None:

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ..picklerunner.layout import SubmissionFolder, parse_attempt_file
-from ..picklerunner.protocol import Ending, Marker
+from ..picklerunner.layout import parse_attempt_file
+from ..picklerunner.protocol import RUNS_AGAIN, Ending, Marker
 from ..picklerunner.records import Record, RecordReader
-
-# An exit line that says "requeue" or "retry" may yet be followed by another.
-_LAST_WORDS = {Ending.DONE, Ending.FAILED, Ending.STOPPED, Ending.OUT_OF_REQUEUES, Ending.REQUEUE_REFUSED}
+from .stored import Submission
 
 
 @dataclass(slots=True, eq=False)
 class Attempt:
+    """One start of an element."""
+
     element: int
     number: int
     marker: Marker | None = None
     marker_time: float = 0.0
+    # These are by rank, or in a packed element by lane.
     readers: dict[int, RecordReader] = field(default_factory=dict)
-    # By task, then by rank.
-    values: dict[int, dict[int, Record]] = field(default_factory=dict)
-    errors: dict[int, dict[int, Record]] = field(default_factory=dict)
+    starts: dict[int, list[Record]] = field(default_factory=dict)
+    in_hand: dict[int, int] = field(default_factory=dict)
+    # Only for a lone task.
+    values: dict[int, Record] = field(default_factory=dict)
+    errors: dict[int, Record] = field(default_factory=dict)
 
     @property
     def bytes_seen(self) -> int:
@@ -41,73 +44,134 @@ class Attempt:
         return [reader for reader in self.readers.values() if reader.corrupt or (whole and reader.cut_short)]
 
 
+class Start(NamedTuple):
+    """One start of a task, linked to the one before it."""
+
+    attempt: Attempt
+    lane: int
+    # In the attempt's starts for that lane.
+    place: int
+    earlier: Start | None
+
+    @property
+    def record(self) -> Record:
+        return self.attempt.starts[self.lane][self.place]
+
+
 class Ledger:
-    def __init__(self, folder: SubmissionFolder, ranks: int) -> None:
-        self._folder = folder
-        self._ranks = ranks
+    def __init__(self, submission: Submission) -> None:
+        # By task. A value is here once every rank has stored its own.
+        self.values: dict[int, tuple[Record, ...]] = {}
+        self.starts: dict[int, Start] = {}
+        # Only for packed tasks: the latest error, the runner's last word on a failure, and damaged values.
+        self.errors: dict[int, Record] = {}
+        self.failures: dict[int, Record] = {}
+        self.rejected: dict[int, Record] = {}
+        self._submission = submission
         self._attempts: dict[int, dict[int, Attempt]] = {}
         self._names: set[str] = set()
         self._growing: set[Attempt] = set()
 
-    def attempts(self, element: int) -> int:
+    def attempts(self, element: int) -> list[Attempt]:
+        return [attempt for _, attempt in sorted(self._attempts.get(element, {}).items())]
+
+    def attempt_count(self, element: int) -> int:
         return max(self._attempts.get(element, ()), default=-1) + 1
 
     def latest(self, element: int) -> Attempt | None:
         """The last attempt that a launcher has vouched for."""
-        marked = (attempt for attempt in self._attempts.get(element, {}).values() if attempt.marker)
-        return max(marked, key=lambda attempt: attempt.number, default=None)
+        return next((attempt for attempt in reversed(self.attempts(element)) if attempt.marker), None)
 
-    def values(self, element: int, task: int) -> list[Record] | None:
-        """One for each rank, out of the last attempt in which every rank stored one."""
-        for _, attempt in sorted(self._attempts.get(element, {}).items(), reverse=True):
-            by_rank = attempt.values.get(task, {})
-            if len(by_rank) == self._ranks:
-                return [by_rank[rank] for rank in range(self._ranks)]
-        return None
+    def starts_of(self, task: int) -> list[Start]:
+        starts, start = [], self.starts.get(task)
+        while start:
+            starts.append(start)
+            start = start.earlier
+        return starts[::-1]
 
-    def reject(self, element: int, task: int, record: Record) -> None:
+    def reject(self, task: int, record: Record) -> None:
         """Disown a value that turned out to be damaged when it was loaded."""
-        for attempt in self._attempts[element].values():
-            for rank, reader in attempt.readers.items():
-                if reader.path == record.path:
-                    attempt.values[task].pop(rank, None)
-                    reader.corrupt = True
-                    self._growing.discard(attempt)
+        self.values.pop(task, None)
+        self.rejected[task] = record
 
-    def read_new(self) -> set[int]:
-        """Returns the elements that have news. Files that are complete are not opened again."""
-        names = set(os.listdir(self._folder.attempts))  # Listing also refreshes NFS's view of the folder.
+    def read_new(self) -> dict[int, set[int]]:
+        """Returns the elements that have news, each with the tasks that it touches.
+
+        Files that are complete are not opened again.
+        """
+        attempts = self._submission.folder.attempts
+        names = set(os.listdir(attempts))  # Listing also refreshes NFS's view of the folder.
         for name in names - self._names:
             self._add(name)
         self._names |= names
-        return {attempt.element for attempt in list(self._growing) if self._follow(attempt)}
+        news: dict[int, set[int]] = {}
+        for attempt in sorted(self._growing, key=lambda attempt: attempt.number):
+            if (tasks := self._follow(attempt)) is not None:
+                news.setdefault(attempt.element, set()).update(tasks)
+        return news
 
     def _add(self, name: str) -> None:
-        if parsed := parse_attempt_file(name):
+        parsed = parse_attempt_file(name)
+        if parsed and parsed[0] in self._submission.tasks_by_element:
             element, number, rank = parsed
             attempt = self._attempts.setdefault(element, {}).setdefault(number, Attempt(element, number))
             if rank is not None:
-                attempt.readers[rank] = RecordReader(self._folder.attempts / name)
+                attempt.readers[rank] = RecordReader(self._submission.folder.attempts / name)
+                attempt.starts[rank] = []
             self._growing.add(attempt)
 
-    def _follow(self, attempt: Attempt) -> bool:
+    def _follow(self, attempt: Attempt) -> set[int] | None:
         before = (attempt.marker, attempt.bytes_seen)
         # The marker first: outcomes are written before it, so they are then at least as new.
-        path = self._folder.marker(attempt.element, attempt.number)
-        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-            marker = Marker.parse(file.read().decode(errors="replace"))
-            if marker != attempt.marker:
-                attempt.marker = marker
-                attempt.marker_time = min(time.time(), os.fstat(file.fileno()).st_mtime)
-        news = False
+        path = self._submission.folder.marker(attempt.element, attempt.number)
+        marker = Marker.read(path)
+        if marker and marker != attempt.marker:
+            attempt.marker, attempt.marker_time = marker, min(time.time(), path.stat().st_mtime)
+        tasks: set[int] = set()
+        take_in = self._take_in_packed if self._submission.packed else self._take_in_lone
         for rank, reader in attempt.readers.items():
-            for record in reader.read_new():
-                news = True
-                if (event := record.header["event"]) in ("done", "error"):
-                    outcomes = attempt.values if event == "done" else attempt.errors
-                    outcomes.setdefault(record.header["task"], {})[rank] = record
-        if attempt.marker and attempt.caught_up and not attempt.damaged_files():
-            superseded = attempt.number + 1 < self.attempts(attempt.element)
-            if attempt.marker.ending in _LAST_WORDS or (attempt.marker.ending and superseded):
+            tasks.update(record.number for record in reader.read_new() if take_in(attempt, rank, record))
+        if marker and marker.ending and attempt.caught_up and not attempt.damaged_files():
+            # A line that announces another attempt may yet be followed by one that takes it back.
+            superseded = attempt.number + 1 < self.attempt_count(attempt.element)
+            if marker.ending not in RUNS_AGAIN or superseded:
                 self._growing.discard(attempt)
-        return news or before != (attempt.marker, attempt.bytes_seen)
+        return tasks if tasks or before != (attempt.marker, attempt.bytes_seen) else None
+
+    def _take_in_lone(self, attempt: Attempt, rank: int, record: Record) -> bool:
+        if record.event == "start" and rank == 0:
+            self._note_start(attempt, rank, record)
+        elif record.event == "error":
+            attempt.errors[rank] = record
+        elif record.event == "done":
+            attempt.values[rank] = record
+            if len(attempt.values) == self._submission.ranks:
+                self.values[record.number] = tuple(value for _, value in sorted(attempt.values.items()))
+        else:
+            return False
+        return True
+
+    def _take_in_packed(self, attempt: Attempt, lane: int, record: Record) -> bool:
+        event, task = record.event, record.number
+        if event == "start":
+            self._note_start(attempt, lane, record)
+            attempt.in_hand[lane] = task
+            if task in self.failures and self.failures[task].facts["attempt"] < attempt.number:
+                del self.failures[task]
+        elif event == "error":
+            if task not in self.errors or self.errors[task].facts["time"] < record.facts["time"]:
+                self.errors[task] = record
+        elif event in ("done", "failed", "setback", "paused"):
+            attempt.in_hand.pop(lane, None)
+            if event == "done":
+                self.values[task] = (record,)
+            elif event == "failed":
+                self.failures[task] = record
+        else:
+            return False
+        return True
+
+    def _note_start(self, attempt: Attempt, lane: int, record: Record) -> None:
+        starts = attempt.starts[lane]
+        self.starts[record.number] = Start(attempt, lane, len(starts), self.starts.get(record.number))
+        starts.append(record)

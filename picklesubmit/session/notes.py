@@ -46,6 +46,7 @@ class Notes:
     def __init__(self, folder: SubmissionFolder) -> None:
         self.jobs: dict[str, Job] = {}
         self.ends: dict[int, End] = {}
+        self.cancelled: set[int] = set()
         self._folder = folder
         self._writer = os.urandom(4).hex()
         self._readers: dict[str, records.RecordReader] = {}
@@ -59,16 +60,21 @@ class Notes:
         if self.jobs.get(job.id) != job:
             self.jobs[job.id] = job
             with contextlib.suppress(OSError):  # The job can be found again by its tag.
-                self._append(records.encode({"event": "job", "job": job._asdict()}))
+                self._append(records.encode("job", 0, (), **job._asdict()))
 
     def add_ends(self, ends: Mapping[int, End]) -> None:
         """Raises ``OSError`` if they could not be written. This process knows them all the same."""
         self.ends.update(ends)
-        headers = (
-            {"event": "end", "element": element, "end": end._asdict()} for element, end in ends.items()
-        )
         if ends:
-            self._append([chunk for header in headers for chunk in records.encode(header)])
+            self._append(
+                [c for e, end in ends.items() for c in records.encode("end", e, (), **end._asdict())]
+            )
+
+    def add_cancelled(self, tasks: list[int]) -> None:
+        """For packed tasks, whose runner follows the notes."""
+        if tasks:
+            self._append(records.encode("cancel", tasks=tasks))
+            self.cancelled.update(tasks)
 
     def read_new(self) -> bool:
         """Take in what others have written. Returns whether any of it was news."""
@@ -76,17 +82,22 @@ class Notes:
         for name in os.listdir(self._folder.notes):
             if name not in self._readers:
                 self._readers[name] = records.RecordReader(self._folder.notes / name)
-            for header, *_ in self._readers[name].read_new():
-                if header["event"] == "job":
-                    job = Job(**header["job"])
-                    news |= job.id not in self.jobs
-                    self.jobs[job.id] = job
-                elif header["event"] == "end":
-                    end, known = End(**header["end"]), self.ends.get(header["element"])
-                    if known is None or known.time < end.time:
-                        self.ends[header["element"]] = end
-                        news = True
+            for record in self._readers[name].read_new():
+                news |= self._take_in(record)
         return news
+
+    def _take_in(self, record: records.Record) -> bool:
+        if record.event == "job":
+            job = Job(**record.facts)
+            return self.jobs.setdefault(job.id, job) is job
+        if record.event == "cancel":
+            self.cancelled.update(record.facts["tasks"])
+            return True
+        end, known = End(**record.facts), self.ends.get(record.number)
+        if known and known.time >= end.time:
+            return False
+        self.ends[record.number] = end
+        return True
 
     def _append(self, chunks: records.Chunks) -> None:
         with self._lock:

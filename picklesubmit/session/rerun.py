@@ -46,12 +46,11 @@ def retry(
     }
     for watch, ids in tracker.by_owner(chosen).items():
         try:
-            stored = watch.submission.folder.function
-            function = [records.read_all(stored)[0].read()] if fn is None else staging.pickle_function(fn)
-            inputs = (staging.Input(i, tracker.attempts(i), [chosen[i]._input().read()]) for i in sorted(ids))
-            submission = staging.add_submission(tracker.folder, orders[watch], function, inputs, rows=None)
+            function = records.read_all(watch.submission.folder.function)[0].read() if fn is None else fn
+            inputs = [staging.Input(i, watch.input(i).read(), tracker.attempts(i)) for i in sorted(ids)]
         except DamagedRecord as error:
             raise SerializationError(f"Cannot retry: {error}. Submit those tasks anew.") from None
+        submission = staging.add_submission(tracker.folder, orders[watch], staging.Work(function, inputs))
         launch.start(tracker, submission, orders[watch])
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import random
 import re
 import shutil
 import site
 import sys
 import sysconfig
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +23,11 @@ from ..options.request import Request
 from ..picklerunner import records
 from ..picklerunner.layout import DEFAULT_FOLDER, SubmissionFolder, SweepFolder
 from ..picklerunner.protocol import RunnerSettings
-from ..picklerunner.records import Chunks
+from . import unpicklable
 from .items import Call, name_of
+from .sharing import Sharing
 from .slurm import arrays
 from .stored import Submission, submission_numbers
-from .unpicklable import dump_or_explain
 
 
 class Order(NamedTuple):
@@ -41,17 +42,17 @@ class Order(NamedTuple):
 
 class Input(NamedTuple):
     task: int
-    earlier_attempts: int
-    pickled: Chunks
+    # As bytes, it is a pickle that an earlier submission made.
+    call: Call | bytes
+    earlier_attempts: int = 0
 
 
-def pickle_function(fn: Callable[..., Any]) -> Chunks:
-    return dump_or_explain(fn, {name_of(fn): fn})
+class Work(NamedTuple):
+    """What a submission is to run."""
 
-
-def pickle_call(index: int, call: Call) -> Chunks:
-    names: dict[str, object] = {f"item {index} -> args": call.args, f"item {index} -> kwargs": call.kwargs}
-    return dump_or_explain((call.args, call.kwargs), names)
+    function: Callable[..., Any] | bytes
+    inputs: list[Input]
+    rows: list[int] | None = None
 
 
 @contextlib.contextmanager
@@ -80,14 +81,12 @@ def new_sweep(root: Path, name: str) -> Iterator[SweepFolder]:
                     path.rmdir()
 
 
-def add_submission(
-    sweep: SweepFolder, order: Order, function: Chunks, inputs: Iterable[Input], rows: list[int] | None
-) -> Submission:
-    """Write a whole submission, or nothing. ``inputs`` is drawn on one at a time, to spare memory."""
+def add_submission(sweep: SweepFolder, order: Order, work: Work) -> Submission:
+    """Write a whole submission, or nothing."""
     with _explaining_os_errors(sweep.path):
         folder = _claim(sweep)
         try:
-            return _fill(folder, order, function, inputs, rows)
+            return _fill(folder, order, work)
         except BaseException:
             shutil.rmtree(folder.path, ignore_errors=True)
             raise
@@ -102,18 +101,13 @@ def _claim(sweep: SweepFolder) -> SubmissionFolder:
             return folder
 
 
-def _fill(
-    folder: SubmissionFolder, order: Order, function: Chunks, inputs: Iterable[Input], rows: list[int] | None
-) -> Submission:
+def _fill(folder: SubmissionFolder, order: Order, work: Work) -> Submission:
     request = order.request
     for subfolder in folder.subfolders:
         subfolder.mkdir()
-    records.append(folder.function, records.encode({"event": "function"}, function))
-    tasks_by_element = {}
-    for task, earlier_attempts, pickled in inputs:
-        header = {"event": "input", "task": task, "earlier_attempts": earlier_attempts}
-        records.append(folder.input(task), records.encode(header, pickled))
-        tasks_by_element[task] = [task]
+    tasks = [task for task, _, _ in work.inputs]
+    tasks_by_element = deal(tasks, request.workers) if request.workers else {task: [task] for task in tasks}
+    _write_pickles(folder, work, tasks_by_element)
     submission = Submission(
         folder=folder,
         tag=os.urandom(8).hex(),
@@ -122,9 +116,10 @@ def _fill(
         backend=order.backend,
         by_hand=order.by_hand,
         ranks=request.shape.ranks,
+        packed=request.workers is not None,
         options=order.options,
         tasks_by_element=tasks_by_element,
-        rows=rows,
+        rows=work.rows,
     )
     if tasks_by_element:
         records.publish_json(folder.runner_settings, _runner_settings(request)._asdict())
@@ -133,6 +128,48 @@ def _fill(
         _write_script(folder.helper_script, _script.helper_script(request, folder, submission.local_job))
     submission.write()
     return submission
+
+
+def deal(tasks: list[int], workers: int) -> dict[int, list[int]]:
+    """Each round goes to the elements in a new order; a fixed one would fall in step with a grid's axis."""
+    elements = list(range(min(workers, len(tasks))))
+    hands: dict[int, list[int]] = {element: [] for element in elements}
+    dice = random.Random(0)
+    for first in range(0, len(tasks), workers):
+        for element, task in zip(elements, tasks[first : first + workers], strict=False):
+            hands[element].append(task)
+        dice.shuffle(elements)
+    return hands
+
+
+def _write_pickles(folder: SubmissionFolder, work: Work, tasks_by_element: dict[int, list[int]]) -> None:
+    calls = [(task, call) for task, call, _ in work.inputs if isinstance(call, Call)]
+
+    def explain(place: int, error: Exception) -> Exception:
+        if place == 0:
+            return unpicklable.explain(error, {name_of(work.function): work.function})
+        task, call = calls[place - 1]
+        return unpicklable.explain(
+            error, {f"item {task} -> args": call.args, f"item {task} -> kwargs": call.kwargs}
+        )
+
+    function = None if isinstance(work.function, bytes) else work.function
+    pickles = Sharing(folder).dump_all([function, *((call.args, call.kwargs) for _, call in calls)], explain)
+    pickled = next(pickles)
+    records.append(
+        folder.function,
+        records.encode("function", 0, [work.function] if isinstance(work.function, bytes) else pickled),
+    )
+
+    element_of = {task: element for element, tasks in tasks_by_element.items() for task in tasks}
+    unwritten: dict[int, list[bytes | memoryview]] = {}
+    for task, call, earlier_attempts in work.inputs:
+        pickled = [call] if isinstance(call, bytes) else next(pickles)
+        facts = {"earlier_attempts": earlier_attempts} if earlier_attempts else {}
+        element = element_of[task]
+        unwritten.setdefault(element, []).extend(records.encode("input", task, pickled, **facts))
+        if task == tasks_by_element[element][-1] or records.size_of(pickled) > records.SMALL_PAYLOAD:
+            records.append(folder.input(element), unwritten.pop(element))
 
 
 def _write_script(path: Path, text: str) -> None:
@@ -152,6 +189,9 @@ def _runner_settings(request: Request) -> RunnerSettings:
         warning_signal=request.signal,
         requeue_exit_code=request.requeue_exit_code,
         print_environment_info=request.print_environment_info,
+        tasks_at_once=request.tasks_at_once,
+        retries=request.retries,
+        may_requeue=request.may_requeue,
     )
 
 

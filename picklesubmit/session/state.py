@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ..picklerunner.protocol import EXIT_CANNOT_WRITE, Ending, Marker
+from ..picklerunner.protocol import EXIT_CANNOT_WRITE, RUNS_AGAIN, Ending, Marker
 
 NOT_SUBMITTED = "not submitted"
+WAITS_ITS_TURN = "waits its turn in its element"
 # Two states of our own: the scheduler no longer knows the element's array, or knows only the rest of it.
 ABSENT = "ABSENT"
 DROPPED = "DROPPED"
@@ -48,6 +49,16 @@ class Cause(Enum):
     FOLDER_UNUSABLE = auto()
     DAMAGED = auto()
     LOST = auto()
+
+
+class Turn(Enum):
+    """How far a packed task has come inside its element."""
+
+    WAITING = auto()
+    RUNNING = auto()
+    FAILED = auto()
+    TIMED_OUT = auto()
+    CANCELLED = auto()
 
 
 class Listing(NamedTuple):
@@ -114,7 +125,6 @@ _WAITING = {
     "RESV_DEL_HOLD",
     "EXPEDITING",
 }
-_RUNS_AGAIN = {Ending.RETRY, Ending.REQUEUE, Ending.PREEMPTED}
 _KILLED_OR_TERMINATED = {137, 143}
 # The batch script could not write its marker, or Slurm could not open its log.
 _FOLDER_EXIT_CODES = {f"{EXIT_CANNOT_WRITE}:0", "0:53"}
@@ -132,10 +142,21 @@ def decide(evidence: Evidence) -> Verdict:
         return _from_files(evidence, marker)
     if listing and listing.ended:
         return _from_end(evidence, listing)
-    if marker is None or marker.ending in _RUNS_AGAIN:
+    if marker is None or marker.ending in RUNS_AGAIN:
         reason = listing.reason if listing else None
         return Verdict(State.PENDING, reason=reason if evidence.submitted else NOT_SUBMITTED)
     return Verdict(State.RUNNING, provisional=marker.ending is not None)
+
+
+def decide_packed(element: Verdict, turn: Turn) -> Verdict:
+    """A packed task without a value shares its element's fate, unless it has met one of its own."""
+    if turn is Turn.CANCELLED:
+        return _failure(Cause.CANCELLED)
+    if turn in (Turn.FAILED, Turn.TIMED_OUT):
+        return _failure(Cause.OWN if turn is Turn.FAILED else Cause.TIME_LIMIT)
+    if element.state is State.RUNNING and turn is Turn.WAITING:
+        return Verdict(State.PENDING, reason=WAITS_ITS_TURN)
+    return element
 
 
 def speaks_for_itself(marker: Marker) -> bool:
@@ -162,12 +183,12 @@ def _from_files(evidence: Evidence, marker: Marker) -> Verdict:
 def _from_end(evidence: Evidence, listing: Listing) -> Verdict:
     marker = evidence.marker
     # A log's reason is stale once the element has been requeued.
-    logged = None if marker and marker.ending in _RUNS_AGAIN else evidence.logged_state
+    logged = None if marker and marker.ending in RUNS_AGAIN else evidence.logged_state
     if logged == "OUT_OF_MEMORY":  # Some clusters call that a failure or a cancellation.
         return _failure(Cause.OUT_OF_MEMORY)
     if cause := _CAUSE_BY_END.get(listing.state) or _CAUSE_BY_END.get(logged or ""):
         return _failure(cause)
-    if listing.state == DROPPED and (marker is None or marker.ending in _RUNS_AGAIN):
+    if listing.state == DROPPED and (marker is None or marker.ending in RUNS_AGAIN):
         return _failure(Cause.CANCELLED)
     if marker and marker.ending in (Ending.FAILED, Ending.STOPPED):
         return _from_files(evidence, marker)

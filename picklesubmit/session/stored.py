@@ -48,6 +48,7 @@ class Submission:
     # Whether queueing the script is left to the user.
     by_hand: bool
     ranks: int
+    packed: bool
     options: dict[str, Any]
     tasks_by_element: dict[int, list[int]]
     # The sweep's tasks in the order shown. None keeps the order that an earlier submission gave.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ..errors import SerializationError
-from ..picklerunner import pickling, records
+from ..picklerunner import pickling
 from ..picklerunner.records import DamagedRecord, Record
 from .explain import Failure
 from .items import Call
@@ -100,13 +100,11 @@ class Task(Generic[R]):
 
     def stdout(self, rank: int = 0) -> str:
         """What the task has printed so far."""
-        watch = self._tracker.owner(self._id)
-        return _read_log(watch.submission.folder.stdout(watch.element_of[self._id], rank))
+        return self._tracker.output(self._id, "stdout", rank).decode(errors="replace")
 
     def stderr(self, rank: int = 0) -> str:
         """What the task has written to its error stream so far."""
-        watch = self._tracker.owner(self._id)
-        return _read_log(watch.submission.folder.stderr(watch.element_of[self._id], rank))
+        return self._tracker.output(self._id, "stderr", rank).decode(errors="replace")
 
     @property
     def _key(self) -> tuple[Path, int]:
@@ -133,7 +131,7 @@ class Task(Generic[R]):
         """The values or the error of a task that has ended."""
         self._tracker.require_trust()
         watch = self._tracker.owner(self._id)
-        stored = watch.ledger.values(watch.element_of[self._id], self._id)
+        stored = watch.ledger.values.get(self._id)
         if stored is None:
             return [], Failure(watch, self._id, self._title).exception()
         values = []
@@ -148,21 +146,16 @@ class Task(Generic[R]):
                 return [], error
         return values, None
 
-    def _input(self) -> Record:
-        watch = self._tracker.owner(self._id)
-        inputs = records.read_all(watch.submission.folder.input(watch.element_of[self._id]))
-        return next(record for record in inputs if record.header["task"] == self._id)
-
     def _call(self) -> Call:
         self._tracker.require_trust()
         try:
-            return Call(*self._load(self._input(), "arguments"))
+            return Call(*self._load(self._tracker.owner(self._id).input(self._id), "arguments"))
         except DamagedRecord as error:
             raise SerializationError(f"{self._title} has damaged arguments: {error}.") from None
 
     def _load(self, record: Record, what: str) -> Any:
         try:
-            return pickling.load(record)
+            return pickling.Loader(self._tracker.folder).load(record)
         except DamagedRecord:
             raise
         except (Exception, SystemExit) as error:
@@ -171,10 +164,3 @@ class Task(Generic[R]):
                 f"The pickle is kept in {record.path}. "
                 "Load the sweep where the task's modules can be imported."
             ) from error
-
-
-def _read_log(path: Path) -> str:
-    try:
-        return path.read_bytes().decode(errors="replace")
-    except FileNotFoundError:
-        return ""

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..errors import PickleSubmitError, SubmitError
 from ..picklerunner.layout import SweepFolder
 from ..picklerunner.records import Record
+from . import output
 from .state import Verdict
 from .stored import Manifest, Submission, submission_numbers
 from .trust import require_trust
@@ -47,10 +48,27 @@ class Tracker:
         with self._lock:
             return self._owners[task].verdicts[task]
 
+    def output(self, task: int, stream: output.Stream, rank: int) -> bytes:
+        def stretches() -> list[output.Stretch]:
+            with self._lock:
+                self._fresh_until = 0.0
+                self.refresh(0.0)
+                watch = self._owners[task]
+                return output.stretches(
+                    watch.submission, watch.ledger, watch.element_of[task], task, stream, rank
+                )
+
+        # An open stretch takes in the next task's output if that task starts while it is being read.
+        while True:
+            before = stretches()
+            printed = b"".join(stretch.read() for stretch in before)
+            if not self._owners[task].submission.packed or stretches() == before:
+                return printed
+
     def attempts(self, task: int) -> int:
         with self._lock:
             having = (watch for watch in self.watches.values() if task in watch.element_of)
-            return sum(watch.ledger.attempts(watch.element_of[task]) for watch in having)
+            return sum(watch.attempts(task) for watch in having)
 
     def find_submissions(self) -> None:
         """Submissions come when any client retries, and go again if Slurm refuses them."""
@@ -102,30 +120,39 @@ class Tracker:
 
     def finished(self, tasks: Sequence[int], timeout: float | None) -> Iterator[int]:
         """Yields each task once it has ended. The time-out counts from this call, not from the first item."""
-        return self._finished(list(tasks), time.monotonic(), math.inf if timeout is None else timeout)
+        return self._finished(tasks, time.monotonic(), math.inf if timeout is None else timeout)
 
-    def _finished(self, remaining: list[int], started: float, timeout: float) -> Iterator[int]:
-        total, seen = len(remaining), -1
+    def _finished(self, tasks: Sequence[int], started: float, timeout: float) -> Iterator[int]:
+        remaining = set(tasks)
         with self._lock:
-            first = not self._refreshed
             for watch in self.watches.values():
                 if watch.has_unsubmitted:
                     watch.doubt_old_answers()
-            self.refresh(max(0.0, min(_PATIENCE, timeout)) if first else 0.0)
+            self.refresh(0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout)))
+            seen = {watch: len(watch.ended) for watch in self.watches.values()}
+            ended = self._take_ended(tasks, remaining)
         while True:
-            ended: list[int] = []
-            with self._lock:
-                if (version := sum(watch.version for watch in self.watches.values())) != seen:
-                    seen, before, remaining = version, remaining, []
-                    for task in before:
-                        (ended if self._owners[task].verdicts[task].final else remaining).append(task)
             yield from ended
             if not remaining:
                 return
-            if not ended:  # Or else the caller may have taken long enough for more to end.
-                self._refuse_if_never_submitted(remaining)
-                self._pause(started, timeout, f"{len(remaining)} of {total}")
-            self.refresh(0.0)
+            self._refuse_if_never_submitted(remaining)
+            # The caller may have taken so long over those that more have ended, so look before giving up.
+            self._pause(started, math.inf if ended else timeout, f"{len(remaining)} of {len(tasks)}")
+            with self._lock:
+                self.refresh(0.0)
+                news = [task for watch in self.watches.values() for task in watch.ended[seen.get(watch, 0) :]]
+                if seen.keys() - self.watches.values():  # A retry was refused, so old verdicts count again.
+                    news = sorted(remaining)
+                seen = {watch: len(watch.ended) for watch in self.watches.values()}
+                ended = self._take_ended(news, remaining)
+
+    def _take_ended(self, candidates: Iterable[int], remaining: set[int]) -> list[int]:
+        ended = []
+        for task in candidates:
+            if task in remaining and self._owners[task].verdicts[task].final:
+                remaining.remove(task)
+                ended.append(task)
+        return ended
 
     def _pause(self, started: float, timeout: float, unfinished: str) -> None:
         waited = time.monotonic() - started
@@ -136,9 +163,9 @@ class Tracker:
             )
         time.sleep(min(max(0.02, waited / 300), 1.0, timeout - waited))
 
-    def _refuse_if_never_submitted(self, tasks: list[int]) -> None:
+    def _refuse_if_never_submitted(self, tasks: set[int]) -> None:
         if all(self._owners[task].never_submitted(task) for task in tasks):
-            submission = self._owners[tasks[0]].submission
+            submission = self._owners[min(tasks)].submission
             advice = (
                 f"Queue the script with: sbatch {submission.folder.launch_script}"
                 if submission.by_hand

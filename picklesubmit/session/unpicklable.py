@@ -11,22 +11,18 @@ from typing import Any
 
 from ..errors import SerializationError
 from ..picklerunner import pickling
-from ..picklerunner.records import Chunks
 
 _DEEPEST = 30
 
 
-def dump_or_explain(value: object, names: dict[str, object]) -> Chunks:
-    """Pickle ``value``. ``names`` gives its parts the names that the user knows them by."""
-    try:
-        return pickling.dump(value)
-    except Exception as error:
-        path, culprit = _find(names) or (next(iter(names)), value)
-        kind = type(culprit)
-        raise SerializationError(
-            f"Cannot pickle {path}, which is a {kind.__module__}.{kind.__qualname__}: {error}. "
-            "Nothing was queued. Create that object inside the function, or pass what is needed to make it."
-        ) from error
+def explain(error: Exception, names: dict[str, object]) -> SerializationError:
+    """``names`` has the parts of what was being pickled, under the names that the user knows them by."""
+    path, culprit = _find(names) or next(iter(names.items()))
+    kind = type(culprit)
+    return SerializationError(
+        f"Cannot pickle {path}, which is a {kind.__module__}.{kind.__qualname__}: {error}. "
+        "Nothing was queued. Create that object inside the function, or pass what is needed to make it."
+    )
 
 
 def _find(names: dict[str, object]) -> tuple[str, object] | None:

@@ -11,14 +11,14 @@ from __future__ import annotations
 import contextlib
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from ..errors import warn
 from ..picklerunner.protocol import BY_HAND, Ending, Marker
-from ..picklerunner.records import Record
+from ..picklerunner.records import Record, read_all
 from . import joblog
 from .backend import Answer, Backend
-from .ledger import Ledger
+from .ledger import Attempt, Ledger
 from .local.backend import LocalBackend
 from .notes import End, Job, Notes, end_now
 from .settings import settings
@@ -27,11 +27,14 @@ from .state import (
     ABSENT,
     DROPPED,
     NOT_SUBMITTED,
+    Cause,
     Evidence,
     Listing,
     State,
+    Turn,
     Verdict,
     decide,
+    decide_packed,
     speaks_for_itself,
 )
 from .stored import Submission
@@ -40,6 +43,7 @@ _NEVER_STARTS = re.compile(
     r"Partition(Config|TimeLimit|NodeLimit|Inactive|Down)|DependencyNeverSatisfied|BadConstraints|Invalid"
     r"|NotAllowed|PerJob|PerNode|QOSMin|MaxMemPerLimit|launch.failed|JobHeldAdmin|not.permitted"
 )
+_DONE = decide(Evidence(stored=True))
 # Sweeps that are opened together can share one query, if it is this recent.
 _SECONDS_STILL_RECENT = 2.0
 
@@ -54,17 +58,19 @@ class Watch:
     def __init__(self, submission: Submission) -> None:
         self.submission = submission
         self.notes = Notes(submission.folder)
-        self.ledger = Ledger(submission.folder, submission.ranks)
+        self.ledger = Ledger(submission)
         self.backend = backend_for(submission, self.notes)
         self.element_of = {
             t: element for element, tasks in submission.tasks_by_element.items() for t in tasks
         }
         self.verdicts: dict[int, Verdict] = {}
-        # Grows whenever a verdict changes.
-        self.version = 0
+        # Each task is added when it ends, so that a wait need look only at what is new.
+        self.ended: list[int] = []
+        self._element_verdicts: dict[int, Verdict] = {}
+        self._unstored = {element: set(tasks) for element, tasks in submission.tasks_by_element.items()}
+        self._inputs: dict[int, Record] = {}
         self._answer: Answer | None = None
         self._asked_once = False
-        self._not_done = set(submission.tasks_by_element)
         self._open: frozenset[int] = frozenset()
         self._in_grace: set[int] = set()
         self._unsubmitted: set[int] = set()
@@ -79,7 +85,7 @@ class Watch:
             self._curious_since = max(self._curious_since, time.monotonic() - _SECONDS_STILL_RECENT)
         self._absorb()
         # Even a failed element is asked about once: its script may have been queued again by hand.
-        if self._open or (self._not_done and not self._asked_once):
+        if self._open or (self._unstored and not self._asked_once):
             self.backend.ask(self._open, self._curious_since, patience)
             if self.backend.answer() is not self._answer:
                 self._absorb()
@@ -107,34 +113,53 @@ class Watch:
             return job.id_of(element)
         return attempt.marker.job if attempt and attempt.marker and attempt.marker.job != BY_HAND else None
 
-    def cancel(self, tasks: Iterable[int]) -> None:
-        elements = {self.element_of[task] for task in tasks}
-        self.backend.cancel(elements)
+    def attempts(self, task: int) -> int:
+        if self.submission.packed:
+            return len(self.ledger.starts_of(task))
+        return self.ledger.attempt_count(self.element_of[task])
+
+    def input(self, task: int) -> Record:
+        if task not in self._inputs:
+            path = self.submission.folder.input(self.element_of[task])
+            self._inputs.update((record.number, record) for record in read_all(path))
+        return self._inputs[task]
+
+    def cancel(self, tasks: list[int]) -> None:
+        """An element goes only when none of its tasks is left to run."""
+        chosen = set(tasks)
+        touched = {self.element_of[task] for task in tasks}
+        whole = {e for e in touched if all(t in chosen or self.verdicts[t].final for t in self._unstored[e])}
+        if whole:
+            self.backend.cancel(whole)
         # One more attempt than is known, since one may have been starting at that moment.
         self.notes.add_ends(
-            {e: end_now("CANCELLED", self.job_id(e), self.ledger.attempts(e) + 1) for e in elements}
+            {e: end_now("CANCELLED", self.job_id(e), self.ledger.attempt_count(e) + 1) for e in whole}
         )
-        self._judge(elements)
+        self.notes.add_cancelled([task for task in tasks if self.element_of[task] not in whole])
+        self._judge({element: self._unstored[element] for element in touched})
 
     def reject(self, task: int, record: Record) -> None:
         element = self.element_of[task]
-        self.ledger.reject(element, task, record)
-        self._judge([element])
+        self.ledger.reject(task, record)
+        self._unstored.setdefault(element, set()).add(task)
+        self._judge({element: {task}})
 
-    def job_log(self, marker: Marker) -> str:
-        return joblog.last_attempt(self.submission.folder.job_log(marker.job))
+    def job_log(self, attempt: Attempt) -> str:
+        path = self.submission.folder.job_log(attempt.marker.job) if attempt.marker else None
+        return joblog.section(path, attempt.number) if path else ""
 
     def _absorb(self) -> None:
         answer = self.backend.answer()
-        everything = self.notes.read_new() | (answer is not self._answer) | (not self.verdicts)
-        self._answer = answer
+        noted = self.notes.read_new() or not self.verdicts
         news = self.ledger.read_new()
         self._news_at.update(
             dict.fromkeys(news, time.monotonic() if self._asked_once else self._curious_since)
         )
         if self.submission.by_hand and not self.notes.jobs:
             self._adopt_job_from_markers(news)
-        self._judge(news | self._in_grace | (self._not_done if everything else set()))
+        stale = self._unstored if answer is not self._answer else self._in_grace
+        self._answer = answer
+        self._judge({**dict.fromkeys(stale, ()), **news, **(self._unstored if noted else {})})
 
     def _adopt_job_from_markers(self, elements: Collection[int]) -> None:
         for element in elements:
@@ -143,13 +168,13 @@ class Watch:
                 self.notes.add_job(Job(array, None, 0, max(self.submission.tasks_by_element)))
                 return
 
-    def _judge(self, elements: Collection[int]) -> None:
-        is_open, reasons = {}, set()
-        for element in elements:
-            if element in self.submission.tasks_by_element:
-                verdicts = self._judge_element(element)
-                is_open[element] = not all(verdict.final for verdict in verdicts)
-                reasons |= {verdict.reason for verdict in verdicts if verdict.reason}
+    def _judge(self, tasks_by_element: Mapping[int, Iterable[int]]) -> None:
+        """Judge each element, and the given tasks of it; or all of its tasks, if its own verdict changes."""
+        verdicts = {
+            element: self._judge_element(element, tasks) for element, tasks in tasks_by_element.items()
+        }
+        is_open = {element: not verdict.final for element, verdict in verdicts.items()}
+        reasons = {verdict.reason for verdict in verdicts.values() if verdict.reason}
         if changed := {element for element in is_open if is_open[element] != (element in self._open)}:
             self._open ^= changed
         with contextlib.suppress(OSError):  # Someone else's folder, or a full disk: only memory suffers.
@@ -162,55 +187,72 @@ class Watch:
                 f"{reason}. Cancel the sweep and ask for less, or for another partition."
             )
 
-    def _judge_element(self, element: int) -> set[Verdict]:
-        tasks = self.submission.tasks_by_element[element]
-        unstored = [task for task in tasks if self.ledger.values(element, task) is None]
+    def _judge_element(self, element: int, tasks: Iterable[int]) -> Verdict:
         self._in_grace.discard(element)
-        verdicts = dict.fromkeys(tasks, decide(Evidence(stored=True)))
-        if unstored:
-            verdicts.update(self._judge_unstored(element, unstored))
-        if any(self.verdicts.get(task) != verdict for task, verdict in verdicts.items()):
-            self.verdicts.update(verdicts)
-            self.version += 1
-        distinct = set(verdicts.values())
-        _keep(self._not_done, element, any(verdict.state is not State.DONE for verdict in distinct))
-        _keep(self._unsubmitted, element, any(verdict.reason == NOT_SUBMITTED for verdict in distinct))
-        if any(verdict.provisional for verdict in distinct):
-            self._curious_since = max(self._curious_since, self._news_at[element])
-        return distinct
+        unstored = self._unstored.get(element, set())
+        touched = unstored.intersection(tasks)
+        stored = sorted(task for task in touched if task in self.ledger.values)
+        self.verdicts.update(dict.fromkeys(stored, _DONE))
+        self.ended += stored
+        unstored.difference_update(stored)
+        if not unstored:
+            self._unstored.pop(element, None)
+            self._unsubmitted.discard(element)
+            return _DONE
 
-    def _judge_unstored(self, element: int, tasks: list[int]) -> dict[int, Verdict]:
         attempt = self.ledger.latest(element)
+        verdict = self._weigh(element, attempt)
+        changed = verdict != self._element_verdicts.get(element)
+        self._element_verdicts[element] = verdict
+        for task in sorted(unstored if changed else touched & unstored):
+            own = decide_packed(verdict, self._turn(task, attempt)) if self.submission.packed else verdict
+            if task in self.ledger.rejected:
+                own = Verdict(State.FAILED, Cause.DAMAGED)
+            if own.final and own != self.verdicts.get(task):
+                self.ended.append(task)
+            self.verdicts[task] = own
+        _keep(self._unsubmitted, element, verdict.reason == NOT_SUBMITTED)
+        if verdict.provisional:
+            self._curious_since = max(self._curious_since, self._news_at[element])
+        return verdict
+
+    def _turn(self, task: int, attempt: Attempt | None) -> Turn:
+        if failure := self.ledger.failures.get(task):
+            return Turn.TIMED_OUT if failure.facts.get("timed_out") else Turn.FAILED
+        if task in self.notes.cancelled:
+            return Turn.CANCELLED
+        return Turn.RUNNING if attempt and task in attempt.in_hand.values() else Turn.WAITING
+
+    def _weigh(self, element: int, attempt: Attempt | None) -> Verdict:
         marker = attempt.marker if attempt else None
         listing, end = self._listing(element, marker)
-        over_since = [end.time if self.submission.backend != "local" else 0.0] if end else []
+        over_since = None
         if attempt and marker and marker.ending in (Ending.DONE, Ending.FAILED):
-            over_since = [attempt.marker_time]
-        log = self.job_log(marker) if marker and (marker.ending or end) else ""
-        verdicts = {
-            task: decide(
-                Evidence(
-                    marker=marker,
-                    raised=bool(attempt and task in attempt.errors),
-                    damaged=bool(attempt and attempt.damaged_files()),
-                    caught_up=attempt is None or attempt.caught_up,
-                    logged_state=joblog.implied_state(log),
-                    listing=listing,
-                    submitted=bool(marker or (listing and listing.job) or self.notes.job_of(element)),
-                    overdue=any(time.time() - since > settings.grace for since in over_since),
-                )
+            over_since = attempt.marker_time
+        elif end:  # A local supervisor writes to this machine's own view of the folder, so nothing is late.
+            over_since = 0.0 if self.submission.backend == "local" else end.time
+        log = self.job_log(attempt) if attempt and marker and (marker.ending or end) else ""
+        verdict = decide(
+            Evidence(
+                marker=marker,
+                raised=bool(attempt and attempt.errors),
+                damaged=bool(attempt and attempt.damaged_files()),
+                caught_up=attempt is None or attempt.caught_up,
+                logged_state=joblog.implied_state(log),
+                listing=listing,
+                submitted=bool(marker or (listing and listing.job) or self.notes.job_of(element)),
+                overdue=over_since is not None and time.time() - over_since > settings.grace,
             )
-            for task in tasks
-        }
-        if over_since and not all(verdict.final for verdict in verdicts.values()):
+        )
+        if over_since is not None and not verdict.final:
             self._in_grace.add(element)
         if end and end is not self.notes.ends.get(element) and not (marker and speaks_for_itself(marker)):
             self._new_ends[element] = end
-        return verdicts
+        return verdict
 
     def _listing(self, element: int, marker: Marker | None) -> tuple[Listing | None, End | None]:
         """The scheduler's word on the element, out of its answer or out of the notes; and its end, if any."""
-        answer, attempts = self._answer, self.ledger.attempts(element)
+        answer, attempts = self._answer, self.ledger.attempt_count(element)
         fresh = answer and answer.asked_at >= self._news_at.get(element, 0.0)
         live = answer.listing(element) if answer and fresh else None
         if live and live.job is None and marker is None:

@@ -134,6 +134,10 @@ def test_normal_forms(options, flag, value):
             for flag in ("--array=1", "-a1", "--arr 1", "--wrap=x", "-HW", "-Q", "--parsable", "--test-only")
         ],
         ({"sbatch_flags": ["script.sh"]}, "flags such as"),
+        ({"tasks_at_once": 2}, "tasks_at_once=2.*Add workers="),
+        ({"workers": 2, "ntasks": 2}, "workers=2 cannot pack"),
+        ({"workers": 2, "open_mode": "truncate"}, "appended"),
+        ({"workers": 2, "output_file": "%N.log"}, "one log an element"),
         ({"backend": "pbs"}, "backend='pbs'.*'local'"),
         ({"dry_run": "no"}, "dry_run='no'"),
         ({"folder": 3}, "folder=3"),

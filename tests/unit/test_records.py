@@ -5,16 +5,17 @@ import numpy
 import pytest
 
 from picklesubmit.picklerunner import pickling, records
+from picklesubmit.picklerunner.layout import SweepFolder
 
 
 def round_trip(value, tmp_path):
-    records.publish(tmp_path / "value", records.encode({}, pickling.dump(value)))
-    return pickling.load(records.read_all(tmp_path / "value")[0])
+    records.publish(tmp_path / "value", records.encode("value", 0, pickling.dump(value)))
+    return pickling.Loader(SweepFolder(tmp_path)).load(records.read_all(tmp_path / "value")[0])
 
 
 def test_no_cut_and_no_flipped_bit_yields_a_wrong_record(tmp_path):
     payloads = [b"first\n", b"second"]
-    data = b"".join(chunk for payload in payloads for chunk in records.encode({"n": 1}, [payload]))
+    data = b"".join(chunk for payload in payloads for chunk in records.encode("done", 1, [payload]))
     for position in range(len(data)):
         flipped = data[:position] + bytes([data[position] ^ 4]) + data[position + 1 :]
         for damaged in (data[:position], flipped):

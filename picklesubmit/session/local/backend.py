@@ -40,6 +40,7 @@ class LocalBackend:
             elements=sorted(submission.tasks_by_element),
             command=_script.helper_command(request, submission.folder),
             ranks=shape.ranks,
+            tasks_at_once=request.tasks_at_once,
             nodes=shape.nodes or 1,
             time_limit=request.time_limit,
             signal=request.signal,

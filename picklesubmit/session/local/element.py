@@ -19,6 +19,8 @@ from .gpu_locks import SCOPE_VARIABLE
 from .plan import Plan
 
 _SECONDS_BEFORE_KILL = 5.0
+_REQUEUES = (Ending.REQUEUE, Ending.CONTINUE)
+_LAST_LINES = (protocol.FINISHED, protocol.CONCLUDED, protocol.WANTS_REQUEUE, protocol.WANTS_TO_CONTINUE)
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
@@ -88,33 +90,42 @@ class RunningElement:
             ending, status = Ending.DONE, 0
         elif self.stopped_as:
             ending = Ending.STOPPED
-        elif status == plan.requeue_exit_code or protocol.WANTS_REQUEUE in last_lines:
-            ending = Ending.REQUEUE if plan.may_requeue else Ending.REQUEUE_REFUSED
-            if earlier.count(Ending.REQUEUE) >= plan.max_requeues:
+        elif (ending := self._next_step(status, written, last_lines, earlier)) in _REQUEUES:
+            if ending is Ending.REQUEUE and earlier.count(ending) >= plan.max_requeues:
                 ending = Ending.OUT_OF_REQUEUES
-        else:
-            ending = Ending.RETRY if written and earlier.count(Ending.RETRY) < plan.retries else Ending.FAILED
+            elif not plan.may_requeue:
+                ending = Ending.REQUEUE_REFUSED
         return Marker(self.job, status if status >= 0 else 128 - status, ending, written)
+
+    def _next_step(self, status: int, written: int, last_lines: list[bytes], earlier: list[Ending]) -> Ending:
+        plan = self._plan
+        if protocol.WANTS_TO_CONTINUE in last_lines:
+            return Ending.CONTINUE
+        if protocol.WANTS_REQUEUE in last_lines or status == plan.requeue_exit_code:
+            return Ending.REQUEUE
+        if plan.tasks_at_once:
+            may_retry = status != protocol.EXIT_CANNOT_WRITE and protocol.CONCLUDED not in last_lines
+        else:
+            may_retry = earlier.count(Ending.RETRY) < plan.retries
+        return Ending.RETRY if written and may_retry else Ending.FAILED
 
     def _outcomes(self) -> tuple[int, list[bytes]]:
         written = 0
         last_lines: list[bytes] = []
-        for rank in range(self._plan.ranks):
+        for rank in range(self._plan.tasks_at_once or self._plan.ranks):
             path = self._folder.outcomes(self.element, self.attempt, rank)
             with contextlib.suppress(OSError), path.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)
                 file.seek(max(0, size - 64))
                 tail = file.read()
                 written += size
-                last_lines += filter(tail.endswith, (protocol.FINISHED, protocol.WANTS_REQUEUE))
+                last_lines += filter(tail.endswith, _LAST_LINES)
         return written, last_lines
 
     def _variables(self, rank: int) -> dict[str, str]:
         plan = self._plan
-        ranks_by_node = [
-            share_of(list(map(str, range(plan.ranks))), n, plan.nodes) for n in range(plan.nodes)
-        ]
-        node = next(node for node, ranks in enumerate(ranks_by_node) if str(rank) in ranks)
+        ranks_by_node = [share_of(list(range(plan.ranks)), n, plan.nodes) for n in range(plan.nodes)]
+        node = next(node for node, ranks in enumerate(ranks_by_node) if rank in ranks)
         variables = {
             protocol.ELEMENT_VARIABLE: self.element,
             protocol.ATTEMPT_VARIABLE: self.attempt,
@@ -122,11 +133,13 @@ class RunningElement:
             "SLURM_NTASKS": plan.ranks,
             "SLURM_PROCID": rank,
             "SLURM_NODEID": node,
-            "SLURM_LOCALID": ranks_by_node[node].index(str(rank)),
+            "SLURM_LOCALID": ranks_by_node[node].index(rank),
             "SLURM_STEP_NODELIST": ",".join([os.uname().nodename] * plan.nodes),
             "SLURM_STEP_TASKS_PER_NODE": ",".join(str(len(ranks)) for ranks in ranks_by_node),
             **({"SLURM_RESTART_COUNT": self.attempt} if self.attempt else {}),
         }
+        if plan.tasks_at_once and plan.time_limit:
+            variables[protocol.DEADLINE_VARIABLE] = time.time() + plan.time_limit
         if self.gpus:
             variables[GPU_VARIABLE] = ",".join(share_of(self.gpus, node, plan.nodes))
             variables[SCOPE_VARIABLE] = self.job
@@ -143,7 +156,9 @@ class RunningElement:
             self._warned = True
             for process in self._processes.values():
                 process.send_signal(signal.Signals[f"SIG{self._plan.signal}"])
-        if elapsed >= limit and not self._kill_at:
+        # A packed element keeps its own time where it can requeue, and needs a moment to wind up.
+        leeway = _SECONDS_BEFORE_KILL if self._plan.tasks_at_once and self._plan.may_requeue else 0
+        if elapsed >= limit + leeway and not self._kill_at:
             self.stop("TIMEOUT")
 
     def _fail(self, failure: RankExit) -> None:

@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     elements: list[int]
     command: list[str]
     ranks: int
+    tasks_at_once: int | None
     nodes: int
     elements_at_once: int
     gpus: list[str]

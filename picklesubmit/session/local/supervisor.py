@@ -18,7 +18,7 @@ from collections import defaultdict, deque
 from pathlib import Path
 
 from ...picklerunner.layout import SubmissionFolder
-from ...picklerunner.protocol import EXIT_CANNOT_WRITE, Ending
+from ...picklerunner.protocol import EXIT_CANNOT_WRITE, RUNS_AGAIN, Ending
 from ..notes import Notes, end_now
 from .element import RunningElement
 from .gpu_locks import GpuPool
@@ -84,7 +84,7 @@ class Supervisor:
     def _settle(self, running: RunningElement) -> None:
         element = running.element
         marker = running.conclude(self._endings[element])
-        if marker.ending in (Ending.RETRY, Ending.REQUEUE):
+        if marker.ending and marker.ending in RUNS_AGAIN:
             self._endings[element].append(marker.ending)
             self._pending.append(element)
         elif marker.ending is not Ending.DONE:

@@ -132,7 +132,7 @@ class Submitter:
         advice = f"Each of the {len(self._elements)} elements counts towards a limit on queued jobs."
         limit = site.submit_limit(self._submission.options, self._cluster)
         if limit is None:
-            return f"{advice} Submit fewer at a time."
+            return f"{advice} Pack the tasks into fewer with workers=."
         rows, _ = queue.list_jobs(self._submission.user, self._cluster)
         live = (
             row
@@ -140,5 +140,9 @@ class Submitter:
             if not (Listing(row.state).ended or arrays.is_ours(row, self._submission))
         )
         room = limit - sum(len(replies.expand_indices(row.indices)) for row in live)
-        fits = f"Submit at most {room} at a time." if room > 0 else "Wait until some of your jobs have ended."
+        fits = (
+            f"Packing the tasks with workers={room} would fit."
+            if room > 0
+            else "Wait until some of your jobs have ended."
+        )
         return f"{advice} Your limit is {limit}. {fits}"

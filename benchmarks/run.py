@@ -1,0 +1,74 @@
+"""Medians of interleaved runs on the test cluster: ``make bench ARGS="--rounds 5 packed local"``."""
+
+import argparse
+import compileall
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from cluster import Cluster
+from sides import SIDES, Figures
+
+# Each is the first side's seconds over the second's.
+RATIOS = [
+    ("elements_ours", "elements_floor"),
+    ("elements_submitit", "elements_ours"),
+    ("packed_ours", "packed_floor"),
+    ("packed_100000", "packed_ours"),
+    ("shared_submitit", "shared_ours"),
+    ("local_submitit", "local_ours"),
+]
+
+
+def compile_every_side() -> None:
+    """Where PYTHONDONTWRITEBYTECODE is set, each worker would otherwise compile its imports anew."""
+    for name in ("picklesubmit", "submitit", "cloudpickle"):
+        for folder in importlib.util.find_spec(name).submodule_search_locations:
+            compileall.compile_dir(folder, quiet=1)
+
+
+def run_once(cluster: Cluster, name: str) -> Figures:
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("SLURM", "SBATCH"))}
+    environment["SLURM_CONF"] = str(cluster.conf)
+    command = [sys.executable, Path(__file__).resolve().with_name("sides.py"), name]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return json.loads(subprocess.check_output(command, cwd=folder, env=environment).splitlines()[-1])
+        finally:
+            cluster.drain_queue()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("prefixes", nargs="*", default=[""], help=f"beginnings of: {', '.join(SIDES)}")
+    arguments = parser.parse_args()
+    names = [name for name in SIDES if name.startswith(tuple(arguments.prefixes))]
+
+    compile_every_side()
+    samples: dict[tuple[str, str], list[float]] = defaultdict(list)
+    cluster = Cluster()
+    try:
+        for _ in range(arguments.rounds):
+            for name in names:
+                for figure, value in run_once(cluster, name).items():
+                    samples[name, figure].append(value)
+    finally:
+        cluster.stop()
+
+    medians = {key: statistics.median(values) for key, values in samples.items()}
+    for (name, figure), values in samples.items():
+        print(f"{name:18} {medians[name, figure]:10.3f} {figure} ({min(values):.3f} to {max(values):.3f})")
+    for over, under in RATIOS:
+        if {over, under} <= set(names):
+            print(f"{over} / {under} = {medians[over, 'seconds'] / medians[under, 'seconds']:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""Calling the function for one task, and storing what came of it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from . import context, pickling, records
+from .layout import SubmissionFolder
+from .placement import Placement
+from .protocol import Fault, RunnerSettings
+from .records import Chunks, Record
+
+_LONGEST_TEXT = 50_000
+
+
+class Caller:
+    """Belongs to one process, and appends to that process's file of outcomes."""
+
+    def __init__(
+        self, folder: SubmissionFolder, settings: RunnerSettings, placement: Placement, outcomes: Path
+    ) -> None:
+        self._folder = folder
+        self._sweep = folder.sweep
+        self._settings = settings
+        self._placement = placement
+        self._outcomes = outcomes
+        self._function: Record | None = None
+        self._pid = os.getpid()
+
+    def run(self, task: Record, attempt: int, **start_facts: object) -> int:
+        """Returns the exit status that the outcome calls for.
+
+        Raises:
+            RequeueRequested: The task wants another attempt.
+            OSError: Not even an error could be stored.
+        """
+        self._store("start", task.number, (), host=os.uname().nodename, **start_facts)
+        fault = Fault.UNLOADABLE_INPUT
+        try:
+            function, args, kwargs = self.load(task, attempt, vars(sys.modules["__main__"]))
+            fault = Fault.RAISED
+            try:
+                value = function(*args, **kwargs)
+            finally:
+                self._end_if_forked()
+            fault = Fault.UNPICKLABLE_VALUE
+            payload = pickling.dump(value)
+            fault = Fault.UNWRITABLE
+            self._store("done", task.number, payload, peak_memory=_peak_memory())
+        except context.RequeueRequested:
+            raise
+        except SystemExit as error:
+            if error.code is not None and error.code == self._settings.requeue_exit_code:
+                raise context.RequeueRequested from None
+            self._store_error(task.number, Fault.EXITED, error)
+            return _exit_status(error) or 1
+        except BaseException as error:
+            missing = fault is Fault.UNLOADABLE_INPUT and isinstance(error, ImportError)
+            self._store_error(task.number, Fault.MISSING_MODULE if missing else fault, error)
+            return 1
+        return 0
+
+    def load(self, task: Record, attempt: int, script: dict[str, Any]) -> tuple[Callable[..., Any], Any, Any]:
+        """The task's own copies of the function and its arguments. It also enters the task's context."""
+
+        def define(obj: Any) -> None:
+            # Plain pickle, as process pools use it, looks for the script's definitions in __main__.
+            if obj.__module__ == "__main__" and obj.__qualname__.isidentifier():
+                script[obj.__qualname__] = obj
+
+        os.chdir(self._settings.working_directory)
+        attempt += task.facts.get("earlier_attempts", 0)
+        context.enter(
+            context.TaskContext(self._sweep, task.number, attempt, self._settings.ranks, self._placement)
+        )
+        self._function = self._function or records.read_all(self._folder.function)[0]
+        pickling.forget_classes()
+        loader = pickling.Loader(self._sweep, define)
+        function = loader.load(self._function)
+        args, kwargs = loader.load(task)
+        return function, args, kwargs
+
+    def _end_if_forked(self) -> None:
+        """A child of ``os.fork`` that unwinds to here must not store an outcome as if it were the task."""
+        if os.getpid() == self._pid:
+            return
+        error = sys.exc_info()[1]
+        if error and not isinstance(error, SystemExit):
+            traceback.print_exc()
+        os._exit(_exit_status(error) if error else 0)
+
+    def _store(self, event: str, task: int, payload: Chunks = (), **facts: object) -> None:
+        records.append(self._outcomes, records.encode(event, task, payload, time=time.time(), **facts))
+
+    def _store_error(self, task: int, fault: Fault, error: BaseException) -> None:
+        below_runner = error.__traceback__ and error.__traceback__.tb_next
+        text = _shorten("".join(traceback.format_exception(type(error), error, below_runner)))
+        log(text.rstrip("\n"))
+        facts: dict[str, object] = {
+            "fault": fault.value,
+            "type": type(error).__name__,
+            "summary": _shorten("".join(traceback.format_exception_only(error)).strip()),
+            "traceback": text,
+            "peak_memory": _peak_memory(),
+        }
+        payload: Chunks = ()
+        if fault is Fault.RAISED:
+            try:
+                payload = pickling.dump(error)
+            except BaseException as problem:
+                facts["unpicklable"] = _shorten(repr(problem))
+        self._store("error", task, payload, **facts)
+
+
+def log(text: str) -> None:
+    """The task may have replaced ``sys.stderr``, or filled the disk; neither may cost the outcome."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+
+
+def _exit_status(error: BaseException) -> int:
+    code = error.code if isinstance(error, SystemExit) else 1
+    return code % 256 if isinstance(code, int) else int(code is not None)
+
+
+def _peak_memory() -> int:
+    """In bytes: the larger of this process's peak and its largest child's."""
+    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    return max(own.ru_maxrss, children.ru_maxrss) * (1 if sys.platform == "darwin" else 1024)
+
+
+def _shorten(text: str) -> str:
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"

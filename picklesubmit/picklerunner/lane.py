@@ -1,0 +1,139 @@
+"""A child process that runs packed tasks one after another, with outcomes and logs of its own.
+
+    packer --(position, attempt)--> lane --(one byte: how it went)--> packer
+
+The process is kept from task to task, since a fork costs many times what a short task does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from . import context, protocol, records, shutdown
+from .calling import Caller, log
+from .placement import GPU_VARIABLE, share_of
+from .records import Record
+
+if TYPE_CHECKING:
+    from .worker import Worker
+
+SUCCEEDED, FAILED, PAUSED = b"s", b"f", b"p"
+
+_TURN = struct.Struct("II")
+_THREAD_VARIABLES = ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS")
+
+
+class Lane:
+    def __init__(self, worker: Worker, tasks: Sequence[Record], number: int) -> None:
+        self.number = number
+        self.outcomes = worker.folder.outcomes(worker.element, worker.attempt, number)
+        self.pid: int | None = None
+        # The position, among the element's tasks, of the one in hand.
+        self.position: int | None = None
+        self.replies = self._requests = -1
+        self._worker = worker
+        self._tasks = tasks
+        self._whole_up_to = 0
+
+    def begin(self, position: int, attempt: int, others: Sequence[Lane]) -> None:
+        if self.pid is None:
+            self._fork(others)
+        self.position = position
+        with contextlib.suppress(BrokenPipeError):  # It has just died, which the packer will notice.
+            os.write(self._requests, _TURN.pack(position, attempt))
+
+    def send(self, number: int) -> None:
+        if self.pid is not None:
+            os.kill(self.pid, number)
+
+    def exit_status(self, *, block: bool = False) -> int | None:
+        """As subprocess gives it, once the process has ended."""
+        if self.pid is None:
+            return None
+        pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
+        if not pid:
+            return None
+        self.pid = None
+        self.close()
+        return os.waitstatus_to_exitcode(status)
+
+    def mend(self) -> Record | None:
+        """After a crash: drop a half-written record, and return the last whole one."""
+        reader = records.RecordReader(self.outcomes, self._whole_up_to)
+        whole = reader.read_new()
+        self._whole_up_to = reader.offset
+        if reader.cut_short:
+            os.truncate(self.outcomes, reader.offset)
+        return whole[-1] if whole else None
+
+    def close(self) -> None:
+        """The process takes this as the sign to exit."""
+        for descriptor in (self.replies, self._requests):
+            if descriptor >= 0:
+                os.close(descriptor)
+        self.replies = self._requests = -1
+
+    def _fork(self, others: Sequence[Lane]) -> None:
+        requests, self._requests = os.pipe()
+        self.replies, replies = os.pipe()
+        self.pid = os.fork()
+        if self.pid == 0:
+            for lane in others:
+                lane.close()
+            try:
+                self._serve(requests, replies)
+            except Exception as error:  # It must never unwind into the packer's code.
+                log(f"picklesubmit: cannot store the outcome: {error!r}")
+                os._exit(protocol.EXIT_CANNOT_WRITE)
+        os.close(requests)
+        os.close(replies)
+
+    def _serve(self, requests: int, replies: int) -> NoReturn:
+        worker = self._worker
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGTERM, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        if self.number and not worker.by_hand:
+            self._open_own_logs()
+        placement = worker.placement._replace(gpus=self._take_share())
+        caller = Caller(worker.folder, worker.settings, placement, self.outcomes)
+        while turn := os.read(requests, _TURN.size):
+            position, attempt = _TURN.unpack(turn)
+            os.environ[protocol.TURN_VARIABLE] = f"{position} {attempt}"
+            # A task's output is the stretch of the log from its own start to the next task's.
+            logs = None if worker.by_hand else [os.fstat(1).st_size, os.fstat(2).st_size]
+            try:
+                reply = FAILED if caller.run(self._tasks[position], attempt, logs=logs) else SUCCEEDED
+            except context.RequeueRequested:
+                reply = PAUSED
+            os.write(replies, reply)
+        shutdown.leave(0)
+
+    def _take_share(self) -> list[str]:
+        """Narrow this process to its part of the element's CPUs and GPUs. Returns those GPUs."""
+        lanes = self._worker.settings.tasks_at_once or 1
+        gpus = share_of(self._worker.placement.gpus, self.number, lanes)
+        if lanes > 1:
+            cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
+            os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(max(1, cpus // lanes))))
+            if gpus:
+                os.environ[GPU_VARIABLE] = ",".join(gpus)
+            # Only where the element is bound to its CPUs do we know which they are.
+            if hasattr(os, "sched_getaffinity") and len(allowed := sorted(os.sched_getaffinity(0))) == cpus:
+                os.sched_setaffinity(0, share_of(allowed, self.number, lanes))
+        return gpus
+
+    def _open_own_logs(self) -> None:
+        folder, element = self._worker.folder, self._worker.element
+        for descriptor, name in ((1, folder.stdout), (2, folder.stderr)):
+            first, own = name(element, 0), name(element, self.number)
+            if first.is_symlink() and not own.is_symlink():  # The user has named the logs.
+                named = first.readlink()
+                own.symlink_to(named.with_stem(f"{named.stem}.{self.number}") if named.is_file() else named)
+            with own.open("ab") as file:
+                os.dup2(file.fileno(), descriptor)

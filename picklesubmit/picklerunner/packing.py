@@ -1,0 +1,226 @@
+"""Running the many tasks of a packed element, so that no task's fate touches another's.
+
+    earlier attempts + cancel notes -> what is left -> lanes -> a last line that tells the launcher what next
+
+This process runs no code of the user's. A lane stores values and errors, but an error is final only once
+this process has added "failed": the error may be no more than the lane's answer to the job being stopped.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from . import context, protocol, records
+from .lane import FAILED, PAUSED, SUCCEEDED, Lane
+from .protocol import Ending, Marker
+from .records import Record, RecordReader
+
+if TYPE_CHECKING:
+    from .worker import Worker
+
+_TICK_SECONDS = 0.25
+_SECONDS_BEFORE_KILL = 3.0
+# A signal for the whole job may reach a lane a moment before it reaches this process.
+_SECONDS_FOR_OWN_SIGNAL = 0.3
+
+
+class Packer:
+    def __init__(self, worker: Worker, tasks: list[Record]) -> None:
+        self._worker = worker
+        self._settings = worker.settings
+        self._tasks = tasks
+        self._lanes = [Lane(worker, tasks, number) for number in range(self._settings.tasks_at_once or 1)]
+        self._waiting: deque[int] = deque()
+        self._starts: Counter[int] = Counter()
+        self._setbacks: Counter[int] = Counter()
+        self._succeeded: set[int] = set()
+        self._failed: set[int] = set()
+        self._cancelled: set[int] = set()
+        self._notes: dict[str, RecordReader] = {}
+        self._kill_at: dict[Lane, float] = {}
+        self._deadline = float(os.environ.get(protocol.DEADLINE_VARIABLE) or "inf")
+        self._ended_before = 0
+        self._next_look = 0.0
+        self._warning_passed_on = False
+        self._stopping = False
+
+    def run(self) -> int:
+        """Returns the element's exit status."""
+        wake_up, signal_arrived = os.pipe()
+        os.set_blocking(signal_arrived, False)
+        signal.set_wakeup_fd(signal_arrived, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, self._stop)
+        self._recall()
+        while True:
+            self._look_around()
+            busy = self._hand_out()
+            if not busy:
+                break
+            ready = select.select([wake_up, *(lane.replies for lane in busy)], [], [], _TICK_SECONDS)[0]
+            if wake_up in ready:
+                os.read(wake_up, 4096)
+            for lane in busy:
+                self._collect(lane, lane.replies in ready)
+        for lane in self._lanes:
+            lane.close()
+        for lane in self._lanes:
+            lane.exit_status(block=True)
+        return 128 + signal.SIGTERM if self._stopping else self._sign_off()
+
+    def _stop(self, *_: object) -> None:
+        self._stopping = True
+        for lane in self._lanes:
+            lane.send(signal.SIGTERM)
+
+    def _recall(self) -> None:
+        """Take up where the earlier attempts left off."""
+        worker = self._worker
+        interrupted: dict[int, tuple[int, Ending | None]] = {}
+        for attempt in range(worker.attempt):
+            marker = Marker.read(worker.folder.marker(worker.element, attempt))
+            for record in self._records_of(attempt):
+                task = record.number
+                if record.event == "start":
+                    self._starts[task] += 1
+                    interrupted[task] = attempt, marker.ending if marker else None
+                elif record.event in ("done", "failed", "setback", "paused"):
+                    interrupted.pop(task, None)
+                    self._setbacks[task] += record.event == "setback"
+                    if record.event == "failed":
+                        self._failed.add(task)
+                    elif record.event == "done" and record.is_intact():
+                        self._succeeded.add(task)
+            if marker and marker.ending is Ending.FAILED:
+                self._failed.clear()  # It has been queued again by hand, which is to try them again.
+        self._ended_before = len(self._succeeded) + len(self._failed)
+        for task, (attempt, ending) in interrupted.items():
+            if ending is Ending.OVERRAN:
+                self._fail(self._lanes[0], task, timed_out=True)
+            elif ending is Ending.RETRY:  # The whole element was killed, as for using too much memory.
+                self._fail_or_retry(self._lanes[0], task, status=-signal.SIGKILL, attempt=attempt)
+        left = [position for position, task in enumerate(self._tasks) if not self._has_ended(task.number)]
+        # Or a task that needs many attempts would keep its neighbours waiting through all of them.
+        self._waiting.extend(sorted(left, key=lambda position: self._starts[self._tasks[position].number]))
+
+    def _records_of(self, attempt: int) -> Iterator[Record]:
+        worker = self._worker
+        stored = [
+            record
+            for lane in self._lanes
+            for record in RecordReader(
+                worker.folder.outcomes(worker.element, attempt, lane.number)
+            ).read_new()
+        ]
+        # A retried task may have changed lanes.
+        return iter(stored if len(self._lanes) == 1 else sorted(stored, key=lambda r: r.facts.get("time", 0)))
+
+    def _has_ended(self, task: int) -> bool:
+        return task in self._succeeded or task in self._failed or task in self._cancelled
+
+    def _look_around(self) -> None:
+        """Pass the warning on, and end the tasks that are cancelled or out of time."""
+        warning = self._settings.warning_signal
+        if warning and context.has_been_warned() and not self._warning_passed_on:
+            self._warning_passed_on = True
+            for lane in self._lanes:
+                lane.send(signal.Signals[f"SIG{warning}"])
+        now = time.time()
+        if now < self._next_look:
+            return
+        self._next_look = now + _TICK_SECONDS
+        self._read_cancellations()
+        for lane in self._lanes:
+            if lane.position is not None and self._out_of_time():
+                lane.send(signal.SIGKILL)
+            elif lane in self._kill_at:
+                lane.send(signal.SIGKILL if now > self._kill_at[lane] else 0)
+            elif lane.position is not None and self._tasks[lane.position].number in self._cancelled:
+                self._kill_at[lane] = now + _SECONDS_BEFORE_KILL
+                lane.send(signal.SIGTERM)
+
+    def _read_cancellations(self) -> None:
+        notes = self._worker.folder.notes
+        for name in os.listdir(notes):
+            for record in self._notes.setdefault(name, RecordReader(notes / name)).read_new():
+                if record.event == "cancel":
+                    self._cancelled.update(record.facts["tasks"])
+
+    def _out_of_time(self) -> bool:
+        return self._settings.may_requeue and time.time() >= self._deadline
+
+    def _hand_out(self) -> list[Lane]:
+        """Returns the lanes that have a task. Where no requeue can follow, a warning is no reason to idle."""
+        winding_down = (
+            self._stopping
+            or self._out_of_time()
+            or (self._settings.may_requeue and context.has_been_warned())
+        )
+        for lane in self._lanes:
+            while lane.position is None and self._waiting and not winding_down:
+                position = self._waiting.popleft()
+                task = self._tasks[position].number
+                if task not in self._cancelled:
+                    lane.begin(position, self._starts[task], self._lanes)
+                    self._starts[task] += 1
+        return [lane for lane in self._lanes if lane.position is not None]
+
+    def _collect(self, lane: Lane, has_replied: bool) -> None:
+        assert lane.position is not None
+        position, task = lane.position, self._tasks[lane.position].number
+        reply = os.read(lane.replies, 1) if has_replied else b""
+        status = None
+        if not reply or lane in self._kill_at:
+            if reply:
+                lane.send(signal.SIGKILL)  # It has been sent a TERM that must not hit the next task.
+            if (status := lane.exit_status(block=has_replied)) is None:
+                return
+            self._kill_at.pop(lane, None)
+            last = lane.mend()
+            reply = SUCCEEDED if last and (last.event, last.number) == ("done", task) else reply
+            if status in (-signal.SIGTERM, -signal.SIGKILL) and not (self._stopping or self._out_of_time()):
+                time.sleep(_SECONDS_FOR_OWN_SIGNAL)
+        lane.position = None
+        if reply == SUCCEEDED:
+            self._succeeded.add(task)
+        elif self._stopping or task in self._cancelled:
+            return
+        elif reply == PAUSED or (status is not None and status == self._settings.requeue_exit_code):
+            self._note(lane, "paused", task)
+        elif reply != FAILED and self._out_of_time():
+            self._fail(lane, task, timed_out=True)
+        elif self._fail_or_retry(lane, task, **({} if reply == FAILED else {"status": status})):
+            self._waiting.append(position)
+
+    def _fail_or_retry(self, lane: Lane, task: int, **facts: object) -> bool:
+        """Returns whether the task has a retry left."""
+        if self._setbacks[task] >= self._settings.retries:
+            self._fail(lane, task, **facts)
+            return False
+        self._setbacks[task] += 1
+        self._note(lane, "setback", task)
+        return True
+
+    def _fail(self, lane: Lane, task: int, **facts: object) -> None:
+        self._failed.add(task)
+        self._note(lane, "failed", task, **{"attempt": self._worker.attempt, **facts})
+
+    def _note(self, lane: Lane, event: str, task: int, **facts: object) -> None:
+        """Only while the lane is idle, so that its file still has one writer at a time."""
+        records.append(lane.outcomes, records.encode(event, task, (), time=time.time(), **facts))
+
+    def _sign_off(self) -> int:
+        if all(self._has_ended(task.number) for task in self._tasks):
+            line, status = (protocol.CONCLUDED, 1) if self._failed else (protocol.FINISHED, 0)
+        else:
+            progressed = len(self._succeeded) + len(self._failed) > self._ended_before
+            line = protocol.WANTS_TO_CONTINUE if progressed else protocol.WANTS_REQUEUE
+            status = protocol.EXIT_REQUEUE
+        records.append(self._lanes[0].outcomes, [line])
+        return status

@@ -1,0 +1,177 @@
+"""``workers=``: many tasks in few elements."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from helpers import PATIENCE, gated, has_started, is_running, open_gate, run_script, starts, until
+
+import picklesubmit as ps
+from picklesubmit.session.staging import deal
+
+
+def kinds(sweep):
+    return [type(each) if isinstance(each, BaseException) else each for each in sweep.results(PATIENCE, True)]
+
+
+def test_many_tasks_take_few_elements_and_few_files(submit):
+    sweep = submit(lambda x: (x, ps.context().index), range(10_000), workers=8)
+    assert sweep.results(PATIENCE) == [(x, x) for x in range(10_000)]
+    assert len({task.job_id for task in sweep[:100]}) == 8
+    assert sum(1 for _ in sweep.folder.rglob("*")) <= 150
+    assert ps.load(sweep.folder)[9999].args == (9999,)
+
+
+def test_no_corner_of_a_grid_lands_on_one_element():
+    hands = deal(list(range(800)), 8)
+    assert {len(hand) for hand in hands.values()} == {100}
+    for slow in (range(7, 800, 8), range(0, 800, 7), range(700, 800)):
+        assert max(len(set(hand).intersection(slow)) for hand in hands.values()) <= len(slow) / 4
+    assert deal([4, 9], 8) == {0: [4], 1: [9]}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"tasks_at_once": 3, "output_file": "logs/%a.txt"}], ids=["one", "three"]
+)
+def test_each_task_keeps_its_own_outcome_and_output(submit, options):
+    def task(x):
+        print("out", x)
+        print("err", x, file=sys.stderr)
+        mishaps = {1: lambda: 1 / 0, 2: lambda: ctypes.string_at(0), 3: lambda: os._exit(0), 4: sys.exit}
+        return mishaps.get(x, lambda: x)()
+
+    sweep = submit(task, range(7), workers=1, **options)
+    assert kinds(sweep) == [0, ZeroDivisionError, ps.TaskCrashed, ps.TaskCrashed, ps.TaskCrashed, 5, 6]
+    assert [task.stdout() for task in sweep] == [f"out {x}\n" for x in range(7)]
+    assert sweep[5].stderr() == "err 5\n"
+    crash = str(sweep[2].exception())
+    assert ("SIGSEGV" in crash, "in string_at" in crash, "err 1" in crash) == (True, True, False)
+    assert sweep.retry(abs).results(PATIENCE) == list(range(7))
+
+
+def test_slurm_shows_an_element_with_a_failed_task_as_failed(slurm):
+    sweep = ps.submit_array(lambda x: 1 / x, [0, 1, 1, 1], workers=2).wait(PATIENCE)
+    until(lambda: not slurm.live_jobs())
+    assert [slurm.job(task.job_id)["JobState"] for task in sweep[:2]] == ["FAILED", "COMPLETED"]
+
+
+def test_results_are_stored_as_they_come(submit):
+    open_gate("a")
+    sweep = submit(gated, list("abc"), workers=1)
+    until(lambda: [task.state for task in sweep] == ["done", "running", "pending"])
+    assert (sweep[0].result(0), sweep[2].reason, sweep[2].attempts) == (
+        "a",
+        "waits its turn in its element",
+        0,
+    )
+
+
+def test_cancelling_packed_tasks_spares_their_neighbours(submit):
+    sweep = submit(gated, ["running", "waiting", "spared", "last"], workers=1)
+    pid = has_started("running")
+    assert (sweep[1].cancel(), sweep[0].cancel()) == (True, True)
+    until(lambda: not is_running(pid))
+    open_gate("spared")
+    pid = has_started("last")
+    sweep.cancel()
+    until(lambda: not is_running(pid))
+    assert kinds(ps.load(sweep.folder)) == [ps.TaskCancelled, ps.TaskCancelled, "spared", ps.TaskCancelled]
+    assert starts("waiting") == []
+
+
+def test_lanes_share_out_the_elements_cpus_and_gpus(submit, backend, monkeypatch):
+    def task(name):
+        gated(name)
+        return os.environ["CUDA_VISIBLE_DEVICES"], ps.context().gpus, os.environ["OMP_NUM_THREADS"]
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
+    sweep = submit(task, list("ab"), workers=1, tasks_at_once=2, cpus_per_task=4, gpus=4, partition="gpu")
+    assert has_started("a") != has_started("b")
+    open_gate()
+    assert sweep.results(PATIENCE) == [("0,1", ["0", "1"], "2"), ("2,3", ["2", "3"], "2")]
+
+
+def test_retries_are_per_task(submit):
+    def task(failures):
+        attempt = ps.context().attempt
+        return attempt if attempt >= failures else os._exit(1) if attempt % 2 else 1 / 0
+
+    sweep = submit(task, [2, 3, 0, 2], workers=1, tasks_at_once=2, retries=2)
+    assert (kinds(sweep), [task.attempts for task in sweep]) == ([2, ZeroDivisionError, 0, 2], [3, 3, 1, 3])
+
+
+def test_after_the_warning_the_rest_run_in_a_new_allocation_at_no_cost(submit):
+    def task(name):
+        if name == "warned":
+            os.kill(os.getppid(), signal.SIGURG)
+            until(lambda: ps.context().stop_requested)
+        return os.getenv("SLURM_RESTART_COUNT"), ps.context().attempt
+
+    sweep = submit(task, ["first", "warned", "rest"], workers=1, max_requeues=0)
+    assert sweep.results(PATIENCE) == [(None, 0), (None, 0), ("1", 0)]
+
+
+def test_a_task_that_requeues_for_ever_fails_alone(submit):
+    sweep = submit(lambda x: x or ps.context().requeue(), [0, 1], workers=1, max_requeues=0)
+    assert (kinds(sweep), sweep[0].attempts) == ([ps.TaskError, 1], 2)
+
+
+def test_a_task_that_runs_into_the_limit_does_not_take_its_neighbours(submit, backend):
+    limit = "4s" if backend == "local" else "1m"
+    sweep = submit(lambda x: x or time.sleep(250), [1, 0, 2], workers=1, time=limit, max_requeues=0)
+    assert (kinds(sweep), [task.attempts for task in sweep]) == ([1, ps.TaskTimedOut, 2], [1, 1, 1])
+
+
+def test_nor_does_one_that_runs_into_a_limit_that_was_moved(slurm):
+    open_gate("next")
+    sweep = ps.submit_array(gated, ["slow", "next"], workers=1)
+    has_started("slow")
+    slurm.run("scontrol", "update", f"JobId={sweep[0].job_id}", "EndTime=now+1")
+    assert kinds(sweep) == [ps.TaskTimedOut, "next"]
+
+
+def test_a_preempted_element_resumes_where_it_was(slurm):
+    open_gate("a")
+    task = lambda name: [signal.signal(signal.SIGTERM, lambda *_: 1 / 0), gated(name)][1]  # noqa: E731
+    sweep = ps.submit_array(task, list("abc"), workers=1, nodelist="cpu1")
+    has_started("b")
+    slurm.preempt("cpu1")
+    until(lambda: sweep[1].state == "pending")
+    open_gate()
+    assert sweep.results(PATIENCE) == list("abc")
+    assert ([len(starts(name)) for name in "abc"], sweep[1].stdout().count("b is waiting")) == ([1, 2, 1], 2)
+
+
+def test_a_task_that_gets_its_whole_element_killed_fails_alone(slurm):
+    sweep = ps.submit_array(
+        lambda x: x or [b"x" * (400 << 20), time.sleep(99)], [1, 0, 2], workers=1, mem="150M"
+    )
+    assert kinds(sweep) == [1, ps.TaskOutOfMemory, 2]
+
+
+def test_a_failed_set_up_fails_every_task_of_the_element(submit):
+    sweep = submit(abs, range(3), workers=1, setup_commands="false")
+    assert kinds(sweep) == [ps.SetupFailed] * 3
+    assert "failed: false" in str(sweep[2].exception())
+
+
+def test_a_task_sees_nothing_that_its_neighbour_changed():
+    source = """
+        import concurrent.futures, multiprocessing, os, picklesubmit as ps
+        SEEN = []
+        class Cache:
+            entries = []
+        def index():
+            return ps.context().index
+        def task(x):
+            SEEN.append(x), Cache.entries.append(x), os.chdir("folder")
+            with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                return SEEN, Cache.entries, pool.submit(index).result()
+        print(ps.submit_array(task, "x y".split(), workers=1, backend="local").results(120))
+    """
+    Path("folder").mkdir()
+    assert run_script(source) == "[(['x'], ['x'], 0), (['y'], ['y'], 1)]\n"
