@@ -81,7 +81,7 @@ class Caller:
         context.enter(
             context.TaskContext(self._sweep, task.number, attempt, self._settings.ranks, self._placement)
         )
-        self._function = self._function or records.read_all(self._folder.function)[0]
+        self._function = self._function or _kept_if_small(records.read_all(self._folder.function)[0])
         pickling.forget_classes()
         loader = pickling.Loader(self._sweep, define)
         function = loader.load(self._function)
@@ -124,6 +124,10 @@ def log(text: str) -> None:
     """The task may have replaced ``sys.stderr``, or filled the disk; neither may cost the outcome."""
     with contextlib.suppress(OSError):
         os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+
+
+def _kept_if_small(record: Record) -> Record:
+    return record._replace(kept=record.read()) if record.payload_size <= records.SMALL_PAYLOAD else record
 
 
 def _exit_status(error: BaseException) -> int:

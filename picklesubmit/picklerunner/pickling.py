@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from .layout import SweepFolder
-from .records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, RecordReader
+from .records import Chunks, DamagedRecord, Record, RecordReader
 
 # An object in a shared.rec: the submission, the record's offset, and the object's place in the pickle's memo.
 Reference = tuple[int, int, int]
@@ -45,8 +45,8 @@ class Loader:
         self._memos: dict[tuple[int, int], dict[int, Any]] = {}
 
     def load(self, record: Record) -> Any:
-        if record.payload_size <= SMALL_PAYLOAD:
-            return _Unpickler(io.BytesIO(record.read()), self).load()
+        if record.kept is not None:
+            return _Unpickler(io.BytesIO(record.kept), self).load()
         with record.payload() as file:  # Large buffers go straight from the file to their places.
             return _Unpickler(file, self).load()
 

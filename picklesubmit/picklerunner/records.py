@@ -22,6 +22,7 @@ Chunks = Sequence[bytes | memoryview]
 _BLOCK = 1 << 20
 # Payloads up to this size cost next to nothing to check while their lines are read.
 SMALL_PAYLOAD = 1 << 16
+_TINY_PAYLOAD = 200
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -38,6 +39,8 @@ class Record(NamedTuple):
     payload_offset: int
     payload_size: int
     payload_checksum: int
+    # A tiny payload, to spare opening the file again.
+    kept: bytes | None
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -53,12 +56,10 @@ class Record(NamedTuple):
             yield file
 
     def read(self) -> bytes:
-        with self._open(buffering=0 if self.payload_size <= SMALL_PAYLOAD else -1) as file:
-            file.seek(self.payload_offset)
-            data = file.read(self.payload_size)
-        if len(data) != self.payload_size or zlib.crc32(data) != self.payload_checksum:
-            raise DamagedRecord(f"{self.path} fails its checksum")
-        return data
+        if self.kept is not None:
+            return self.kept
+        with self.payload() as file:
+            return file.read(self.payload_size)
 
     def is_intact(self) -> bool:
         if self.payload_size <= SMALL_PAYLOAD:
@@ -66,9 +67,9 @@ class Record(NamedTuple):
         with self._open() as file:
             return _payload_is_intact(file, self)
 
-    def _open(self, buffering: int = -1) -> BinaryIO:
+    def _open(self) -> BinaryIO:
         try:
-            return open(self.path, "rb", buffering=buffering)
+            return open(self.path, "rb")
         except FileNotFoundError:
             raise DamagedRecord(f"{self.path} is missing") from None
 
@@ -108,13 +109,23 @@ class RecordReader:
         start, size, checksum = self.offset + len(line), int(size_text), int(checksum_text, 16)
         if start + size > self.size:
             return None
+        payload = None
         if size > SMALL_PAYLOAD:
             file.seek(start + size)
-        elif size and zlib.crc32(file.read(size)) != checksum:
+        elif size and zlib.crc32(payload := file.read(size)) != checksum:
             self.corrupt = True
             return None
         self.offset = start + size
-        return Record(sys.intern(event.decode()), int(number), facts, self.path, start, size, checksum)
+        return Record(
+            sys.intern(event.decode()),
+            int(number),
+            facts,
+            self.path,
+            start,
+            size,
+            checksum,
+            payload if size <= _TINY_PAYLOAD else None,
+        )
 
 
 def read_all(path: Path) -> list[Record]:
@@ -140,16 +151,22 @@ def size_of(chunks: Chunks) -> int:
 
 def append(path: Path, chunks: Chunks) -> None:
     """Add encoded records. A failed write is taken back, so that a later one can still be read."""
-    start = None
+    # A file object would cost more than a short task does.
+    written, descriptor = 0, os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     try:
-        # Closing is what sends the bytes to an NFS server, and what reports a full quota.
-        with open(path, "ab") as file:
-            start = file.tell()
-            file.writelines(chunks)
-    except OSError as error:
-        if start is not None:
+        try:
+            for chunk in [b"".join(chunks)] if size_of(chunks) <= _BLOCK else chunks:
+                rest = memoryview(chunk)
+                while rest:
+                    count = os.write(descriptor, rest)
+                    written, rest = written + count, rest[count:]
+        except OSError:
             with contextlib.suppress(OSError):
-                os.truncate(path, start)
+                os.ftruncate(descriptor, os.fstat(descriptor).st_size - written)
+            raise
+        finally:
+            os.close(descriptor)  # This sends the bytes to an NFS server, which may then report a full quota.
+    except OSError as error:
         error.filename = str(path)
         raise
 

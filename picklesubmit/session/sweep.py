@@ -91,7 +91,10 @@ class Sweep(Sequence[Task[R]]):
     def as_completed(self, timeout: float | None = None) -> Iterator[Task[R]]:
         """Yield each task as it ends, in whichever way. The time-out counts from this call."""
         index_of = {task: index for index, task in enumerate(self._tracker.rows)}
-        return (self[index_of[task]] for task in self._tracker.finished(self._tracker.rows, timeout))
+        return (
+            Task(self._tracker, index_of[task])
+            for task in self._tracker.finished(self._tracker.rows, timeout)
+        )
 
     @overload
     def results(self, timeout: float | None = None, return_exceptions: Literal[False] = False) -> list[R]: ...
