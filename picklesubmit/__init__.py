@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .session.catalog import sweeps as sweeps
     from .session.items import call as call
     from .session.items import grid as grid
+    from .session.report import FailureGroup as FailureGroup
     from .session.settings import settings as settings
     from .session.state import State as State
     from .session.sweep import Sweep as Sweep
@@ -45,6 +46,7 @@ else:
         "picklerunner.context": "Context context",
         "session.catalog": "load sweeps",
         "session.items": "call grid",
+        "session.report": "FailureGroup",
         "session.settings": "settings",
         "session.state": "State",
         "session.sweep": "Sweep",

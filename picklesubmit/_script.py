@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import re
 import shlex
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from string import Template
@@ -108,7 +107,10 @@ while true; do
     while [[ -e @@marker || -e @@first_outcomes ]]; do ((++attempt)); done
     marker=@@marker
     outcomes=(@@outcomes)
-    echo "start ${job:-@@by_hand}" >"$marker" || exit @@cannot_write
+    if ! (set -o noclobber && echo "start ${job:-@@by_hand}" >"$marker"); then
+        [[ -s $marker ]] && continue # The script was queued twice, and the other took this number.
+        exit @@cannot_write
+    fi
     echo "@@heading $attempt"
     run_ranks
     status=$?
@@ -256,8 +258,11 @@ def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Fl
     )
 
 
-def helper_script(request: Request, folder: SubmissionFolder, local_job: str) -> str:
-    """``local_job`` stands in for Slurm's job id in the names of logs where there is no Slurm."""
+def helper_script(request: Request, folder: SubmissionFolder, local_job: str, version: str) -> str:
+    """``version`` is that of the Python which made the pickles.
+
+    ``local_job`` stands in for Slurm's job id in the names of logs where there is no Slurm.
+    """
     variable = request.index_variable
     index = f"${{{ARRAY_INDEX_VARIABLE}:?must name the element to run}}"
     renamed = variable != ARRAY_INDEX_VARIABLE
@@ -268,7 +273,6 @@ def helper_script(request: Request, folder: SubmissionFolder, local_job: str) ->
         f'picklesubmit_command={quote(command)}\neval "$picklesubmit_command"'
         for command in request.setup_commands
     ]
-    version = f"{sys.version_info.major}.{sys.version_info.minor}"
     return _HELPER.substitute(
         QUOTED_TEXT_CHECKS=_QUOTED_TEXT_CHECKS,
         index_variable=variable,

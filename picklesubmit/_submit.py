@@ -16,7 +16,8 @@ from .options import layers
 from .options.keywords import SlurmJobKwargs
 from .picklerunner.layout import SweepFolder
 from .session import items, launch, staging
-from .session.catalog import PathName, root_folder
+from .session import resume as resuming
+from .session.catalog import PathName, newest, root_folder
 from .session.stored import Manifest, Submission
 from .session.sweep import Sweep
 from .session.tracker import Tracker
@@ -44,6 +45,7 @@ def submit_array(
     folder: PathName | None = None,
     backend: Literal["auto", "slurm", "local"] = "auto",
     dry_run: bool = False,
+    resume: bool | Literal["anyway"] = False,
     **options: Unpack[SlurmJobKwargs],
 ) -> Sweep[R]:
     """Run ``fn`` once for each item of ``args_list``, as a job array, and return without waiting.
@@ -55,10 +57,12 @@ def submit_array(
         folder: Where the sweep's own folder is made. The nodes must see it. Default: ``.picklesubmit``.
         backend: ``"auto"`` is Slurm where ``sbatch`` is found, and otherwise this machine.
         dry_run: Run on this machine, one task at a time, with the same pickles and helper script.
+        resume: Carry on the newest sweep of this ``name``: keep the tasks that are done or in flight, matched
+            by the value of their arguments, and submit the rest. ``"anyway"`` does so after a change too.
         options: See ``SlurmJobKwargs``.
 
     Raises:
-        OptionError: An option is not valid, or an item does not fit ``fn``.
+        OptionError: An option is not valid, an item does not fit ``fn``, or changed code bars a resume.
         SerializationError: ``fn`` or an item cannot be pickled.
         SubmitError: The folder cannot be written, or Slurm refused the job.
     """
@@ -66,10 +70,14 @@ def submit_array(
     merged = _merged_options(fn, options)
     order = launch.prepare(merged, launch.choose_backend(backend, dry_run, merged), dry_run, root)
     calls = _checked_calls(fn, args_list)
+    if _wants_to_resume(resume, options) and (earlier := newest(root, order.request.name, dry_run)):
+        tracker = Tracker(earlier, trusted=False)
+        resuming.resume(tracker, order, fn, calls, anyway=resume == "anyway")
+        return Sweep(tracker)
     with staging.new_sweep(root, order.request.name) as sweep:
         submission = _write(sweep, order, fn, calls)
         tracker = Tracker(sweep, trusted=True)
-        launch.start(tracker, submission, order)
+        launch.start(tracker, submission, order, planned_beside=set())
     return Sweep(tracker)
 
 
@@ -93,6 +101,14 @@ def to_array_batch_script(
     return SubmitOutput(["sbatch", str(script)], script)
 
 
+def _wants_to_resume(resume: object, options: Mapping[str, object]) -> bool:
+    if not (isinstance(resume, bool) or resume == "anyway"):
+        raise OptionError(f"resume={resume!r} is not valid. Expected True, False or 'anyway'.")
+    if resume and not (options.get("name") or options.get("job_name")):
+        raise OptionError(f"resume={resume!r} needs name=, to tell which sweep to carry on.")
+    return bool(resume)
+
+
 def _merged_options(fn: Callable[..., Any], options: Mapping[str, object]) -> layers.Layer:
     items.check_function(fn)
     merged = layers.merge(layers.DEFAULTS, layers.normalise(options))
@@ -108,7 +124,7 @@ def _checked_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> dict[int
 def _write(
     sweep: SweepFolder, order: staging.Order, fn: Callable[..., Any], calls: dict[int, items.Call]
 ) -> Submission:
-    inputs = [staging.Input(task, call) for task, call in calls.items()]
+    inputs = [staging.Input(task, task, call) for task, call in calls.items()]
     submission = staging.add_submission(sweep, order, staging.Work(fn, inputs, rows=list(calls)))
     Manifest(order.request.name, time.time(), order.dry_run).write(sweep)
     return submission

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import PATIENCE, gated, has_started, is_running, open_gate, run_script, starts, until
+from helpers import PATIENCE, gated, has_started, is_running, only_file, open_gate, run_script, starts, until
 
 import picklesubmit as ps
 from picklesubmit.session.staging import deal
@@ -175,3 +175,57 @@ def test_a_task_sees_nothing_that_its_neighbour_changed():
     """
     Path("folder").mkdir()
     assert run_script(source) == "[(['x'], ['x'], 0), (['y'], ['y'], 1)]\n"
+
+
+def test_what_a_task_leaves_in_its_process_does_not_fail_the_next(local):
+    class Cache:
+        pass
+
+    def task(x):
+        time.sleep(1.5 * x)
+        print(x)
+        Cache.first = getattr(Cache, "first", x)
+        sys.stdout.close()
+        signal.alarm(1)
+        return Cache.first
+
+    sweep = local(task, [0, 1], workers=1)
+    assert (sweep.results(PATIENCE), sweep[1].stdout()) == ([0, 1], "1\n")
+
+
+def test_cancelling_a_packed_task_ends_its_subprocess(submit):
+    sweep = submit(lambda x: x or os.system("echo $$ >started-child; exec sleep 250"), [0, 1], workers=1)
+    pid = has_started("child")
+    sweep[0].cancel()
+    until(lambda: not is_running(pid))
+    assert kinds(sweep) == [ps.TaskCancelled, 1]
+
+
+def test_packed_tasks_do_not_use_up_one_anothers_requeues(local):
+    def task():
+        if ps.context().attempt == 0:
+            os.kill(os.getppid(), signal.SIGURG)
+            until(lambda: ps.context().stop_requested)
+            ps.context().requeue()
+        return ps.context().attempt
+
+    assert local(task, [()] * 4, workers=1, max_requeues=1).results(PATIENCE) == [1] * 4
+
+
+def test_a_packed_script_that_is_queued_again_retries_its_failures(slurm):
+    sweep = ps.submit_array(lambda name: name and Path(name).read_text(), ["input", ""], workers=1).wait(
+        PATIENCE
+    )
+    until(lambda: not slurm.live_jobs())
+    Path("input").write_text("now there")
+    slurm.run("sbatch", "--begin=now+2", only_file(sweep, "launch.sh"))
+    sweep = ps.load(sweep.folder)
+    assert (sweep.results(PATIENCE), [task.attempts for task in sweep]) == (["now there", ""], [2, 1])
+
+
+def test_one_damaged_outcome_costs_its_neighbours_nothing(local):
+    sweep = local(str.upper, ["first", "second", "third"], workers=1).wait(PATIENCE)
+    until(lambda: "done" in only_file(sweep, "attempts/0.0.marker").read_text())
+    path = only_file(sweep, "attempts/0.0.0.rec")
+    path.write_bytes(path.read_bytes().replace(b"SECOND", b"SECONd"))
+    assert kinds(ps.load(sweep.folder)) == ["FIRST", ps.TaskLost, "THIRD"]

@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from helpers import PATIENCE, gated, has_started, open_gate
+from helpers import PATIENCE, gated, has_started, open_gate, run_script
 
 import picklesubmit as ps
 
@@ -49,3 +49,38 @@ def test_a_refused_retry_leaves_the_sweep_as_it_was(slurm):
     with pytest.raises(ps.SubmitError):
         sweep.retry(partition="nowhere")
     assert isinstance(ps.load(sweep.folder)[0].exception(PATIENCE), ZeroDivisionError)
+
+
+REDEFINED = """
+    import enum, sys, warnings, picklesubmit as ps
+
+    def define(fixed):
+        exec(f'''if True:
+            class Kind(enum.Enum):
+                A = 1
+            class Model:
+                def score(self):
+                    return 1 / {fixed}
+            def activate(x):
+                return x * {fixed}
+            def train(model, kind, activate):
+                return activate(model.score()), kind is Kind.A
+        ''', globals())
+
+    if sys.argv[1] != "new kernel":
+        define(0)
+        ps.submit_array(train, [(Model(), Kind.A, activate)], backend="local").wait(120)
+    if sys.argv[1] != "submit":
+        define(4)
+        method, sweep = Model.score, ps.load("train")
+        with warnings.catch_warnings(record=True) as caught:
+            sweep.retry().wait(120)
+        print("class Model" in str(caught[0].message), sweep.status()["failed"], sweep[0].debug(train))
+        print(sweep.retry(train).results(120), Model.score is method)
+"""
+
+
+@pytest.mark.parametrize("kernels", [["same kernel"], ["submit", "new kernel"]])
+def test_old_methods_of_a_redefined_class_never_run_silently(kernels):
+    outputs = [run_script(REDEFINED, kernel) for kernel in kernels]
+    assert outputs[-1] == "True 1 (1.0, True)\n[(1.0, True)] True\n"

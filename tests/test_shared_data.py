@@ -6,7 +6,7 @@ import weakref
 import numpy
 import pandas
 import pytest
-from helpers import PATIENCE, only_file
+from helpers import PATIENCE, only_file, run_script
 
 import picklesubmit as ps
 
@@ -34,7 +34,7 @@ def test_an_object_that_tasks_share_is_stored_once_wherever_it_sits(local, make)
         ps.call({"nested": [types.SimpleNamespace(data=data)]}, get=lambda x: x["nested"][0].data),
         ps.call(None, get=lambda _: data),
     ]
-    sweep = local(lambda x, get: (len(get(x)), get(x) is data), items * 10, workers=2)
+    sweep = local(lambda x, get: (len(get(x)), get(x) is data), items * 10, workers=2, snapshot=False)
     assert sweep.results(PATIENCE) == [(len(data), True)] * 30
     assert sweep.retry(only=1).results(PATIENCE)[1] == (len(data), True)
     assert stored_bytes(sweep) < 1.2 * MEGABYTE
@@ -74,7 +74,7 @@ def test_submitting_does_not_copy_large_buffers():
     shared, own = numpy.ones(20 * MEGABYTE // 8), [numpy.ones(5 * MEGABYTE // 8) for _ in range(3)]
     ps.to_array_batch_script("warm-up", abs, [1])
     tracemalloc.start()
-    ps.to_array_batch_script("dest", lambda *_: None, [(shared, array) for array in own])
+    ps.to_array_batch_script("dest", lambda *_: None, [(shared, array) for array in own], snapshot=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 * MEGABYTE
@@ -86,3 +86,25 @@ def test_as_completed_keeps_no_value_alive(local):
     values = [weakref.ref(task.result()) for task in sweep.as_completed(PATIENCE)]
     gc.collect()
     assert [value() for value in values] == [None] * 3
+
+
+def test_a_part_that_comes_before_its_whole_is_still_its_part(local):
+    model = types.SimpleNamespace(head=[], data=numpy.zeros(10_000))
+    sweep = local(lambda head, whole: head is whole.head, [(model.head, model)] * 4, workers=1)
+    assert sweep.results(PATIENCE) == [True] * 4
+
+
+def test_the_function_and_its_arguments_share_globals_and_objects():
+    source = """
+        import picklesubmit as ps
+        SCALE, AUTO = 1, object()
+        def loss(x):
+            return x * SCALE
+        def run(fn, scale, mode):
+            global SCALE
+            SCALE = scale
+            return fn(1), mode is AUTO
+        sweep = ps.submit_array(run, [(loss, 10, AUTO), (loss, 20, None)], workers=1, backend="local")
+        print(sweep.results(120), sweep.retry(only=0).results(120)[0])
+    """
+    assert run_script(source) == "[(10, True), (20, False)] (10, True)\n"

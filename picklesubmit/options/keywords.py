@@ -166,6 +166,7 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     job_index_variable: Text
     print_environment_info: Switch
     chdir: PathName
+    snapshot: bool | PathName | Sequence[str | PathLike[str]]
     sbatch_flags: Words
 
 

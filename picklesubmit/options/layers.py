@@ -20,6 +20,7 @@ DEFAULTS: Layer = {"signal": "URG", "max_requeues": 5, "requeue_on_exit_code": 4
 MEMORY_OPTIONS = ("mem", "mem_per_cpu", "mem_per_gpu")
 GPU_OPTIONS = ("gpus", "gpus_per_node", "gpus_per_task")
 
+_NOT_OPTIONS = ("backend", "dry_run", "folder", "resume")
 _SUSPICIOUS_MEBIBYTES = 64
 _MERGER = Merger([(dict, ["merge"])], ["override"], ["override"])
 _CHECKS: dict[str, values.Check] = {
@@ -54,6 +55,7 @@ _CHECKS: dict[str, values.Check] = {
     "setup_commands": values.commands,
     "signal": values.warning_signal,
     "signal_delay": values.signal_delay,
+    "snapshot": values.snapshot,
     "srun_flags": values.flags,
     "time": values.time_limit,
     "time_min": lambda value: units.slurm_duration(values.time_limit(value)),
@@ -136,8 +138,10 @@ def _unknown(keyword: str, value: object) -> str:
     flag = keyword.replace("_", "-")
     if flag in sbatch_flags.REFUSED:
         return f"{keyword}={value!r} cannot be used: {sbatch_flags.REFUSED[flag]}."
+    if keyword in _NOT_OPTIONS:
+        return f"{keyword}={value!r} cannot be given here: only submit_array takes it."
     bare = keyword.lower().replace("-", "_").removeprefix("slurm_")
-    names = [*SlurmJobKwargs.__annotations__, "backend", "dry_run", "folder"]
+    names = [*SlurmJobKwargs.__annotations__, *_NOT_OPTIONS]
     close = _KNOWN_ELSEWHERE.get(bare) or next(iter(difflib.get_close_matches(bare, names, 1, 0.72)), None)
     advice = f"Did you mean {close}?" if close else f"If sbatch knows it, pass sbatch_flags=['--{flag}=...']."
     return f"{keyword}={_shown(keyword, value)} is not an option. {advice}"

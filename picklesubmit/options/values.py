@@ -24,6 +24,7 @@ WARNING_SIGNALS = ("URG", "USR1", "USR2", "ALRM", "XCPU", "HUP", "INT", "QUIT")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _READ_ONLY_IN_BASH = {"BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"}
 _SHELL_OPERATORS = {"&&", "||", ";", "|", "&", ">", ">>", "<", "2>&1"}
+_SPANS_LINES = re.compile(r"<<|\$\?|\(\s*\)|(&&|\|)\s*(#.*)?$|\b(if|for|while|until|case|select|function)\b")
 _MAIL_EVENTS = (
     "NONE BEGIN END FAIL REQUEUE ALL INVALID_DEPEND STAGE_OUT ARRAY_TASKS "
     "TIME_LIMIT TIME_LIMIT_90 TIME_LIMIT_80 TIME_LIMIT_50"
@@ -103,7 +104,20 @@ def _each(value: object, check: Callable[[object], str]) -> list[str]:
 
 
 def commands(value: object) -> list[str]:
-    return [text for text in _each(value, _text) if text.strip()]
+    """Where each line is plainly a command of its own it becomes one, so that its status is checked."""
+    split: list[str] = []
+    for text in _each(value, _text):
+        split += text.split("\n") if all(map(_stands_alone, text.split("\n"))) else [text]
+    return [text for text in split if text.strip()]
+
+
+def _stands_alone(shell_line: str) -> bool:
+    try:
+        shlex.split(shell_line, comments=True)
+    except ValueError:
+        return False
+    balanced = all(shell_line.count(a) == shell_line.count(b) for a, b in ("()", "{}", "[]"))
+    return balanced and shell_line.count("`") % 2 == 0 and not _SPANS_LINES.search(shell_line)
 
 
 def lines(value: object) -> list[str]:
@@ -144,6 +158,13 @@ def command_template(value: object) -> list[str]:
 
 def path(value: object) -> str:
     return os.path.abspath(os.path.expanduser(line(value)))
+
+
+def snapshot(value: object) -> bool | list[str]:
+    try:
+        return value if isinstance(value, bool) else _each(value, path)
+    except Expected:
+        raise Expected("True, False, or the files and folders to freeze") from None
 
 
 def program(value: object) -> str:

@@ -33,6 +33,8 @@ class Caller:
         self._placement = placement
         self._outcomes = outcomes
         self._function: Record | None = None
+        self._loader = pickling.Loader(self._sweep, self._define)
+        self.script = vars(sys.modules["__main__"])
         self._pid = os.getpid()
 
     def run(self, task: Record, attempt: int, **start_facts: object) -> int:
@@ -45,7 +47,7 @@ class Caller:
         self._store("start", task.number, (), host=os.uname().nodename, **start_facts)
         fault = Fault.UNLOADABLE_INPUT
         try:
-            function, args, kwargs = self.load(task, attempt, vars(sys.modules["__main__"]))
+            function, args, kwargs = self.load(task, attempt)
             fault = Fault.RAISED
             try:
                 value = function(*args, **kwargs)
@@ -68,25 +70,25 @@ class Caller:
             return 1
         return 0
 
-    def load(self, task: Record, attempt: int, script: dict[str, Any]) -> tuple[Callable[..., Any], Any, Any]:
+    def load(self, task: Record, attempt: int) -> tuple[Callable[..., Any], Any, Any]:
         """The task's own copies of the function and its arguments. It also enters the task's context."""
-
-        def define(obj: Any) -> None:
-            # Plain pickle, as process pools use it, looks for the script's definitions in __main__.
-            if obj.__module__ == "__main__" and obj.__qualname__.isidentifier():
-                script[obj.__qualname__] = obj
-
         os.chdir(self._settings.working_directory)
-        attempt += task.facts.get("earlier_attempts", 0)
+        facts = task.facts
+        attempt += facts.get("earlier_attempts", 0)
+        index = facts.get("index", task.number)
         context.enter(
-            context.TaskContext(self._sweep, task.number, attempt, self._settings.ranks, self._placement)
+            context.TaskContext(
+                self._sweep, task.number, index, attempt, self._settings.ranks, self._placement
+            )
         )
-        self._function = self._function or _kept_if_small(records.read_all(self._folder.function)[0])
-        pickling.forget_classes()
-        loader = pickling.Loader(self._sweep, define)
-        function = loader.load(self._function)
-        args, kwargs = loader.load(task)
-        return function, args, kwargs
+        self._function = self._function or records.read_all(self._folder.function)[0]
+        self._loader.forget()
+        return self._loader.load(self._function), *self._loader.load(task)
+
+    def _define(self, obj: Any) -> None:
+        """Plain pickle, as process pools use it, looks for the script's definitions in ``__main__``."""
+        if obj.__module__ == "__main__" and obj.__qualname__.isidentifier():
+            self.script[obj.__qualname__] = obj
 
     def _end_if_forked(self) -> None:
         """A child of ``os.fork`` that unwinds to here must not store an outcome as if it were the task."""
@@ -124,10 +126,6 @@ def log(text: str) -> None:
     """The task may have replaced ``sys.stderr``, or filled the disk; neither may cost the outcome."""
     with contextlib.suppress(OSError):
         os.write(2, f"{text}\n".encode(errors="backslashreplace"))
-
-
-def _kept_if_small(record: Record) -> Record:
-    return record._replace(kept=record.read()) if record.payload_size <= records.SMALL_PAYLOAD else record
 
 
 def _exit_status(error: BaseException) -> int:

@@ -69,8 +69,11 @@ class Context:
 
 
 class TaskContext(Context):
-    def __init__(self, sweep: SweepFolder, task: int, attempt: int, ranks: int, placement: Placement) -> None:
-        self.index = task
+    def __init__(
+        self, sweep: SweepFolder, task: int, index: int, attempt: int, ranks: int, placement: Placement
+    ) -> None:
+        self.index = index
+        self._task = task
         self.attempt = attempt
         self.world_size = ranks
         self.rank, self.local_rank, self.hostnames, self.gpus = placement
@@ -78,19 +81,19 @@ class TaskContext(Context):
 
     @property
     def workdir(self) -> Path:
-        path = self._sweep.workdir(self.index)
+        path = self._sweep.workdir(self._task)
         # Level by level, so that a deleted sweep is not brought back.
         path.parent.mkdir(exist_ok=True)
         path.mkdir(exist_ok=True)
         return path
 
     def save_checkpoint(self, obj: object) -> None:
-        path = self.workdir / self._sweep.checkpoint(self.index, self.rank).name
-        records.publish(path, records.encode("checkpoint", self.index, pickling.dump(obj)), durable=True)
+        path = self.workdir / self._sweep.checkpoint(self._task, self.rank).name
+        records.publish(path, records.encode("checkpoint", self._task, pickling.dump(obj)), durable=True)
 
     def load_checkpoint(self, default: Any = None) -> Any:
         for rank in (self.rank, 0):
-            if (path := self._sweep.checkpoint(self.index, rank)).exists():
+            if (path := self._sweep.checkpoint(self._task, rank)).exists():
                 return pickling.Loader(self._sweep).load(records.read_all(path)[0])
         return default
 
@@ -111,9 +114,11 @@ def has_been_warned() -> bool:
     return _warned
 
 
-def enter(task_context: Context) -> None:
+def enter(task_context: Context | None) -> Context | None:
+    """Returns the context that it replaces."""
     global _current
-    _current = task_context
+    previous, _current = _current, task_context
+    return previous
 
 
 def listen_for_warning(signal_name: str) -> None:

@@ -11,10 +11,11 @@ import contextlib
 import os
 import signal
 import struct
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from . import context, protocol, records, shutdown
+from . import context, processes, protocol, records, shutdown
 from .calling import Caller, log
 from .placement import GPU_VARIABLE, share_of
 from .records import Record
@@ -47,9 +48,14 @@ class Lane:
         with contextlib.suppress(BrokenPipeError):  # It has just died, which the packer will notice.
             os.write(self._requests, _TURN.pack(position, attempt))
 
-    def send(self, number: int) -> None:
+    def warn(self, number: int) -> None:
         if self.pid is not None:
             os.kill(self.pid, number)
+
+    def send(self, number: int) -> None:
+        """To the task's subprocesses too."""
+        if self.pid is not None:
+            processes.signal_group(self.pid, number)
 
     def exit_status(self, *, block: bool = False) -> int | None:
         """As subprocess gives it, once the process has ended."""
@@ -58,6 +64,7 @@ class Lane:
         pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
         if not pid:
             return None
+        self.send(signal.SIGKILL)  # Whatever it left behind.
         self.pid = None
         self.close()
         return os.waitstatus_to_exitcode(status)
@@ -82,7 +89,10 @@ class Lane:
         requests, self._requests = os.pipe()
         self.replies, replies = os.pipe()
         self.pid = os.fork()
+        with contextlib.suppress(OSError):  # On both sides, since either may be the first to rely on it.
+            os.setpgid(self.pid, self.pid)
         if self.pid == 0:
+            processes.die_with_parent()
             for lane in others:
                 lane.close()
             try:
@@ -111,6 +121,7 @@ class Lane:
                 reply = FAILED if caller.run(self._tasks[position], attempt, logs=logs) else SUCCEEDED
             except context.RequeueRequested:
                 reply = PAUSED
+            _tidy_up()
             os.write(replies, reply)
         shutdown.leave(0)
 
@@ -120,7 +131,9 @@ class Lane:
         gpus = share_of(self._worker.placement.gpus, self.number, lanes)
         if lanes > 1:
             cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
-            os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(max(1, cpus // lanes))))
+            for name in _THREAD_VARIABLES:
+                if os.environ.get(name, str(cpus)) == str(cpus):  # Any other number is the user's choice.
+                    os.environ[name] = str(max(1, cpus // lanes))
             if gpus:
                 os.environ[GPU_VARIABLE] = ",".join(gpus)
             # Only where the element is bound to its CPUs do we know which they are.
@@ -137,3 +150,14 @@ class Lane:
                 own.symlink_to(named.with_stem(f"{named.stem}.{self.number}") if named.is_file() else named)
             with own.open("ab") as file:
                 os.dup2(file.fileno(), descriptor)
+
+
+def _tidy_up() -> None:
+    """Undo what a task commonly leaves behind that would fail the next one."""
+    signal.alarm(0)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        stream = getattr(sys, f"__{name}__")
+        if stream.closed:
+            stream = open(descriptor, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+            setattr(sys, f"__{name}__", stream)
+        setattr(sys, name, stream)

@@ -39,6 +39,8 @@ class SubmissionFolder:
         self.runner_settings = path / "runner.json"
         self.function = path / "function.rec"
         self.shared = path / "shared.rec"
+        self.code = path / "code.rec"
+        self.thawed = path / "thawed"
         self.launch_script = path / "launch.sh"
         self.helper_script = path / "helper.sh"
         self.supervisor = path / "supervisor.json"

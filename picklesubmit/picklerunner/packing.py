@@ -16,7 +16,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from . import context, protocol, records
+from . import context, processes, protocol, records
 from .lane import FAILED, PAUSED, SUCCEEDED, Lane
 from .protocol import Ending, Marker
 from .records import Record, RecordReader
@@ -39,6 +39,8 @@ class Packer:
         self._waiting: deque[int] = deque()
         self._starts: Counter[int] = Counter()
         self._setbacks: Counter[int] = Counter()
+        self._requeues: Counter[int] = Counter()
+        self._paused: list[int] = []
         self._succeeded: set[int] = set()
         self._failed: set[int] = set()
         self._cancelled: set[int] = set()
@@ -52,10 +54,7 @@ class Packer:
 
     def run(self) -> int:
         """Returns the element's exit status."""
-        wake_up, signal_arrived = os.pipe()
-        os.set_blocking(signal_arrived, False)
-        signal.set_wakeup_fd(signal_arrived, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        wake_up = processes.wake_on_signals()
         signal.signal(signal.SIGTERM, self._stop)
         self._recall()
         while True:
@@ -90,6 +89,8 @@ class Packer:
                 if record.event == "start":
                     self._starts[task] += 1
                     interrupted[task] = attempt, marker.ending if marker else None
+                elif record.event == "charged":
+                    self._requeues[task] += 1
                 elif record.event in ("done", "failed", "setback", "paused"):
                     interrupted.pop(task, None)
                     self._setbacks[task] += record.event == "setback"
@@ -114,9 +115,9 @@ class Packer:
         stored = [
             record
             for lane in self._lanes
-            for record in RecordReader(
-                worker.folder.outcomes(worker.element, attempt, lane.number)
-            ).read_new()
+            for record in RecordReader(worker.folder.outcomes(worker.element, attempt, lane.number)).read_new(
+                past_damage=True
+            )
         ]
         # A retried task may have changed lanes.
         return iter(stored if len(self._lanes) == 1 else sorted(stored, key=lambda r: r.facts.get("time", 0)))
@@ -130,7 +131,7 @@ class Packer:
         if warning and context.has_been_warned() and not self._warning_passed_on:
             self._warning_passed_on = True
             for lane in self._lanes:
-                lane.send(signal.Signals[f"SIG{warning}"])
+                lane.warn(signal.Signals[f"SIG{warning}"])
         now = time.time()
         if now < self._next_look:
             return
@@ -140,7 +141,8 @@ class Packer:
             if lane.position is not None and self._out_of_time():
                 lane.send(signal.SIGKILL)
             elif lane in self._kill_at:
-                lane.send(signal.SIGKILL if now > self._kill_at[lane] else 0)
+                if now > self._kill_at[lane]:
+                    lane.send(signal.SIGKILL)
             elif lane.position is not None and self._tasks[lane.position].number in self._cancelled:
                 self._kill_at[lane] = now + _SECONDS_BEFORE_KILL
                 lane.send(signal.SIGTERM)
@@ -192,6 +194,7 @@ class Packer:
         elif self._stopping or task in self._cancelled:
             return
         elif reply == PAUSED or (status is not None and status == self._settings.requeue_exit_code):
+            self._paused.append(task)
             self._note(lane, "paused", task)
         elif reply != FAILED and self._out_of_time():
             self._fail(lane, task, timed_out=True)
@@ -215,12 +218,22 @@ class Packer:
         """Only while the lane is idle, so that its file still has one writer at a time."""
         records.append(lane.outcomes, records.encode(event, task, (), time=time.time(), **facts))
 
+    def _charge_requeues(self) -> None:
+        for task in self._paused:
+            if self._requeues[task] >= self._settings.max_requeues:
+                self._fail(self._lanes[0], task, out_of_requeues=True)
+            else:
+                self._note(self._lanes[0], "charged", task)
+
     def _sign_off(self) -> int:
+        progressed = len(self._succeeded) + len(self._failed) > self._ended_before
+        if not progressed and self._settings.may_requeue:
+            self._charge_requeues()
         if all(self._has_ended(task.number) for task in self._tasks):
             line, status = (protocol.CONCLUDED, 1) if self._failed else (protocol.FINISHED, 0)
         else:
-            progressed = len(self._succeeded) + len(self._failed) > self._ended_before
-            line = protocol.WANTS_TO_CONTINUE if progressed else protocol.WANTS_REQUEUE
+            # The launcher's budget is left for attempts in which no task even had a turn.
+            line = protocol.WANTS_TO_CONTINUE if progressed or self._paused else protocol.WANTS_REQUEUE
             status = protocol.EXIT_REQUEUE
         records.append(self._lanes[0].outcomes, [line])
         return status

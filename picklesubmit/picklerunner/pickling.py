@@ -14,25 +14,26 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from .layout import SweepFolder
-from .records import Chunks, DamagedRecord, Record, RecordReader
+from .records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, RecordReader
 
 # An object in a shared.rec: the submission, the record's offset, and the object's place in the pickle's memo.
 Reference = tuple[int, int, int]
+# The place that stands for the shared object itself.
+WHOLE = -1
 
 # Classes that travel by value and are complete in this process.
 _live_classes: weakref.WeakSet[type] = weakref.WeakSet()
-# A packed element loads these for task after task, and need check them only once.
-_checked_shared_records: set[Record] = set()
 
 
 def dump(value: object) -> Chunks:
     return Pickler().dump_chunks(value)
 
 
-def forget_classes() -> None:
-    """Let the next load set classes up afresh, so that a task sees nothing of the task before it."""
+def _forget_classes() -> None:
+    """Let the next load make classes anew, so that a task sees nothing of the task before it."""
     if _live_classes:
         _live_classes.clear()
+        cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
 
 
 class Loader:
@@ -40,9 +41,17 @@ class Loader:
 
     def __init__(self, sweep: SweepFolder, on_definition: Callable[[Any], None] | None = None) -> None:
         """``on_definition`` hears of each function and class that comes by value."""
-        self.on_definition = on_definition
+        self._on_definition = on_definition
         self._sweep = sweep
+        self._checked: dict[tuple[int, int], Record] = {}
+        self._loaded: dict[tuple[int, int], tuple[Any, pickle.Unpickler]] = {}
         self._memos: dict[tuple[int, int], dict[int, Any]] = {}
+
+    def forget(self) -> None:
+        """Give the next payloads new copies of shared objects and of classes."""
+        self._loaded.clear()
+        self._memos.clear()
+        _forget_classes()
 
     def load(self, record: Record) -> Any:
         if record.kept is not None:
@@ -50,19 +59,35 @@ class Loader:
         with record.payload() as file:  # Large buffers go straight from the file to their places.
             return _Unpickler(file, self).load()
 
+    def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
+        """What to call in place of one of cloudpickle's helpers. Their names are fixed by stored pickles."""
+        if name in ("_class_setstate", "_function_setstate"):
+            return functools.partial(_define, helper, self._on_definition)
+        return helper
+
     def resolve(self, reference: Reference) -> Any:
-        submission, offset, place = reference
-        if (submission, offset) not in self._memos:
-            path = self._sweep.submission(submission).shared
-            found = RecordReader(path, offset).read_new(most=1)
-            if not found:
-                raise DamagedRecord(f"{path} is missing, cut short or altered")
-            with found[0].payload(check=found[0] not in _checked_shared_records) as file:
+        key, place = reference[:2], reference[2]
+        if key not in self._loaded:
+            record = self._checked.get(key) or self._check(*key)
+            with io.BytesIO(record.kept) if record.kept else record.payload(check=False) as file:
                 unpickler = _Unpickler(file, self)
-                unpickler.load()
-            _checked_shared_records.add(found[0])
-            self._memos[submission, offset] = unpickler.memo.copy()
-        return self._memos[submission, offset][place]
+                self._loaded[key] = unpickler.load(), unpickler
+        whole, loaded_by = self._loaded[key]
+        if place != WHOLE and key not in self._memos:
+            self._memos[key] = loaded_by.memo.copy()
+        return whole if place == WHOLE else self._memos[key][place]
+
+    def _check(self, submission: int, offset: int) -> Record:
+        """Once, though a packed element loads it for task after task."""
+        path = self._sweep.submission(submission).shared
+        found = RecordReader(path, offset).read_new(most=1)
+        if not found or not found[0].is_intact():
+            raise DamagedRecord(f"{path} is missing, cut short or altered")
+        record = found[0]
+        if offset == 0 and record.payload_size <= SMALL_PAYLOAD:  # The function, which every task needs.
+            record = record._replace(kept=record.read())
+        self._checked[submission, offset] = record
+        return record
 
 
 class _Sink:
@@ -76,6 +101,9 @@ class _Sink:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
         self._sink = _Sink()
+        # Where the functions that were pickled by value come from.
+        self.source_files: set[str] = set()
+        self.by_value: set[int] = set()
         super().__init__(self._sink, protocol=5)
 
     def dump_chunks(self, value: object) -> Chunks:
@@ -89,9 +117,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             _, args, *state = reduction
             slots = {name: getattr(obj, name) for name in _slot_names(type(obj)) if hasattr(obj, name)}
             return _rebuild_exception, (type(obj), args), {**(state[0] if state else {}), **slots}
+        if type(obj) is types.CodeType:
+            self.source_files.add(obj.co_filename)
+            # cloudpickle hides the file's name, without which a traceback has no source.
+            make, args = self.dispatch_table[types.CodeType](obj)
+            return make, tuple(obj.co_filename if part == "<dynamic-code>" else part for part in args)
         reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and reduced is not NotImplemented:
-            _live_classes.add(obj)
+        if reduced is not NotImplemented:
+            self.by_value.add(id(obj))
+            if isinstance(obj, type):
+                _live_classes.add(obj)
         return reduced
 
     def _would_call_custom_constructor(self, cls: type) -> bool:
@@ -139,9 +174,7 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        if module.startswith("cloudpickle") and name in ("_class_setstate", "_function_setstate"):
-            return functools.partial(_define, found, self._loader.on_definition)
-        return found
+        return self._loader.adapt(name, found) if module.startswith("cloudpickle") else found
 
 
 def _define(

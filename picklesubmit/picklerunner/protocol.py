@@ -98,13 +98,17 @@ class RunnerSettings(NamedTuple):
     # The submitter's own import path, either side of what its interpreter provides.
     path_before: list[str]
     path_after: list[str]
+    # The submission whose code.rec is imported from, if any; and the text of cells and scripts, by file name.
+    frozen_in: int | None
+    sources: dict[str, str]
     ranks: int
     warning_signal: str | None
     requeue_exit_code: int | None
     print_environment_info: bool
-    # None unless the element is packed, in which case the runner sees to the next two itself.
+    # None unless the element is packed, in which case the runner sees to the next three itself.
     tasks_at_once: int | None
     retries: int
+    max_requeues: int
     may_requeue: bool
 
     @classmethod

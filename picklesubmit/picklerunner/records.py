@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ _BLOCK = 1 << 20
 # Payloads up to this size cost next to nothing to check while their lines are read.
 SMALL_PAYLOAD = 1 << 16
 _TINY_PAYLOAD = 200
+_LINE_START = rb"[0-9a-f]{8} [a-z]+ \d+ \d+ [0-9a-f]+ \{"
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -82,21 +84,36 @@ class RecordReader:
         self.size = 0
         self.offset = offset
         self.corrupt = False
+        self._skipped = False
 
     @property
     def cut_short(self) -> bool:
         return self.offset < self.size
 
-    def read_new(self, most: int = sys.maxsize) -> list[Record]:
+    def read_new(self, most: int = sys.maxsize, *, past_damage: bool = False) -> list[Record]:
+        """``past_damage`` is for a file whose writer has gone, where waiting will mend nothing."""
         records: list[Record] = []
         # Opening makes NFS fetch the true size, where a bare stat may be answered from its cache.
         with contextlib.suppress(FileNotFoundError), open(self.path, "rb") as file:
             self.size = os.fstat(file.fileno()).st_size
-            self.corrupt = False
+            self.corrupt = self._skipped
             file.seek(self.offset)
-            while self.offset < self.size and len(records) < most and (record := self._read_one(file)):
-                records.append(record)
+            while self.offset < self.size and len(records) < most:
+                if record := self._read_one(file):
+                    records.append(record)
+                elif not (past_damage and self.corrupt and self._skip_to_next_line(file)):
+                    break
         return records
+
+    def _skip_to_next_line(self, file: BinaryIO) -> bool:
+        import mmap
+
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            match = re.compile(_LINE_START).search(content, self.offset + 1)
+            if match:
+                self.offset, self._skipped = match.start(), True
+                file.seek(self.offset)
+            return bool(match)
 
     def _read_one(self, file: BinaryIO) -> Record | None:
         line = file.readline(self.size - self.offset)

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import context, protocol, records, shutdown
+from . import context, frozen, protocol, records, shutdown
 from .calling import Caller, log
 from .layout import SubmissionFolder
 from .placement import GPU_VARIABLE, Placement
@@ -54,6 +54,7 @@ class Worker:
             self._print_environment_info()
         try:
             tasks = records.read_all(self.folder.input(self.element))
+            self._use_frozen_code()
         except DamagedRecord as error:
             log(f"picklesubmit: cannot start element {self.element}: {error}")
             sys.exit(protocol.EXIT_SETUP_FAILED)
@@ -70,10 +71,16 @@ class Worker:
     def define_script(self, namespace: dict[str, Any]) -> None:
         """In a process that multiprocessing has spawned, stand in for importing the user's script."""
         tasks = records.read_all(self.folder.input(self.element))
+        self._use_frozen_code()
         position, attempt = map(int, os.environ.get(protocol.TURN_VARIABLE, f"0 {self.attempt}").split())
-        Caller(self.folder, self.settings, self.placement, self.outcomes).load(
-            tasks[position], attempt, namespace
-        )
+        caller = Caller(self.folder, self.settings, self.placement, self.outcomes)
+        caller.script = namespace
+        caller.load(tasks[position], attempt)
+
+    def _use_frozen_code(self) -> None:
+        frozen.show_in_tracebacks(self.settings.sources)
+        if self.settings.frozen_in is not None:
+            frozen.install(frozen.Archive(self.folder.sweep.submission(self.settings.frozen_in)))
 
     def _restore_import_path(self) -> None:
         """Last of all, so that a user's module cannot shadow one that the runner needs."""

@@ -44,7 +44,16 @@ def load(name_or_path: PathName, *, folder: PathName | None = None, trust: bool 
     return Sweep(tracker)
 
 
+def newest(root: Path, name: str, dry_run: bool) -> SweepFolder | None:
+    fitting = [
+        found for found, manifest in _scan(root) if (manifest.name, manifest.dry_run) == (name, dry_run)
+    ]
+    return fitting[-1] if fitting else None
+
+
 def _find(name_or_path: PathName, root: Path) -> SweepFolder:
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise OptionError(f"{name_or_path!r} is not a sweep's name or folder. ps.sweeps() lists the sweeps.")
     name = os.fspath(name_or_path)
     stored = _scan(root) if isinstance(name_or_path, str) and not os.path.isabs(name) else []
     fitting = [(found, manifest) for found, manifest in stored if name in (manifest.name, found.path.name)]

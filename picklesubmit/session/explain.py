@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import shutil
 import signal
 import textwrap
+from typing import NamedTuple
 
 from .. import errors
 from ..options import units
@@ -23,6 +25,14 @@ from .watch import Watch
 _TAIL_LINES = 20
 _LONGEST_LINE = 400
 _RETRY = "Run it again with sweep.retry()."
+
+
+class Summary(NamedTuple):
+    type: str
+    line: str
+    # What failures of one kind have in common: the place of the raise, or the words of our own error.
+    origin: str
+    detail: str
 
 
 class Failure:
@@ -68,6 +78,20 @@ class Failure:
             Cause.DAMAGED: self._damaged,
             Cause.LOST: self._lost,
         }[cause]()
+
+    def summary(self) -> Summary:
+        """Nothing is unpickled for it."""
+        facts = self._record.facts if self._record else {}
+        if self._watch.verdicts[self._task].cause is Cause.OWN and facts.get("fault") == Fault.RAISED:
+            places = re.findall(r'^  File ".*', facts["traceback"], re.MULTILINE) or [facts["summary"]]
+            # A syntax error is preceded by the place where it is.
+            line = next(line for line in facts["summary"].splitlines() if not line.startswith(" "))
+            return Summary(facts["type"], line[:_LONGEST_LINE], places[-1], facts["traceback"].rstrip())
+        error = self.exception()
+        what = str(error).removeprefix(f"{self._subject()} ").partition("\n")[0].rstrip(".")
+        detail = "\n".join(filter(None, [facts.get("traceback", "").rstrip(), str(error)]))
+        kind = type(error).__name__
+        return Summary(kind, f"{kind}: {what}"[:_LONGEST_LINE], re.sub(r"/\S+", "", what), detail)
 
     def _first_to_fail(self) -> tuple[int, Record | None]:
         """Ranks often raise only because a neighbour has died."""
@@ -148,7 +172,7 @@ class Failure:
         return self._error(errors.TaskCrashed, f"crashed: it {self._how_it_exited()}", advice)
 
     def _setup(self) -> BaseException:
-        advice = "Check setup_commands=, python= and the command prefixes."
+        advice = "Mend the step that is named above: a set-up command, python=, chdir=, a log or a flag."
         if self._status() == 127:
             advice = "A program is missing on the node. Check python=, command_prefix= and command_template=."
         return self._error(errors.SetupFailed, f"never started: its set-up {self._how_it_exited()}", advice)
@@ -201,7 +225,7 @@ class Failure:
         return self._error(
             errors.TaskError,
             f"asked to be requeued once more than max_requeues={self._options.get('max_requeues', 0)} allows",
-            "Its checkpoint is kept: go on with sweep.retry(max_requeues=...).",
+            "Any checkpoint is kept: go on with sweep.retry(max_requeues=...).",
         )
 
     def _requeue_refused(self) -> BaseException:
@@ -209,7 +233,7 @@ class Failure:
         return self._error(
             errors.TaskError,
             f"asked to be requeued, which {why} forbids",
-            "Its checkpoint is kept: go on with sweep.retry(requeue=True), or with more time.",
+            "Any checkpoint is kept: go on with sweep.retry(requeue=True), or with more time.",
         )
 
     def _folder_unusable(self) -> BaseException:

@@ -45,10 +45,10 @@ def to_calls(args_list: Iterable[Any]) -> list[Call]:
         raise OptionError(
             f"args_list={reprlib.repr(args_list)} is not a list of items. {advice} [item] for a single task."
         )
-    items = list(itertools.islice(args_list, MOST_TASKS + 1))
-    if len(items) > MOST_TASKS:
+    calls = [_to_call(item) for item in itertools.islice(args_list, MOST_TASKS + 1)]
+    if len(calls) > MOST_TASKS:
         raise OptionError(f"args_list has more than {MOST_TASKS:,} items, or never ends. Submit it in parts.")
-    return [_to_call(item) for item in items]
+    return calls
 
 
 def check_function(fn: object) -> None:
@@ -78,20 +78,31 @@ def check_calls(fn: Callable[..., Any], calls: Mapping[int, Call]) -> None:
         checked.add(form)
 
 
+def positional_parameters(fn: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [
+        each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+
+
 def name_of(fn: object) -> str:
     fn = getattr(fn, "func", fn)  # functools.partial
     return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")
 
 
 def _is_collection(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    is_scalar = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0
+    return isinstance(value, Iterable) and not is_scalar
 
 
 def _to_call(item: Any) -> Call:
     if type(item) is tuple:
         return Call(item, {})
     if type(item) is dict:
-        return Call((), item)
+        return Call((), dict(item))  # A generator may change its dict and yield it again.
     return item if isinstance(item, Call) else Call((item,), {})
 
 

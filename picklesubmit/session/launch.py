@@ -62,12 +62,21 @@ def prepare(options: Layer, backend: str, dry_run: bool, root: Path) -> Order:
     return Order(options, request, backend, dry_run)
 
 
-def start(tracker: Tracker, submission: Submission, order: Order) -> None:
-    """A submission that is refused is removed again."""
+def start(tracker: Tracker, submission: Submission, order: Order, planned_beside: set[int]) -> None:
+    """A submission that is refused is removed again.
+
+    ``planned_beside`` has the submissions that there were when this one's tasks were chosen.
+    """
     request = order.request
     if order.dry_run and not request.array_parallelism:
         request = dataclasses.replace(request, array_parallelism=1)  # This may well be a login node.
     try:
+        tracker.find_submissions()
+        if tracker.watches.keys() - planned_beside - {submission.number}:
+            raise SubmitError(
+                f"Another process has just added to sweep {tracker.manifest.name!r}, perhaps the same tasks. "
+                "Nothing was queued from here. Try again."
+            )
         if submission.tasks_by_element:
             backend_for(submission, Notes(submission.folder)).start(request)
     except MaybeQueued:
@@ -75,6 +84,7 @@ def start(tracker: Tracker, submission: Submission, order: Order) -> None:
     except SubmitError:
         submission.folder.description.unlink()
         shutil.rmtree(submission.folder.path, ignore_errors=True)
+        tracker.find_submissions()
         raise
-    tracker.find_submissions()
+    tracker.watches[submission.number].doubt_old_answers()
     tracker.refresh()  # To warn at once of a job that can never start.

@@ -130,7 +130,8 @@ class Ledger:
         tasks: set[int] = set()
         take_in = self._take_in_packed if self._submission.packed else self._take_in_lone
         for rank, reader in attempt.readers.items():
-            tasks.update(record.number for record in reader.read_new() if take_in(attempt, rank, record))
+            fresh = reader.read_new(past_damage=bool(marker and marker.ending))
+            tasks.update(record.number for record in fresh if take_in(attempt, rank, record))
         if marker and marker.ending and attempt.caught_up and not attempt.damaged_files():
             # A line that announces another attempt may yet be followed by one that takes it back.
             superseded = attempt.number + 1 < self.attempt_count(attempt.element)

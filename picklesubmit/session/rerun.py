@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..errors import OptionError, SerializationError
+from ..errors import OptionError, SerializationError, warn
 from ..options import layers
 from ..picklerunner import records
-from ..picklerunner.records import DamagedRecord
+from ..picklerunner.protocol import RunnerSettings
+from ..picklerunner.records import DamagedRecord, Record
 from . import items, launch, staging
+from .definitions import AsOfToday, AsStored, differences, in_script
+from .fingerprint import Fingerprints
+from .items import Call
 from .state import State
+from .stored import Submission
 from .task import Task
 from .tracker import Tracker
+from .watch import Watch
 
 Selector = int | type[BaseException]
 
@@ -27,31 +34,78 @@ def retry(
     tracker.require_trust()
     changes = layers.normalise(options)
     tracker.refresh()
-    chosen = {task._id: task for task in _choose(tracker, only)}
-    if fn is not None:
-        items.check_function(fn)
-        items.check_calls(fn, {task.index: task._call() for task in chosen.values()})
+    known = set(tracker.watches)
+    index_of = {tracker.rows[task.index]: task.index for task in _choose(tracker, only)}
     # Tasks from different submissions keep their own function and options.
-    orders = {
-        watch: launch.prepare(
-            # They were conditions on the first start.
-            layers.merge(
-                watch.submission.options, {"hold": None, "begin": None, "dependency": None, **changes}
-            ),
-            watch.submission.backend,
-            tracker.manifest.dry_run,
-            tracker.folder.path,
+    groups = tracker.by_owner(index_of)
+    orders = {watch: _order(tracker, watch.submission, changes, same_code=fn is None) for watch in groups}
+    try:
+        inputs = {task: tracker.owner(task).input(task) for task in index_of}
+        calls = _stored_calls(tracker, inputs, groups) if fn is None else _todays_calls(tracker, inputs, fn)
+    except DamagedRecord as error:
+        raise SerializationError(f"Cannot retry: {error}. Submit those tasks anew.") from None
+    if fn is not None:
+        items.check_calls(
+            fn, {index_of[task]: call for task, call in calls.items() if isinstance(call, Call)}
         )
-        for watch in tracker.by_owner(chosen)
-    }
-    for watch, ids in tracker.by_owner(chosen).items():
-        try:
-            function = records.read_all(watch.submission.folder.function)[0].read() if fn is None else fn
-            inputs = [staging.Input(i, watch.input(i).read(), tracker.attempts(i)) for i in sorted(ids)]
-        except DamagedRecord as error:
-            raise SerializationError(f"Cannot retry: {error}. Submit those tasks anew.") from None
-        submission = staging.add_submission(tracker.folder, orders[watch], staging.Work(function, inputs))
-        launch.start(tracker, submission, orders[watch])
+    for watch, tasks in groups.items():
+        work = [staging.Input(task, index_of[task], calls[task], tracker.attempts(task)) for task in tasks]
+        function = watch.submission if fn is None else fn
+        submission = staging.add_submission(tracker.folder, orders[watch], staging.Work(function, work))
+        launch.start(tracker, submission, orders[watch], planned_beside=known)
+        known.add(submission.number)
+
+
+def _order(tracker: Tracker, earlier: Submission, changes: layers.Layer, *, same_code: bool) -> staging.Order:
+    if same_code and "snapshot" in changes:
+        raise OptionError(
+            "snapshot= chooses today's code, which needs today's function: retry(fn, snapshot=...)."
+        )
+    where = {"chdir": RunnerSettings.read(earlier.folder.runner_settings).working_directory}
+    # The first three were conditions on the first start.
+    options = layers.merge(
+        where | earlier.options, {"hold": None, "begin": None, "dependency": None, **changes}
+    )
+    with_python = {"python": earlier.python} | options if same_code else options
+    order = launch.prepare(with_python, earlier.backend, tracker.manifest.dry_run, tracker.folder.path)
+    return order._replace(options=options)
+
+
+def _todays_calls(
+    tracker: Tracker, inputs: dict[int, Record], fn: Callable[..., Any]
+) -> dict[int, Call | bytes]:
+    """The arguments hold their classes by value, so as they are they would bring the old methods along."""
+    items.check_function(fn)
+    loader = AsOfToday(tracker.folder, fn)
+    try:
+        return {task: Call(*loader.load(record)) for task, record in inputs.items()}
+    except DamagedRecord:
+        raise
+    except Exception as error:
+        raise SerializationError(
+            f"Cannot retry: the stored arguments do not load with today's code: {error!r}. "
+            "Submit the list again, with the sweep's name and resume='anyway'."
+        ) from error
+
+
+def _stored_calls(
+    tracker: Tracker, inputs: dict[int, Record], watches: Iterable[Watch]
+) -> dict[int, Call | bytes]:
+    if script := in_script():
+        old, new, loader = Fingerprints(), Fingerprints(), AsStored(tracker.folder)
+        with contextlib.suppress(Exception):  # What does not load here may still load on the node.
+            functions = [records.read_all(watch.submission.folder.function)[0] for watch in watches]
+            for record in (*functions, *inputs.values()):
+                old.of(loader.load(record))
+            new.of([script.get(name.split()[1]) for name in old.definitions])
+        if changed := [
+            n for n in differences(old.definitions, new.definitions) if not n.startswith("global")
+        ]:
+            warn(
+                f"retry() runs the code as it was submitted, but {', '.join(changed)} has since been "
+                "redefined. To run today's code, pass the function: retry(fn)."
+            )
+    return {task: record.read() for task, record in inputs.items()}
 
 
 def _choose(tracker: Tracker, only: Selector | Iterable[Selector] | None) -> list[Task[Any]]:

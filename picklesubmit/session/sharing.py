@@ -1,8 +1,8 @@
-"""Pickling a submission's function and calls so that a large object which they share is stored once.
+"""Pickling a submission's function and calls so that what they share is stored once.
 
-A pickle that comes out small is kept as it is. When a large one has objects in common with an earlier large
-one, those that are large themselves move to shared.rec, and every pickle refers to them there. A reference
-can point at any object inside a shared one, so two arguments that share a part still do on the node.
+The function goes to shared.rec, and so does each large object that two calls have in common. Other pickles
+refer to them there. A reference can point at any object inside a shared one, so an argument that is also a
+global of the function, or a part of another argument, is still the same object on the node.
 """
 
 from __future__ import annotations
@@ -14,83 +14,106 @@ from typing import Any
 
 from ..picklerunner import pickling, records
 from ..picklerunner.layout import SubmissionFolder
-from ..picklerunner.pickling import Reference
+from ..picklerunner.pickling import WHOLE, Reference
 from ..picklerunner.records import Chunks
 
 _LARGE = 4096
-# The identity of these means nothing, and a reference to one would load a shared object for no reason.
-_NEVER_REFERRED_TO = (
-    *(type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, types.CodeType, enum.Enum),
-    *(int, float, type(None)),
-)
+# These are found by name or have no identity, and a reference would load a shared object for no reason.
+_NEVER_REFERRED_TO = (type, types.FunctionType, types.ModuleType, types.CodeType, types.CellType, enum.Enum)
 _IMMUTABLE = (str, bytes, tuple, frozenset)
+
+Memo = dict[int, tuple[int, Any]]
 
 
 class Sharing:
     def __init__(self, folder: SubmissionFolder) -> None:
+        # Where the functions that were pickled by value come from.
+        self.source_files: set[str] = set()
         self._folder = folder
         # By id. Holding the objects keeps the ids from being reused.
         self._shared: dict[int, tuple[Reference, object]] = {}
         self._in_large_pickles: set[int] = set()
         self._too_small: set[int] = set()
+        # cloudpickle's stand-ins for the namespaces of scripts.
+        self._namespaces: dict[int, dict[str, Any]] = {}
         self._offset = 0
 
     def dump_all(
-        self, values: Sequence[object], on_error: Callable[[int, Exception], Exception]
+        self, function: object, calls: Sequence[object], on_error: Callable[[int, Exception], Exception]
     ) -> Iterator[Chunks]:
-        """A pickle for each value, in order. ``on_error`` is given the place of one that has none."""
+        """A pickle for the function, then one for each call. ``on_error`` is told which of those has none."""
         small: list[bytes | None] = []
-        for place, value in enumerate(values):
-            try:
-                small.append(self._first_pass(value))
-            except OSError as error:
-                raise (
-                    error if error.filename == str(self._folder.shared) else on_error(place, error)
-                ) from None
-            except Exception as error:
-                raise on_error(place, error) from error
-        for value, pickled in zip(values, small, strict=True):
-            # Pickled again, since a later value may have turned out to share its objects.
-            yield [pickled] if pickled else self._pickler().dump_chunks(value)
+        try:
+            small.append(self._share_function(function))
+            small.extend(map(self._first_pass, calls))
+        except Exception as error:
+            if isinstance(error, OSError) and error.filename == str(self._folder.shared):
+                raise
+            raise on_error(len(small), error) from error
+        for value, pickled in zip((function, *calls), small, strict=True):
+            # A large one is pickled again, since a later call may have turned out to share its objects.
+            yield [pickled] if pickled else self._dump(value)[0]
 
     def _pickler(self, refer: Callable[[object], Reference | None] | None = None) -> pickling.Pickler:
-        refer = refer or (self._reference if self._shared else None)
-        return pickling.ReferringPickler(refer) if refer else pickling.Pickler()
+        pickler = pickling.ReferringPickler(refer) if refer else pickling.Pickler()
+        pickler.source_files, pickler.globals_ref = self.source_files, self._namespaces
+        return pickler
 
     def _reference(self, obj: object) -> Reference | None:
         known = self._shared.get(id(obj))
         return known[0] if known else None
 
-    def _first_pass(self, value: object) -> bytes | None:
+    def _dump(self, value: object) -> tuple[Chunks, Memo]:
+        """The memo keeps temporary objects alive, so none that is made while it is held has their ids."""
+        pickler = self._pickler(self._reference)
+        return pickler.dump_chunks(value), pickler.memo.copy()
+
+    def _share_function(self, function: object) -> bytes:
         pickler = self._pickler()
-        chunks = pickler.dump_chunks(value)
-        if records.size_of(chunks) >= _LARGE:
-            # The pickler keeps its temporary objects alive, so none that is made from here on has their ids.
-            parts = pickler.memo.copy().keys()
-            if common := (parts & self._in_large_pickles) - self._too_small:
-                chunks = self._pickler(lambda obj: self._share_if_large(obj, common)).dump_chunks(value)
-            if records.size_of(chunks) >= _LARGE:
-                self._in_large_pickles |= parts
-                return None
-        return b"".join(chunks)
+        chunks = pickler.dump_chunks(function)
+        # Every task loads the function anyway, so its definitions and namespace are free to refer to.
+        self._store(
+            function,
+            chunks,
+            pickler.memo.copy(),
+            lambda part: id(part) in pickler.by_value or _has_identity(part),
+        )
+        return b"".join(self._dump(function)[0])
+
+    def _first_pass(self, call: object) -> bytes | None:
+        chunks, memo = self._dump(call)
+        if records.size_of(chunks) >= _LARGE and (
+            common := (memo.keys() & self._in_large_pickles) - self._too_small
+        ):
+            self._pickler(lambda obj: self._share_if_large(obj, common)).dump_chunks(call)
+            # Once more: that walk may have met a part before the whole that it belongs to.
+            chunks, memo = self._dump(call)
+        if records.size_of(chunks) < _LARGE:
+            return b"".join(chunks)
+        self._in_large_pickles |= memo.keys()
+        return None
 
     def _share_if_large(self, obj: object, common: set[int]) -> Reference | None:
-        if id(obj) in common and id(obj) not in self._shared and not isinstance(obj, _NEVER_REFERRED_TO):
+        if id(obj) in common and id(obj) not in self._shared and self._may_share(obj, whole=True):
             common.discard(id(obj))
-            pickler = self._pickler()
-            chunks = pickler.dump_chunks(obj)
-            memo = pickler.memo.copy()
-            if records.size_of(chunks) >= _LARGE and id(obj) in memo:
-                self._store(obj, chunks, memo)
+            chunks, memo = self._dump(obj)
+            if records.size_of(chunks) >= _LARGE:
+                self._store(obj, chunks, memo, self._may_share)
             else:
                 self._too_small.add(id(obj))
-                common.difference_update(memo)
         return self._reference(obj)
 
-    def _store(self, root: object, chunks: Chunks, memo: dict[int, tuple[int, Any]]) -> None:
-        for key, (place, part) in memo.items():
-            if part is root or _has_identity(part):
-                self._shared[key] = (int(self._folder.path.name), self._offset, place), part
+    def _may_share(self, obj: object, *, whole: bool = False) -> bool:
+        if any(obj is namespace for namespace in self._namespaces.values()):
+            return False
+        return _has_identity(obj) or (whole and isinstance(obj, _IMMUTABLE))
+
+    def _store(self, whole: object, chunks: Chunks, memo: Memo, referable: Callable[[object], bool]) -> None:
+        where = int(self._folder.path.name), self._offset
+        self._shared.update(
+            {key: ((*where, place), part) for key, (place, part) in memo.items() if referable(part)}
+        )
+        self._shared[id(whole)] = (*where, WHOLE), whole
         encoded = records.encode("shared", 0, chunks)
         records.append(self._folder.shared, encoded)
         self._offset += records.size_of(encoded)
@@ -99,4 +122,9 @@ class Sharing:
 def _has_identity(obj: object) -> bool:
     if isinstance(obj, _IMMUTABLE):
         return len(obj) >= _LARGE
-    return not isinstance(obj, _NEVER_REFERRED_TO) and not type(obj).__module__.startswith("numpy.dtype")
+    # The memo also holds what is pickled by name, such as built-in functions and NumPy's.
+    is_named = isinstance(obj, _NEVER_REFERRED_TO) or type(obj).__name__ in (
+        "builtin_function_or_method",
+        "ufunc",
+    )
+    return not is_named and not type(obj).__module__.startswith("numpy.dtype")

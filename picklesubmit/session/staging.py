@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import linecache
 import os
 import random
 import re
 import shutil
-import site
 import sys
-import sysconfig
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,8 +22,9 @@ from ..options.request import Request
 from ..picklerunner import records
 from ..picklerunner.layout import DEFAULT_FOLDER, SubmissionFolder, SweepFolder
 from ..picklerunner.protocol import RunnerSettings
-from . import unpicklable
-from .items import Call, name_of
+from ..picklerunner.records import Chunks
+from . import freezing, staleness, unpicklable
+from .items import Call, name_of, positional_parameters
 from .sharing import Sharing
 from .slurm import arrays
 from .stored import Submission, submission_numbers
@@ -42,6 +42,7 @@ class Order(NamedTuple):
 
 class Input(NamedTuple):
     task: int
+    row: int
     # As bytes, it is a pickle that an earlier submission made.
     call: Call | bytes
     earlier_attempts: int = 0
@@ -50,9 +51,28 @@ class Input(NamedTuple):
 class Work(NamedTuple):
     """What a submission is to run."""
 
-    function: Callable[..., Any] | bytes
+    # A submission stands for its own function and frozen code.
+    function: Callable[..., Any] | Submission
     inputs: list[Input]
     rows: list[int] | None = None
+
+
+class _Origin(NamedTuple):
+    """The fields of ``Submission`` that go with the function."""
+
+    code_from: int
+    python: str
+    python_version: str
+    parameters: list[str]
+
+
+class _Code(NamedTuple):
+    """The fields of ``RunnerSettings`` that go with the function."""
+
+    path_before: list[str]
+    path_after: list[str]
+    frozen_in: int | None
+    sources: dict[str, str]
 
 
 @contextlib.contextmanager
@@ -105,9 +125,19 @@ def _fill(folder: SubmissionFolder, order: Order, work: Work) -> Submission:
     request = order.request
     for subfolder in folder.subfolders:
         subfolder.mkdir()
-    tasks = [task for task, _, _ in work.inputs]
+    if isinstance(work.function, Submission):
+        earlier, settings = work.function, RunnerSettings.read(work.function.folder.runner_settings)
+        origin = _Origin(earlier.code_from, earlier.python, earlier.python_version, earlier.parameters)
+        code = _Code(settings.path_before, settings.path_after, settings.frozen_in, settings.sources)
+    else:
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        origin = _Origin(int(folder.path.name), sys.executable, version, positional_parameters(work.function))
+        code = _freeze(folder, order.options.get("snapshot", True))
+    tasks = [each.task for each in work.inputs]
     tasks_by_element = deal(tasks, request.workers) if request.workers else {task: [task] for task in tasks}
-    _write_pickles(folder, work, tasks_by_element)
+    for name in _write_pickles(folder, work, tasks_by_element):
+        if text := "".join(linecache.getlines(name)):
+            code.sources[name] = text
     submission = Submission(
         folder=folder,
         tag=os.urandom(8).hex(),
@@ -120,14 +150,24 @@ def _fill(folder: SubmissionFolder, order: Order, work: Work) -> Submission:
         options=order.options,
         tasks_by_element=tasks_by_element,
         rows=work.rows,
+        **origin._asdict(),
     )
+    records.publish_json(folder.runner_settings, _runner_settings(request, code)._asdict())
     if tasks_by_element:
-        records.publish_json(folder.runner_settings, _runner_settings(request)._asdict())
         flags = arrays.flags(request, submission, sorted(tasks_by_element))
+        helper = _script.helper_script(request, folder, submission.local_job, submission.python_version)
         _write_script(folder.launch_script, _script.launch_script(request, folder, flags))
-        _write_script(folder.helper_script, _script.helper_script(request, folder, submission.local_job))
+        _write_script(folder.helper_script, helper)
     submission.write()
     return submission
+
+
+def _freeze(folder: SubmissionFolder, wanted: bool | list[str]) -> _Code:
+    snapshot = freezing.take(wanted)
+    if snapshot.files:
+        snapshot.write(folder.code)
+        staleness.warn_of_changes(snapshot.files)
+    return _Code(*freezing.import_path(), int(folder.path.name) if snapshot.files else None, {})
 
 
 def deal(tasks: list[int], workers: int) -> dict[int, list[int]]:
@@ -142,34 +182,40 @@ def deal(tasks: list[int], workers: int) -> dict[int, list[int]]:
     return hands
 
 
-def _write_pickles(folder: SubmissionFolder, work: Work, tasks_by_element: dict[int, list[int]]) -> None:
-    calls = [(task, call) for task, call, _ in work.inputs if isinstance(call, Call)]
+def _write_pickles(folder: SubmissionFolder, work: Work, tasks_by_element: dict[int, list[int]]) -> set[str]:
+    """Returns the files and cells that the functions in them come from."""
+    calls = [(index, call) for _, index, call, _ in work.inputs if isinstance(call, Call)]
 
     def explain(place: int, error: Exception) -> Exception:
         if place == 0:
             return unpicklable.explain(error, {name_of(work.function): work.function})
-        task, call = calls[place - 1]
+        index, call = calls[place - 1]
         return unpicklable.explain(
-            error, {f"item {task} -> args": call.args, f"item {task} -> kwargs": call.kwargs}
+            error, {f"item {index} -> args": call.args, f"item {index} -> kwargs": call.kwargs}
         )
 
-    function = None if isinstance(work.function, bytes) else work.function
-    pickles = Sharing(folder).dump_all([function, *((call.args, call.kwargs) for _, call in calls)], explain)
-    pickled = next(pickles)
-    records.append(
-        folder.function,
-        records.encode("function", 0, [work.function] if isinstance(work.function, bytes) else pickled),
-    )
+    sharing = Sharing(folder)
+    if isinstance(work.function, Submission):
+        shutil.copyfile(work.function.folder.function, folder.function)
+        pickles: Iterator[Chunks] = iter(())
+    else:
+        pickles = sharing.dump_all(work.function, [(call.args, call.kwargs) for _, call in calls], explain)
+        records.append(folder.function, records.encode("function", 0, next(pickles)))
 
     element_of = {task: element for element, tasks in tasks_by_element.items() for task in tasks}
     unwritten: dict[int, list[bytes | memoryview]] = {}
-    for task, call, earlier_attempts in work.inputs:
+    for task, index, call, earlier_attempts in work.inputs:
         pickled = [call] if isinstance(call, bytes) else next(pickles)
-        facts = {"earlier_attempts": earlier_attempts} if earlier_attempts else {}
+        facts = (
+            {"earlier_attempts": earlier_attempts, "index": index}
+            if earlier_attempts or index != task
+            else {}
+        )
         element = element_of[task]
         unwritten.setdefault(element, []).extend(records.encode("input", task, pickled, **facts))
         if task == tasks_by_element[element][-1] or records.size_of(pickled) > records.SMALL_PAYLOAD:
             records.append(folder.input(element), unwritten.pop(element))
+    return sharing.source_files
 
 
 def _write_script(path: Path, text: str) -> None:
@@ -177,31 +223,19 @@ def _write_script(path: Path, text: str) -> None:
     path.chmod(0o700)
 
 
-def _runner_settings(request: Request) -> RunnerSettings:
-    entries = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    own = list(map(_belongs_to_interpreter, entries))
-    first = own.index(True) if any(own) else len(own)
+def _runner_settings(request: Request, code: _Code) -> RunnerSettings:
     return RunnerSettings(
         working_directory=request.working_directory,
-        path_before=entries[:first],
-        path_after=[entry for entry, is_own in zip(entries[first:], own[first:], strict=True) if not is_own],
+        **code._asdict(),
         ranks=request.shape.ranks,
         warning_signal=request.signal,
         requeue_exit_code=request.requeue_exit_code,
         print_environment_info=request.print_environment_info,
         tasks_at_once=request.tasks_at_once,
         retries=request.retries,
+        max_requeues=request.max_requeues,
         may_requeue=request.may_requeue,
     )
-
-
-def _belongs_to_interpreter(entry: str) -> bool:
-    """The node's Python brings its own such entries, and it may be another Python than this one."""
-    library = sysconfig.get_path("stdlib")
-    if re.fullmatch(r"python\d+t?\.zip", os.path.basename(entry)):
-        return True
-    provided = (library, sysconfig.get_config_var("DESTSHARED"), os.path.join(library, "lib-dynload"))
-    return entry in (*provided, *site.getsitepackages(), site.getusersitepackages())
 
 
 @contextlib.contextmanager

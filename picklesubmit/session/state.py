@@ -58,6 +58,7 @@ class Turn(Enum):
     RUNNING = auto()
     FAILED = auto()
     TIMED_OUT = auto()
+    OUT_OF_REQUEUES = auto()
     CANCELLED = auto()
 
 
@@ -116,6 +117,12 @@ _CAUSE_BY_ENDING = {
     Ending.OUT_OF_REQUEUES: Cause.OUT_OF_REQUEUES,
     Ending.REQUEUE_REFUSED: Cause.REQUEUE_REFUSED,
 }
+_CAUSE_BY_TURN = {
+    Turn.FAILED: Cause.OWN,
+    Turn.TIMED_OUT: Cause.TIME_LIMIT,
+    Turn.OUT_OF_REQUEUES: Cause.OUT_OF_REQUEUES,
+    Turn.CANCELLED: Cause.CANCELLED,
+}
 _WAITING = {
     "PENDING",
     "REQUEUED",
@@ -150,10 +157,8 @@ def decide(evidence: Evidence) -> Verdict:
 
 def decide_packed(element: Verdict, turn: Turn) -> Verdict:
     """A packed task without a value shares its element's fate, unless it has met one of its own."""
-    if turn is Turn.CANCELLED:
-        return _failure(Cause.CANCELLED)
-    if turn in (Turn.FAILED, Turn.TIMED_OUT):
-        return _failure(Cause.OWN if turn is Turn.FAILED else Cause.TIME_LIMIT)
+    if turn in _CAUSE_BY_TURN:
+        return _failure(_CAUSE_BY_TURN[turn])
     if element.state is State.RUNNING and turn is Turn.WAITING:
         return Verdict(State.PENDING, reason=WAITS_ITS_TURN)
     return element

@@ -50,9 +50,19 @@ class Submission:
     ranks: int
     packed: bool
     options: dict[str, Any]
+    # The submission that brought the function and froze the code; it is this one unless it is a plain retry.
+    code_from: int
+    # Of that submission: its interpreter, and the function's positional parameters.
+    python: str
+    python_version: str
+    parameters: list[str]
     tasks_by_element: dict[int, list[int]]
     # The sweep's tasks in the order shown. None keeps the order that an earlier submission gave.
     rows: list[int] | None
+
+    @property
+    def number(self) -> int:
+        return int(self.folder.path.name)
 
     @property
     def local_job(self) -> str:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
 from typing_extensions import Self, Unpack
 
 from ..options.keywords import SlurmJobKwargs
-from . import rerun
+from . import report, rerun
+from .display import frame, html, plot
+from .display.overview import Overview
+from .display.progress import Progress
 from .state import State
 from .task import Task
 from .tracker import Tracker
@@ -51,6 +56,17 @@ class Sweep(Sequence[Task[R]]):
         counts = ", ".join(f"{count} {state}" for state, count in self.status().items()) or "no tasks"
         return f"<Sweep {self.name!r}{' (dry run)' * self.dry_run}: {counts}>"
 
+    def _repr_html_(self) -> str | None:
+        if not self.folder.exists():
+            return None
+        self._tracker.refresh()
+        return html.render(Overview.of(self._tracker))
+
+    @property
+    def created(self) -> datetime:
+        """When it was first submitted, in local time."""
+        return datetime.fromtimestamp(self._tracker.manifest.created)
+
     @property
     def name(self) -> str:
         return self._tracker.manifest.name
@@ -72,37 +88,55 @@ class Sweep(Sequence[Task[R]]):
     @property
     def script(self) -> str:
         """The latest batch script's text. For a local sweep, it is what Slurm would have been given."""
-        latest = self._tracker.watches[max(self._tracker.watches)]
-        path = latest.submission.folder.launch_script
-        return path.read_text(errors="replace") if latest.element_of else ""
+        for watch in reversed(self._tracker.watches.values()):
+            if watch.element_of:
+                return watch.submission.folder.launch_script.read_text(errors="replace")
+        return ""
 
     def status(self) -> Counter[str]:
         """How many tasks are in each state. A state that has none is left out, and reads as 0."""
         self._tracker.refresh()
-        counts = Counter(self._tracker.verdict(task).state for task in self._tracker.rows)
+        counts = Overview.of(self._tracker).counts
         return Counter({state.value: counts[state] for state in State if counts[state]})
 
-    def wait(self, timeout: float | None = None) -> Self:
+    def is_live(self) -> bool:
+        """Whether any task is pending or running, even one that a resume has hidden."""
+        self._tracker.refresh()
+        return not all(self._tracker.verdict(task).final for task in self._tracker.tasks)
+
+    def wait(self, timeout: float | None = None, *, progress: bool = True) -> Self:
         """Return once every task has ended. No task's error is raised."""
-        for _ in self._tracker.finished(self._tracker.rows, timeout):
+        for _ in self.as_completed(timeout, progress=progress):
             pass
         return self
 
-    def as_completed(self, timeout: float | None = None) -> Iterator[Task[R]]:
+    def as_completed(self, timeout: float | None = None, *, progress: bool = True) -> Generator[Task[R]]:
         """Yield each task as it ends, in whichever way. The time-out counts from this call."""
-        index_of = {task: index for index, task in enumerate(self._tracker.rows)}
-        return (
-            Task(self._tracker, index_of[task])
-            for task in self._tracker.finished(self._tracker.rows, timeout)
-        )
+        tracker, display = self._tracker, Progress(self._tracker)
+        index_of = {task: index for index, task in enumerate(tracker.rows)}
+        finished = tracker.finished(tracker.rows, timeout, display.tick if progress else None)
+
+        def tasks() -> Generator[Task[R]]:
+            with contextlib.closing(display):
+                yield from (Task(tracker, index_of[task], task) for task in finished)
+
+        return tasks()
 
     @overload
-    def results(self, timeout: float | None = None, return_exceptions: Literal[False] = False) -> list[R]: ...
+    def results(
+        self,
+        timeout: float | None = None,
+        return_exceptions: Literal[False] = False,
+        *,
+        progress: bool = True,
+    ) -> list[R]: ...
     @overload
     def results(
-        self, timeout: float | None = None, return_exceptions: bool = ...
+        self, timeout: float | None = None, return_exceptions: bool = ..., *, progress: bool = True
     ) -> list[R | BaseException]: ...
-    def results(self, timeout: float | None = None, return_exceptions: bool = False) -> list[Any]:
+    def results(
+        self, timeout: float | None = None, return_exceptions: bool = False, *, progress: bool = True
+    ) -> list[Any]:
         """Wait for the values, and return them in input order.
 
         Like ``Executor.map``, it raises the first error in that order as soon as it is reached. The other
@@ -111,18 +145,35 @@ class Sweep(Sequence[Task[R]]):
         """
         results: list[Any] = []
         ended: dict[int, Task[R]] = {}
-        for task in self.as_completed(timeout):
-            ended[task.index] = task
-            while len(results) in ended:
-                values, error = ended.pop(len(results))._outcome()
-                if error is not None and not return_exceptions:
-                    raise error
-                results.append(values[0] if error is None else error)
+        with contextlib.closing(self.as_completed(timeout, progress=progress)) as tasks:
+            for task in tasks:
+                ended[task.index] = task
+                while len(results) in ended:
+                    values, error = ended.pop(len(results))._outcome()
+                    if error is not None and not return_exceptions:
+                        raise error
+                    results.append(values[0] if error is None else error)
         return results
+
+    def failures(self) -> report.Failures:
+        """The failed and cancelled tasks so far, grouped by cause, with one traceback for each group."""
+        return report.failures(self._tracker)
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """The columns of ``to_frame`` as plain lists, with ``None`` for what is not there."""
+        return report.table(self._tracker)
+
+    def to_frame(self) -> Any:
+        """A DataFrame with a row for each task, as things stand: it never waits. It needs pandas."""
+        return frame.to_frame(self._tracker)
+
+    def plot(self) -> Any:
+        """A matplotlib figure of each task's wait and run, and of memory used against memory asked."""
+        return plot.plot(self._tracker)
 
     def cancel(self) -> None:
         """Stop every task that has not ended. Stored results stay."""
-        self._tracker.cancel(self._tracker.rows)
+        self._tracker.cancel(self._tracker.tasks)
 
     def retry(
         self,
@@ -133,7 +184,7 @@ class Sweep(Sequence[Task[R]]):
         """Run tasks again, into the same rows, and return the sweep.
 
         Args:
-            fn: A function to use in place of the stored one.
+            fn: Today's function, with today's code frozen anew. Without it, the stored code runs.
             only: Indices or error types. The default is every failed or cancelled task.
             options: Changes to the options that the tasks had.
 

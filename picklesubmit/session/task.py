@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import linecache
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ..errors import SerializationError
-from ..picklerunner import pickling
+from ..picklerunner import context, frozen, pickling, records
+from ..picklerunner.protocol import RunnerSettings
 from ..picklerunner.records import DamagedRecord, Record
+from .definitions import AsOfToday
 from .explain import Failure
 from .items import Call
 from .state import State, Verdict
@@ -23,10 +27,10 @@ class Task(Generic[R]):
         index: The task's place in its sweep, from 0.
     """
 
-    def __init__(self, tracker: Tracker, index: int) -> None:
+    def __init__(self, tracker: Tracker, index: int, task_id: int | None = None) -> None:
         self.index = index
         self._tracker = tracker
-        self._id = tracker.rows[index]
+        self._id = tracker.rows[index] if task_id is None else task_id
 
     def __repr__(self) -> str:
         return f"<Task {self.index} of {self._tracker.manifest.name!r}: {self.state}>"
@@ -106,13 +110,37 @@ class Task(Generic[R]):
         """What the task has written to its error stream so far."""
         return self._tracker.output(self._id, "stderr", rank).decode(errors="replace")
 
+    def debug(self, fn: Callable[..., R] | None = None) -> R:
+        """Make the task's call here and now, so that ``%debug`` and pdb work. Nothing is stored.
+
+        Args:
+            fn: Today's function, in place of the stored one. The arguments then get today's classes too.
+        """
+        tracker, submission = self._tracker, self._tracker.owner(self._id).submission
+        tracker.require_trust()
+        loader = pickling.Loader(tracker.folder) if fn is None else AsOfToday(tracker.folder, fn)
+        if fn is None:
+            sources = RunnerSettings.read(submission.folder.runner_settings).sources
+            frozen.show_in_tracebacks(
+                {name: text for name, text in sources.items() if not linecache.getlines(name)}
+            )
+            fn = self._load(records.read_all(submission.folder.function)[0], "function", loader)
+        args, kwargs = self._load(tracker.owner(self._id).input(self._id), "arguments", loader)
+        stand_in = context.Context()
+        stand_in.index = self.index
+        previous = context.enter(stand_in)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            context.enter(previous)
+
     @property
     def _key(self) -> tuple[Path, int]:
         return self._tracker.folder.path, self._id
 
     @property
     def _title(self) -> str:
-        return f"Task {self.index} of sweep {self._tracker.manifest.name!r}"
+        return self._tracker.title(self.index)
 
     def _verdict(self) -> Verdict:
         self._tracker.refresh()
@@ -153,9 +181,9 @@ class Task(Generic[R]):
         except DamagedRecord as error:
             raise SerializationError(f"{self._title} has damaged arguments: {error}.") from None
 
-    def _load(self, record: Record, what: str) -> Any:
+    def _load(self, record: Record, what: str, loader: pickling.Loader | None = None) -> Any:
         try:
-            return pickling.Loader(self._tracker.folder).load(record)
+            return (loader or pickling.Loader(self._tracker.folder)).load(record)
         except DamagedRecord:
             raise
         except (Exception, SystemExit) as error:

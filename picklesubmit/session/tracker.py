@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import numbers
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from datetime import timedelta
 
-from ..errors import PickleSubmitError, SubmitError
+from ..errors import OptionError, PickleSubmitError, SubmitError
 from ..picklerunner.layout import SweepFolder
 from ..picklerunner.records import Record
 from . import output
@@ -40,6 +42,19 @@ class Tracker:
             require_trust(self.folder.path)
             self._trusted = True
 
+    @property
+    def tasks(self) -> Collection[int]:
+        """Every task's id, hidden ones included."""
+        return self._owners.keys()
+
+    def title(self, index: int) -> str:
+        return f"Task {index} of sweep {self.manifest.name!r}"
+
+    def verdicts(self) -> list[Verdict]:
+        """One for each row, as of the last refresh."""
+        with self._lock:
+            return [self._owners[task].verdicts[task] for task in self.rows]
+
     def owner(self, task: int) -> Watch:
         return self._owners[task]
 
@@ -49,6 +64,9 @@ class Tracker:
             return self._owners[task].verdicts[task]
 
     def output(self, task: int, stream: output.Stream, rank: int) -> bytes:
+        if rank not in range(ranks := self._owners[task].submission.ranks):
+            raise OptionError(f"rank={rank!r} is not valid. Expected a rank from 0 to {ranks - 1}.")
+
         def stretches() -> list[output.Stretch]:
             with self._lock:
                 self._fresh_until = 0.0
@@ -118,11 +136,19 @@ class Tracker:
             groups.setdefault(self._owners[task], []).append(task)
         return groups
 
-    def finished(self, tasks: Sequence[int], timeout: float | None) -> Iterator[int]:
+    def finished(
+        self, tasks: Sequence[int], timeout: float | None, on_pause: Callable[[], None] | None = None
+    ) -> Iterator[int]:
         """Yields each task once it has ended. The time-out counts from this call, not from the first item."""
-        return self._finished(tasks, time.monotonic(), math.inf if timeout is None else timeout)
+        if isinstance(timeout, timedelta):
+            timeout = timeout.total_seconds()
+        if not isinstance(timeout, numbers.Real | None):
+            raise OptionError(f"timeout={timeout!r} is not valid. Expected seconds, or None for no limit.")
+        return self._finished(tasks, time.monotonic(), math.inf if timeout is None else timeout, on_pause)
 
-    def _finished(self, tasks: Sequence[int], started: float, timeout: float) -> Iterator[int]:
+    def _finished(
+        self, tasks: Sequence[int], started: float, timeout: float, on_pause: Callable[[], None] | None
+    ) -> Iterator[int]:
         remaining = set(tasks)
         with self._lock:
             for watch in self.watches.values():
@@ -136,6 +162,8 @@ class Tracker:
             if not remaining:
                 return
             self._refuse_if_never_submitted(remaining)
+            if on_pause:
+                on_pause()
             # The caller may have taken so long over those that more have ended, so look before giving up.
             self._pause(started, math.inf if ended else timeout, f"{len(remaining)} of {len(tasks)}")
             with self._lock:

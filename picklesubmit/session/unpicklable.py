@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import types
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 from ..errors import SerializationError
 from ..picklerunner import pickling
+from .fingerprint import globals_read
 
 _DEEPEST = 30
 
@@ -68,7 +68,7 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
 
 
 def _parts_of_function(function: types.FunctionType) -> Iterator[tuple[str, object]]:
-    for name in _globals_read(function.__code__):
+    for name in globals_read(function.__code__):
         if name in function.__globals__:
             yield f" -> global {name}", function.__globals__[name]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -76,10 +76,3 @@ def _parts_of_function(function: types.FunctionType) -> Iterator[tuple[str, obje
             yield f" -> closure variable {name}", cell.cell_contents
     yield " -> defaults", function.__defaults__
     yield " -> defaults", function.__kwdefaults__
-
-
-def _globals_read(code: types.CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _globals_read(constant)

@@ -68,6 +68,8 @@ class Watch:
         self.ended: list[int] = []
         self._element_verdicts: dict[int, Verdict] = {}
         self._unstored = {element: set(tasks) for element, tasks in submission.tasks_by_element.items()}
+        # The last attempt whose failures no longer count.
+        self._forgiven: dict[int, int] = {}
         self._inputs: dict[int, Record] = {}
         self._answer: Answer | None = None
         self._asked_once = False
@@ -116,6 +118,8 @@ class Watch:
     def attempts(self, task: int) -> int:
         if self.submission.packed:
             return len(self.ledger.starts_of(task))
+        if task in self.ledger.values and task in self.ledger.starts:  # Later attempts only skipped it.
+            return self.ledger.starts[task].attempt.number + 1
         return self.ledger.attempt_count(self.element_of[task])
 
     def input(self, task: int) -> Record:
@@ -201,8 +205,9 @@ class Watch:
             return _DONE
 
         attempt = self.ledger.latest(element)
-        verdict = self._weigh(element, attempt)
-        changed = verdict != self._element_verdicts.get(element)
+        listing, end = self._listing(element, attempt.marker if attempt else None)
+        verdict = self._weigh(element, attempt, listing, end)
+        changed = self._forgive(element, attempt, listing) or verdict != self._element_verdicts.get(element)
         self._element_verdicts[element] = verdict
         for task in sorted(unstored if changed else touched & unstored):
             own = decide_packed(verdict, self._turn(task, attempt)) if self.submission.packed else verdict
@@ -216,16 +221,32 @@ class Watch:
             self._curious_since = max(self._curious_since, self._news_at[element])
         return verdict
 
+    def _forgive(self, element: int, latest: Attempt | None, listing: Listing | None) -> bool:
+        """A packed element that is queued again by hand retries its failures. Returns if that is news."""
+        if not (self.submission.packed and latest and latest.marker):
+            return False
+        is_new_job = listing and listing.state in ("PENDING", "RUNNING") and listing.job != latest.marker.job
+        over = self.ledger.attempts(element) if is_new_job else self.ledger.attempts(element)[:-1]
+        last = max(
+            (each.number for each in over if each.marker and each.marker.ending is Ending.FAILED), default=-1
+        )
+        before, self._forgiven[element] = self._forgiven.get(element, -1), last
+        return last != before
+
     def _turn(self, task: int, attempt: Attempt | None) -> Turn:
-        if failure := self.ledger.failures.get(task):
-            return Turn.TIMED_OUT if failure.facts.get("timed_out") else Turn.FAILED
+        facts = self.ledger.failures[task].facts if task in self.ledger.failures else None
+        if facts and facts["attempt"] > self._forgiven.get(self.element_of[task], -1):
+            if facts.get("out_of_requeues"):
+                return Turn.OUT_OF_REQUEUES
+            return Turn.TIMED_OUT if facts.get("timed_out") else Turn.FAILED
         if task in self.notes.cancelled:
             return Turn.CANCELLED
         return Turn.RUNNING if attempt and task in attempt.in_hand.values() else Turn.WAITING
 
-    def _weigh(self, element: int, attempt: Attempt | None) -> Verdict:
+    def _weigh(
+        self, element: int, attempt: Attempt | None, listing: Listing | None, end: End | None
+    ) -> Verdict:
         marker = attempt.marker if attempt else None
-        listing, end = self._listing(element, marker)
         over_since = None
         if attempt and marker and marker.ending in (Ending.DONE, Ending.FAILED):
             over_since = attempt.marker_time

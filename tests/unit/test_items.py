@@ -52,3 +52,8 @@ def test_callables_whose_signature_proves_nothing_are_let_through(local):
     assert local(supplies_its_own, [()]).results(60) == ["injected"]
     assert local(max, [(1, 2)]).results(60) == [2]
     assert local(functools.partial(pow, 2), [3]).name == "pow"
+
+
+def test_a_generator_may_yield_the_same_dict_again(local):
+    config = {}
+    assert local(dict, (config.update(x=x) or config for x in range(2))).results(60) == [{"x": 0}, {"x": 1}]

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
-import sys
 import time
 
-from ...picklerunner import protocol
+from ...picklerunner import processes, protocol
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.placement import GPU_VARIABLE, share_of
 from ...picklerunner.protocol import Ending, Marker
@@ -21,8 +19,6 @@ from .plan import Plan
 _SECONDS_BEFORE_KILL = 5.0
 _REQUEUES = (Ending.REQUEUE, Ending.CONTINUE)
 _LAST_LINES = (protocol.FINISHED, protocol.CONCLUDED, protocol.WANTS_REQUEUE, protocol.WANTS_TO_CONTINUE)
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 class RunningElement:
@@ -45,17 +41,18 @@ class RunningElement:
         """Raises ``OSError`` if the folder cannot be written."""
         Marker(self.job).write(self._folder.marker(self.element, self.attempt))
         self._log(f"{protocol.ATTEMPT_HEADING} {self.attempt}")
+        directory = self._plan.working_directory
         with self._folder.job_log(self.job).open("ab") as log:
             for rank in range(self._plan.ranks):
                 try:
                     self._processes[rank] = subprocess.Popen(
                         self._plan.command,
                         env={**os.environ, **self._variables(rank)},
-                        cwd=self._plan.working_directory,
+                        cwd=directory if os.path.isdir(directory) else None,  # The helper will say so.
                         stdout=log,
                         stderr=log,
                         start_new_session=True,
-                        preexec_fn=self._prepare_child,
+                        preexec_fn=processes.die_with_parent,
                     )
                 except OSError as error:
                     self._log(f"picklesubmit: cannot start the task: {error}")
@@ -71,14 +68,14 @@ class RunningElement:
         for rank, process in list(self._processes.items()):
             if (status := process.poll()) is not None:
                 del self._processes[rank]
-                _signal_group(process, signal.SIGKILL)  # Whatever it left behind.
+                processes.signal_group(process.pid, signal.SIGKILL)  # Whatever it left behind.
                 if status:
                     self._fail(RankExit(rank, status))
         if self._processes and self._plan.time_limit:
             self._keep_time(self._plan.time_limit)
         if self._kill_at and time.monotonic() > self._kill_at:
             for process in self._processes.values():
-                _signal_group(process, signal.SIGKILL)
+                processes.signal_group(process.pid, signal.SIGKILL)
         return bool(self._processes)
 
     def conclude(self, earlier: list[Ending]) -> Marker:
@@ -145,10 +142,6 @@ class RunningElement:
             variables[SCOPE_VARIABLE] = self.job
         return {name: str(value) for name, value in variables.items()}
 
-    def _prepare_child(self) -> None:
-        if _prctl:  # A task that outlived its supervisor could be neither timed nor cancelled.
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
     def _keep_time(self, limit: int) -> None:
         elapsed = time.monotonic() - self._started
         # Never at the very start, when nothing listens yet.
@@ -170,13 +163,8 @@ class RunningElement:
         if self._kill_at is None:
             self._kill_at = time.monotonic() + _SECONDS_BEFORE_KILL
             for process in self._processes.values():
-                _signal_group(process, signal.SIGTERM)
+                processes.signal_group(process.pid, signal.SIGTERM)
 
     def _log(self, line: str) -> None:
         with contextlib.suppress(OSError), self._folder.job_log(self.job).open("a") as log:
             print(line, file=log)
-
-
-def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, number)

@@ -17,6 +17,7 @@ import time
 from collections import defaultdict, deque
 from pathlib import Path
 
+from ...picklerunner import processes
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.protocol import EXIT_CANNOT_WRITE, RUNS_AGAIN, Ending
 from ..notes import Notes, end_now
@@ -40,10 +41,7 @@ class Supervisor:
         self._quitting = False
 
     def run(self) -> None:
-        wake_up, signal_arrived = os.pipe()
-        os.set_blocking(signal_arrived, False)
-        signal.set_wakeup_fd(signal_arrived, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        wake_up = processes.wake_on_signals()
         signal.signal(signal.SIGTERM, self._quit)
         while True:
             self._keep_in_touch()

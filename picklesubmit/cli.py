@@ -1,0 +1,304 @@
+"""The ``picklesubmit`` command: a thin adapter over the public API."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+import picklesubmit as ps
+
+from . import _export
+from .options.units import parse_duration
+from .session.display.overview import COLOURS
+
+EXIT_NEGATIVE, EXIT_ERROR, EXIT_UNFINISHED = 1, 2, 3
+
+app = typer.Typer(
+    help="Look after sweeps that were submitted from Python.",
+    epilog="Exit status: 0 success; 1 tasks failed, or nothing matched; 2 error; 3 tasks are unfinished.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Name = Annotated[str, typer.Argument(help="A sweep's name, which gives its newest sweep, or its folder.")]
+Folder = Annotated[Path | None, typer.Option(help="Where the sweeps are, if not in ./.picklesubmit.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Open a sweep that another user could have written.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+    sys.path.append(os.getcwd())  # Results may be of classes from the modules here.
+    try:
+        app()
+    except (ps.PickleSubmitError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(EXIT_ERROR)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"picklesubmit {ps.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command("list")
+def list_sweeps(folder: Folder = None, as_json: AsJson = False) -> None:
+    """List the sweeps, oldest first."""
+    sweeps = ps.sweeps(folder)
+    if as_json:
+        print(json.dumps([_describe(sweep) for sweep in sweeps], indent=2))
+    elif not sweeps:
+        print(f"No sweeps in {folder or '.picklesubmit'}.")
+    else:
+        table = Table("name", "submitted", "tasks", "folder", box=None, pad_edge=False)
+        table.columns[-1].overflow = "fold"
+        for sweep in sweeps:
+            name = _plain(sweep.name + " (dry run)" * sweep.dry_run)
+            table.add_row(
+                name, f"{sweep.created:%Y-%m-%d %H:%M}", _counts(sweep), Text(sweep.folder.name, "dim")
+            )
+        _console().print(table)
+
+
+@app.command()
+def status(
+    name: Name,
+    watch: Annotated[bool, typer.Option("--watch", help="Show progress until every task has ended.")] = False,
+    folder: Folder = None,
+    trust: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Count the tasks by state, and say why they wait or failed."""
+    sweep = ps.load(name, folder=folder, trust=trust)
+    if watch:
+        sweep.wait()
+    counts, failures = sweep.status(), sweep.failures()
+    reasons = sorted({task.reason for task in sweep if task.reason}) if counts["pending"] else []
+    if as_json:
+        details = {"pending_reasons": reasons, "failures": [vars(group) for group in failures]}
+        print(json.dumps(_describe(sweep) | details, indent=2))
+    else:
+        console = _console()
+        console.print(_plain(sweep.name, "bold"), _counts(sweep), sep=": ")
+        console.print(
+            Text(f"jobs {', '.join(sweep.job_ids) or 'none'} in {sweep.folder}", "dim"), soft_wrap=True
+        )
+        for line in [*(f"pending: {reason}" for reason in reasons), *(group.heading for group in failures)]:
+            console.print(_plain(line), soft_wrap=True)
+    unfinished = counts["pending"] + counts["running"]
+    raise typer.Exit(EXIT_UNFINISHED if unfinished else EXIT_NEGATIVE if failures else 0)
+
+
+@app.command()
+def logs(
+    name: Name,
+    index: Annotated[
+        int | None, typer.Argument(help="One task. Without it, each line names its task.")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing until the tasks end.")
+    ] = False,
+    grep: Annotated[str | None, typer.Option(metavar="RE", help="Only lines that match.")] = None,
+    stderr: Annotated[bool, typer.Option("--stderr", help="The error stream, not the output.")] = False,
+    folder: Folder = None,
+    trust: Trust = False,
+) -> None:
+    """Print what the tasks have printed."""
+    sweep = ps.load(name, folder=folder, trust=trust)
+    try:
+        pattern = re.compile(grep or "")
+    except re.error as error:
+        raise typer.BadParameter(f"not a regular expression: {error}", param_hint="--grep") from None
+    matched = False
+    for task, line in _lines(list(sweep) if index is None else [_task(sweep, index)], stderr, follow):
+        if pattern.search(line):
+            matched = True
+            print(f"[{task.index}] {line}" if index is None else line, flush=follow)
+    raise typer.Exit(EXIT_NEGATIVE if grep and not matched else 0)
+
+
+@app.command()
+def cancel(
+    name: Name,
+    indices: Annotated[list[int] | None, typer.Argument(help="Tasks. Without them, the whole sweep.")] = None,
+    folder: Folder = None,
+    trust: Trust = False,
+) -> None:
+    """Stop tasks that have not ended. Stored results stay."""
+    sweep = ps.load(name, folder=folder, trust=trust)
+    before = sweep.status()["cancelled"]
+    for target in [_task(sweep, index) for index in indices] if indices else [sweep]:
+        target.cancel()
+    print(f"Cancelled {sweep.status()['cancelled'] - before} task(s).")
+
+
+@app.command()
+def retry(
+    name: Name,
+    only: Annotated[
+        list[str] | None, typer.Option(help="An index or an error's type. May be repeated.")
+    ] = None,
+    time_limit: Annotated[str | None, typer.Option("--time", help="A new time limit.")] = None,
+    mem: Annotated[str | None, typer.Option(help="A new memory limit.")] = None,
+    others: Annotated[
+        list[str] | None, typer.Option("--set", metavar="OPTION=VALUE", help="Any other option.")
+    ] = None,
+    folder: Folder = None,
+    trust: Trust = False,
+) -> None:
+    """Run the failed and cancelled tasks again, with their stored code."""
+    sweep = ps.load(name, folder=folder, trust=trust)
+    options: Any = {key: value for key, value in (("time", time_limit), ("mem", mem)) if value}
+    options |= dict(map(_option, others or ()))
+    failures = sweep.failures()
+    chosen = set() if only else {index for group in failures for index in group.indices}
+    for selector in only or ():
+        if selector.isdecimal():
+            chosen.add(int(selector))
+        chosen.update(index for group in failures if group.type == selector for index in group.indices)
+    if not chosen:
+        print(
+            "Nothing to retry."
+            + (f" The errors are: {', '.join(g.type for g in failures)}." if failures else "")
+        )
+        raise typer.Exit(EXIT_NEGATIVE if only else 0)
+    sweep.retry(only=sorted(chosen), **options)
+    print(f"Submitted {len(chosen)} task(s) again.")
+
+
+@app.command()
+def export(
+    name: Name,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A file, not the standard output.")
+    ] = None,
+    form: Annotated[str | None, typer.Option("--format", help="csv (the default) or json.")] = None,
+    folder: Folder = None,
+    trust: Trust = False,
+) -> None:
+    """Write a row for each task: its arguments, results and state."""
+    form = form or ("json" if output and output.suffix == ".json" else "csv")
+    if form not in _export.FORMATS:
+        raise typer.BadParameter("expected csv or json", param_hint="--format")
+    text = _export.FORMATS[form](ps.load(name, folder=folder, trust=trust).to_dict())
+    if output:
+        # Spreadsheets need the byte order mark to read a CSV file as UTF-8.
+        output.write_bytes(text.encode("utf-8-sig" if form == "csv" else "utf-8", errors="replace"))
+    else:
+        sys.stdout.write(text)
+
+
+@app.command()
+def clean(
+    names: Annotated[list[str] | None, typer.Argument(help="Only sweeps of these names.")] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="7d", help="Only sweeps submitted that long ago.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    folder: Folder = None,
+) -> None:
+    """Delete sweeps that have ended, with their results and logs."""
+    age = 0 if older_than is None else parse_duration(older_than)
+    if age is None:
+        raise typer.BadParameter("expected a duration such as 12h or 7d", param_hint="--older-than")
+    sweeps = [sweep for sweep in ps.sweeps(folder) if not names or {sweep.name, sweep.folder.name} & {*names}]
+    sweeps = [sweep for sweep in sweeps if datetime.now() - sweep.created >= timedelta(seconds=age)]
+    doomed = [sweep for sweep in sweeps if not sweep.is_live()]
+    for sweep in sweeps:
+        _console().print(
+            "delete" if sweep in doomed else "keep (live)", Text(sweep.folder.name), _counts(sweep)
+        )
+    if not doomed:
+        print("Nothing to delete.")
+        raise typer.Exit(EXIT_NEGATIVE if names else 0)
+    if not yes:
+        typer.confirm(f"Delete {len(doomed)} sweep(s), with their results?", abort=True)
+    for sweep in doomed:
+        if not sweep.is_live():  # It may have been retried while the question stood.
+            sweep.delete()
+
+
+def _console() -> Console:
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 200)
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """A user's text is neither markup nor terminal codes."""
+    return Text("".join(character if character.isprintable() else "?" for character in text), style)
+
+
+def _counts(sweep: ps.Sweep[Any]) -> Text:
+    parts = [Text(f"{count:,} {state}", COLOURS[ps.State(state)]) for state, count in sweep.status().items()]
+    return Text(", ").join(parts or [Text("no tasks")])
+
+
+def _describe(sweep: ps.Sweep[Any]) -> dict[str, Any]:
+    counts = sweep.status()
+    return {
+        "name": sweep.name,
+        "folder": str(sweep.folder),
+        "created": sweep.created.astimezone().isoformat(timespec="seconds"),
+        "dry_run": sweep.dry_run,
+        "job_ids": sweep.job_ids,
+        "tasks": len(sweep),
+        "status": {state.value: counts[state] for state in ps.State},
+    }
+
+
+def _task(sweep: ps.Sweep[Any], index: int) -> ps.Task[Any]:
+    try:
+        return sweep[index]
+    except IndexError as error:
+        raise ps.OptionError(str(error)) from None
+
+
+def _lines(tasks: list[ps.Task[Any]], stderr: bool, follow: bool) -> Iterator[tuple[ps.Task[Any], str]]:
+    printed = dict.fromkeys(tasks, 0)
+    while printed:
+        for task in list(printed):
+            if follow and task.state == "pending":
+                continue
+            is_last = not follow or task.done()
+            text = (task.stderr() if stderr else task.stdout())[printed[task] :]
+            text = text if is_last else text[: text.rfind("\n") + 1]
+            yield from ((task, line) for line in text.removesuffix("\n").split("\n") if text)
+            printed[task] += len(text)
+            if is_last:
+                del printed[task]
+        time.sleep(0.5 if printed else 0)
+
+
+def _option(assignment: str) -> tuple[str, Any]:
+    name, equals, value = assignment.partition("=")
+    if not equals:
+        raise typer.BadParameter("expected OPTION=VALUE, such as partition=gpu", param_hint="--set")
+    with contextlib.suppress(ValueError):
+        return name.replace("-", "_"), json.loads(
+            {"True": "true", "False": "false", "None": "null"}.get(value, value)
+        )
+    return name.replace("-", "_"), value

@@ -1,0 +1,180 @@
+"""Importing the user's modules as they were at submission, out of code.rec.
+
+A module keeps its own ``__file__``, so whatever it reads or writes beside itself is where the user expects.
+Only a package whose frozen data files have since changed is imported from a copy, in the sweep's folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import linecache
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .layout import SubmissionFolder
+from .records import DamagedRecord, RecordReader
+
+
+class Entry(NamedTuple):
+    offset: int  # Of the file's record, counted from the end of the index.
+    size: int
+    mtime_ns: int
+    checksum: int
+
+
+class Archive:
+    """An index record, then a record for each file."""
+
+    def __init__(self, folder: SubmissionFolder) -> None:
+        self._folder = folder
+        reader = RecordReader(folder.code)
+        index = reader.read_new(most=1)
+        if not index:
+            raise DamagedRecord(f"{folder.code} is missing, cut short or altered")
+        facts = index[0].facts
+        self._start = reader.offset
+        self.files = {path: Entry(*entry) for path, entry in facts["files"].items()}
+        # Top-level names that an editable install maps to a place, without that being on the import path.
+        self.mapped: dict[str, str] = facts["mapped"]
+        self.folders: set[str] = set()
+        for path in self.files:
+            while (path := os.path.dirname(path)) not in self.folders:
+                self.folders.add(path)
+
+    def read(self, path: str) -> bytes:
+        for record in RecordReader(self._folder.code, self._start + self.files[path].offset).read_new(most=1):
+            return record.read()
+        raise DamagedRecord(f"{self._folder.code} is cut short or altered")
+
+    def is_unchanged(self, path: str) -> bool:
+        try:
+            now = os.stat(path)
+        except OSError:
+            return False
+        return (now.st_size, now.st_mtime_ns) == (self.files[path].size, self.files[path].mtime_ns)
+
+    def spec(self, name: str, base: str) -> ModuleSpec | None:
+        """For the frozen package ``base`` or module ``base.py``."""
+        package = os.path.join(base, "__init__.py")
+        if package in self.files:
+            inside = [path for path in self.files if path.startswith(base + os.sep)]
+            if not all(self.is_unchanged(path) for path in inside if not path.endswith(".py")):
+                return importlib.util.spec_from_file_location(name, self._copy(base, inside) / "__init__.py")
+        for path in (package, f"{base}.py"):
+            if path in self.files:
+                return importlib.util.spec_from_file_location(name, path, loader=_Loader(name, path, self))
+        return None
+
+    def _copy(self, base: str, inside: list[str]) -> Path:
+        """The package as it was, among links to whatever was not frozen, there and in the folders above."""
+        copy = self._folder.thawed / f"{self.files[inside[0]].offset}-{os.path.basename(base)}"
+        if not copy.exists():
+            draft = copy.with_name(f".{os.urandom(4).hex()}")
+            for path in inside:
+                (target := draft / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(self.read(path))
+            above = [str(folder) for folder in Path(base).parents[:2]]
+            for folder in {*above, *map(os.path.dirname, inside)}:
+                for name in os.listdir(folder) if os.path.isdir(folder) else ():
+                    if name != "__pycache__" and not os.path.lexists(link := draft / folder[1:] / name):
+                        link.symlink_to(os.path.join(folder, name))
+            try:
+                draft.rename(copy)
+            except OSError:  # Another task was quicker.
+                import shutil
+
+                shutil.rmtree(draft)
+        return copy / base[1:]
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, archive: Archive) -> None:
+        super().__init__(name, path)
+        self._archive = archive
+
+    def get_data(self, path: str) -> bytes:
+        return self._archive.read(path) if path in self._archive.files else super().get_data(path)
+
+    def path_stats(self, path: str) -> Mapping[str, Any]:
+        if not self._archive.is_unchanged(path):
+            raise OSError("The cached bytecode belongs to the live file.")
+        return super().path_stats(path)
+
+    def exec_module(self, module: Any) -> None:
+        with contextlib.suppress(SyntaxError, UnicodeError):  # Compiling it will say so better.
+            show_in_tracebacks({self.path: importlib.util.decode_source(self.get_data(self.path))})
+        super().exec_module(module)
+
+
+class _FolderFinder:
+    """What was not frozen, such as compiled extensions, is found as usual."""
+
+    def __init__(self, folder: str, archive: Archive) -> None:
+        self.path = folder
+        self._archive = archive
+        self._live = FileFinder(
+            folder,
+            (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES),
+            (SourceFileLoader, importlib.machinery.SOURCE_SUFFIXES),
+            (importlib.machinery.SourcelessFileLoader, importlib.machinery.BYTECODE_SUFFIXES),
+        )
+
+    def find_spec(self, name: str, target: Any = None) -> ModuleSpec | None:
+        base = os.path.join(self.path, name.rpartition(".")[2])
+        live = self._live.find_spec(name, target)
+        if live and isinstance(live.loader, importlib.machinery.ExtensionFileLoader):
+            return live
+        spec = self._archive.spec(name, base) or live
+        if spec is None and base in self._archive.folders:
+            spec = ModuleSpec(name, None)
+            spec.submodule_search_locations = [base]
+        return spec
+
+    def invalidate_caches(self) -> None:
+        self._live.invalidate_caches()
+
+    def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
+        """For ``pkgutil``, with which packages find their own plug-ins."""
+        import pkgutil
+
+        found = dict(pkgutil.iter_importer_modules(self._live))  # type: ignore[attr-defined]
+        for path in self._archive.files:
+            is_package = path.endswith("/__init__.py")
+            folder, name = os.path.split(os.path.dirname(path) if is_package else path.removesuffix(".py"))
+            if folder == self.path and path.endswith(".py"):
+                found[name] = is_package
+        return ((prefix + name, is_package) for name, is_package in sorted(found.items()))
+
+
+class _MappedFinder:
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        base = self._archive.mapped.get(name)
+        return self._archive.spec(name, base) if base else None
+
+
+def install(archive: Archive) -> None:
+    def finder_for(entry: str) -> Any:
+        if (folder := os.path.abspath(entry)) not in archive.folders:
+            raise ImportError
+        return _FolderFinder(folder, archive)
+
+    sys.path_hooks.insert(0, finder_for)
+    for entry in archive.folders.intersection(sys.path_importer_cache):
+        del sys.path_importer_cache[entry]
+    if archive.mapped:
+        sys.meta_path.insert(0, _MappedFinder(archive))
+
+
+def show_in_tracebacks(sources: Mapping[str, str]) -> None:
+    for name, text in sources.items():
+        # With no time given, linecache never checks the entry against the file.
+        linecache.cache[name] = (len(text), None, [f"{line}\n" for line in text.split("\n")], name)

@@ -1,0 +1,1 @@
+"""Showing a sweep to a person: progress, HTML, tables and plots."""

@@ -1,0 +1,176 @@
+import collections
+import dataclasses
+import os
+from pathlib import Path
+
+import numpy
+import pandas
+import pytest
+from helpers import PATIENCE, gated, has_started, open_gate, run_script, starts
+
+import picklesubmit as ps
+from picklesubmit.session.fingerprint import Fingerprints
+
+
+def test_only_the_rest_is_submitted_and_rows_follow_the_new_list(submit):
+    def task(name):
+        return gated(name), ps.context().index
+
+    open_gate("done"), open_gate("left out")
+    first = submit(task, ["done", "left out", "cancelled", "running"], name="tune", resume=True)
+    has_started("running" if first[2].cancel() else None)
+    second = submit(task, ["new", "running", "cancelled", "done", "done"], name="tune", resume=True)
+    open_gate()
+    assert second.folder == first.folder
+    assert second.results(PATIENCE) == [
+        ("new", 0),
+        ("running", 3),
+        ("cancelled", 2),
+        ("done", 0),
+        ("done", 4),
+    ]
+    assert (len(starts("running")), len(ps.load("tune")), second[0].args) == (1, 5, ("new",))
+
+    jobs = second.job_ids
+    third = submit(task, ["left out"], name="tune", resume=True)
+    assert (third.results(PATIENCE), third.job_ids, len(starts("left out"))) == ([("left out", 1)], jobs, 1)
+
+
+def test_nothing_is_reused_without_resume_or_from_a_dry_run(local):
+    dry = ps.submit_array(abs, [1], name="tune", dry_run=True)
+    real = local(abs, [1], name="tune", resume=True)
+    assert len({dry.folder, real.folder, local(abs, [1], name="tune").folder}) == 3
+    assert ps.submit_array(abs, [1], name="tune", dry_run=True, resume=True).folder == dry.folder
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"resume": True}, "needs name="), ({"resume": "yes"}, "'anyway'")]
+)
+def test_bad_requests(local, options, message):
+    with pytest.raises(ps.OptionError, match=message):
+        local(abs, [1], **options)
+
+
+def test_a_hidden_task_still_counts_as_live_and_is_cancelled(local):
+    local(gated, ["hidden"], name="tune")
+    sweep = local(gated, [], name="tune", resume=True)
+    assert (len(sweep), sweep.is_live()) == (0, True)
+    sweep.cancel()
+    assert not sweep.is_live()
+
+
+SCRIPT = """
+import abc, collections, dataclasses, enum, functools, sys, typing
+import numpy, picklesubmit as ps
+import helper
+
+SCALE = 2
+TABLE = {"b", "a", "c"}
+Pair = collections.namedtuple("Pair", "a b")
+
+class Kind(enum.Enum):
+    SMALL = 1
+
+class Base(abc.ABC):
+    __slots__ = ()
+    @property
+    def one(self):
+        return 1
+    @classmethod
+    def make(cls):
+        return cls
+
+class Point(typing.NamedTuple):
+    x: int = 0
+
+@dataclasses.dataclass(frozen=True)
+class Config(Base):
+    size: int
+    tags: frozenset = frozenset({"x", "y", "z"})
+    kind: Kind = Kind.SMALL
+    def area(self):
+        return self.size * super().one
+
+def bonus(x, *, extra=0):
+    return extra + len(TABLE) * 0
+
+def train(config, data, activate, pair):
+    open("calls", "a").write(".")
+    return activate(config.area() * SCALE) + bonus(0) + helper.OFFSET + int(data[0]) + Point().x
+
+GRID = [1, 2]
+items = [(Config(n), numpy.zeros(2000), lambda x: x, Pair(1, functools.partial(bonus, 1))) for n in GRID]
+try:
+    resume = sys.argv[1] if sys.argv[1:] else True
+    print(ps.submit_array(train, items, name="tune", resume=resume, backend="local").results(120))
+except ps.OptionError as error:
+    print(error)
+"""
+
+
+@pytest.fixture
+def first_run():
+    Path("helper.py").write_text("OFFSET = 0")
+    assert run_script(SCRIPT) == "[2, 4]\n"
+
+
+def test_a_new_process_with_a_larger_grid_runs_only_what_is_new(first_run):
+    assert run_script("# Moved down.\n" + SCRIPT.replace("[1, 2]", "[3, 2, 1]")) == "[6, 4, 2]\n"
+    assert Path("calls").read_text() == "..."
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("+ bonus(0)", "- bonus(0)", "function train"),
+        ("SCALE = 2", "SCALE = 3", "global SCALE"),
+        ("extra=0", "extra=1", "function bonus"),
+        ("self.size *", "self.size +", "class Config"),
+        ("OFFSET = 0", "OFFSET = 1", "helper.py"),
+    ],
+)
+def test_changed_code_is_refused_by_name_unless_anyway(first_run, old, new, named):
+    Path("helper.py").write_text("OFFSET = 0".replace(old, new))
+    edited = SCRIPT.replace(old, new)
+    changes = run_script(edited).partition("has changed: ")[2].partition(". Pass resume='anyway'")[0]
+    assert changes in (named, f"file {os.path.abspath(named)}")
+    assert run_script(edited, "anyway") == run_script(edited) == "[2, 4]\n"
+
+
+@dataclasses.dataclass
+class Config:
+    rate: float
+
+
+def test_arguments_match_by_value():
+    loop = []
+    loop.append(loop)
+    grid = numpy.arange(6.0).reshape(2, 3)
+    groups = [
+        [{"a": 1, "b": [2]}, {"b": [2], "a": 1}],
+        [{"a": 2, "b": [1]}],
+        [1, numpy.int64(1)],
+        [1.0, numpy.float64(1)],
+        [True],
+        ["1"],
+        [[1, 2]],
+        [(1, 2)],
+        [{0, 8, 16}, {16, 8, 0}],
+        [float("nan"), float("nan")],
+        [grid, numpy.asfortranarray(grid), numpy.arange(12.0)[::2].reshape(2, 3) / 2],
+        [grid.reshape(3, 2)],
+        [grid.view("int64")],
+        [numpy.array(["a", None]), numpy.array(["a", None])],
+        [Config(0.1), Config(0.1)],
+        [Config(0.2)],
+        [collections.OrderedDict(a=1), collections.OrderedDict(a=1)],
+        [pandas.DataFrame({"a": [1], "b": ["x"]}), pandas.DataFrame({"a": [1]}).assign(b="x")],
+        [pandas.DataFrame({"a": [1], "b": ["y"]})],
+        [lambda x: x + 1, lambda x: x + 1],
+        [lambda x: x + 2],
+        [Path("a"), Path("a/")],
+        [loop],
+    ]
+    digests = [{Fingerprints().of(value) for value in group} for group in groups]
+    assert [len(group) for group in digests] == [1] * len(groups)
+    assert len(set.union(*digests)) == len(groups)
