@@ -39,7 +39,7 @@ class AsOfToday(Loader):
         super().__init__(sweep)
         reached = Fingerprints()
         reached.of(fn)
-        self._today: dict[str, Any] = {**in_script(), **reached.classes}
+        self._today: dict[str, Any] = {**in_script(), **reached.defined}
 
     def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
         usual = super().adapt(name, helper)

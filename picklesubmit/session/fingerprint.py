@@ -54,7 +54,8 @@ class Fingerprints:
 
     def __init__(self) -> None:
         self.definitions: dict[str, bytes] = {}
-        self.classes: dict[str, type] = {}
+        # The functions and classes among those, by their own names.
+        self.defined: dict[str, Any] = {}
         self._known: dict[int, tuple[bytes, object]] = {}
         self._open: dict[int, int] = {}
         self._steps = 0
@@ -158,6 +159,7 @@ class Fingerprints:
             return self._function(value)  # Lambdas, closures and methods are told apart by content alone.
         name = f"{'class' if is_class else 'function'} {value.__name__}"
         if name not in self.definitions:
+            self.defined[value.__name__] = value
             self.definitions[name] = b""
             self.definitions[name] = self._class(value) if is_class else self._function(value)
         return self._join("definition", [name])
@@ -173,7 +175,6 @@ class Fingerprints:
         )
 
     def _class(self, cls: type) -> bytes:
-        self.classes[cls.__name__] = cls
         members = {
             name: member
             for name, member in vars(cls).items()

@@ -55,7 +55,9 @@ def resume(
         if not _is_kept(tracker, task)
     ]
     if inputs or changes or rows != tracker.rows:
-        submission = staging.add_submission(tracker.folder, order, staging.Work(fn, inputs, rows))
+        submission = staging.add_submission(
+            tracker.folder, order, staging.Work(fn, inputs, rows, list(new.defined.values()))
+        )
         launch.start(tracker, submission, order, planned_beside=known)
 
 
@@ -90,9 +92,9 @@ def _changes(
     """Since the user last gave a function: by doing so they accepted what had changed before."""
     submissions = (watch.submission for watch in reversed(tracker.watches.values()))
     latest = next(submission for submission in submissions if submission.code_from == submission.number)
-    old = Fingerprints()
+    old, loader = Fingerprints(), AsStored(tracker.folder)
     try:
-        stored = old.of(AsStored(tracker.folder).load(records.read_all(latest.folder.function)[0]))
+        stored, *_ = [old.of(loader.load(record)) for record in records.read_all(latest.folder.function)]
     except Exception:
         stored = None
     changes = [] if stored == new.of(fn) else [f"function {name_of(fn)}"]

@@ -52,7 +52,11 @@ class Sharing:
             raise on_error(len(small), error) from error
         for value, pickled in zip((function, *calls), small, strict=True):
             # A large one is pickled again, since a later call may have turned out to share its objects.
-            yield [pickled] if pickled else self._dump(value)[0]
+            yield [pickled] if pickled else self.dump(value)
+
+    def dump(self, value: object) -> Chunks:
+        """A pickle that refers to what is shared so far."""
+        return self._dump(value)[0]
 
     def _pickler(self, refer: Callable[[object], Reference | None] | None = None) -> pickling.Pickler:
         pickler = pickling.ReferringPickler(refer) if refer else pickling.Pickler()
@@ -78,7 +82,7 @@ class Sharing:
             pickler.memo.copy(),
             lambda part: id(part) in pickler.by_value or _has_identity(part),
         )
-        return b"".join(self._dump(function)[0])
+        return b"".join(self.dump(function))
 
     def _first_pass(self, call: object) -> bytes | None:
         chunks, memo = self._dump(call)

@@ -11,7 +11,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +55,8 @@ class Work(NamedTuple):
     function: Callable[..., Any] | Submission
     inputs: list[Input]
     rows: list[int] | None = None
+    # The script's functions and classes as of a resume, for the next resume to compare with.
+    definitions: Sequence[object] = ()
 
 
 class _Origin(NamedTuple):
@@ -201,6 +203,8 @@ def _write_pickles(folder: SubmissionFolder, work: Work, tasks_by_element: dict[
     else:
         pickles = sharing.dump_all(work.function, [(call.args, call.kwargs) for _, call in calls], explain)
         records.append(folder.function, records.encode("function", 0, next(pickles)))
+    if work.definitions:
+        records.append(folder.function, records.encode("definitions", 0, sharing.dump(work.definitions)))
 
     element_of = {task: element for element, tasks in tasks_by_element.items() for task in tasks}
     unwritten: dict[int, list[bytes | memoryview]] = {}
