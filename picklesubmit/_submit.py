@@ -21,6 +21,7 @@ from .session.catalog import PathName, newest, root_folder
 from .session.stored import Manifest, Submission
 from .session.sweep import Sweep
 from .session.tracker import Tracker
+from .session.work import Input, Work
 
 R = TypeVar("R")
 
@@ -124,7 +125,7 @@ def _checked_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> dict[int
 def _write(
     sweep: SweepFolder, order: staging.Order, fn: Callable[..., Any], calls: dict[int, items.Call]
 ) -> Submission:
-    inputs = [staging.Input(task, task, call) for task, call in calls.items()]
-    submission = staging.add_submission(sweep, order, staging.Work(fn, inputs, rows=list(calls)))
+    inputs = [Input(task, task, call) for task, call in calls.items()]
+    submission = staging.add_submission(sweep, order, Work(fn, inputs, rows=list(calls)))
     Manifest(order.request.name, time.time(), order.dry_run).write(sweep)
     return submission

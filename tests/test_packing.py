@@ -11,7 +11,7 @@ import pytest
 from helpers import PATIENCE, gated, has_started, is_running, only_file, open_gate, run_script, starts, until
 
 import picklesubmit as ps
-from picklesubmit.session.staging import deal
+from picklesubmit.session.work import deal
 
 
 def kinds(sweep):

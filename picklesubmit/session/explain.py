@@ -51,7 +51,7 @@ class Failure:
             if attempt.number == self._verdict.get("attempt"):
                 self._attempt = attempt
         self._marker = self._attempt.marker if self._attempt else None
-        self._job_log = watch.job_log(self._attempt) if self._attempt else ""
+        self._job_log = watch.witness.job_log(self._attempt) if self._attempt else ""
         if self._verdict:
             crashed = "status" in self._verdict
             self._first_exit = RankExit(0, self._verdict["status"]) if crashed else None

@@ -10,6 +10,7 @@ import hashlib
 import sys
 import types
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from typing import Any
 
 _LARGE = 1000
@@ -100,6 +101,8 @@ class Fingerprints:
             return self._join("dict", value.items(), ordered=False)
         if isinstance(value, type | types.FunctionType | types.CodeType | types.ModuleType):
             return self._code(value)
+        if isinstance(value, PurePath):
+            return self._join("path", [str(value)])
         if isinstance(value, enum.Enum):
             return self._join("member", [kind, value.name, value.value])
         if dataclasses.is_dataclass(value):

@@ -21,6 +21,7 @@ from .stored import Submission
 from .task import Task
 from .tracker import Tracker
 from .watch import Watch
+from .work import Input, Work
 
 Selector = int | type[BaseException]
 
@@ -49,9 +50,9 @@ def retry(
             fn, {index_of[task]: call for task, call in calls.items() if isinstance(call, Call)}
         )
     for watch, tasks in groups.items():
-        work = [staging.Input(task, index_of[task], calls[task], tracker.attempts(task)) for task in tasks]
+        work = [Input(task, index_of[task], calls[task], tracker.attempts(task)) for task in tasks]
         function = watch.submission if fn is None else fn
-        submission = staging.add_submission(tracker.folder, orders[watch], staging.Work(function, work))
+        submission = staging.add_submission(tracker.folder, orders[watch], Work(function, work))
         launch.start(tracker, submission, orders[watch], planned_beside=known)
         known.add(submission.number)
 

@@ -21,6 +21,7 @@ from .items import Call, name_of
 from .state import NOT_SUBMITTED, State
 from .stored import Submission
 from .tracker import Tracker
+from .work import Input, Work
 
 _MOST_CHANGES_SHOWN = 8
 
@@ -50,13 +51,13 @@ def resume(
             "Pass resume='anyway' to keep the old results, or leave resume out to start a new sweep."
         )
     inputs = [
-        staging.Input(task, index, calls[index], tracker.attempts(task))
+        Input(task, index, calls[index], tracker.attempts(task))
         for index, task in enumerate(rows)
         if not _is_kept(tracker, task)
     ]
     if inputs or changes or rows != tracker.rows:
         submission = staging.add_submission(
-            tracker.folder, order, staging.Work(fn, inputs, rows, list(new.defined.values()))
+            tracker.folder, order, Work(fn, inputs, rows, list(new.defined.values()))
         )
         launch.start(tracker, submission, order, planned_beside=known)
 

@@ -6,14 +6,13 @@ import contextlib
 import itertools
 import linecache
 import os
-import random
 import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import _script
 from ..errors import SubmitError
@@ -22,12 +21,11 @@ from ..options.request import Request
 from ..picklerunner import records
 from ..picklerunner.layout import DEFAULT_FOLDER, SubmissionFolder, SweepFolder
 from ..picklerunner.protocol import RunnerSettings
-from ..picklerunner.records import Chunks
-from . import freezing, staleness, unpicklable
-from .items import Call, name_of, positional_parameters
-from .sharing import Sharing
+from . import freezing, staleness
+from .items import positional_parameters
 from .slurm import arrays
 from .stored import Submission, submission_numbers
+from .work import Work, deal, write_pickles
 
 
 class Order(NamedTuple):
@@ -38,25 +36,6 @@ class Order(NamedTuple):
     backend: str
     dry_run: bool
     by_hand: bool = False
-
-
-class Input(NamedTuple):
-    task: int
-    row: int
-    # As bytes, it is a pickle that an earlier submission made.
-    call: Call | bytes
-    earlier_attempts: int = 0
-
-
-class Work(NamedTuple):
-    """What a submission is to run."""
-
-    # A submission stands for its own function and frozen code.
-    function: Callable[..., Any] | Submission
-    inputs: list[Input]
-    rows: list[int] | None = None
-    # The script's functions and classes as of a resume, for the next resume to compare with.
-    definitions: Sequence[object] = ()
 
 
 class _Origin(NamedTuple):
@@ -137,7 +116,7 @@ def _fill(folder: SubmissionFolder, order: Order, work: Work) -> Submission:
         code = _freeze(folder, order.options.get("snapshot", True))
     tasks = [each.task for each in work.inputs]
     tasks_by_element = deal(tasks, request.workers) if request.workers else {task: [task] for task in tasks}
-    for name in _write_pickles(folder, work, tasks_by_element):
+    for name in write_pickles(folder, work, tasks_by_element):
         if text := "".join(linecache.getlines(name)):
             code.sources[name] = text
     submission = Submission(
@@ -170,56 +149,6 @@ def _freeze(folder: SubmissionFolder, wanted: bool | list[str]) -> _Code:
         snapshot.write(folder.code)
         staleness.warn_of_changes(snapshot.files)
     return _Code(*freezing.import_path(), int(folder.path.name) if snapshot.files else None, {})
-
-
-def deal(tasks: list[int], workers: int) -> dict[int, list[int]]:
-    """Each round goes to the elements in a new order; a fixed one would fall in step with a grid's axis."""
-    elements = list(range(min(workers, len(tasks))))
-    hands: dict[int, list[int]] = {element: [] for element in elements}
-    dice = random.Random(0)
-    for first in range(0, len(tasks), workers):
-        for element, task in zip(elements, tasks[first : first + workers], strict=False):
-            hands[element].append(task)
-        dice.shuffle(elements)
-    return hands
-
-
-def _write_pickles(folder: SubmissionFolder, work: Work, tasks_by_element: dict[int, list[int]]) -> set[str]:
-    """Returns the files and cells that the functions in them come from."""
-    calls = [(index, call) for _, index, call, _ in work.inputs if isinstance(call, Call)]
-
-    def explain(place: int, error: Exception) -> Exception:
-        if place == 0:
-            return unpicklable.explain(error, {name_of(work.function): work.function})
-        index, call = calls[place - 1]
-        return unpicklable.explain(
-            error, {f"item {index} -> args": call.args, f"item {index} -> kwargs": call.kwargs}
-        )
-
-    sharing = Sharing(folder)
-    if isinstance(work.function, Submission):
-        shutil.copyfile(work.function.folder.function, folder.function)
-        pickles: Iterator[Chunks] = iter(())
-    else:
-        pickles = sharing.dump_all(work.function, [(call.args, call.kwargs) for _, call in calls], explain)
-        records.append(folder.function, records.encode("function", 0, next(pickles)))
-    if work.definitions:
-        records.append(folder.function, records.encode("definitions", 0, sharing.dump(work.definitions)))
-
-    element_of = {task: element for element, tasks in tasks_by_element.items() for task in tasks}
-    unwritten: dict[int, list[bytes | memoryview]] = {}
-    for task, index, call, earlier_attempts in work.inputs:
-        pickled = [call] if isinstance(call, bytes) else next(pickles)
-        facts = (
-            {"earlier_attempts": earlier_attempts, "index": index}
-            if earlier_attempts or index != task
-            else {}
-        )
-        element = element_of[task]
-        unwritten.setdefault(element, []).extend(records.encode("input", task, pickled, **facts))
-        if task == tasks_by_element[element][-1] or records.size_of(pickled) > records.SMALL_PAYLOAD:
-            records.append(folder.input(element), unwritten.pop(element))
-    return sharing.source_files
 
 
 def _write_script(path: Path, text: str) -> None:

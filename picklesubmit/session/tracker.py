@@ -189,7 +189,9 @@ class Tracker:
                 f"{unfinished} tasks of sweep {self.manifest.name!r} have not ended after {timeout:g} s. "
                 "They go on; wait again, or cancel them."
             )
-        time.sleep(min(max(0.02, waited / 300), 1.0, timeout - waited))
+        # A long wait looks less often, except while the scheduler's word on an exit is awaited.
+        calm = time.monotonic() - max(started, *(watch.curious_since for watch in self.watches.values()))
+        time.sleep(min(max(0.02, calm / 300), 1.0, timeout - waited))
 
     def _refuse_if_never_submitted(self, tasks: set[int]) -> None:
         if all(self._owners[task].never_submitted(task) for task in tasks):

@@ -1,6 +1,6 @@
 """The live state of one submission's tasks.
 
-    back end's answer, then the folder's files -> Evidence -> state.decide -> a verdict for each task
+    back end's answer, then the folder's files -> witness -> state.decide -> a verdict for each task
 
 The order matters. Files are read after the answer was asked, so a job that the answer calls ended has shown
 all that it wrote; and an answer is not used for an element whose files have changed since it was asked.
@@ -14,30 +14,25 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 
 from ..errors import warn
-from ..picklerunner.protocol import BY_HAND, Ending, Marker
+from ..picklerunner.protocol import BY_HAND
 from ..picklerunner.records import Record, read_all
-from . import joblog
 from .backend import Answer, Backend
-from .ledger import Attempt, Ledger
+from .ledger import Ledger
 from .local.backend import LocalBackend
 from .notes import End, Job, Notes, end_now
 from .settings import settings
 from .slurm.backend import SlurmBackend
 from .state import (
-    ABSENT,
-    DROPPED,
     NOT_SUBMITTED,
     Cause,
     Evidence,
-    Listing,
     State,
-    Turn,
     Verdict,
     decide,
     decide_packed,
-    speaks_for_itself,
 )
 from .stored import Submission
+from .witness import Witness
 
 _NEVER_STARTS = re.compile(
     r"Partition(Config|TimeLimit|NodeLimit|Inactive|Down)|DependencyNeverSatisfied|BadConstraints|Invalid"
@@ -59,17 +54,18 @@ class Watch:
         self.submission = submission
         self.notes = Notes(submission.folder)
         self.ledger = Ledger(submission)
+        self.witness = Witness(submission, self.ledger, self.notes)
         self.backend = backend_for(submission, self.notes)
         self.element_of = {
             t: element for element, tasks in submission.tasks_by_element.items() for t in tasks
         }
-        self.verdicts: dict[int, Verdict] = {}
+        self.verdicts = dict.fromkeys(self.element_of, Verdict(State.PENDING))
         # Each task is added when it ends, so that a wait need look only at what is new.
         self.ended: list[int] = []
-        self._element_verdicts: dict[int, Verdict] = {}
+        # The scheduler is asked at once about what happened before this, then less and less often.
+        self.curious_since = time.monotonic()
+        self._last_judged: dict[int, tuple[Verdict, int]] = {}
         self._unstored = {element: set(tasks) for element, tasks in submission.tasks_by_element.items()}
-        # The last attempt whose failures no longer count.
-        self._forgiven: dict[int, int] = {}
         self._inputs: dict[int, Record] = {}
         self._answer: Answer | None = None
         self._asked_once = False
@@ -78,23 +74,22 @@ class Watch:
         self._unsubmitted: set[int] = set()
         self._news_at: dict[int, float] = {}
         self._new_ends: dict[int, End] = {}
-        self._curious_since = time.monotonic()
         self._reasons_warned_of: set[str] = set()
 
     def refresh(self, patience: float) -> None:
         """``patience`` is how long to wait for the scheduler, if a query is due."""
         if not self._asked_once:
-            self._curious_since = max(self._curious_since, time.monotonic() - _SECONDS_STILL_RECENT)
+            self.curious_since = max(self.curious_since, time.monotonic() - _SECONDS_STILL_RECENT)
         self._absorb()
         # Even a failed element is asked about once: its script may have been queued again by hand.
         if self._open or (self._unstored and not self._asked_once):
-            self.backend.ask(self._open, self._curious_since, patience)
+            self.backend.ask(self._open, self.curious_since, patience)
             if self.backend.answer() is not self._answer:
                 self._absorb()
         self._asked_once = True
 
     def doubt_old_answers(self) -> None:
-        self._curious_since = time.monotonic()
+        self.curious_since = time.monotonic()
 
     @property
     def has_unsubmitted(self) -> bool:
@@ -104,7 +99,7 @@ class Watch:
         """Whether it is certain that no job will run the task."""
         if self.element_of[task] not in self._unsubmitted:
             return False
-        answered = self._answer is not None and self._answer.asked_at >= self._curious_since
+        answered = self._answer is not None and self._answer.asked_at >= self.curious_since
         # Another client may be between writing the folder and calling sbatch.
         settled = self.submission.by_hand or time.time() - self.submission.created > settings.grace
         return answered and settled
@@ -148,16 +143,12 @@ class Watch:
         self._unstored.setdefault(element, set()).add(task)
         self._judge({element: {task}})
 
-    def job_log(self, attempt: Attempt) -> str:
-        path = self.submission.folder.job_log(attempt.marker.job) if attempt.marker else None
-        return joblog.section(path, attempt.number) if path else ""
-
     def _absorb(self) -> None:
         answer = self.backend.answer()
-        noted = self.notes.read_new() or not self.verdicts
+        noted = self.notes.read_new() or not (self._asked_once or self._last_judged)
         news = self.ledger.read_new()
         self._news_at.update(
-            dict.fromkeys(news, time.monotonic() if self._asked_once else self._curious_since)
+            dict.fromkeys(news, time.monotonic() if self._asked_once else self.curious_since)
         )
         if self.submission.by_hand and not self.notes.jobs:
             self._adopt_job_from_markers(news)
@@ -204,94 +195,29 @@ class Watch:
             self._unsubmitted.discard(element)
             return _DONE
 
-        attempt = self.ledger.latest(element)
-        listing, end = self._listing(element, attempt.marker if attempt else None)
-        verdict = self._weigh(element, attempt, listing, end)
-        changed = self._forgive(element, attempt, listing) or verdict != self._element_verdicts.get(element)
-        self._element_verdicts[element] = verdict
+        is_fresh = self._answer and self._answer.asked_at >= self._news_at.get(element, 0.0)
+        evidence, in_grace, new_end, forgiven = self.witness.testify(
+            element, self._answer if is_fresh else None
+        )
+        verdict, attempt = decide(evidence), self.ledger.latest(element)
+        changed = (verdict, forgiven) != self._last_judged.get(element)
+        self._last_judged[element] = verdict, forgiven
         for task in sorted(unstored if changed else touched & unstored):
-            own = decide_packed(verdict, self._turn(task, attempt)) if self.submission.packed else verdict
+            own = verdict
             if task in self.ledger.rejected:
                 own = Verdict(State.FAILED, Cause.DAMAGED)
-            if own.final and own != self.verdicts.get(task):
+            elif self.submission.packed:
+                own = decide_packed(verdict, self.witness.turn(task, attempt, forgiven))
+            if own.final and own != self.verdicts[task]:
                 self.ended.append(task)
             self.verdicts[task] = own
+        _keep(self._in_grace, element, in_grace and not verdict.final)
         _keep(self._unsubmitted, element, verdict.reason == NOT_SUBMITTED)
+        if new_end:
+            self._new_ends[element] = new_end
         if verdict.provisional:
-            self._curious_since = max(self._curious_since, self._news_at[element])
+            self.curious_since = max(self.curious_since, self._news_at[element])
         return verdict
-
-    def _forgive(self, element: int, latest: Attempt | None, listing: Listing | None) -> bool:
-        """A packed element that is queued again by hand retries its failures. Returns if that is news."""
-        if not (self.submission.packed and latest and latest.marker):
-            return False
-        is_new_job = listing and listing.state in ("PENDING", "RUNNING") and listing.job != latest.marker.job
-        over = self.ledger.attempts(element) if is_new_job else self.ledger.attempts(element)[:-1]
-        last = max(
-            (each.number for each in over if each.marker and each.marker.ending is Ending.FAILED), default=-1
-        )
-        before, self._forgiven[element] = self._forgiven.get(element, -1), last
-        return last != before
-
-    def _turn(self, task: int, attempt: Attempt | None) -> Turn:
-        facts = self.ledger.failures[task].facts if task in self.ledger.failures else None
-        if facts and facts["attempt"] > self._forgiven.get(self.element_of[task], -1):
-            if facts.get("out_of_requeues"):
-                return Turn.OUT_OF_REQUEUES
-            return Turn.TIMED_OUT if facts.get("timed_out") else Turn.FAILED
-        if task in self.notes.cancelled:
-            return Turn.CANCELLED
-        return Turn.RUNNING if attempt and task in attempt.in_hand.values() else Turn.WAITING
-
-    def _weigh(
-        self, element: int, attempt: Attempt | None, listing: Listing | None, end: End | None
-    ) -> Verdict:
-        marker = attempt.marker if attempt else None
-        over_since = None
-        if attempt and marker and marker.ending in (Ending.DONE, Ending.FAILED):
-            over_since = attempt.marker_time
-        elif end:  # A local supervisor writes to this machine's own view of the folder, so nothing is late.
-            over_since = 0.0 if self.submission.backend == "local" else end.time
-        log = self.job_log(attempt) if attempt and marker and (marker.ending or end) else ""
-        verdict = decide(
-            Evidence(
-                marker=marker,
-                raised=bool(attempt and attempt.errors),
-                damaged=bool(attempt and attempt.damaged_files()),
-                caught_up=attempt is None or attempt.caught_up,
-                logged_state=joblog.implied_state(log),
-                listing=listing,
-                submitted=bool(marker or (listing and listing.job) or self.notes.job_of(element)),
-                overdue=over_since is not None and time.time() - over_since > settings.grace,
-            )
-        )
-        if over_since is not None and not verdict.final:
-            self._in_grace.add(element)
-        if end and end is not self.notes.ends.get(element) and not (marker and speaks_for_itself(marker)):
-            self._new_ends[element] = end
-        return verdict
-
-    def _listing(self, element: int, marker: Marker | None) -> tuple[Listing | None, End | None]:
-        """The scheduler's word on the element, out of its answer or out of the notes; and its end, if any."""
-        answer, attempts = self._answer, self.ledger.attempt_count(element)
-        fresh = answer and answer.asked_at >= self._news_at.get(element, 0.0)
-        live = answer.listing(element) if answer and fresh else None
-        if live and live.job is None and marker is None:
-            live = None  # It was never queued, which is not an end.
-        noted = self.notes.ends.get(element)
-        if noted and attempts <= noted.attempts and (marker is None or marker.job == (noted.job or BY_HAND)):
-            newer = answer and time.time() - (time.monotonic() - answer.asked_at) > noted.time
-            if not (live and newer and _overrules(live, noted)):
-                return Listing(noted.state, noted.job, None, noted.exit_code), noted
-        if live and live.ended:
-            return live, end_now(live.state, marker.job if marker else live.job, attempts, live.exit_code)
-        return live, None
-
-
-def _overrules(live: Listing, noted: End) -> bool:
-    if not live.ended:
-        return live.state in ("PENDING", "RUNNING")  # It has been queued again.
-    return live.state not in (ABSENT, DROPPED) and live.state != noted.state
 
 
 def _keep(members: set[int], element: int, wanted: bool) -> None:

@@ -91,7 +91,7 @@ def test_a_kill_is_reported_without_waiting_for_the_next_regular_query(submit, m
     sweep = submit(gated, ["a"])
     pid = has_started("a")
     for watch in sweep._tracker.watches.values():
-        watch._curious_since -= 9999  # As if the task had run for hours.
+        watch.curious_since -= 9999  # As if the task had run for hours.
     os.kill(pid, signal.SIGKILL)
     assert isinstance(sweep[0].exception(PATIENCE), ps.TaskCrashed)
 

@@ -82,13 +82,14 @@ class Supervisor:
     def _settle(self, running: RunningElement) -> None:
         element = running.element
         marker = running.conclude(self._endings[element])
+        # Before the note, which would otherwise tell of an end that the files do not explain.
+        with contextlib.suppress(OSError):
+            marker.write(self._folder.marker(element, running.attempt))
         if marker.ending and marker.ending in RUNS_AGAIN:
             self._endings[element].append(marker.ending)
             self._pending.append(element)
         elif marker.ending is not Ending.DONE:
             self._note_end(element, running.stopped_as or "FAILED", f"{marker.status}:0")
-        with contextlib.suppress(OSError):  # The client will find the element gone, and say so.
-            marker.write(self._folder.marker(element, running.attempt))
 
     def _start_what_fits(self) -> None:
         while self._pending:
