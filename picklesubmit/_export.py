@@ -51,6 +51,8 @@ def _cell(value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     """What strict JSON can hold. Anything else becomes its text."""
+    if hasattr(value, "columns") and hasattr(value, "to_dict"):  # A DataFrame's text leaves rows out.
+        value = value.to_dict("index" if value.index.is_unique else "records")
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -43,6 +43,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def main() -> None:
     warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.path.append(os.getcwd())  # Results may be of classes from the modules here.
     try:
         app()
@@ -110,8 +111,7 @@ def status(
         )
         for line in [*(f"pending: {reason}" for reason in reasons), *(group.heading for group in failures)]:
             console.print(_plain(line), soft_wrap=True)
-    unfinished = counts["pending"] + counts["running"]
-    raise typer.Exit(EXIT_UNFINISHED if unfinished else EXIT_NEGATIVE if failures else 0)
+    raise typer.Exit(EXIT_UNFINISHED if sweep.is_live() else EXIT_NEGATIVE if failures else 0)
 
 
 @app.command()
@@ -151,10 +151,15 @@ def cancel(
 ) -> None:
     """Stop tasks that have not ended. Stored results stay."""
     sweep = ps.load(name, folder=folder, trust=trust)
-    before = sweep.status()["cancelled"]
+    before, was_live = sweep.status()["cancelled"], sweep.is_live()
     for target in [_task(sweep, index) for index in indices] if indices else [sweep]:
         target.cancel()
-    print(f"Cancelled {sweep.status()['cancelled'] - before} task(s).")
+    count = sweep.status()["cancelled"] - before
+    print(
+        "Cancelled the hidden tasks."
+        if was_live and not (count or indices)
+        else f"Cancelled {count} task(s)."
+    )
 
 
 @app.command()
@@ -178,15 +183,15 @@ def retry(
     failures = sweep.failures()
     chosen = set() if only else {index for group in failures for index in group.indices}
     for selector in only or ():
-        if selector.isdecimal():
-            chosen.add(int(selector))
-        chosen.update(index for group in failures if group.type == selector for index in group.indices)
+        matching = [index for group in failures if group.type == selector for index in group.indices]
+        if not matching and not selector.isdecimal():
+            types = ", ".join(dict.fromkeys(group.type for group in failures)) or "none"
+            print(f"No task failed with {selector}, so nothing was retried. The errors are: {types}.")
+            raise typer.Exit(EXIT_NEGATIVE)
+        chosen.update(matching or [int(selector)])
     if not chosen:
-        print(
-            "Nothing to retry."
-            + (f" The errors are: {', '.join(g.type for g in failures)}." if failures else "")
-        )
-        raise typer.Exit(EXIT_NEGATIVE if only else 0)
+        print("Nothing to retry.")
+        raise typer.Exit
     sweep.retry(only=sorted(chosen), **options)
     print(f"Submitted {len(chosen)} task(s) again.")
 
@@ -226,7 +231,8 @@ def clean(
     age = 0 if older_than is None else parse_duration(older_than)
     if age is None:
         raise typer.BadParameter("expected a duration such as 12h or 7d", param_hint="--older-than")
-    sweeps = [sweep for sweep in ps.sweeps(folder) if not names or {sweep.name, sweep.folder.name} & {*names}]
+    wanted = {*(names or ()), *map(os.path.abspath, names or ())}
+    sweeps = [s for s in ps.sweeps(folder) if not names or {s.name, s.folder.name, str(s.folder)} & wanted]
     sweeps = [sweep for sweep in sweeps if datetime.now() - sweep.created >= timedelta(seconds=age)]
     doomed = [sweep for sweep in sweeps if not sweep.is_live()]
     for sweep in sweeps:
@@ -253,7 +259,10 @@ def _plain(text: str, style: str = "") -> Text:
 
 
 def _counts(sweep: ps.Sweep[Any]) -> Text:
-    parts = [Text(f"{count:,} {state}", COLOURS[ps.State(state)]) for state, count in sweep.status().items()]
+    counts = sweep.status()
+    parts = [Text(f"{count:,} {state}", COLOURS[ps.State(state)]) for state, count in counts.items()]
+    if sweep.is_live() and not counts["pending"] + counts["running"]:
+        parts.append(Text("hidden tasks are still live"))
     return Text(", ").join(parts or [Text("no tasks")])
 
 

@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-import time
 import types
 from pathlib import Path
 
@@ -124,7 +123,9 @@ def test_too_much_code_is_refused_with_what_is_big(local):
     assert not Path(".picklesubmit").exists()
 
 
-@pytest.mark.parametrize("edited", ["N = 2\ndef f(): return N", "N = 1\ndef f(): return -N"])
+@pytest.mark.parametrize(
+    "edited", ["N = -2\ndef f(): return N", "N = 1\ndef f(): return -N", "N: int = 3\ndef f(): return N"]
+)
 def test_a_file_that_changed_after_its_import_warns_until_it_is_reloaded(local, edited):
     write({"helper.py": "N = 1\ndef f(): return N"})
     helper = importlib.import_module("helper")
@@ -133,7 +134,8 @@ def test_a_file_that_changed_after_its_import_warns_until_it_is_reloaded(local, 
         local(helper.f, [()])
     importlib.reload(helper)
     assert local(helper.f, [()]).results(PATIENCE) == [helper.f()]
-    time.sleep(0.05)
+    os.utime("helper.py")
+    local(helper.f, [()])
     write({"helper.py": edited + "\nimport os\n"})
     with pytest.warns(ps.PickleSubmitWarning, match="helper.py changed"):
         local(helper.f, [()])
@@ -143,7 +145,9 @@ def test_retry_keeps_the_frozen_code_unless_it_is_given_the_function(local):
     write({"helper.py": "VALUE = 1 / 0"})
     sweep = local(value_of("helper"), [()]).wait(PATIENCE)
     write({"helper.py": "VALUE = 'fixed'"})
-    assert "VALUE = 1 / 0" in str(sweep.retry()[0].exception(PATIENCE).__cause__)
+    with pytest.warns(ps.PickleSubmitWarning, match="has changed since: file .*helper.py"):
+        sweep.retry()
+    assert "VALUE = 1 / 0" in str(sweep[0].exception(PATIENCE).__cause__)
     assert sweep.retry(value_of("helper")).results(PATIENCE) == ["fixed"]
 
 

@@ -91,8 +91,20 @@ class Config(Base):
     def area(self):
         return self.size * super().one
 
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return function(*args)
+    return wrapper
+
+@functools.cache
+def countdown(n):
+    return n and countdown(n - 1)
+
+@logged
 def bonus(x, *, extra=0):
-    return extra + len(TABLE) * 0
+    'Nothing, so far.'
+    return extra + len(TABLE) * countdown(2) * (x == Kind.SMALL)
 
 def train(config, data, activate, pair):
     open("calls", "a").write(".")
@@ -115,7 +127,10 @@ def first_run():
 
 
 def test_a_new_process_with_a_larger_grid_runs_only_what_is_new(first_run):
-    assert run_script("# Moved down.\n" + SCRIPT.replace("[1, 2]", "[3, 2, 1]")) == "[6, 4, 2]\n"
+    assert (
+        run_script("# Moved down.\n" + SCRIPT.replace("[1, 2]", "[3, 2, 1]").replace("so far", "yet"))
+        == "[6, 4, 2]\n"
+    )
     assert Path("calls").read_text() == "..."
 
 
@@ -125,6 +140,7 @@ def test_a_new_process_with_a_larger_grid_runs_only_what_is_new(first_run):
         ("+ bonus(0)", "- bonus(0)", "function train"),
         ("SCALE = 2", "SCALE = 3", "global SCALE"),
         ("extra=0", "extra=1", "function bonus"),
+        ("n - 1", "n - n", "global countdown"),
         ("self.size *", "self.size +", "class Config"),
         ("OFFSET = 0", "OFFSET = 1", "helper.py"),
     ],
@@ -152,6 +168,7 @@ def test_arguments_match_by_value():
         [1, numpy.int64(1)],
         [1.0, numpy.float64(1)],
         [True],
+        [numpy.uint8(1)],
         ["1"],
         [[1, 2]],
         [(1, 2)],
@@ -174,3 +191,51 @@ def test_arguments_match_by_value():
     digests = [{Fingerprints().of(value) for value in group} for group in groups]
     assert [len(group) for group in digests] == [1] * len(groups)
     assert len(set.union(*digests)) == len(groups)
+
+
+def test_definitions_that_share_a_name_are_never_taken_for_one_another():
+    source = """
+        import enum, picklesubmit as ps
+
+        scales = []
+        for k in (2, 3, 4, 5):
+            def scale(x, k=k):
+                return k * x
+            scales.append(scale)
+        class Model:
+            class Config:
+                def __call__(self, x):
+                    return "nested"
+        class Config:
+            def __call__(self, x):
+                return "top"
+        def apply(fn):
+            return fn(1)
+
+        def run(items):
+            return ps.submit_array(apply, items, name="n", resume=True, backend="local")
+
+        run([*scales[:2], Config()]).wait(120)
+        sweep = run([scales[0], scales[2], Model.Config()])
+        print(sweep.results(120), sweep.retry(apply, only=[0, 1, 2]).results(120), sweep[0].debug(apply))
+    """
+    assert run_script(source) == "[2, 4, 'nested'] [2, 4, 'nested'] 2\n"
+
+
+def test_a_change_to_a_module_that_was_not_frozen_is_seen_too():
+    source = """
+        import helper, picklesubmit as ps
+        try:
+            ps.submit_array(helper.f, [()], name="n", resume=True, backend="local", snapshot=False).wait(120)
+        except ps.OptionError as error:
+            print(error)
+    """
+    for value, refused in ((1, False), (1, False), (22, True)):
+        Path("helper.py").write_text(f"def f(): return {value}")
+        assert ("helper.py" in run_script(source)) == refused
+
+
+def test_a_changed_environment_warns(local):
+    local(os.getenv, ["K"], name="tune", environment={"K": 1})
+    with pytest.warns(ps.PickleSubmitWarning, match="environment changed"):
+        local(os.getenv, ["K"], name="tune", environment={"K": 2}, resume=True)

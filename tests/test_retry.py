@@ -84,3 +84,35 @@ REDEFINED = """
 def test_old_methods_of_a_redefined_class_never_run_silently(kernels):
     outputs = [run_script(REDEFINED, kernel) for kernel in kernels]
     assert outputs[-1] == "True 1 (1.0, True)\n[(1.0, True)] True\n"
+
+
+def test_a_cell_that_is_run_again_keeps_its_errors_and_enum_members_apart():
+    source = """
+        import enum, picklesubmit as ps
+
+        class Bad(Exception): pass
+        Kind = enum.Enum("Kind", "A B")
+        def train(kind):
+            raise Bad
+
+        sweep = ps.submit_array(train, list(Kind), backend="local").wait(120)
+
+        class Bad(Exception): pass
+        Kind = enum.Enum("Kind", "NEW A B")
+        print(sweep.retry(lambda kind: kind.name, only=Bad).results(120))
+    """
+    assert run_script(source) == "['A', 'B']\n"
+
+
+def test_an_old_class_that_cannot_be_replaced_warns(local):
+    def define(value):
+        class Model:
+            def score(self):
+                return value
+
+        return Model
+
+    sweep = local(lambda model: 1 / model.score(), [define(0)()]).wait(PATIENCE)
+    fixed = define(1)
+    with pytest.warns(ps.PickleSubmitWarning, match="old definition of class .*Model"):
+        sweep.retry(lambda model: isinstance(model, fixed))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copyreg
+import enum
 import functools
 import io
 import pickle
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -21,6 +23,11 @@ Reference = tuple[int, int, int]
 # The place that stands for the shared object itself.
 WHOLE = -1
 
+# cloudpickle's helpers that make a function or class, each with an argument that it has no use for.
+# There we keep the name under which the script had the definition, if it had.
+MAKERS = {"_make_function": 2, "_make_skeleton_class": -1, "_make_skeleton_enum": -1}
+
+_CachedFunction: Any = type(functools.cache(id))
 # Classes that travel by value and are complete in this process.
 _live_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -122,12 +129,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle hides the file's name, without which a traceback has no source.
             make, args = self.dispatch_table[types.CodeType](obj)
             return make, tuple(obj.co_filename if part == "<dynamic-code>" else part for part in args)
+        if isinstance(obj, enum.Enum) and _is_plain_member(obj):
+            # By its value, it would be another member once the enum has been edited.
+            return getattr, (type(obj), obj.name)
+        if isinstance(obj, _CachedFunction) and obj.__module__ == "__main__":
+            parameters = obj.cache_parameters()
+            return _rebuild_cached, (obj.__wrapped__, parameters["maxsize"], parameters["typed"])
         reduced = super().reducer_override(obj)
-        if reduced is not NotImplemented:
-            self.by_value.add(id(obj))
-            if isinstance(obj, type):
-                _live_classes.add(obj)
-        return reduced
+        if reduced is NotImplemented:
+            return reduced
+        self.by_value.add(id(obj))
+        if isinstance(obj, type):
+            _live_classes.add(obj)
+        return _with_names(obj, *reduced)
 
     def _would_call_custom_constructor(self, cls: type) -> bool:
         """Pickle calls ``cls(*exception.args)``, which few hand-written constructors expect."""
@@ -148,6 +162,42 @@ class ReferringPickler(Pickler):
 
     def persistent_id(self, obj: object) -> Reference | None:
         return self._refer(obj)
+
+
+def find_in_script(qualified_name: str) -> Any:
+    found: Any = sys.modules["__main__"]
+    for name in qualified_name.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found
+
+
+def name_in_script(definition: Any) -> str | None:
+    """Its own name, if the script has it under that. Methods count as part of their class."""
+    name: str = definition.__qualname__
+    is_method = "." in name and not isinstance(definition, type)
+    return name if not is_method and find_in_script(name) is definition else None
+
+
+def _with_names(definition: Any, make: Any, args: tuple[Any, ...], *rest: Any) -> tuple[Any, ...]:
+    """Add to cloudpickle's recipe what a later process needs to tell which definition this one was."""
+    maker = getattr(make, "__name__", "")
+    if maker not in MAKERS:
+        return make, args, *rest
+    arguments = list(args)
+    arguments[MAKERS[maker]] = name_in_script(definition)
+    if maker == "_make_skeleton_class":
+        arguments[3] = {**arguments[3], "__qualname__": definition.__qualname__}
+    return make, tuple(arguments), *rest
+
+
+def _rebuild_cached(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Callable[..., Any]:
+    """Stored pickles name this function: it must stay importable from here."""
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def _is_plain_member(member: enum.Enum) -> bool:
+    cls = type(member)
+    return cls.__members__.get(member.name) is member and cls.__reduce_ex__ is enum.Enum.__reduce_ex__
 
 
 def _slot_names(cls: type) -> list[str]:

@@ -7,6 +7,7 @@ import os
 import site
 import sys
 import sysconfig
+import types
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -28,7 +29,8 @@ _DEEPEST_WITHOUT_CODE = 2
 _NEVER_CODE = {"__pycache__", "site-packages", "dist-packages", "node_modules"}
 # What marks a virtual environment, a conda environment and a sweep.
 _FOREIGN = ({"pyvenv.cfg"}, {"conda-meta"}, {"manifest.json", "submissions"})
-_COMPILED = (".pyc", ".so", ".dylib", ".pyd", ".o")
+_NOT_DATA = (".pyc", ".so", ".dylib", ".pyd", ".o", ".log", ".out", ".err")
+_LIBRARY = sysconfig.get_path("stdlib")
 _OWN_PACKAGE = os.path.realpath(Path(__file__).parents[1])
 
 
@@ -36,7 +38,7 @@ class Snapshot(NamedTuple):
     files: dict[str, os.stat_result]
     mapped: dict[str, str]
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path) -> dict[str, Entry]:
         index, body, offset = {}, [], 0
         for name, details in self.files.items():
             content = Path(name).read_bytes()
@@ -44,14 +46,27 @@ class Snapshot(NamedTuple):
             body += (encoded := records.encode("file", 0, [content]))
             offset += records.size_of(encoded)
         records.append(path, [*records.encode("index", files=index, mapped=self.mapped), *body])
+        return index
+
+    def unfrozen(self) -> dict[str, int]:
+        """The checksum of each of the user's imported modules that is left out."""
+        modules = [module for module in list(sys.modules.values()) if type(module) is types.ModuleType]
+        paths = {getattr(vars(module).get("__spec__"), "origin", None) or "" for module in modules}
+        return {
+            path: zlib.crc32(Path(path).read_bytes())
+            for path in sorted(paths - self.files.keys())
+            if path.endswith(".py") and not _is_installed(path) and os.access(path, os.R_OK)
+            if not os.path.realpath(path).startswith(_OWN_PACKAGE + os.sep)
+        }
 
 
 def import_path() -> tuple[list[str], list[str]]:
     """The user's own entries, before and after those of the interpreter, which the node's brings itself."""
-    library = sysconfig.get_path("stdlib")
-    provided = {library, sysconfig.get_config_var("DESTSHARED"), os.path.join(library, "lib-dynload")}
+    provided = {_LIBRARY, sysconfig.get_config_var("DESTSHARED"), os.path.join(_LIBRARY, "lib-dynload")}
     provided |= {*site.getsitepackages(), site.getusersitepackages()}
-    provided.add(os.path.join(os.path.dirname(library), os.path.basename(library).replace(".", "") + ".zip"))
+    provided.add(
+        os.path.join(os.path.dirname(_LIBRARY), os.path.basename(_LIBRARY).replace(".", "") + ".zip")
+    )
     entries = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     before = list(itertools.takewhile(lambda entry: entry not in provided, entries))
     return before, [entry for entry in entries[len(before) :] if entry not in provided]
@@ -134,12 +149,11 @@ def _entries(folder: str, *, is_root: bool) -> list[os.DirEntry[str]]:
 
 
 def _is_small_data(entry: os.DirEntry[str]) -> bool:
-    return not entry.name.endswith(_COMPILED) and entry.stat().st_size <= LARGEST_DATA_FILE
+    return not entry.name.endswith(_NOT_DATA) and entry.stat().st_size <= LARGEST_DATA_FILE
 
 
 def _is_installed(path: str) -> bool:
-    in_library = Path(path).is_relative_to(sysconfig.get_path("stdlib"))
-    return in_library or not _NEVER_CODE.isdisjoint(Path(path).parts)
+    return (path + os.sep).startswith(_LIBRARY + os.sep) or not _NEVER_CODE.isdisjoint(path.split(os.sep))
 
 
 def _editable_mappings() -> dict[str, str]:

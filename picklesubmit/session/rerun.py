@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..errors import OptionError, SerializationError, warn
 from ..options import layers
 from ..picklerunner import records
+from ..picklerunner.pickling import find_in_script
 from ..picklerunner.protocol import RunnerSettings
 from ..picklerunner.records import DamagedRecord, Record
 from . import items, launch, staging
-from .definitions import AsOfToday, AsStored, differences, in_script
+from .definitions import AsOfToday, AsStored, changed_files, differences, listed
 from .fingerprint import Fingerprints
 from .items import Call
 from .state import State
@@ -77,9 +79,9 @@ def _todays_calls(
 ) -> dict[int, Call | bytes]:
     """The arguments hold their classes by value, so as they are they would bring the old methods along."""
     items.check_function(fn)
-    loader = AsOfToday(tracker.folder, fn)
+    loader = AsOfToday(tracker.folder)
     try:
-        return {task: Call(*loader.load(record)) for task, record in inputs.items()}
+        calls = {task: Call(*loader.load(record)) for task, record in inputs.items()}
     except DamagedRecord:
         raise
     except Exception as error:
@@ -87,25 +89,50 @@ def _todays_calls(
             f"Cannot retry: the stored arguments do not load with today's code: {error!r}. "
             "Submit the list again, with the sweep's name and resume='anyway'."
         ) from error
+    _warn_of_old_classes(calls.values(), fn)
+    return dict(calls)
+
+
+def _warn_of_old_classes(calls: Iterable[Call], fn: Callable[..., Any]) -> None:
+    """Those that the script did not have under their own name cannot be replaced with certainty."""
+    stored, today = Fingerprints(), Fingerprints()
+    with contextlib.suppress(RecursionError):
+        stored.of([(call.args, call.kwargs) for call in calls])
+        today.of(fn)
+    newer = {each.__qualname__: each for each in today.met}
+    old = [
+        f"class {each.__qualname__}"
+        for each in stored.met
+        if isinstance(each, type)
+        and each not in today.met
+        and (newer.get(each.__qualname__) or find_in_script(each.__qualname__) or each) is not each
+    ]
+    if old:
+        warn(
+            f"The stored arguments keep the old definition of {listed(old)}. "
+            "To use today's, submit the list again, with the sweep's name and resume='anyway'."
+        )
 
 
 def _stored_calls(
     tracker: Tracker, inputs: dict[int, Record], watches: Iterable[Watch]
 ) -> dict[int, Call | bytes]:
-    if script := in_script():
-        old, new, loader = Fingerprints(), Fingerprints(), AsStored(tracker.folder)
-        with contextlib.suppress(Exception):  # What does not load here may still load on the node.
+    loader = AsStored(tracker.folder)
+    old, new, script = loader.fingerprints(), Fingerprints(), vars(sys.modules["__main__"])
+    changes = [change for watch in watches for change in changed_files(watch.submission)]
+    with contextlib.suppress(Exception):  # What does not load here may still load on the node.
+        if any(getattr(value, "__module__", None) == "__main__" for value in list(script.values())):
             functions = [records.read_all(watch.submission.folder.function)[0] for watch in watches]
             for record in (*functions, *inputs.values()):
                 old.of(loader.load(record))
-            new.of([script.get(name.split()[1]) for name in old.definitions])
-        if changed := [
-            n for n in differences(old.definitions, new.definitions) if not n.startswith("global")
-        ]:
-            warn(
-                f"retry() runs the code as it was submitted, but {', '.join(changed)} has since been "
-                "redefined. To run today's code, pass the function: retry(fn)."
+            new.of(
+                [find_in_script(name.split()[1]) for name in old.definitions if not name.startswith("global")]
             )
+    if changes := differences(old.definitions, new.definitions) + changes:
+        warn(
+            f"retry() runs the code as it was submitted, though this has changed since: {listed(changes)}. "
+            "To run today's code, pass the function: retry(fn)."
+        )
     return {task: record.read() for task, record in inputs.items()}
 
 
@@ -133,6 +160,12 @@ def _choose(tracker: Tracker, only: Selector | Iterable[Selector] | None) -> lis
             )
     if live := sorted(index for index in indices if states[index] in (State.PENDING, State.RUNNING)):
         raise OptionError(f"Task {live[0]} is still {states[live[0]]}. Wait for it or cancel it, then retry.")
-    if kinds:
-        indices.update(i for i in unsuccessful if isinstance(Task(tracker, i).exception(), tuple(kinds)))
+    # By name, since running a cell again makes a new class of an exception that it defines.
+    names = {(kind.__module__, kind.__qualname__) for kind in kinds}
+    for index in unsuccessful if kinds else ():
+        if any(
+            (base.__module__, base.__qualname__) in names
+            for base in type(Task(tracker, index).exception()).__mro__
+        ):
+            indices.add(index)
     return [Task(tracker, index) for index in sorted(indices)]

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import os
-import sys
-import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
-from ..errors import OptionError, SerializationError
+from ..errors import OptionError, SerializationError, warn
 from ..picklerunner import records
-from ..picklerunner.frozen import Archive
+from ..picklerunner.pickling import name_in_script
 from . import launch, staging
-from .definitions import AsStored, differences
+from .definitions import AsStored, changed_files, differences, listed
 from .fingerprint import Fingerprints
 from .items import Call, name_of
 from .state import NOT_SUBMITTED, State
-from .stored import Submission
 from .tracker import Tracker
 from .work import Input, Work
 
-_MOST_CHANGES_SHOWN = 8
+_MAY_AFFECT_RESULTS = ("environment", "setup_commands")
 
 
 def resume(
@@ -32,8 +27,9 @@ def resume(
     tracker.require_trust()
     tracker.refresh()
     known = set(tracker.watches)
-    old, new = Fingerprints(), Fingerprints()
-    stored = _stored_tasks(tracker, old)
+    loader = AsStored(tracker.folder)
+    old, new = loader.fingerprints(), Fingerprints()
+    stored = _stored_tasks(tracker, loader, old)
     fresh_ids = itertools.count(max(tracker.tasks, default=-1) + 1)
     try:
         matches = (stored.get(new.of((call.args, call.kwargs))) for call in calls.values())
@@ -44,11 +40,16 @@ def resume(
             "Cannot resume: an argument or global is nested too deeply to compare."
         ) from None
     if changes and not anyway:
-        more = len(changes) - _MOST_CHANGES_SHOWN
         raise OptionError(
             f"Cannot resume sweep {tracker.manifest.name!r}, because its code has changed: "
-            f"{', '.join(changes[:_MOST_CHANGES_SHOWN])}{f' and {more} more' * (more > 0)}. "
-            "Pass resume='anyway' to keep the old results, or leave resume out to start a new sweep."
+            f"{listed(changes)}. Pass resume='anyway' to keep the old results, "
+            "or leave resume out to start a new sweep."
+        )
+    earlier = tracker.watches[max(known)].submission.options
+    if altered := [name for name in _MAY_AFFECT_RESULTS if earlier.get(name) != order.options.get(name)]:
+        warn(
+            f"{' and '.join(altered)} changed since the last submission. "
+            "The tasks that are kept ran without that."
         )
     inputs = [
         Input(task, index, calls[index], tracker.attempts(task))
@@ -57,14 +58,13 @@ def resume(
     ]
     if inputs or changes or rows != tracker.rows:
         submission = staging.add_submission(
-            tracker.folder, order, Work(fn, inputs, rows, list(new.defined.values()))
+            tracker.folder, order, Work(fn, inputs, rows, list(filter(name_in_script, new.met)))
         )
         launch.start(tracker, submission, order, planned_beside=known)
 
 
-def _stored_tasks(tracker: Tracker, fingerprints: Fingerprints) -> dict[bytes, deque[int]]:
+def _stored_tasks(tracker: Tracker, loader: AsStored, fingerprints: Fingerprints) -> dict[bytes, deque[int]]:
     """By the value of their arguments. Hidden tasks count too; among equals, those that stay come first."""
-    loader = AsStored(tracker.folder)
     stored: dict[bytes, deque[int]] = defaultdict(deque)
     # The newest submissions first, since the first definition of each name is the one that is compared.
     keys = {}
@@ -93,24 +93,12 @@ def _changes(
     """Since the user last gave a function: by doing so they accepted what had changed before."""
     submissions = (watch.submission for watch in reversed(tracker.watches.values()))
     latest = next(submission for submission in submissions if submission.code_from == submission.number)
-    old, loader = Fingerprints(), AsStored(tracker.folder)
+    loader = AsStored(tracker.folder)
+    old = loader.fingerprints()
     try:
         stored, *_ = [old.of(loader.load(record)) for record in records.read_all(latest.folder.function)]
     except Exception:
         stored = None
     changes = [] if stored == new.of(fn) else [f"function {name_of(fn)}"]
     changes += differences(in_items.definitions | old.definitions, new.definitions)
-    return list(dict.fromkeys([*changes, *_changed_files(latest)]))
-
-
-def _changed_files(submission: Submission) -> list[str]:
-    if not submission.folder.code.exists():
-        return []
-    # What matters in the calling script has been compared already; the rest of it is the grid.
-    script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)
-    return [
-        f"file {path}"
-        for path, entry in Archive(submission.folder).files.items()
-        if os.path.realpath(path) != script
-        and not (os.path.isfile(path) and zlib.crc32(Path(path).read_bytes()) == entry.checksum)
-    ]
+    return changes + changed_files(latest)

@@ -45,6 +45,7 @@ class _Origin(NamedTuple):
     python: str
     python_version: str
     parameters: list[str]
+    unfrozen: dict[str, int]
 
 
 class _Code(NamedTuple):
@@ -108,12 +109,19 @@ def _fill(folder: SubmissionFolder, order: Order, work: Work) -> Submission:
         subfolder.mkdir()
     if isinstance(work.function, Submission):
         earlier, settings = work.function, RunnerSettings.read(work.function.folder.runner_settings)
-        origin = _Origin(earlier.code_from, earlier.python, earlier.python_version, earlier.parameters)
+        origin = _Origin(
+            earlier.code_from, earlier.python, earlier.python_version, earlier.parameters, earlier.unfrozen
+        )
         code = _Code(settings.path_before, settings.path_after, settings.frozen_in, settings.sources)
     else:
         version = f"{sys.version_info.major}.{sys.version_info.minor}"
-        origin = _Origin(int(folder.path.name), sys.executable, version, positional_parameters(work.function))
-        code = _freeze(folder, order.options.get("snapshot", True))
+        snapshot, number = freezing.take(order.options.get("snapshot", True)), int(folder.path.name)
+        if snapshot.files:
+            staleness.warn_of_changes(snapshot.write(folder.code))
+        origin = _Origin(
+            number, sys.executable, version, positional_parameters(work.function), snapshot.unfrozen()
+        )
+        code = _Code(*freezing.import_path(), number if snapshot.files else None, {})
     tasks = [each.task for each in work.inputs]
     tasks_by_element = deal(tasks, request.workers) if request.workers else {task: [task] for task in tasks}
     for name in write_pickles(folder, work, tasks_by_element):
@@ -141,14 +149,6 @@ def _fill(folder: SubmissionFolder, order: Order, work: Work) -> Submission:
         _write_script(folder.helper_script, helper)
     submission.write()
     return submission
-
-
-def _freeze(folder: SubmissionFolder, wanted: bool | list[str]) -> _Code:
-    snapshot = freezing.take(wanted)
-    if snapshot.files:
-        snapshot.write(folder.code)
-        staleness.warn_of_changes(snapshot.files)
-    return _Code(*freezing.import_path(), int(folder.path.name) if snapshot.files else None, {})
 
 
 def _write_script(path: Path, text: str) -> None:

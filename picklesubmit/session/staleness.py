@@ -1,12 +1,13 @@
 """Noticing that a module's file is no longer what this process imported.
 
-Python does not record when it imported a module. So a file counts as changed if it was written after we first
-saw its module, or if what it defines differs from what is in memory.
+Python does not record when it imported a module. So a file counts as changed if it is not what it was when we
+first saw its module, or if what it defines differs from what is in memory.
 """
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import inspect
 import os
 import sys
@@ -15,30 +16,31 @@ import types
 from collections.abc import Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from typing import Any
 
 from ..errors import warn
+from ..picklerunner.frozen import Entry
 from .fingerprint import code_digest
 
 # Reloading a module gives it a new spec.
 _first_seen: dict[str, tuple[ModuleSpec, int]] = {}
 
 
-def warn_of_changes(files: Mapping[str, os.stat_result]) -> None:
+def warn_of_changes(files: Mapping[str, Entry]) -> None:
     changed = []
     for name, module in list(sys.modules.items()):
         spec = vars(module).get("__spec__") if type(module) is types.ModuleType else None
         if spec and spec.origin in files and name != "__main__":
-            known, seen_at = _first_seen.get(name, (None, 0))
-            written_at = files[spec.origin].st_mtime_ns
-            if known is not spec:
-                _first_seen[name] = spec, time.time_ns()
-            rewritten = known is spec and written_at > seen_at and not _reloads_itself()
-            if rewritten or (written_at > _PROCESS_STARTED and _differs(module, spec.origin)):
+            file = files[spec.origin]
+            if _first_seen.get(name, (None,))[0] is not spec:
+                _first_seen[name] = spec, file.checksum
+            rewritten = _first_seen[name][1] != file.checksum and not _reloads_itself()
+            if rewritten or (file.mtime_ns > _PROCESS_STARTED and _differs(module, spec.origin)):
                 changed.append(spec.origin)
     if changed:
         warn(
-            f"{', '.join(changed)} changed after this process imported it. The tasks will run the file as it "
-            "is now, not the version in memory. Reload the module or restart, so that the two agree."
+            f"{', '.join(changed)} changed after this process imported it, on disk or in memory. "
+            "The tasks will run the file as it is now. Reload the module or restart, so that the two agree."
         )
 
 
@@ -58,21 +60,32 @@ def _differs(module: types.ModuleType, path: str) -> bool:
     in_memory = (code for code in _functions(vars(module), module.__name__) if code.co_filename == path)
     if any(code_digest(code) not in on_disk for code in in_memory):
         return True
-    constants = {
-        node.targets[0].id: node.value
-        for node in tree.body
-        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
-    }
+    return any(repr(in_memory) != repr(in_file) for in_memory, in_file in _literals(tree, vars(module)))
+
+
+def _literals(tree: ast.Module, namespace: Mapping[str, Any]) -> Iterator[tuple[object, object]]:
+    """Pairs of the value in memory and the one that the file spells out, for variables and defaults."""
     # Only of a name that is bound once is the literal sure to be the value.
     bindings = [
         node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     ]
-    return any(
-        isinstance(value, ast.Constant)
-        and bindings.count(name) == 1
-        and repr(vars(module).get(name)) != repr(value.value)
-        for name, value in constants.items()
-    )
+    for node in tree.body:
+        with contextlib.suppress(ValueError, TypeError, AttributeError, KeyError):  # It is not a literal.
+            if isinstance(node, ast.FunctionDef) and not node.decorator_list and node.name not in bindings:
+                yield (
+                    namespace[node.name].__defaults__ or (),
+                    tuple(map(ast.literal_eval, node.args.defaults)),
+                )
+            elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+                value = ast.literal_eval(node.value)
+                # An empty container is there to be filled.
+                if (
+                    isinstance(target, ast.Name)
+                    and bindings.count(target.id) == 1
+                    and value not in ({}, [], set())
+                ):
+                    yield namespace.get(target.id), value
 
 
 def _digests(code: types.CodeType) -> Iterator[bytes]:

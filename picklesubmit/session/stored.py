@@ -56,6 +56,8 @@ class Submission:
     python: str
     python_version: str
     parameters: list[str]
+    # Checksums of the user's imported modules that were not frozen, so that a change to them is seen too.
+    unfrozen: dict[str, int]
     tasks_by_element: dict[int, list[int]]
     # The sweep's tasks in the order shown. None keeps the order that an earlier submission gave.
     rows: list[int] | None

@@ -118,7 +118,7 @@ class Task(Generic[R]):
         """
         tracker, submission = self._tracker, self._tracker.owner(self._id).submission
         tracker.require_trust()
-        loader = pickling.Loader(tracker.folder) if fn is None else AsOfToday(tracker.folder, fn)
+        loader = pickling.Loader(tracker.folder) if fn is None else AsOfToday(tracker.folder)
         if fn is None:
             sources = RunnerSettings.read(submission.folder.runner_settings).sources
             frozen.show_in_tracebacks(

@@ -41,10 +41,10 @@ class Progress:
         if now < self._next_frame:
             return
         overview = Overview.of(self._tracker)
+        self._next_frame = now + max(_SECONDS_BETWEEN_FRAMES, (time.monotonic() - now) / _COUNTING_SHARE)
         if self._screen is None:
             self._screen, self._left_at_first = _choose_screen(), overview.left
         self._screen.show(overview, self._estimate(overview, now), last=False)
-        self._next_frame = now + max(_SECONDS_BETWEEN_FRAMES, (time.monotonic() - now) / _COUNTING_SHARE)
 
     def close(self) -> None:
         if self._screen:
