@@ -45,7 +45,9 @@ def on_disk() -> Figures:
 
 def no_ops(count: int, **options: object) -> Figures:
     def run() -> None:
-        assert ps.submit_array(lambda x: x, range(count), **options).results() == list(range(count))
+        assert ps.submit_array(lambda x: x, range(count), **options).results(progress=False) == list(
+            range(count)
+        )
 
     return timed(run)
 
@@ -146,7 +148,10 @@ def latency_ours() -> Figures:
     """Each task returns the time, a moment before that is stored."""
     start = time.time()
     sweep = ps.submit_array(lambda: time.sleep(1.37) or time.time(), [()] * 60, workers=1)
-    delays = [(stored - start, time.time() - stored) for stored in (t.result() for t in sweep.as_completed())]
+    delays = [
+        (stored - start, time.time() - stored)
+        for stored in (t.result() for t in sweep.as_completed(progress=False))
+    ]
     return {
         "seconds in the first minute": statistics.median(delay for age, delay in delays if age < 60),
         "seconds later": statistics.median(delay for age, delay in delays if age >= 60),

@@ -69,3 +69,8 @@ def test_types_flow_from_the_function_to_the_results():
     ]
     expected = ['"list[float]"', '"list[float | BaseException]"', '"float"', 'Argument "nodes"', '"partiton"']
     assert [words in line for words, line in zip(expected, lines, strict=False)] == [True] * 5, report.stdout
+
+
+def test_the_worker_leaves_out_the_heavy_parts_of_the_standard_library(local):
+    [loaded] = local(lambda: list(sys.modules), [()]).results(PATIENCE)
+    assert not {"subprocess", "tempfile", "shutil", "random", "socket", "ctypes", "zipfile"} & set(loaded)

@@ -11,6 +11,7 @@ import pytest
 from helpers import PATIENCE, gated, has_started, is_running, only_file, open_gate, run_script, starts, until
 
 import picklesubmit as ps
+from picklesubmit.picklerunner.records import RecordReader
 from picklesubmit.session.work import deal
 
 
@@ -229,3 +230,15 @@ def test_one_damaged_outcome_costs_its_neighbours_nothing(local):
     path = only_file(sweep, "attempts/0.0.0.rec")
     path.write_bytes(path.read_bytes().replace(b"SECOND", b"SECONd"))
     assert kinds(ps.load(sweep.folder)) == ["FIRST", ps.TaskLost, "THIRD"]
+
+
+def test_watching_reads_only_what_may_have_changed(local, monkeypatch):
+    sweep = local(abs, range(12)).wait(PATIENCE)
+    until(lambda: all("done" in path.read_text() for path in sweep.folder.rglob("*.marker")))
+    sweep, opened, read_new = ps.load(sweep.folder).wait(), [], RecordReader.read_new
+    monkeypatch.setattr(
+        RecordReader, "read_new", lambda self, **how: opened.append(self.path) or read_new(self, **how)
+    )
+    time.sleep(0.2)
+    assert sweep.status() == {"done": 12}
+    assert {path.parent.name for path in opened} == {"notes"}
