@@ -8,6 +8,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from . import joblib as joblib
+    from ._executor import Executor as Executor
+    from ._group import Role as Role
+    from ._group import role as role
+    from ._group import submit_group as submit_group
+    from ._plan import Plan as Plan
+    from ._plan import plan as plan
     from ._submit import SubmitOutput as SubmitOutput
     from ._submit import submit_array as submit_array
     from ._submit import to_array_batch_script as to_array_batch_script
@@ -39,6 +46,9 @@ if TYPE_CHECKING:
 else:
     # Names load on first use, so that a worker never pays for the client.
     _NAMES_BY_MODULE = {
+        "_executor": "Executor",
+        "_group": "Role role submit_group",
+        "_plan": "Plan plan",
         "_submit": "SubmitOutput submit_array to_array_batch_script",
         "errors": "OptionError PickleSubmitError PickleSubmitWarning SerializationError SetupFailed "
         "SubmitError TaskCancelled TaskCrashed TaskError TaskLost TaskOutOfMemory TaskPreempted TaskTimedOut",
@@ -56,6 +66,8 @@ else:
     __all__ = sorted(_MODULE_BY_NAME)
 
     def __getattr__(name: str) -> Any:
+        if name == "joblib":
+            return import_module(".joblib", __name__)
         if name not in _MODULE_BY_NAME:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = value = getattr(import_module(f".{_MODULE_BY_NAME[name]}", __name__), name)

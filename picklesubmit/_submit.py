@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -12,17 +12,20 @@ from typing import Any, Literal, TypeVar
 from typing_extensions import Unpack
 
 from .errors import OptionError
-from .options import layers
+from .options import layers, profiles
 from .options.keywords import SlurmJobKwargs
 from .picklerunner.layout import SweepFolder
-from .session import items, launch, staging
+from .session import items, launch, ordering, staging
 from .session import resume as resuming
+from .session.backend import Part
 from .session.catalog import PathName, newest, root_folder
-from .session.stored import Manifest, Submission
+from .session.ordering import Order
+from .session.stored import Manifest
 from .session.sweep import Sweep
 from .session.tracker import Tracker
 from .session.work import Input, Work
 
+BackendName = Literal["auto", "slurm", "local"]
 R = TypeVar("R")
 
 
@@ -44,7 +47,7 @@ def submit_array(
     /,
     *,
     folder: PathName | None = None,
-    backend: Literal["auto", "slurm", "local"] = "auto",
+    backend: BackendName = "auto",
     dry_run: bool = False,
     resume: bool | Literal["anyway"] = False,
     **options: Unpack[SlurmJobKwargs],
@@ -56,30 +59,28 @@ def submit_array(
         args_list: A plain tuple is positional arguments, a plain dict is keywords, ``call(...)`` is both,
             and anything else is the one argument. A DataFrame gives one dict a row.
         folder: Where the sweep's own folder is made. The nodes must see it. Default: ``.picklesubmit``.
-        backend: ``"auto"`` is Slurm where ``sbatch`` is found, and otherwise this machine.
+        backend: ``"auto"`` is Slurm where ``sbatch`` is found or ``host`` is given, else this machine.
         dry_run: Run on this machine, one task at a time, with the same pickles and helper script.
         resume: Carry on the newest sweep of this ``name``: keep the tasks that are done or in flight, matched
             by the value of their arguments, and submit the rest. ``"anyway"`` does so after a change too.
         options: See ``SlurmJobKwargs``.
 
     Raises:
-        OptionError: An option is not valid, an item does not fit ``fn``, or changed code bars a resume.
+        OptionError: An option is not valid, the request can never run, an item does not fit ``fn``, or
+            changed code bars a resume.
         SerializationError: ``fn`` or an item cannot be pickled.
-        SubmitError: The folder cannot be written, or Slurm refused the job.
+        SubmitError: The folder cannot be written, the host cannot be reached, or Slurm refused the job.
     """
     root = root_folder(folder)
-    merged = _merged_options(fn, options)
-    order = launch.prepare(merged, launch.choose_backend(backend, dry_run, merged), dry_run, root)
-    calls = _checked_calls(fn, args_list)
-    if _wants_to_resume(resume, options) and (earlier := newest(root, order.request.name, dry_run)):
+    merged = merge_options(fn, layers.normalise(options), backend).options
+    wants_to_resume = _wants_to_resume(resume, options)
+    order = ordering.prepare(merged, ordering.choose_backend(backend, dry_run, merged), dry_run, root)
+    calls = items.checked_calls(fn, args_list)
+    if wants_to_resume and (earlier := newest(root, order.request.name, dry_run)):
         tracker = Tracker(earlier, trusted=False)
         resuming.resume(tracker, order, fn, calls, anyway=resume == "anyway")
         return Sweep(tracker)
-    with staging.new_sweep(root, order.request.name) as sweep:
-        submission = _write(sweep, order, fn, calls)
-        tracker = Tracker(sweep, trusted=True)
-        launch.start(tracker, submission, order, planned_beside=set())
-    return Sweep(tracker)
+    return start_sweep(root, [order], [first_work(fn, calls)])
 
 
 def to_array_batch_script(
@@ -93,12 +94,18 @@ def to_array_batch_script(
         OptionError, SerializationError, SubmitError: As for ``submit_array``.
     """
     root = root_folder(dest)
-    order = launch.prepare(_merged_options(fn, options), "slurm", False, root)._replace(by_hand=True)
-    calls = _checked_calls(fn, args_list)
+    merged = merge_options(fn, layers.normalise(options), "slurm").options
+    if "host" in merged:
+        raise OptionError(
+            f"host={merged['host']!r} cannot be used here, as the script is for this machine. "
+            "Pass host=None, or use submit_array."
+        )
+    order = ordering.prepare(merged, "slurm", False, root)._replace(by_hand=True)
+    calls = items.checked_calls(fn, args_list)
     if not calls:
         raise OptionError("args_list is empty, and Slurm has no empty arrays. Give at least one item.")
     with staging.new_sweep(root, order.request.name) as sweep:
-        script = _write(sweep, order, fn, calls).folder.launch_script
+        script = _write(sweep, [order], [first_work(fn, calls)])[0].submission.folder.launch_script
     return SubmitOutput(["sbatch", str(script)], script)
 
 
@@ -110,22 +117,32 @@ def _wants_to_resume(resume: object, options: Mapping[str, object]) -> bool:
     return bool(resume)
 
 
-def _merged_options(fn: Callable[..., Any], options: Mapping[str, object]) -> layers.Layer:
+def merge_options(fn: Callable[..., Any], call: layers.Layer, backend: str) -> profiles.Merged:
     items.check_function(fn)
-    merged = layers.merge(layers.DEFAULTS, layers.normalise(options))
-    return merged if "name" in merged else merged | layers.normalise({"name": items.name_of(fn)})
+    if backend == "local" and call.get("host"):
+        raise OptionError(
+            f"host={call['host']!r} and backend='local' disagree. To try it here, use dry_run=True."
+        )
+    merged = profiles.merge_with_files(call)
+    if "name" not in merged.options:
+        merged.options.update(layers.normalise({"name": items.name_of(fn)}))
+        merged.sources["name"] = profiles.FROM_DEFAULTS
+    return merged
 
 
-def _checked_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> dict[int, items.Call]:
-    calls = dict(enumerate(items.to_calls(args_list)))
-    items.check_calls(fn, calls)
-    return calls
+def first_work(fn: Callable[..., Any], calls: Mapping[int, items.Call]) -> Work:
+    return Work(fn, [Input(task, task, call) for task, call in calls.items()], rows=list(calls))
 
 
-def _write(
-    sweep: SweepFolder, order: staging.Order, fn: Callable[..., Any], calls: dict[int, items.Call]
-) -> Submission:
-    inputs = [Input(task, task, call) for task, call in calls.items()]
-    submission = staging.add_submission(sweep, order, Work(fn, inputs, rows=list(calls)))
-    Manifest(order.request.name, time.time(), order.dry_run).write(sweep)
-    return submission
+def start_sweep(root: Path, orders: Sequence[Order], works: Sequence[Work]) -> Sweep[Any]:
+    with staging.new_sweep(root, orders[0].request.name) as sweep:
+        parts = _write(sweep, orders, works)
+        tracker = Tracker(sweep, trusted=True)
+        launch.start(tracker, parts, planned_beside=set())
+    return Sweep(tracker)
+
+
+def _write(sweep: SweepFolder, orders: Sequence[Order], works: Sequence[Work]) -> list[Part]:
+    parts = staging.stage(sweep, orders, works)
+    Manifest(orders[0].request.name, time.time(), orders[0].dry_run).write(sweep)
+    return parts

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 
 
 class PickleSubmitError(Exception):
@@ -63,8 +66,25 @@ class PickleSubmitWarning(UserWarning):
     """Something that is allowed but is probably not what was meant."""
 
 
+_collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("collected", default=None)
+
+
+@contextlib.contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Unlike ``warnings.catch_warnings``, it leaves other threads and other people's warnings alone."""
+    messages: list[str] = []
+    token = _collected.set(messages)
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
+
+
 def warn(message: str) -> None:
     """Warn at the user's line, however deep in the package the cause was found."""
+    if (messages := _collected.get()) is not None:
+        messages.append(message)
+        return
     package = os.path.dirname(__file__) + os.sep
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):

@@ -34,9 +34,9 @@ class ClusterUnavailable(Exception):
 
 
 class Cluster:
-    """Four nodes of four CPUs each. ``config`` overrides lines of slurm.conf."""
+    """Four nodes of four CPUs each. ``nodes`` keeps its names; ``config`` overrides lines of slurm.conf."""
 
-    def __init__(self, accounting=True, **config):
+    def __init__(self, accounting=True, nodes=NODES, partitions=PARTITIONS, **config):
         needed = PROGRAMS + ACCOUNTING_PROGRAMS * accounting
         if missing := [name for name in needed if not shutil.which(name, path=SEARCH_PATH)]:
             raise ClusterUnavailable(f"{', '.join(missing)} not installed; .ci/run lists the packages")
@@ -47,7 +47,8 @@ class Cluster:
         self.conf = self.folder / "slurm.conf"
         self._environment = {"PATH": SEARCH_PATH, "SLURM_CONF": str(self.conf)}
         self._daemons = {}
-        self._ports = dict(zip(["controller", "dbd", "database", *NODES], _free_ports(7), strict=True))
+        self._nodes, self._partitions = nodes, partitions
+        self._ports = dict(zip(["controller", "dbd", "database", *NODES], free_ports(7), strict=True))
         try:
             self._start(accounting, config)
         except BaseException as error:
@@ -159,8 +160,8 @@ class Cluster:
                 "AccountingStorageEnforce": "qos,limits",
             }
         here = "NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=4"
-        nodes = [f"NodeName={name} {here} Port={ports[name]} {rest}\n" for name, rest in NODES.items()]
-        partitions = [f"PartitionName={name} {rest}\n" for name, rest in PARTITIONS.items()]
+        nodes = [f"NodeName={name} {here} Port={ports[name]} {rest}\n" for name, rest in self._nodes.items()]
+        partitions = [f"PartitionName={name} {rest}\n" for name, rest in self._partitions.items()]
         self.conf.write_text(_conf(settings | config) + "".join(nodes + partitions))
         # Stand-in devices are enough for Slurm to schedule GPUs and set CUDA_VISIBLE_DEVICES.
         for number in range(4):
@@ -239,7 +240,7 @@ def _conf(settings):
     return "".join(f"{name}={value}\n" for name, value in settings.items())
 
 
-def _free_ports(count):
+def free_ports(count):
     """From below the range that the kernel hands out, so that no srun takes one in the meantime."""
     ports = set()
     while len(ports) < count:

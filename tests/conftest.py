@@ -11,6 +11,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 from cluster import Cluster, ClusterUnavailable
+from login_node import LoginNode
 
 import picklesubmit as ps
 
@@ -23,7 +24,17 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-FOREIGN_VARIABLES = ("SLURM", "SBATCH_", "SRUN_", "SQUEUE_", "SACCT_", "SCANCEL_", "PICKLESUBMIT_", "CUDA_")
+FOREIGN_VARIABLES = (
+    "SLURM",
+    "SBATCH_",
+    "SINFO_",
+    "SRUN_",
+    "SQUEUE_",
+    "SACCT_",
+    "SCANCEL_",
+    "PICKLESUBMIT_",
+    "CUDA_",
+)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -42,6 +53,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     no_cluster = tmp_path_factory.getbasetemp() / "no-cluster.conf"
     no_cluster.touch()
     monkeypatch.setenv("SLURM_CONF", str(no_cluster))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
     monkeypatch.setenv("PICKLESUBMIT_GPU_SCOPE", f"test-{os.getpid()}")
     monkeypatch.chdir(tmp_path)
     for field in dataclasses.fields(ps.settings):
@@ -82,15 +94,26 @@ def slurm(standing_cluster, isolated, monkeypatch):
 
 @pytest.fixture
 def custom_slurm(isolated, monkeypatch):
-    """Starts a cluster without accounting, with the given lines of slurm.conf."""
+    """Starts a cluster of the test's own, with the given lines of slurm.conf."""
     with contextlib.ExitStack() as stack:
 
-        def start(**config):
-            cluster = stack.enter_context(started(accounting=False, **config))
+        def start(accounting=False, **config):
+            cluster = stack.enter_context(started(accounting=accounting, **config))
             monkeypatch.setenv("SLURM_CONF", str(cluster.conf))
             return cluster
 
         yield start
+
+
+@pytest.fixture
+def ssh(slurm):
+    """A login node of the test cluster, with a home and a Python of its own."""
+    if not shutil.which("sshd", path="/usr/sbin"):
+        pytest.skip("needs sshd; .ci/run lists the packages")
+    node = LoginNode(slurm)
+    yield node
+    slurm.drain_queue()
+    node.remove()
 
 
 @pytest.fixture(params=["slurm", "local"])

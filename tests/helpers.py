@@ -1,6 +1,7 @@
 """Tasks may import this module too, so it stays light."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -75,3 +76,25 @@ def interval(_):
     start = time.time()
     time.sleep(0.4)
     return start, time.time()
+
+
+def speak(x):
+    print("out", x)
+    print("err", x, file=sys.stderr)
+
+
+def cli(*arguments, status=0, **options):
+    command = [Path(sys.executable).with_name("picklesubmit"), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE, **options)
+    assert (done.returncode, "Traceback (most" in done.stderr) == (status, False), done.stdout + done.stderr
+    return done.stdout if status != 2 else done.stderr
+
+
+def shellcheck(*scripts):
+    import pytest
+
+    if not shutil.which("shellcheck"):
+        pytest.skip("shellcheck is not installed")
+    return subprocess.run(
+        ["shellcheck", *scripts], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ).stdout

@@ -6,19 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import PATIENCE, gated, has_started, open_gate
+from helpers import PATIENCE, cli, gated, has_started, open_gate
 
 import picklesubmit as ps
 
 COMMAND = Path(sys.executable).with_name("picklesubmit")
-
-
-def cli(*arguments, status=0, **options):
-    done = subprocess.run(
-        [COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=PATIENCE, **options
-    )
-    assert (done.returncode, "Traceback (most" in done.stderr) == (status, False), done.stderr
-    return done.stdout if status != 2 else done.stderr
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What every back end owes. Each test runs on a real Slurm and locally."""
+"""What every back end owes. Each test runs on a real Slurm, on that Slurm over SSH, and locally."""
 
 import collections
 import os
@@ -19,11 +19,28 @@ from helpers import (
     most_at_once,
     open_gate,
     run_script,
+    speak,
     starts,
     until,
 )
 
 import picklesubmit as ps
+
+
+@pytest.fixture(params=["slurm", "ssh", "local"])
+def backend(request):
+    if request.param == "ssh":
+        # The tasks work where the tests look for their traces. test_ssh.py does without a shared disk.
+        request.getfixturevalue("ssh").make_default(chdir=os.getcwd())
+    elif request.param == "slurm":
+        request.getfixturevalue("slurm")
+    return request.param.replace("ssh", "slurm")
+
+
+@pytest.fixture
+def interpreter(request, backend):
+    is_remote = request.node.callspec.params["backend"] == "ssh"
+    return str(request.getfixturevalue("ssh").python) if is_remote else sys.executable
 
 
 def test_results_come_in_input_order(submit):
@@ -97,7 +114,7 @@ def test_a_scripts_definitions_travel_both_ways(backend):
     assert run_script(source, backend) == "True 3 True True 2300\n"
 
 
-def test_the_working_directory_and_import_path_are_restored(submit, tmp_path, monkeypatch):
+def test_the_working_directory_and_import_path_are_restored(submit, interpreter, tmp_path, monkeypatch):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/only_here.py").write_text("VALUE = 7")
     (tmp_path / "data.txt").write_text("data")
@@ -109,7 +126,7 @@ def test_the_working_directory_and_import_path_are_restored(submit, tmp_path, mo
         return only_here.VALUE, Path("data.txt").read_text(), os.getcwd(), sys.executable
 
     sweep = submit(task, [()], setup_commands="cd /")
-    assert sweep.results(PATIENCE) == [(7, "data", str(tmp_path), sys.executable)]
+    assert sweep.results(PATIENCE) == [(7, "data", str(tmp_path), interpreter)]
 
 
 def test_a_users_module_cannot_shadow_what_the_runner_needs(submit):
@@ -254,17 +271,12 @@ def test_each_prefix_takes_its_place(submit):
     assert sweep.results(PATIENCE) == ["prefix $x,template,setup,python"]
 
 
-def test_environment_info_is_logged_without_the_environment(submit, monkeypatch):
+def test_environment_info_is_logged_without_the_environment(submit, interpreter, monkeypatch):
     monkeypatch.setenv("API_TOKEN", "hunter2")
     (task,) = submit(abs, [1], print_environment_info=True, cpus_per_task=1).wait(PATIENCE)
-    for fact in (os.uname().nodename, sys.executable, ps.__version__, "SLURM_CPUS_PER_TASK: 1"):
+    for fact in (os.uname().nodename, interpreter, ps.__version__, "SLURM_CPUS_PER_TASK: 1"):
         assert fact in task.stdout()
     assert "hunter2" not in task.stdout() + task.stderr()
-
-
-def speak(x):
-    print("out", x)
-    print("err", x, file=sys.stderr)
 
 
 def test_logs_with_names_of_ones_own(submit):

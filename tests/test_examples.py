@@ -47,3 +47,11 @@ def test_the_fit_survives_a_preemption_and_a_time_limit_warning(slurm):
     resumed, unbroken = re.findall(r"slope .*: (.*)", output)
     assert resumed == unbroken
     assert re.search(r"warned at step (\d+)\nattempt 2 starts at step \1\n", output)
+
+
+def test_optuna_asks_and_tells_in_one_sweep(slurm):
+    printed = subprocess.check_output([sys.executable, EXAMPLES / "optuna_search.py"], text=True)
+    sweep = ps.load("optuna")
+    losses = [(task.kwargs["x"] - 2) ** 2 + (task.kwargs["y"] + 1) ** 2 for task in sweep]
+    assert (sweep.results(0), len(sweep.job_ids)) == (losses, 3)
+    assert printed.startswith(f"best of 12 trials: {min(losses)!r} at")

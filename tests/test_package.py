@@ -46,7 +46,7 @@ def test_type_checkers_and_the_interpreter_see_the_same_names():
     declared = {
         name.rpartition(".")[2] for name in imports(PACKAGE / "__init__.py") if "picklesubmit." in name
     }
-    assert {getattr(ps, name) is not None and name for name in ps.__all__} == declared
+    assert {getattr(ps, name) is not None and name for name in [*ps.__all__, "joblib"]} == declared
 
 
 def test_types_flow_from_the_function_to_the_results():

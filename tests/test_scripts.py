@@ -1,12 +1,11 @@
 """The two scripts as things that people read, check and run by hand."""
 
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import PATIENCE, until
+from helpers import PATIENCE, shellcheck, until
 
 import picklesubmit as ps
 
@@ -28,19 +27,28 @@ EVERYTHING = {
     "error_file": "/dev/null",
     "open_mode": "truncate",
 }
+IN_A_CONTAINER = {
+    "container": "my $image.sif",
+    "gpus": 2,
+    "container_mounts": "/a b",
+    "container_flags": "-x",
+}
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"workers": 1, "tasks_at_once": 2}, EVERYTHING], ids=["plain", "packed", "everything"]
+    "options",
+    [
+        {},
+        {"workers": 1, "tasks_at_once": 2},
+        EVERYTHING,
+        EVERYTHING | IN_A_CONTAINER,
+        {"container": "ubuntu"},
+    ],
+    ids=["plain", "packed", "everything", "everything in a container", "container"],
 )
 def test_both_scripts_pass_shellcheck(options):
-    if not shutil.which("shellcheck"):
-        pytest.skip("shellcheck is not installed")
     launch = ps.to_array_batch_script("a b's", abs, [1], **options).script_path
-    check = subprocess.run(
-        ["shellcheck", launch, launch.with_name("helper.sh")], capture_output=True, text=True
-    )
-    assert (check.returncode, check.stdout) == (0, "")
+    assert shellcheck(launch, launch.with_name("helper.sh")) == ""
 
 
 def test_a_script_queued_by_hand_is_followed(slurm):

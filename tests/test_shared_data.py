@@ -14,7 +14,7 @@ MEGABYTE = 1_000_000
 
 
 def stored_bytes(sweep):
-    return sum(path.stat().st_size for path in sweep.folder.rglob("*") if path.is_file())
+    return sum(path.stat().st_size for path in sweep.folder.glob("submissions/**/*") if path.is_file())
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from os import PathLike
+from pathlib import Path
 from signal import Signals
-from typing import Literal
+from typing import Literal, Protocol
 
 from typing_extensions import TypedDict
 
@@ -18,6 +19,15 @@ PathName = str | PathLike[str] | None
 Text = str | None
 Count = int | None
 Switch = bool | None
+
+
+class SweepLike(Protocol):
+    """A ``Sweep``, which this layer does not import."""
+
+    @property
+    def folder(self) -> Path: ...
+    @property
+    def job_ids(self) -> list[str]: ...
 
 
 class PlainSbatchKwargs(TypedDict, total=False):
@@ -95,6 +105,8 @@ class PlainSbatchKwargs(TypedDict, total=False):
 class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     """The options of ``submit_array``. Each is per element, and ``None`` removes it."""
 
+    profile: Text
+
     # Placement
     name: Text
     job_name: Text
@@ -103,9 +115,21 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     qos: Text
     constraint: Words
     exclusive: bool | Literal["user", "mcs", "topo"] | None
-    dependency: Words
+    dependency: Text | SweepLike | Sequence[str | SweepLike]
     priority: int | Literal["TOP"] | None
     comment: Text
+
+    # Placement by requirement
+    check: Switch
+    alternatives: Sequence[SlurmJobKwargs] | None
+    gpu_memory: Size
+    gpu_memory_by_type: Mapping[str, Size] | None
+    gpu_memory_pattern: Text
+    preferred_partitions: Words
+    disabled_partitions: Words
+    preferred_qos: Words
+    disabled_qos: Words
+    mem_as_cpus: bool | Size
 
     time: Duration
 
@@ -168,6 +192,17 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     chdir: PathName
     snapshot: bool | PathName | Sequence[str | PathLike[str]]
     sbatch_flags: Words
+
+    # SSH
+    host: Text
+    remote_folder: PathName
+    ssh_options: Words
+
+    # Containers
+    container: PathName
+    container_runtime: PathName
+    container_mounts: PathName | Sequence[str | PathLike[str]]
+    container_flags: Words
 
 
 ALIASES = {

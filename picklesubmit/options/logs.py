@@ -22,15 +22,15 @@ class Field(NamedTuple):
 LogName = tuple[str | Field, ...]
 
 
-def resolve(option: str, pattern: str, working_directory: str, ranks: int) -> LogName:
-    """An absolute name that no two elements or ranks share."""
+def resolve(option: str, pattern: str, working_directory: str, ranks: int, home: str | None) -> LogName:
+    """An absolute name that no two elements or ranks share. ``home`` is given only for another host."""
     if pattern == os.devnull:
         return (pattern,)
     base = working_directory
     if pattern.startswith("~"):
-        home, _, pattern = pattern.partition("/")
-        base = os.path.join(base, os.path.expanduser(home))
-    if not os.path.basename(pattern) or os.path.isdir(os.path.join(base, pattern)):
+        tilde, _, pattern = pattern.partition("/")
+        base = os.path.join(base, home if home and tilde == "~" else os.path.expanduser(tilde))
+    if not os.path.basename(pattern) or (home is None and os.path.isdir(os.path.join(base, pattern))):
         raise OptionError(f"{option}={pattern!r} is a folder. Expected a file name such as 'logs/%a.out'.")
 
     letters = {part.letter for part in _parse(option, pattern) if isinstance(part, Field)}

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..errors import OptionError, warn
-from . import logs, shape, units
+from . import containers, logs, shape, units
 from .keywords import PlainSbatchKwargs
 from .layers import MEMORY_OPTIONS, Layer
 from .sbatch_flags import Flag
@@ -38,7 +38,9 @@ class Request:
 
     name: str
     comment: str | None
+    # Slurm's conditions; and the folders of sweeps that a local run waits for.
     dependency: str | None
+    after_sweeps: tuple[str, ...]
     time_limit: int | None
     shape: Shape
     array_parallelism: int | None
@@ -68,9 +70,22 @@ class Request:
     python_command: tuple[str, ...]
     index_variable: str
     print_environment_info: bool
+    container: containers.Container | None
+
+    # The rest come from no option. In a group: every role's name, and which of them this is.
+    roles: tuple[str, ...] = ()
+    role: int = 0
+    # Elements of other sweeps whose markers must tell of success, as paths less the attempt and ending.
+    awaited: tuple[str, ...] = ()
+    patience_for_awaited: int = 0
+
+    @property
+    def component(self) -> int | None:
+        """In a heterogeneous job, which takes two roles or more."""
+        return self.role if len(self.roles) > 1 else None
 
 
-def build(options: Layer) -> Request:
+def check(options: Layer) -> Shape:
     """Raises ``OptionError`` for options that cannot go together."""
     _refuse_incompatible(options)
     layout = shape.resolve(options)
@@ -78,16 +93,26 @@ def build(options: Layer) -> Request:
         size = units.slurm_size(options["mem_per_gpu"])
         raise OptionError(f"mem_per_gpu={size!r} needs GPUs. Add gpus=, or use mem= instead.")
     _check_packing(options, layout)
+    return layout
+
+
+def build(options: Layer, home: str | None = None) -> Request:
+    """Paths must be absolute by now. ``home`` is given only for another host."""
+    layout = check(options)
     directory = options.get("chdir") or os.getcwd()
     delay = _signal_delay(options)
+    awaited = options.get("dependency", ())
+    python = options.get("python", "python3" if "container" in options else sys.executable)
 
     def log_name(option: str) -> logs.LogName | None:
-        return logs.resolve(option, options[option], directory, layout.ranks) if option in options else None
+        pattern = options.get(option)
+        return logs.resolve(option, pattern, directory, layout.ranks, home) if pattern else None
 
     return Request(
         name=options["name"],
         comment=options.get("comment"),
-        dependency=options.get("dependency"),
+        dependency=",".join(part for part in awaited if not os.path.isabs(part)) or None,
+        after_sweeps=tuple(filter(os.path.isabs, awaited)),
         time_limit=options.get("time") or None,
         shape=layout,
         array_parallelism=options.get("array_parallelism"),
@@ -109,9 +134,10 @@ def build(options: Layer) -> Request:
         srun_flags=tuple(options.get("srun_flags", ())),
         command_prefix=tuple(options.get("command_prefix", ())),
         command_template=tuple(options.get("command_template", ("bash", "{script}"))),
-        python_command=(*options.get("python_command_prefix", ()), options.get("python", sys.executable)),
+        python_command=(*options.get("python_command_prefix", ()), python),
         index_variable=options.get("job_index_variable", ARRAY_INDEX_VARIABLE),
         print_environment_info=options.get("print_environment_info", False),
+        container=containers.resolve(options),
     )
 
 

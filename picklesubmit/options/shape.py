@@ -41,6 +41,8 @@ def resolve(options: Layer) -> Shape:
         else:
             other_gres.append(entry)
 
+    if "gpu_memory" in options and not asked:
+        asked.append(("gpus_per_node", None, 1))
     if any(count and name in ("gpus", "gpus_per_task") for name, _, count in asked):
         nodes = nodes or 1  # A count per node follows from these only once the nodes are fixed.
     if options.get("gpus_per_task", (None, 0))[1]:

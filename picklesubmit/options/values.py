@@ -20,6 +20,8 @@ Check = Callable[[Any], Any]
 
 # The signals that Slurm can name, that can be caught, and that it does not use itself to stop a job.
 WARNING_SIGNALS = ("URG", "USR1", "USR2", "ALRM", "XCPU", "HUP", "INT", "QUIT")
+# In the order in which they are looked for.
+CONTAINER_RUNTIMES = ("apptainer", "singularity", "podman")
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _READ_ONLY_IN_BASH = {"BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID"}
@@ -128,6 +130,10 @@ def comma_list(value: object) -> str | None:
     return ",".join(_each(value, label)) or None
 
 
+def names(value: object) -> list[str]:
+    return [name.strip() for name in (comma_list(value) or "").split(",") if name.strip()]
+
+
 def words(value: object) -> list[str]:
     """A command's words. A string is split as a shell would split it, but nothing in it is expanded."""
     if not isinstance(value, str):
@@ -156,20 +162,31 @@ def command_template(value: object) -> list[str]:
     return template
 
 
-def path(value: object) -> str:
-    return os.path.abspath(os.path.expanduser(line(value)))
-
-
 def snapshot(value: object) -> bool | list[str]:
     try:
-        return value if isinstance(value, bool) else _each(value, path)
+        if isinstance(value, bool):
+            return value
+        return [os.path.abspath(os.path.expanduser(path)) for path in lines(value)]
     except Expected:
         raise Expected("True, False, or the files and folders to freeze") from None
 
 
-def program(value: object) -> str:
-    """A path, or a bare name that is looked up on the node after the set-up commands."""
-    return path(value) if os.sep in line(value) else line(value)
+def host(value: object) -> str:
+    if not re.fullmatch(r"[^\s-]\S*", line(value)):
+        raise Expected("a host as ssh takes it, such as 'mycluster' or 'me@login.example.org'")
+    return line(value)
+
+
+def container_runtime(value: object) -> str:
+    if os.path.basename(line(value)) not in CONTAINER_RUNTIMES:
+        raise Expected(f"{', '.join(map(repr, CONTAINER_RUNTIMES))}, or the path of one of these")
+    return line(value)
+
+
+def mounts(value: object) -> list[str]:
+    if not all(re.fullmatch(r"[^:,]+(:/[^:,]*)?(:r[ow])?", mount) for mount in lines(value)):
+        raise Expected("mounts such as '/data', '/data:ro' or '/data:/inside:ro', with no comma")
+    return lines(value)
 
 
 def _seconds(value: object, bare_unit: int) -> int | None:
@@ -221,6 +238,23 @@ def size(value: object) -> int:
     return mebibytes
 
 
+def sizes_by_name(value: object) -> dict[str, int | None]:
+    if not isinstance(value, Mapping):
+        raise Expected("a mapping such as {'a100': '80G'}")
+    return {label(name): None if amount is None else size(amount) for name, amount in value.items()}
+
+
+def switch_or_size(value: object) -> bool | int:
+    return value if isinstance(value, bool) else size(value)
+
+
+def pattern_with_a_group(value: object) -> str:
+    with contextlib.suppress(re.error):
+        if re.compile(line(value)).groups == 1:
+            return line(value)
+    raise Expected(r"a regular expression whose one group is the gigabytes, such as 'gpu(\d+)g'")
+
+
 def gpus(value: object) -> tuple[str | None, int]:
     """The type, if one is named, and the count."""
     match = _GPUS.fullmatch(str(value).strip()) if isinstance(value, str | numbers.Integral) else None
@@ -255,14 +289,23 @@ def constraint(value: object) -> str | None:
     return "&".join(f"({term})" if "|" in term and term[0] not in "([" else term for term in terms)
 
 
-def dependency(value: object) -> str | None:
-    text = comma_list(value)
+def dependency(value: object) -> list[str] | None:
+    """Slurm's conditions, and the folders of sweeps, which alone begin with a slash."""
+    is_one = _is_sweep(value) or isinstance(value, str) or not isinstance(value, Iterable)
+    parts: list[Any] = [value] if is_one else list(value)  # type: ignore[call-overload]
+    folders = [str(part.folder) for part in parts if _is_sweep(part)]
+    text = comma_list(part for part in parts if not _is_sweep(part))
     # Slurm takes a bare id as "afterany", which is seldom what a number means.
-    if text and not _DEPENDENCY.fullmatch(text):
+    if text and (not _DEPENDENCY.fullmatch(text) or (folders and "?" in text)):
         raise Expected(
-            "conditions such as 'afterok:123' or 'singleton', in a list or joined by ',' (all) or '?' (any)"
+            "a Sweep, or conditions such as 'afterok:123' or 'singleton', "
+            "in a list or joined by ',' (all) or '?' (any)"
         )
-    return text
+    return [*filter(None, [text]), *folders] or None
+
+
+def _is_sweep(value: object) -> bool:
+    return hasattr(type(value), "job_ids") and hasattr(type(value), "folder")
 
 
 def priority(value: object) -> int | str:

@@ -14,9 +14,9 @@ from typing import Any
 
 from . import context, pickling, records
 from .layout import SubmissionFolder
-from .placement import Placement
 from .protocol import Fault, RunnerSettings
 from .records import Chunks, Record
+from .whereabouts import Whereabouts
 
 _LONGEST_TEXT = 50_000
 
@@ -25,12 +25,12 @@ class Caller:
     """Belongs to one process, and appends to that process's file of outcomes."""
 
     def __init__(
-        self, folder: SubmissionFolder, settings: RunnerSettings, placement: Placement, outcomes: Path
+        self, folder: SubmissionFolder, settings: RunnerSettings, whereabouts: Whereabouts, outcomes: Path
     ) -> None:
         self._folder = folder
         self._sweep = folder.sweep
         self._settings = settings
-        self._placement = placement
+        self._whereabouts = whereabouts
         self._outcomes = outcomes
         self._function: Record | None = None
         self._loader = pickling.Loader(self._sweep, self._define)
@@ -77,9 +77,7 @@ class Caller:
         attempt += facts.get("earlier_attempts", 0)
         index = facts.get("index", task.number)
         context.enter(
-            context.TaskContext(
-                self._sweep, task.number, index, attempt, self._settings.ranks, self._placement
-            )
+            context.TaskContext(self._sweep, task.number, index, attempt, self._settings, self._whereabouts)
         )
         self._function = self._function or records.read_all(self._folder.function)[0]
         self._loader.forget()

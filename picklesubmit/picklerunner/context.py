@@ -10,8 +10,8 @@ from typing import Any
 
 from . import pickling, records
 from .layout import SweepFolder
-from .placement import Placement, visible_gpus
-from .protocol import WARNED_VARIABLE
+from .protocol import WARNED_VARIABLE, RunnerSettings
+from .whereabouts import Whereabouts, find_roles, visible_gpus
 
 
 class RequeueRequested(BaseException):
@@ -29,6 +29,9 @@ class Context:
         world_size: How many processes the task has.
         hostnames: The task's nodes.
         gpus: This rank's share of the entries in ``CUDA_VISIBLE_DEVICES``.
+        role: In a group, the name of this task's role.
+        roles: In a group, the nodes of each role.
+        addresses: In a group, the network address of each role's first node.
     """
 
     def __init__(self) -> None:
@@ -39,6 +42,9 @@ class Context:
         self.world_size = 1
         self.hostnames = [os.uname().nodename]
         self.gpus = visible_gpus(os.environ)
+        self.role: str | None = None
+        self.roles: dict[str, list[str]] = {}
+        self.addresses: dict[str, str] = {}
         self._scratch: Path | None = None
 
     @property
@@ -70,13 +76,21 @@ class Context:
 
 class TaskContext(Context):
     def __init__(
-        self, sweep: SweepFolder, task: int, index: int, attempt: int, ranks: int, placement: Placement
+        self,
+        sweep: SweepFolder,
+        task: int,
+        index: int,
+        attempt: int,
+        settings: RunnerSettings,
+        whereabouts: Whereabouts,
     ) -> None:
         self.index = index
         self._task = task
         self.attempt = attempt
-        self.world_size = ranks
-        self.rank, self.local_rank, self.hostnames, self.gpus = placement
+        self.world_size = settings.ranks
+        self.rank, self.local_rank, self.hostnames, self.gpus = whereabouts
+        self.role = settings.roles[task] if settings.roles else None
+        self.roles, self.addresses = find_roles(settings.roles, self.hostnames, os.environ)
         self._sweep = sweep
 
     @property

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from . import context, processes, protocol, records, shutdown
 from .calling import Caller, log
-from .placement import GPU_VARIABLE, share_of
 from .records import Record
+from .whereabouts import GPU_VARIABLE, share_of
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -110,8 +110,8 @@ class Lane:
             signal.signal(number, signal.SIG_DFL)
         if self.number and not worker.by_hand:
             self._open_own_logs()
-        placement = worker.placement._replace(gpus=self._take_share())
-        caller = Caller(worker.folder, worker.settings, placement, self.outcomes)
+        whereabouts = worker.whereabouts._replace(gpus=self._take_share())
+        caller = Caller(worker.folder, worker.settings, whereabouts, self.outcomes)
         while turn := os.read(requests, _TURN.size):
             position, attempt = _TURN.unpack(turn)
             os.environ[protocol.TURN_VARIABLE] = f"{position} {attempt}"
@@ -128,7 +128,7 @@ class Lane:
     def _take_share(self) -> list[str]:
         """Narrow this process to its part of the element's CPUs and GPUs. Returns those GPUs."""
         lanes = self._worker.settings.tasks_at_once or 1
-        gpus = share_of(self._worker.placement.gpus, self.number, lanes)
+        gpus = share_of(self._worker.whereabouts.gpus, self.number, lanes)
         if lanes > 1:
             cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
             for name in _THREAD_VARIABLES:

@@ -20,11 +20,21 @@ class SweepFolder:
     def submission(self, number: int) -> SubmissionFolder:
         return SubmissionFolder(self.submissions / str(number))
 
+    def runner(self, version: str) -> RunnerFolder:
+        return RunnerFolder(self.path / "runners" / version)
+
     def workdir(self, task: int) -> Path:
         return self.path / "work" / str(task)
 
     def checkpoint(self, task: int, rank: int) -> Path:
         return self.workdir(task) / f".checkpoint.{rank}.rec"
+
+
+class RunnerFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.entry = path / "start.py"
+        self.archive = path / "runner.zip"
 
 
 class SubmissionFolder:
@@ -43,6 +53,7 @@ class SubmissionFolder:
         self.thawed = path / "thawed"
         self.launch_script = path / "launch.sh"
         self.helper_script = path / "helper.sh"
+        self.group_script = path / "group.sh"
         self.supervisor = path / "supervisor.json"
         self.inputs = path / "inputs"
         self.attempts = path / "attempts"
@@ -78,6 +89,10 @@ class SubmissionFolder:
     def job_log(self, job: str) -> Path:
         """What Slurm, or the local supervisor, says about the element whose id is ``job``."""
         return self.logs / f"job-{job}.log"
+
+    def sbatch_reply(self, token: str) -> Path:
+        """Only on another host, where it makes a call safe to repeat."""
+        return self.path / f"sbatch-{token}.json"
 
     def next_attempt(self, element: int) -> int:
         attempt = 0

@@ -230,7 +230,9 @@ class Packer:
         if not progressed and self._settings.may_requeue:
             self._charge_requeues()
         if all(self._has_ended(task.number) for task in self._tasks):
-            line, status = (protocol.CONCLUDED, 1) if self._failed else (protocol.FINISHED, 0)
+            # A cancelled task counts against the element too, so that no dependent job starts.
+            all_succeeded = len(self._succeeded) == len(self._tasks)
+            line, status = (protocol.FINISHED, 0) if all_succeeded else (protocol.CONCLUDED, 1)
         else:
             # The launcher's budget is left for attempts in which no task even had a turn.
             line = protocol.WANTS_TO_CONTINUE if progressed or self._paused else protocol.WANTS_REQUEUE

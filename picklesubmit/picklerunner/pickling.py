@@ -190,6 +190,11 @@ def _with_names(definition: Any, make: Any, args: tuple[Any, ...], *rest: Any) -
     return make, tuple(arguments), *rest
 
 
+def invoke(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The function of tasks that each have their own. Stored pickles name it: it must stay importable."""
+    return fn(*args, **kwargs)
+
+
 def _rebuild_cached(function: Callable[..., Any], maxsize: int | None, typed: bool) -> Callable[..., Any]:
     """Stored pickles name this function: it must stay importable from here."""
     return functools.lru_cache(maxsize, typed)(function)

@@ -16,6 +16,11 @@ WARNED_VARIABLE = "PICKLESUBMIT_WARNED"
 # Only packed: when to requeue, in seconds since the epoch; and which of the element's tasks a lane is at.
 DEADLINE_VARIABLE = "PICKLESUBMIT_DEADLINE"
 TURN_VARIABLE = "PICKLESUBMIT_TURN"
+# Only in a group, a word for each role: its list of nodes, and the first one's address.
+ROLE_NODES_VARIABLE = "PICKLESUBMIT_ROLE_NODES"
+ROLE_ADDRESSES_VARIABLE = "PICKLESUBMIT_ROLE_ADDRESSES"
+# What torch.distributed reads. They are set only for a task of several ranks.
+DISTRIBUTED_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 # From sysexits.h. They tell the cause even where no file can be written.
 EXIT_CANNOT_WRITE = 73
@@ -32,6 +37,8 @@ WANTS_TO_CONTINUE = bytes(records.encode("continue")[0])
 # Opens each attempt's part of the job log.
 ATTEMPT_HEADING = "picklesubmit: attempt"
 PREEMPTION_NOTICE = "picklesubmit: preempted"
+# Followed by the number of the role that failed first.
+GROUP_NOTICE = "picklesubmit: the group ends with role"
 BY_HAND = "by-hand"
 
 
@@ -105,6 +112,9 @@ class RunnerSettings(NamedTuple):
     warning_signal: str | None
     requeue_exit_code: int | None
     print_environment_info: bool
+    in_container: bool
+    # Empty unless the sweep is a group, in which a task's number is its place in this list.
+    roles: list[str]
     # None unless the element is packed, in which case the runner sees to the next three itself.
     tasks_at_once: int | None
     retries: int

@@ -1,13 +1,12 @@
 """The runner's entry: ``python start.py <submitter's Python version> <submission folder>``.
 
-It is run by path, so the node's Python need not have picklesubmit installed. It keeps to syntax that old
-Pythons parse, so that a wrong version is reported as such. It defines a single name because its namespace
-stands in for the user's script.
+A copy lies in each sweep, beside an archive of picklesubmit and cloudpickle, so the node's Python need
+have neither. It keeps to syntax that old Pythons parse, so that a wrong version is reported as such. It
+defines a single name because its namespace stands in for the user's script.
 """
 
 
 def _picklesubmit_start() -> None:
-    import importlib.util
     import os
     import sys
 
@@ -26,15 +25,11 @@ def _picklesubmit_start() -> None:
             )
             sys.exit(78)  # EXIT_SETUP_FAILED, which cannot be imported yet.
 
-    package = os.path.dirname(here)
-    spec = importlib.util.spec_from_file_location("picklesubmit", os.path.join(package, "__init__.py"))
-    assert spec
-    assert spec.loader
-    sys.modules["picklesubmit"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["picklesubmit"])
-
+    archive = os.path.join(here, "runner.zip")
+    sys.path.insert(0, archive)
     from picklesubmit.picklerunner.worker import Worker
 
+    sys.path.append(sys.path.pop(0))  # It stays for the task's own pools, which are handed this path.
     worker = Worker(os.environ["PICKLESUBMIT_SUBMISSION"])
     if spawned:
         worker.define_script(globals())

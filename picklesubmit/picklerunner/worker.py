@@ -18,9 +18,9 @@ from typing import Any, NoReturn
 from . import context, frozen, protocol, records, shutdown
 from .calling import Caller, log
 from .layout import SubmissionFolder
-from .placement import GPU_VARIABLE, Placement
 from .protocol import Ending, Marker, RunnerSettings
 from .records import DamagedRecord, Record
+from .whereabouts import GPU_VARIABLE, Whereabouts
 
 _SECONDS_FOR_OTHER_RANKS = 20.0
 _ALLOCATION_VARIABLES = (
@@ -39,16 +39,18 @@ class Worker:
     def __init__(self, path: str) -> None:
         self.folder = SubmissionFolder(Path(path))
         self.settings = RunnerSettings.read(self.folder.runner_settings)
-        self.placement = Placement.from_environment(os.environ)
+        self.whereabouts = Whereabouts.from_environment(os.environ)
         self.element = int(os.environ[protocol.ELEMENT_VARIABLE])
         attempt = os.environ.get(protocol.ATTEMPT_VARIABLE)
         self.by_hand = attempt is None
         self.attempt = self.folder.next_attempt(self.element) if attempt is None else int(attempt)
-        self.outcomes = self.folder.outcomes(self.element, self.attempt, self.placement.rank)
+        self.outcomes = self.folder.outcomes(self.element, self.attempt, self.whereabouts.rank)
 
     def main(self) -> NoReturn:
         if self.settings.warning_signal:
             context.listen_for_warning(self.settings.warning_signal)
+        if self.settings.in_container:
+            self._settle_in_container()
         faulthandler.enable()
         if self.settings.print_environment_info:
             self._print_environment_info()
@@ -73,9 +75,17 @@ class Worker:
         tasks = records.read_all(self.folder.input(self.element))
         self._use_frozen_code()
         position, attempt = map(int, os.environ.get(protocol.TURN_VARIABLE, f"0 {self.attempt}").split())
-        caller = Caller(self.folder, self.settings, self.placement, self.outcomes)
+        caller = Caller(self.folder, self.settings, self.whereabouts, self.outcomes)
         caller.script = namespace
         caller.load(tasks[position], attempt)
+
+    def _settle_in_container(self) -> None:
+        from . import lifeline
+
+        if not self.by_hand:
+            logs = (self.folder.stdout, self.folder.stderr)
+            lifeline.write_directly_to([name(self.element, self.whereabouts.rank) for name in logs])
+        lifeline.fork_task(self.settings.warning_signal)
 
     def _use_frozen_code(self) -> None:
         frozen.show_in_tracebacks(self.settings.sources)
@@ -99,7 +109,7 @@ class Worker:
             log(f"picklesubmit: task {task.number} has a result already; not run again")
         else:
             try:
-                status = Caller(self.folder, self.settings, self.placement, self.outcomes).run(
+                status = Caller(self.folder, self.settings, self.whereabouts, self.outcomes).run(
                     task, self.attempt
                 )
             except context.RequeueRequested:

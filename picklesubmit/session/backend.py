@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from ..options.request import Request
 from .state import Listing
+from .stored import Submission
+
+
+class Part(NamedTuple):
+    """A written submission. The roles of a group are the parts of one job; any other job has one."""
+
+    submission: Submission
+    request: Request
 
 
 class Answer(NamedTuple):
@@ -19,8 +27,8 @@ class Answer(NamedTuple):
 class Backend(Protocol):
     """Made for one submission, from that ``Submission`` and its ``Notes``."""
 
-    def start(self, request: Request) -> None:
-        """Have every element run, or raise ``SubmitError``."""
+    def start(self, parts: Sequence[Part]) -> None:
+        """Have every element run, or raise ``SubmitError``. The first part is this back end's own."""
 
     def answer(self) -> Answer | None:
         """The latest word on the elements. It never blocks, and is the same object until there is news."""
@@ -33,3 +41,16 @@ class Backend(Protocol):
 
     def cancel(self, elements: Collection[int]) -> None:
         """End the elements, or raise ``PickleSubmitError``."""
+
+    # The rest have something to do only where the nodes do not see this machine's folder.
+
+    def cancel_packed(self, tasks: list[int]) -> None:
+        """Let the runner know of tasks that are cancelled one by one."""
+        return
+
+    def fetch_logs(self, element: int) -> None:
+        return
+
+    def delete(self) -> None:
+        """Remove the nodes' copy of the sweep."""
+        return

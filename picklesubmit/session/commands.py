@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pwd
+import re
+import shutil
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ..picklerunner import protocol
@@ -24,6 +28,8 @@ _OUR_JOB_VARIABLES = {
     protocol.WARNED_VARIABLE,
     protocol.DEADLINE_VARIABLE,
     protocol.TURN_VARIABLE,
+    protocol.ROLE_NODES_VARIABLE,
+    protocol.ROLE_ADDRESSES_VARIABLE,
 }
 
 
@@ -44,9 +50,59 @@ class Reply(NamedTuple):
         return self.stderr.strip() or self.stdout.strip() or f"no output; exit status {self.status}"
 
 
-def run(command: Sequence[str], environment: Mapping[str, str], stdin: str = "") -> Reply:
+class Facts(NamedTuple):
+    """Of a host, and of the user there."""
+
+    uid: int
+    user: str
+    home: str
+    name: str
+    has_slurm: bool
+    # The SBATCH_* variables.
+    defaults: dict[str, str]
+
+
+class Host:
+    """Where Slurm's commands run. This class is this machine, and ``ssh.Connection`` is another."""
+
+    def facts(self) -> Facts:
+        try:
+            user = pwd.getpwuid(os.getuid()).pw_name
+        except KeyError:
+            user = os.environ.get("USER", "")
+        defaults = {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}
+        home, has_slurm = os.path.expanduser("~"), bool(shutil.which("sbatch"))
+        return Facts(os.getuid(), user, home, os.uname().nodename, has_slurm, defaults)
+
+    def run(
+        self,
+        command: Sequence[str],
+        *,
+        without: str = "",
+        adding: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        once: Path | None = None,
+        in_background: bool = False,
+    ) -> Reply:
+        """Run a command in the user's environment, ``without`` the variables that match that pattern.
+
+        The last two matter where a connection can drop. ``once`` is a file there that keeps the command from
+        being run twice, and a command ``in_background`` is not tried again.
+        """
+        kept = {
+            name: text for name, text in environment_outside_job().items() if not re.fullmatch(without, name)
+        }
+        return run(command, {**kept, **(adding or {})}, timeout=timeout)
+
+
+THIS_HOST = Host()
+
+
+def run(
+    command: Sequence[str], environment: Mapping[str, str], stdin: str = "", timeout: float | None = None
+) -> Reply:
     """Run a command to its end, or to the time-out. Failure is part of the reply and is never raised."""
-    pipe = subprocess.PIPE
+    pipe, timeout = subprocess.PIPE, timeout or settings.command_timeout
     try:
         # In a session of its own, it is out of Ctrl-C's way and can be ended along with its children.
         process = subprocess.Popen(
@@ -56,9 +112,9 @@ def run(command: Sequence[str], environment: Mapping[str, str], stdin: str = "")
         return Reply(127, "", f"cannot run {command[0]}: {error.strerror}")
     with process:
         try:
-            output = process.communicate(stdin.encode(), timeout=settings.command_timeout)
+            output = process.communicate(stdin.encode(), timeout=timeout)
         except subprocess.TimeoutExpired:
-            return Reply(None, "", f"{command[0]} timed out after {settings.command_timeout:g} s")
+            return Reply(None, "", f"{command[0]} timed out after {timeout:g} s")
         finally:
             if process.returncode is None:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -69,8 +125,10 @@ def run(command: Sequence[str], environment: Mapping[str, str], stdin: str = "")
 
 def environment_outside_job() -> dict[str, str]:
     """This process's environment, less whatever describes a job that it may itself be part of."""
+    in_task = protocol.ELEMENT_VARIABLE in os.environ
+    ours = {*_OUR_JOB_VARIABLES, *(protocol.DISTRIBUTED_VARIABLES if in_task else ())}
     return {
         name: value
         for name, value in os.environ.items()
-        if name in _CLIENT_SETTINGS or not (name.startswith(_JOB_PREFIXES) or name in _OUR_JOB_VARIABLES)
+        if name in _CLIENT_SETTINGS or not (name.startswith(_JOB_PREFIXES) or name in ours)
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import shutil
 import signal
@@ -173,7 +174,11 @@ class Failure:
 
     def _setup(self) -> BaseException:
         advice = "Mend the step that is named above: a set-up command, python=, chdir=, a log or a flag."
-        if self._status() == 127:
+        if "container" in self._options:
+            advice = (
+                "Check the set-up commands, container= and its options, and that python= is in the image."
+            )
+        elif self._status() == 127:
             advice = "A program is missing on the node. Check python=, command_prefix= and command_template=."
         return self._error(errors.SetupFailed, f"never started: its set-up {self._how_it_exited()}", advice)
 
@@ -215,10 +220,13 @@ class Failure:
         return self._error(errors.TaskLost, "was lost when its node failed, and was not requeued", _RETRY)
 
     def _cancelled(self) -> BaseException:
-        dependency = self._options.get("dependency")
+        submission = self._watch.submission
         what = "was cancelled" if self._marker else "was cancelled before it started"
-        if dependency and not self._marker:
-            what += f", by someone or because dependency={dependency!r} could no longer be met"
+        if (role := joblog.role_that_ended_the_group(self._job_log)) is not None:
+            what += f", because role {submission.roles[role]!r} failed or was cancelled"
+        elif "dependency" in submission.options and not self._marker:
+            named = ",".join(map(os.path.basename, submission.asked["dependency"]))
+            what += f", by someone or because dependency={named!r} could no longer be met"
         return self._error(errors.TaskCancelled, what, _RETRY, output=False)
 
     def _out_of_requeues(self) -> BaseException:
@@ -229,6 +237,9 @@ class Failure:
         )
 
     def _requeue_refused(self) -> BaseException:
+        if self._watch.submission.roles:
+            what = "asked to be requeued, which a group never is"
+            return self._error(errors.TaskError, what, f"Any checkpoint is kept. {_RETRY}")
         why = "requeue=False" if self._options.get("requeue") is False else "this site"
         return self._error(
             errors.TaskError,
@@ -237,7 +248,8 @@ class Failure:
         )
 
     def _folder_unusable(self) -> BaseException:
-        folder = self._watch.submission.folder.sweep.path
+        folder = self._watch.submission.node_folder.sweep.path
+        option = "remote_folder" if "host" in self._options else "folder"
         if self._status() == EXIT_CANNOT_WRITE:
             return self._error(
                 errors.TaskLost,
@@ -248,7 +260,7 @@ class Failure:
             errors.SetupFailed,
             f"could not write to {folder} from its node",
             "The folder must be on a file system that is shared with the nodes, "
-            "and has space and quota left. Pass folder= to put it elsewhere.",
+            f"and has space and quota left. Pass {option}= to put it elsewhere.",
         )
 
     def _damaged(self) -> BaseException:
@@ -279,7 +291,8 @@ class Failure:
         if shutil.disk_usage(folder.path).free == 0:
             what += f". The disk of {folder.sweep.path} has no space left, so nothing could be written"
         elif not self._marker and self._watch.submission.backend != "local":
-            what += f". It left no trace in {folder.sweep.path}, which must be shared with the nodes"
+            there = self._watch.submission.node_folder.sweep.path
+            what += f". It left no trace in {there}, which must be shared with the nodes"
         return self._error(errors.TaskLost, what, f"A result that appears late still counts. {_RETRY}")
 
     def _status(self) -> int:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from ..errors import OptionError
 from ..picklerunner import records
 from ..picklerunner.frozen import Entry
+from .shipping import PACKAGE
 
 MOST_BYTES = 50 << 20
 MOST_FILES = 10_000
@@ -31,7 +32,7 @@ _NEVER_CODE = {"__pycache__", "site-packages", "dist-packages", "node_modules"}
 _FOREIGN = ({"pyvenv.cfg"}, {"conda-meta"}, {"manifest.json", "submissions"})
 _NOT_DATA = (".pyc", ".so", ".dylib", ".pyd", ".o", ".log", ".out", ".err")
 _LIBRARY = sysconfig.get_path("stdlib")
-_OWN_PACKAGE = os.path.realpath(Path(__file__).parents[1])
+_OWN_PACKAGE = os.path.realpath(PACKAGE)
 
 
 class Snapshot(NamedTuple):
@@ -47,6 +48,12 @@ class Snapshot(NamedTuple):
             offset += records.size_of(encoded)
         records.append(path, [*records.encode("index", files=index, mapped=self.mapped), *body])
         return index
+
+    def import_path_elsewhere(self) -> tuple[list[str], list[str]]:
+        """On another host, an entry means only what was frozen under it."""
+        folders = {str(folder) for path in self.files for folder in Path(path).parents}
+        before, after = ([entry for entry in entries if entry in folders] for entries in import_path())
+        return before, after
 
     def unfrozen(self) -> dict[str, int]:
         """The checksum of each of the user's imported modules that is left out."""
@@ -67,6 +74,8 @@ def import_path() -> tuple[list[str], list[str]]:
     provided.add(
         os.path.join(os.path.dirname(_LIBRARY), os.path.basename(_LIBRARY).replace(".", "") + ".zip")
     )
+    if PACKAGE.parent.is_file():  # This process is a task, and that is its own runner.
+        provided.add(str(PACKAGE.parent))
     entries = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     before = list(itertools.takewhile(lambda entry: entry not in provided, entries))
     return before, [entry for entry in entries[len(before) :] if entry not in provided]

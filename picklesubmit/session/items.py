@@ -51,6 +51,13 @@ def to_calls(args_list: Iterable[Any]) -> list[Call]:
     return calls
 
 
+def checked_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> dict[int, Call]:
+    check_function(fn)
+    calls = dict(enumerate(to_calls(args_list)))
+    check_calls(fn, calls)
+    return calls
+
+
 def check_function(fn: object) -> None:
     if not callable(fn):
         raise OptionError(f"fn={reprlib.repr(fn)} is not callable. Pass the function, then its arguments.")

@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 from typing import NamedTuple
 
-from ..picklerunner.protocol import ATTEMPT_HEADING, PREEMPTION_NOTICE
+from ..picklerunner.protocol import ATTEMPT_HEADING, GROUP_NOTICE, PREEMPTION_NOTICE
 from .output import Stretch
 
 TAIL_BYTES = 32_768
@@ -18,6 +18,7 @@ _STATE_BY_LINE = {
     rf"DUE TO PREEMPTION|{PREEMPTION_NOTICE}": "PREEMPTED",
     r"DUE TO NODE FAILURE": "NODE_FAIL",
     r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (DUE to SIGNAL \w+ )?\*\*\*": "CANCELLED",
+    GROUP_NOTICE: "CANCELLED",
 }
 # srun calls a rank a task.
 _RANK_EXIT = re.compile(r"\b(?:tasks?|rank) (\d+)[\d,-]*: (.+?)(?: \(core dumped\))?$", re.MULTILINE)
@@ -45,6 +46,11 @@ def section(path: Path, attempt: int) -> str:
 
 def implied_state(log: str) -> str | None:
     return next((state for pattern, state in _STATE_BY_LINE.items() if re.search(pattern, log)), None)
+
+
+def role_that_ended_the_group(log: str) -> int | None:
+    match = re.search(rf"{GROUP_NOTICE} (\d+)", log)
+    return int(match[1]) if match else None
 
 
 def first_exit(log: str) -> RankExit | None:

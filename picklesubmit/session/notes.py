@@ -14,18 +14,19 @@ from ..picklerunner.layout import SubmissionFolder
 
 
 class Job(NamedTuple):
-    """One array. Its index ``i`` runs element ``offset + i``."""
+    """One array, or heterogeneous job. Its index or component ``i`` runs element ``offset + i``."""
 
     id: str
     cluster: str | None
     offset: int
     last_element: int
+    heterogeneous: bool = False
 
     def holds(self, element: int) -> bool:
         return self.offset <= element <= self.last_element
 
     def id_of(self, element: int) -> str:
-        return f"{self.id}_{element - self.offset}"
+        return f"{self.id}{'+' if self.heterogeneous else '_'}{element - self.offset}"
 
 
 class End(NamedTuple):
@@ -72,9 +73,8 @@ class Notes:
 
     def add_cancelled(self, tasks: list[int]) -> None:
         """For packed tasks, whose runner follows the notes."""
-        if tasks:
-            self._append(records.encode("cancel", tasks=tasks))
-            self.cancelled.update(tasks)
+        self._append(cancel_note(tasks))
+        self.cancelled.update(tasks)
 
     def read_new(self) -> bool:
         """Take in what others have written. Returns whether any of it was news."""
@@ -106,3 +106,7 @@ class Notes:
 
 def end_now(state: str, job: str | None, attempts: int, exit_code: str = "") -> End:
     return End(state, job, attempts, time.time(), exit_code)
+
+
+def cancel_note(tasks: list[int]) -> records.Chunks:
+    return records.encode("cancel", tasks=tasks)

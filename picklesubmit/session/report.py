@@ -117,6 +117,8 @@ def table(tracker: Tracker) -> dict[str, list[Any]]:
         own.append((tracker.verdict(task).state.value, error, seconds, peak, node, tracker.attempts(task)))
 
     columns: dict[str, list[Any]] = {}
+    if tracker.roles:
+        columns["role"] = [tracker.roles[task] for task in tracker.rows]
     for prefix, rows in (("arg", arguments), ("result", results)):
         for key in dict.fromkeys(key for row in rows for key in row):
             name = "result" if key is _WHOLE else str(key)
@@ -153,9 +155,8 @@ def _result(tracker: Tracker, index: int, task: int, loader: Loader) -> tuple[Ma
             tracker.reject(task, stored[0])
         except Exception as error:
             return {}, f"SerializationError: its value cannot be loaded here: {error!r}"
-    return {}, Failure(watch, task, tracker.title(index)).summary().line if tracker.verdict(
-        task
-    ).cause else None
+    has_failed = tracker.verdict(task).cause is not None
+    return {}, Failure(watch, task, tracker.title(index)).summary().line if has_failed else None
 
 
 def _spread(value: Any) -> Mapping[Any, Any]:

@@ -1,20 +1,21 @@
-"""Running some of a sweep's tasks again, as a further submission in the same folder."""
+"""Running some of a sweep's tasks again, or more tasks, as a further submission in the same folder."""
 
 from __future__ import annotations
 
 import contextlib
 import numbers
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..errors import OptionError, SerializationError, warn
-from ..options import layers
+from ..options import layers, profiles
 from ..picklerunner import records
 from ..picklerunner.pickling import find_in_script
 from ..picklerunner.protocol import RunnerSettings
 from ..picklerunner.records import DamagedRecord, Record
-from . import items, launch, staging
+from . import items, launch, ordering, staging
 from .definitions import AsOfToday, AsStored, changed_files, differences, listed
 from .fingerprint import Fingerprints
 from .items import Call
@@ -35,43 +36,98 @@ def retry(
     options: Mapping[str, object],
 ) -> None:
     tracker.require_trust()
-    changes = layers.normalise(options)
+    changes = profiles.with_profile(layers.normalise(options))
     tracker.refresh()
     known = set(tracker.watches)
-    index_of = {tracker.rows[task.index]: task.index for task in _choose(tracker, only)}
+    chosen = _choose(tracker, only)
+    if tracker.roles and chosen:
+        chosen = _whole_group(tracker, fn, changes)
+    index_of = {tracker.rows[task.index]: task.index for task in chosen}
     # Tasks from different submissions keep their own function and options.
-    groups = tracker.by_owner(index_of)
-    orders = {watch: _order(tracker, watch.submission, changes, same_code=fn is None) for watch in groups}
+    owned = tracker.by_owner(index_of)
+    orders = [_order(tracker, watch.submission, changes, same_code=fn is None) for watch in owned]
     try:
         inputs = {task: tracker.owner(task).input(task) for task in index_of}
-        calls = _stored_calls(tracker, inputs, groups) if fn is None else _todays_calls(tracker, inputs, fn)
+        calls = _stored_calls(tracker, inputs, owned) if fn is None else _todays_calls(tracker, inputs, fn)
     except DamagedRecord as error:
         raise SerializationError(f"Cannot retry: {error}. Submit those tasks anew.") from None
     if fn is not None:
         items.check_calls(
             fn, {index_of[task]: call for task, call in calls.items() if isinstance(call, Call)}
         )
-    for watch, tasks in groups.items():
-        work = [Input(task, index_of[task], calls[task], tracker.attempts(task)) for task in tasks]
-        function = watch.submission if fn is None else fn
-        submission = staging.add_submission(tracker.folder, orders[watch], Work(function, work))
-        launch.start(tracker, submission, orders[watch], planned_beside=known)
-        known.add(submission.number)
+    works = [
+        Work(
+            watch.submission if fn is None else fn,
+            [Input(task, index_of[task], calls[task], tracker.attempts(task)) for task in tasks],
+        )
+        for watch, tasks in owned.items()
+    ]
+    jobs = [([order], [work]) for order, work in zip(orders, works, strict=True)]
+    if tracker.roles and chosen:
+        by_role = dict(zip(tracker.roles, orders, strict=True))
+        jobs = [(list(ordering.as_group(by_role, may_reorder=False).values()), works)]
+    for job in jobs:
+        launch.start(tracker, parts := staging.stage(tracker.folder, *job), planned_beside=known)
+        known.update(part.submission.number for part in parts)
 
 
-def _order(tracker: Tracker, earlier: Submission, changes: layers.Layer, *, same_code: bool) -> staging.Order:
+def extend(
+    tracker: Tracker, fn: Callable[..., Any], args_list: Iterable[Any], options: Mapping[str, object]
+) -> range:
+    """Returns the new rows."""
+    tracker.require_trust()
+    if tracker.roles:
+        raise OptionError(f"{tracker.manifest.name!r} is a group, whose roles are fixed. Submit a new one.")
+    changes = profiles.with_profile(layers.normalise(options))
+    calls = items.checked_calls(fn, args_list)
+    tracker.find_submissions()
+    known, first_row, first_id = set(tracker.watches), len(tracker.rows), max(tracker.tasks, default=-1) + 1
+    order = _order(tracker, tracker.watches[max(known)].submission, changes, same_code=False)
+    inputs = [Input(first_id + place, first_row + place, call) for place, call in calls.items()]
+    if inputs:
+        work = Work(fn, inputs, [*tracker.rows, *(each.task for each in inputs)])
+        launch.start(tracker, staging.stage(tracker.folder, [order], [work]), planned_beside=known)
+    return range(first_row, first_row + len(inputs))
+
+
+def _whole_group(tracker: Tracker, fn: object, changes: layers.Layer) -> list[Task[Any]]:
+    """The roles may need one another, so they run again together."""
+    if fn is not None and len(tracker.roles) > 1:
+        raise OptionError(
+            "Each role has a function of its own. To run today's code, call submit_group again."
+        )
+    layers.check_for_group(changes)
+    return sorted(_choose(tracker, range(len(tracker.roles))), key=lambda task: tracker.rows[task.index])
+
+
+def _order(
+    tracker: Tracker, earlier: Submission, changes: layers.Layer, *, same_code: bool
+) -> ordering.Order:
     if same_code and "snapshot" in changes:
         raise OptionError(
             "snapshot= chooses today's code, which needs today's function: retry(fn, snapshot=...)."
         )
+    dry_run, is_remote = tracker.manifest.dry_run, "host" in earlier.options
+    if earlier.backend == "slurm" and changes.get("host", host := earlier.options.get("host")) != host:
+        raise OptionError(f"host={changes['host']!r} is not where these tasks ran. Submit a new sweep there.")
     where = {"chdir": RunnerSettings.read(earlier.folder.runner_settings).working_directory}
-    # The first three were conditions on the first start.
-    options = layers.merge(
-        where | earlier.options, {"hold": None, "begin": None, "dependency": None, **changes}
+    # These were conditions on the first start. A sweep that was waited for must still succeed first.
+    sweeps = [
+        part for part in earlier.asked.get("dependency", ()) if os.path.isabs(part) and os.path.isdir(part)
+    ]
+    lapsed = {"hold": None, "begin": None, "dependency": sweeps or None}
+    options = layers.merge(where | earlier.asked, lapsed | changes)
+    needs_own_python = same_code and not (is_remote or "python" in options or "container" in options)
+    order = ordering.prepare(
+        options | ({"python": earlier.python} if needs_own_python else {}),
+        earlier.backend,
+        dry_run,
+        tracker.folder.path,
+        earlier.python_version if same_code else ordering.PYTHON_VERSION,
     )
-    with_python = {"python": earlier.python} | options if same_code else options
-    order = launch.prepare(with_python, earlier.backend, tracker.manifest.dry_run, tracker.folder.path)
-    return order._replace(options=options)
+    if needs_own_python:  # It goes with the stored code, and a later retry may bring today's.
+        del order.asked["python"]
+    return order
 
 
 def _todays_calls(

@@ -14,6 +14,7 @@ from . import launch, staging
 from .definitions import AsStored, changed_files, differences, listed
 from .fingerprint import Fingerprints
 from .items import Call, name_of
+from .ordering import Order
 from .state import NOT_SUBMITTED, State
 from .tracker import Tracker
 from .work import Input, Work
@@ -22,9 +23,11 @@ _MAY_AFFECT_RESULTS = ("environment", "setup_commands")
 
 
 def resume(
-    tracker: Tracker, order: staging.Order, fn: Callable[..., Any], calls: Mapping[int, Call], *, anyway: bool
+    tracker: Tracker, order: Order, fn: Callable[..., Any], calls: Mapping[int, Call], *, anyway: bool
 ) -> None:
     tracker.require_trust()
+    if tracker.roles:
+        raise OptionError(f"{tracker.manifest.name!r} is a group, which cannot be resumed. Use another name.")
     tracker.refresh()
     known = set(tracker.watches)
     loader = AsStored(tracker.folder)
@@ -57,10 +60,8 @@ def resume(
         if not _is_kept(tracker, task)
     ]
     if inputs or changes or rows != tracker.rows:
-        submission = staging.add_submission(
-            tracker.folder, order, Work(fn, inputs, rows, list(filter(name_in_script, new.met)))
-        )
-        launch.start(tracker, submission, order, planned_beside=known)
+        work = Work(fn, inputs, rows, list(filter(name_in_script, new.met)))
+        launch.start(tracker, staging.stage(tracker.folder, [order], [work]), planned_beside=known)
 
 
 def _stored_tasks(tracker: Tracker, loader: AsStored, fingerprints: Fingerprints) -> dict[bytes, deque[int]]:

@@ -10,32 +10,24 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import _script
 from ..errors import SubmitError
-from ..options.layers import Layer
 from ..options.request import Request
 from ..picklerunner import records
 from ..picklerunner.layout import DEFAULT_FOLDER, SubmissionFolder, SweepFolder
 from ..picklerunner.protocol import RunnerSettings
-from . import freezing, staleness
+from . import freezing, shipping, staleness
+from .backend import Part
 from .items import positional_parameters
+from .ordering import PYTHON_VERSION, Order
 from .slurm import arrays
+from .ssh.connection import host_for
 from .stored import Submission, submission_numbers
 from .work import Work, deal, write_pickles
-
-
-class Order(NamedTuple):
-    """How a submission is to run."""
-
-    options: Layer
-    request: Request
-    backend: str
-    dry_run: bool
-    by_hand: bool = False
 
 
 class _Origin(NamedTuple):
@@ -83,15 +75,32 @@ def new_sweep(root: Path, name: str) -> Iterator[SweepFolder]:
                     path.rmdir()
 
 
-def add_submission(sweep: SweepFolder, order: Order, work: Work) -> Submission:
-    """Write a whole submission, or nothing."""
+def stage(sweep: SweepFolder, orders: Sequence[Order], works: Sequence[Work]) -> list[Part]:
+    """Write the submissions of one job, all or none. Only a group has several."""
+    folders: list[SubmissionFolder] = []
+    parts, tag = [], os.urandom(8).hex()
     with _explaining_os_errors(sweep.path):
-        folder = _claim(sweep)
         try:
-            return _fill(folder, order, work)
+            for order, work in zip(orders, works, strict=True):
+                folders.append(_claim(sweep))
+                parts.append(Part(_fill(folders[-1], order, work, tag), order.request))
+            if len(parts) > 1:
+                flags = [arrays.flags(request, each, [request.role]) for each, request in parts]
+                script = _script.group_script([each.node_folder for each, _ in parts], flags)
+                _write_script(folders[-1].group_script, script)
+            for submission, _ in parts:
+                submission.write()
         except BaseException:
-            shutil.rmtree(folder.path, ignore_errors=True)
+            discard(folders)
             raise
+    return parts
+
+
+def discard(folders: Iterable[SubmissionFolder]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):  # First, so that no client opens the rest.
+            folder.description.unlink()
+        shutil.rmtree(folder.path, ignore_errors=True)
 
 
 def _claim(sweep: SweepFolder) -> SubmissionFolder:
@@ -103,7 +112,7 @@ def _claim(sweep: SweepFolder) -> SubmissionFolder:
             return folder
 
 
-def _fill(folder: SubmissionFolder, order: Order, work: Work) -> Submission:
+def _fill(folder: SubmissionFolder, order: Order, work: Work, tag: str) -> Submission:
     request = order.request
     for subfolder in folder.subfolders:
         subfolder.mkdir()
@@ -114,14 +123,14 @@ def _fill(folder: SubmissionFolder, order: Order, work: Work) -> Submission:
         )
         code = _Code(settings.path_before, settings.path_after, settings.frozen_in, settings.sources)
     else:
-        version = f"{sys.version_info.major}.{sys.version_info.minor}"
         snapshot, number = freezing.take(order.options.get("snapshot", True)), int(folder.path.name)
         if snapshot.files:
             staleness.warn_of_changes(snapshot.write(folder.code))
         origin = _Origin(
-            number, sys.executable, version, positional_parameters(work.function), snapshot.unfrozen()
+            number, sys.executable, PYTHON_VERSION, positional_parameters(work.function), snapshot.unfrozen()
         )
-        code = _Code(*freezing.import_path(), number if snapshot.files else None, {})
+        path = snapshot.import_path_elsewhere() if "host" in order.options else freezing.import_path()
+        code = _Code(*path, number if snapshot.files else None, {})
     tasks = [each.task for each in work.inputs]
     tasks_by_element = deal(tasks, request.workers) if request.workers else {task: [task] for task in tasks}
     for name in write_pickles(folder, work, tasks_by_element):
@@ -129,13 +138,17 @@ def _fill(folder: SubmissionFolder, order: Order, work: Work) -> Submission:
             code.sources[name] = text
     submission = Submission(
         folder=folder,
-        tag=os.urandom(8).hex(),
+        tag=tag,
         created=time.time(),
-        user=os.getuid(),
+        user=host_for(order.options).facts().uid,
         backend=order.backend,
+        node_root=order.node_root,
+        runner=shipping.ship_runner(folder.sweep),
         by_hand=order.by_hand,
         ranks=request.shape.ranks,
         packed=request.workers is not None,
+        roles=list(request.roles),
+        asked=order.asked,
         options=order.options,
         tasks_by_element=tasks_by_element,
         rows=work.rows,
@@ -143,11 +156,14 @@ def _fill(folder: SubmissionFolder, order: Order, work: Work) -> Submission:
     )
     records.publish_json(folder.runner_settings, _runner_settings(request, code)._asdict())
     if tasks_by_element:
-        flags = arrays.flags(request, submission, sorted(tasks_by_element))
-        helper = _script.helper_script(request, folder, submission.local_job, submission.python_version)
-        _write_script(folder.launch_script, _script.launch_script(request, folder, flags))
+        flags = [] if submission.is_component else arrays.flags(request, submission, sorted(tasks_by_element))
+        there = submission.node_folder
+        runner = there.sweep.runner(submission.runner)
+        helper = _script.helper_script(
+            request, there, runner, submission.local_job, submission.python_version
+        )
+        _write_script(folder.launch_script, _script.launch_script(request, there, flags))
         _write_script(folder.helper_script, helper)
-    submission.write()
     return submission
 
 
@@ -164,6 +180,8 @@ def _runner_settings(request: Request, code: _Code) -> RunnerSettings:
         warning_signal=request.signal,
         requeue_exit_code=request.requeue_exit_code,
         print_environment_info=request.print_environment_info,
+        in_container=request.container is not None,
+        roles=list(request.roles),
         tasks_at_once=request.tasks_at_once,
         retries=request.retries,
         max_requeues=request.max_requeues,

@@ -43,12 +43,21 @@ class Submission:
     # Unique; it marks this submission's jobs in the queue.
     tag: str
     created: float
+    # On the host where Slurm is asked.
     user: int
     backend: str
+    # Where the nodes find the sweeps, if not where this process does.
+    node_root: str | None
+    # Which of the sweep's copies of the runner its scripts start.
+    runner: str
     # Whether queueing the script is left to the user.
     by_hand: bool
     ranks: int
     packed: bool
+    # Empty unless the sweep is a group. Each role is then a submission, and all have one tag.
+    roles: list[str]
+    # Before placement, and after it.
+    asked: dict[str, Any]
     options: dict[str, Any]
     # The submission that brought the function and froze the code; it is this one unless it is a plain retry.
     code_from: int
@@ -70,9 +79,23 @@ class Submission:
     def local_job(self) -> str:
         return f"local-{self.tag[:6]}"
 
-    def write(self) -> None:
+    @property
+    def is_component(self) -> bool:
+        """Of a heterogeneous job, which takes two roles or more."""
+        return len(self.roles) > 1
+
+    @property
+    def node_folder(self) -> SubmissionFolder:
+        if self.node_root is None:
+            return self.folder
+        return SweepFolder(Path(self.node_root, self.folder.sweep.path.name)).submission(self.number)
+
+    def to_json(self) -> bytes:
         content = {name: value for name, value in vars(self).items() if name != "folder"}
-        records.publish_json(self.folder.description, content)
+        return json.dumps(content, separators=(",", ":")).encode()
+
+    def write(self) -> None:
+        records.publish(self.folder.description, [self.to_json()])
 
     @classmethod
     def read(cls, folder: SubmissionFolder) -> Submission:

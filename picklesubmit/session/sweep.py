@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
@@ -14,6 +15,7 @@ from typing import Any, Literal, TypeVar, overload
 from typing_extensions import Self, Unpack
 
 from ..options.keywords import SlurmJobKwargs
+from ..picklerunner.layout import SweepFolder
 from . import report, rerun
 from .display import frame, html, plot
 from .display.overview import Overview
@@ -21,6 +23,7 @@ from .display.progress import Progress
 from .state import State
 from .task import Task
 from .tracker import Tracker
+from .waiting import Wait
 
 R = TypeVar("R", covariant=True)
 
@@ -39,16 +42,36 @@ class Sweep(Sequence[Task[R]]):
         return len(self._tracker.rows)
 
     @overload
-    def __getitem__(self, index: int) -> Task[R]: ...
+    def __getitem__(self, index: int | str) -> Task[R]: ...
     @overload
     def __getitem__(self, index: slice) -> list[Task[R]]: ...
-    def __getitem__(self, index: int | slice) -> Task[R] | list[Task[R]]:
+    def __getitem__(self, index: int | str | slice) -> Task[R] | list[Task[R]]:
+        """A group's tasks can also be had by the name of their role."""
+        if isinstance(index, str):
+            if index not in (roles := self._tracker.roles):
+                raise KeyError(f"Sweep {self.name!r} has no role {index!r}. Its roles are: {roles}.")
+            index = self._tracker.rows.index(roles.index(index))
         indices = range(len(self))
         if isinstance(index, slice):
             return [Task(self._tracker, i) for i in indices[index]]
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"Sweep {self.name!r} has {len(self)} tasks, so there is no task {index}.")
         return Task(self._tracker, indices[index])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels as its folder, so that a task can be given an earlier sweep and read its results."""
+        there = (watch.submission.node_folder.sweep.path for watch in self._tracker.watches.values())
+        return _reopen, tuple(dict.fromkeys(map(str, [self.folder, *there])))
+
+    def __await__(self) -> Generator[Any, None, list[R]]:
+        """``await sweep`` is ``results()`` that leaves the event loop free."""
+        return self._results_soon().__await__()
+
+    async def __aiter__(self) -> AsyncIterator[Task[R]]:
+        """``async for task in sweep`` is ``as_completed()`` that leaves the event loop free."""
+        async for batch in self._batches():
+            for task in batch:
+                yield task
 
     def __repr__(self) -> str:
         if not self.folder.exists():
@@ -83,14 +106,17 @@ class Sweep(Sequence[Task[R]]):
     def job_ids(self) -> list[str]:
         """The id of each array, in the order of submission."""
         self._tracker.refresh()
-        return [job for watch in self._tracker.watches.values() for job in watch.notes.jobs]
+        watches = self._tracker.watches.values()
+        return list(dict.fromkeys(job for watch in watches for job in watch.notes.jobs))
 
     @property
     def script(self) -> str:
         """The latest batch script's text. For a local sweep, it is what Slurm would have been given."""
         for watch in reversed(self._tracker.watches.values()):
             if watch.element_of:
-                return watch.submission.folder.launch_script.read_text(errors="replace")
+                folder = watch.submission.folder
+                script = folder.group_script if watch.submission.is_component else folder.launch_script
+                return script.read_text(errors="replace")
         return ""
 
     def status(self) -> Counter[str]:
@@ -114,7 +140,7 @@ class Sweep(Sequence[Task[R]]):
         """Yield each task as it ends, in whichever way. The time-out counts from this call."""
         tracker, display = self._tracker, Progress(self._tracker)
         index_of = {task: index for index, task in enumerate(tracker.rows)}
-        finished = tracker.finished(tracker.rows, timeout, display.tick if progress else None)
+        finished = Wait(tracker, tracker.rows, timeout, display.tick if progress else None)
 
         def tasks() -> Generator[Task[R]]:
             with contextlib.closing(display):
@@ -143,17 +169,26 @@ class Sweep(Sequence[Task[R]]):
         tasks go on, and their values stay reachable. With ``return_exceptions``, errors take their tasks'
         places in the list instead.
         """
-        results: list[Any] = []
-        ended: dict[int, Task[R]] = {}
+        results = _InOrder(return_exceptions)
         with contextlib.closing(self.as_completed(timeout, progress=progress)) as tasks:
             for task in tasks:
-                ended[task.index] = task
-                while len(results) in ended:
-                    values, error = ended.pop(len(results))._outcome()
-                    if error is not None and not return_exceptions:
-                        raise error
-                    results.append(values[0] if error is None else error)
-        return results
+                if (error := results.add([task])) is not None:
+                    raise error
+        return results.values
+
+    async def _results_soon(self) -> list[R]:
+        import asyncio
+
+        results = _InOrder(return_exceptions=False)
+        async for batch in self._batches():
+            if batch and (error := await asyncio.to_thread(results.add, batch)) is not None:
+                raise error
+        return results.values
+
+    async def _batches(self) -> AsyncIterator[list[Task[R]]]:
+        index_of = {task: index for index, task in enumerate(self._tracker.rows)}
+        async for batch in Wait(self._tracker, self._tracker.rows).batches():
+            yield [Task(self._tracker, index_of[task], task) for task in batch]
 
     def failures(self) -> report.Failures:
         """The failed and cancelled tasks so far, grouped by cause, with one traceback for each group."""
@@ -171,9 +206,19 @@ class Sweep(Sequence[Task[R]]):
         """A matplotlib figure of each task's wait and run, and of memory used against memory asked."""
         return plot.plot(self._tracker)
 
-    def cancel(self) -> None:
-        """Stop every task that has not ended. Stored results stay."""
-        self._tracker.cancel(self._tracker.tasks)
+    def cancel(self, only: Iterable[int] | None = None) -> None:
+        """Stop every task that has not ended, or those at the given indices. Stored results stay."""
+        self._tracker.cancel(self._tracker.tasks if only is None else [self[index]._id for index in only])
+
+    def extend(
+        self, fn: Callable[..., R], args_list: Iterable[Any], /, **options: Unpack[SlurmJobKwargs]
+    ) -> list[Task[R]]:
+        """Submit more tasks into new rows, and return them. ``options`` change those of the latest tasks.
+
+        Raises:
+            OptionError, SerializationError, SubmitError: As for ``submit_array``. The sweep is as it was.
+        """
+        return [self[index] for index in rerun.extend(self._tracker, fn, args_list, options)]
 
     def retry(
         self,
@@ -200,7 +245,39 @@ class Sweep(Sequence[Task[R]]):
         if not self.folder.exists():
             return
         self.cancel()
+        elsewhere = {
+            (w.submission.options.get("host"), w.submission.node_root): w
+            for w in self._tracker.watches.values()
+        }
+        for watch in elsewhere.values():
+            watch.backend.delete()
         # Out of the way first, so that dying tasks cannot add to it and nobody can load half of it.
         doomed = self.folder.rename(self.folder.with_name(f".deleted-{self.folder.name}"))
         # On NFS, a log that a dying task holds open cannot be removed yet.
         shutil.rmtree(doomed, ignore_errors=True)
+
+
+def _reopen(*paths: str) -> Sweep[Any]:
+    """Stored pickles name this function: it must stay importable from here."""
+    path = next(filter(os.path.isdir, paths), paths[0])
+    return Sweep(Tracker(SweepFolder(Path(path)), trusted=False))
+
+
+class _InOrder:
+    """Values in input order, each loaded once all before it have ended."""
+
+    def __init__(self, return_exceptions: bool) -> None:
+        self.values: list[Any] = []
+        self._return_exceptions = return_exceptions
+        self._ended: dict[int, Task[Any]] = {}
+
+    def add(self, tasks: Iterable[Task[Any]]) -> BaseException | None:
+        """Returns the error that is to be raised, once it is reached."""
+        for task in tasks:
+            self._ended[task.index] = task
+        while len(self.values) in self._ended:
+            values, error = self._ended.pop(len(self.values))._outcome()
+            if error is not None and not self._return_exceptions:
+                return error
+            self.values.append(values[0] if error is None else error)
+        return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +16,7 @@ from .explain import Failure
 from .items import Call
 from .state import State, Verdict
 from .tracker import Tracker
+from .waiting import Wait
 
 R = TypeVar("R", covariant=True)
 
@@ -40,6 +41,15 @@ class Task(Generic[R]):
 
     def __hash__(self) -> int:
         return hash(self._key)
+
+    def __await__(self) -> Generator[Any, None, R]:
+        """``await task`` is ``result()`` that leaves the event loop free."""
+        return self._result_soon().__await__()
+
+    @property
+    def role(self) -> str | None:
+        """Its name, if the sweep is a group."""
+        return self._tracker.roles[self._id] if self._tracker.roles else None
 
     @property
     def state(self) -> State:
@@ -147,7 +157,17 @@ class Task(Generic[R]):
         return self._tracker.verdict(self._id)
 
     def _wait(self, timeout: float | None) -> None:
-        list(self._tracker.finished([self._id], timeout))
+        list(Wait(self._tracker, [self._id], timeout))
+
+    async def _result_soon(self) -> R:
+        import asyncio
+
+        async for _ in Wait(self._tracker, [self._id]).batches():
+            pass
+        values, error = await asyncio.to_thread(self._outcome)
+        if error is not None:
+            raise error
+        return values[0]
 
     def _result(self) -> R:
         values, error = self._outcome()

@@ -1,15 +1,12 @@
-"""A whole sweep's state: which submission each task belongs to, and waiting for tasks to end."""
+"""A whole sweep's state: which submission each task belongs to, and the verdict on each."""
 
 from __future__ import annotations
 
-import math
-import numbers
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from datetime import timedelta
+from collections.abc import Collection, Iterable
 
-from ..errors import OptionError, PickleSubmitError, SubmitError
+from ..errors import OptionError, PickleSubmitError
 from ..picklerunner.layout import SweepFolder
 from ..picklerunner.records import Record
 from . import output
@@ -48,7 +45,14 @@ class Tracker:
         return self._owners.keys()
 
     def title(self, index: int) -> str:
+        if self.roles:
+            return f"Role {self.roles[self.rows[index]]!r} of group {self.manifest.name!r}"
         return f"Task {index} of sweep {self.manifest.name!r}"
+
+    @property
+    def roles(self) -> list[str]:
+        """By task id, which is the component's number."""
+        return next((watch.submission.roles for watch in self.watches.values()), [])
 
     def verdicts(self) -> list[Verdict]:
         """One for each row, as of the last refresh."""
@@ -70,6 +74,8 @@ class Tracker:
         def stretches() -> list[output.Stretch]:
             with self._lock:
                 self._fresh_until = 0.0
+                watch = self._owners[task]
+                watch.backend.fetch_logs(watch.element_of[task])
                 self.refresh(0.0)
                 watch = self._owners[task]
                 return output.stretches(
@@ -136,72 +142,21 @@ class Tracker:
             groups.setdefault(self._owners[task], []).append(task)
         return groups
 
-    def finished(
-        self, tasks: Sequence[int], timeout: float | None, on_pause: Callable[[], None] | None = None
-    ) -> Iterator[int]:
-        """Yields each task once it has ended. The time-out counts from this call, not from the first item."""
-        if isinstance(timeout, timedelta):
-            timeout = timeout.total_seconds()
-        if not isinstance(timeout, numbers.Real | None):
-            raise OptionError(f"timeout={timeout!r} is not valid. Expected seconds, or None for no limit.")
-        return self._finished(tasks, time.monotonic(), math.inf if timeout is None else timeout, on_pause)
+    def ended_since(self, seen: dict[Watch, int], remaining: set[int]) -> list[int]:
+        """Takes the tasks that have ended out of ``remaining``. ``seen`` keeps the place between calls."""
+        with self._lock:
+            news = [task for watch in self.watches.values() for task in watch.ended[seen.get(watch, 0) :]]
+            if not seen or seen.keys() - self.watches.values():  # If a retry was refused, old verdicts count.
+                news = sorted(remaining)
+            seen.clear()
+            seen.update({watch: len(watch.ended) for watch in self.watches.values()})
+            ended = [task for task in dict.fromkeys(news) if task in remaining and self.verdict(task).final]
+            remaining.difference_update(ended)
+            return ended
 
-    def _finished(
-        self, tasks: Sequence[int], started: float, timeout: float, on_pause: Callable[[], None] | None
-    ) -> Iterator[int]:
-        remaining = set(tasks)
+    def begin_wait(self, timeout: float) -> None:
         with self._lock:
             for watch in self.watches.values():
                 if watch.has_unsubmitted:
                     watch.doubt_old_answers()
             self.refresh(0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout)))
-            seen = {watch: len(watch.ended) for watch in self.watches.values()}
-            ended = self._take_ended(tasks, remaining)
-        while True:
-            yield from ended
-            if not remaining:
-                return
-            self._refuse_if_never_submitted(remaining)
-            if on_pause:
-                on_pause()
-            # The caller may have taken so long over those that more have ended, so look before giving up.
-            self._pause(started, math.inf if ended else timeout, f"{len(remaining)} of {len(tasks)}")
-            with self._lock:
-                self.refresh(0.0)
-                news = [task for watch in self.watches.values() for task in watch.ended[seen.get(watch, 0) :]]
-                if seen.keys() - self.watches.values():  # A retry was refused, so old verdicts count again.
-                    news = sorted(remaining)
-                seen = {watch: len(watch.ended) for watch in self.watches.values()}
-                ended = self._take_ended(news, remaining)
-
-    def _take_ended(self, candidates: Iterable[int], remaining: set[int]) -> list[int]:
-        ended = []
-        for task in candidates:
-            if task in remaining and self._owners[task].verdicts[task].final:
-                remaining.remove(task)
-                ended.append(task)
-        return ended
-
-    def _pause(self, started: float, timeout: float, unfinished: str) -> None:
-        waited = time.monotonic() - started
-        if waited >= timeout:
-            raise TimeoutError(
-                f"{unfinished} tasks of sweep {self.manifest.name!r} have not ended after {timeout:g} s. "
-                "They go on; wait again, or cancel them."
-            )
-        # A long wait looks less often, except while the scheduler's word on an exit is awaited.
-        calm = time.monotonic() - max(started, *(watch.curious_since for watch in self.watches.values()))
-        time.sleep(min(max(0.02, calm / 300), 1.0, timeout - waited))
-
-    def _refuse_if_never_submitted(self, tasks: set[int]) -> None:
-        if all(self._owners[task].never_submitted(task) for task in tasks):
-            submission = self._owners[min(tasks)].submission
-            advice = (
-                f"Queue the script with: sbatch {submission.folder.launch_script}"
-                if submission.by_hand
-                else "The submitting process was stopped halfway. Run sweep.cancel(), then sweep.retry()."
-            )
-            raise SubmitError(
-                f"{len(tasks)} task(s) of sweep {self.manifest.name!r} were not submitted: "
-                f"no job has them. {advice}"
-            )

@@ -22,6 +22,7 @@ from .local.backend import LocalBackend
 from .notes import End, Job, Notes, end_now
 from .settings import settings
 from .slurm.backend import SlurmBackend
+from .ssh.backend import SshBackend
 from .state import (
     NOT_SUBMITTED,
     Cause,
@@ -44,7 +45,9 @@ _SECONDS_STILL_RECENT = 2.0
 
 
 def backend_for(submission: Submission, notes: Notes) -> Backend:
-    return (LocalBackend if submission.backend == "local" else SlurmBackend)(submission, notes)
+    if submission.backend == "local":
+        return LocalBackend(submission, notes)
+    return (SshBackend if "host" in submission.options else SlurmBackend)(submission, notes)
 
 
 class Watch:
@@ -134,7 +137,9 @@ class Watch:
         self.notes.add_ends(
             {e: end_now("CANCELLED", self.job_id(e), self.ledger.attempt_count(e) + 1) for e in whole}
         )
-        self.notes.add_cancelled([task for task in tasks if self.element_of[task] not in whole])
+        if singly := [task for task in tasks if self.element_of[task] not in whole]:
+            self.backend.cancel_packed(singly)
+            self.notes.add_cancelled(singly)
         self._judge({element: self._unstored[element] for element in touched})
 
     def reject(self, task: int, record: Record) -> None:
@@ -175,6 +180,8 @@ class Watch:
         with contextlib.suppress(OSError):  # Someone else's folder, or a full disk: only memory suffers.
             ends, self._new_ends = self._new_ends, {}
             self.notes.add_ends(ends)
+        if "time_min" in self.submission.options:  # These stand only until Slurm has cut the time.
+            reasons -= {"PartitionConfig", "PartitionTimeLimit"}
         for reason in filter(_NEVER_STARTS.search, reasons - self._reasons_warned_of):
             self._reasons_warned_of.add(reason)
             warn(

@@ -286,7 +286,7 @@ def test_a_refused_second_array_takes_the_first_back(custom_slurm, wrap):
 
 def test_a_job_that_can_never_start_warns_at_once(slurm):
     with pytest.warns(ps.PickleSubmitWarning, match="will not start.*Partition"):
-        sweep = ps.submit_array(abs, [1], partition="gpu", time="24h")
+        sweep = ps.submit_array(abs, [1], partition="gpu", time="24h", check=False)
     assert sweep[0].reason.startswith("Partition")
 
 

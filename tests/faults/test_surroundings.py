@@ -193,7 +193,7 @@ def flip(data, position):
     [
         (500, lambda data: data[:-300]),
         (500, lambda data: flip(data, len(data) - 300)),
-        (500, lambda data: flip(data, 20)),
+        (500, lambda data: flip(data, data.index(b" done ") + 20)),
         (500_000, lambda data: flip(data, 300_000)),
         (500, lambda data: b""),
     ],

@@ -2,22 +2,23 @@
 
 import pytest
 
-from picklesubmit.picklerunner.placement import Placement
+from picklesubmit.picklerunner.whereabouts import Whereabouts
 from picklesubmit.session import joblog
 from picklesubmit.session.slurm import replies
 
 
 def test_squeue():
     text = (
-        "CLUSTER: big\nARRAY_JOB_ID|ARRAY_TASK_ID|STATE|EXIT_CODE|REASON|COMMENT|COMMAND\n"
-        "7|1-9:2%3|PENDING|0|ReqNodeNotAvail, UnavailableNodes:a[1-2]|a|b|/x.sh 0\n"
+        "CLUSTER: big\nARRAY_JOB_ID|ARRAY_TASK_ID|HET_JOB_ID|HET_JOB_OFFSET|STATE|EXIT_CODE|...\n"
+        "7|1-9:2%3|N/A|N/A|PENDING|0|ReqNodeNotAvail, UnavailableNodes:a[1-2]|a|b|/x.sh 0\n"
         "a comment's second line\n"
-        "7|0|EXPEDITING|9|None|(null)|/x.sh\n"
+        "9|N/A|8|1|EXPEDITING|9|None|(null)|/x.sh\n"
     )
     pending, other = replies.parse_squeue(text)
     assert replies.expand_indices(pending.indices) == [1, 3, 5, 7, 9]
     assert (pending.reason, pending.origin) == ("ReqNodeNotAvail, UnavailableNodes:a[1-2]", "a|b|/x.sh 0")
     assert (other.state, other.exit_code, other.reason) == ("EXPEDITING", "0:9", None)
+    assert (other.array, other.indices) == ("8", "1")
     assert replies.parse_squeue("slurm_load_jobs error: Socket timed out") is None
 
 
@@ -59,7 +60,7 @@ def test_the_job_log(line, state):
     assert joblog.implied_state(line) == state
 
 
-def test_placement():
+def test_whereabouts():
     variables = {
         "SLURM_PROCID": "4",
         "SLURM_LOCALID": "1",
@@ -69,4 +70,4 @@ def test_placement():
         "CUDA_VISIBLE_DEVICES": "1,2,5,GPU-ab",
     }
     hosts = ["r1n09", "r1n10", "r2n09", "r2n10", "big.example"]
-    assert Placement.from_environment(variables) == (4, 1, hosts, ["5", "GPU-ab"])
+    assert Whereabouts.from_environment(variables) == (4, 1, hosts, ["5", "GPU-ab"])

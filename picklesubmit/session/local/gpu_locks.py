@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import stat
 from urllib.parse import quote
+
+from ..private_folder import private_folder
 
 # Each element has a scope of its own, so a sweep started by a task does not wait for that task's GPUs.
 SCOPE_VARIABLE = "PICKLESUBMIT_GPU_SCOPE"
@@ -38,14 +39,10 @@ class GpuPool:
 
 def _lock(gpu: str) -> int | None:
     """Raises ``BlockingIOError`` if another sweep has the GPU. Without a safe place there is no lock."""
-    # Not TMPDIR, which may differ between two shells, or lie on NFS.
-    folder = f"/tmp/picklesubmit-{os.getuid()}"
     name = quote(f"gpu-{gpu}-{os.environ.get(SCOPE_VARIABLE, '')}", safe="")
+    if (folder := private_folder()) is None:
+        return None
     try:
-        os.makedirs(folder, 0o700, exist_ok=True)
-        details = os.lstat(folder)
-        if details.st_uid != os.getuid() or not stat.S_ISDIR(details.st_mode):
-            return None
         descriptor = os.open(os.path.join(folder, name), os.O_CREAT | os.O_RDWR, 0o600)
     except OSError:
         return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...errors import warn
 from ...options.request import Request
-from ...picklerunner.placement import GPU_VARIABLE, visible_gpus
+from ...picklerunner.whereabouts import GPU_VARIABLE, visible_gpus
 from .. import commands
 
 
@@ -32,6 +32,11 @@ def capacity(request: Request) -> Capacity:
         asked = f"{gpus_wanted} GPU{'s' * (gpus_wanted > 1)}"
         warn(f"Each task asks for {asked} and this machine has {len(gpus)}. Running all the same.")
     return Capacity(at_once, gpus, min(gpus_wanted, len(gpus)))
+
+
+def has_gpus_for(requests: list[Request]) -> bool:
+    wanted = sum(request.shape.gpus_per_node * (request.shape.nodes or 1) for request in requests)
+    return not wanted or wanted <= len(_gpus())
 
 
 def _gpus() -> list[str]:

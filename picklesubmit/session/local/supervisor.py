@@ -1,6 +1,6 @@
 """The detached process that runs one submission's elements, and ends when they have.
 
-    plan on stdin -> detach -> loop: start what fits, reap, keep time -> markers and notes in the folder
+    brief on stdin -> detach -> loop: start what fits, reap, keep time -> markers and notes in the folder
 
 A client cancels by leaving a note, which works from any machine that sees the folder.
 """
@@ -19,26 +19,28 @@ from pathlib import Path
 
 from ...picklerunner import processes
 from ...picklerunner.layout import SubmissionFolder
-from ...picklerunner.protocol import EXIT_CANNOT_WRITE, RUNS_AGAIN, Ending
+from ...picklerunner.protocol import EXIT_CANNOT_WRITE, GROUP_NOTICE, RUNS_AGAIN, Ending
 from ..notes import Notes, end_now
+from .awaited import Awaited
+from .brief import HEARTBEAT_SECONDS, Brief, announce
 from .element import RunningElement
 from .gpu_locks import GpuPool
-from .plan import HEARTBEAT_SECONDS, Plan, announce
 
 _TICK_SECONDS = 0.1
 
 
 class Supervisor:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._folder = SubmissionFolder(Path(plan.folder))
+    def __init__(self, brief: Brief) -> None:
+        self._brief = brief
+        self._folder = SubmissionFolder(Path(brief.folder))
         self._notes = Notes(self._folder)
-        self._gpus = GpuPool(plan.gpus)
-        self._pending = deque(plan.elements)
+        self._gpus = GpuPool(brief.gpus)
+        self._pending = deque(brief.elements)
         self._running: list[RunningElement] = []
         self._endings: defaultdict[int, list[Ending]] = defaultdict(list)
         self._last_heartbeat = time.monotonic()
         self._quitting = False
+        self._awaited = Awaited(brief.after_sweeps)
 
     def run(self) -> None:
         wake_up = processes.wake_on_signals()
@@ -92,15 +94,16 @@ class Supervisor:
             self._note_end(element, running.stopped_as or "FAILED", f"{marker.status}:0")
 
     def _start_what_fits(self) -> None:
+        may_start = self._awaited.have_succeeded()
         while self._pending:
-            if self._is_cancelled(self._pending[0]):
+            if may_start is False or self._is_cancelled(self._pending[0]):
                 self._note_end(self._pending.popleft(), "CANCELLED")
                 continue
-            if len(self._running) >= self._plan.elements_at_once:
+            if not may_start or len(self._running) >= self._brief.elements_at_once:
                 return
-            if (gpus := self._gpus.take(self._plan.gpus_per_element)) is None:
+            if (gpus := self._gpus.take(self._brief.gpus_per_element)) is None:
                 return
-            running = RunningElement(self._plan, self._folder, self._pending.popleft(), gpus)
+            running = RunningElement(self._brief, self._folder, self._pending.popleft(), gpus)
             try:
                 running.start()
                 self._running.append(running)
@@ -109,14 +112,24 @@ class Supervisor:
                 self._note_end(running.element, "FAILED", f"{EXIT_CANNOT_WRITE}:0")
 
     def _note_end(self, element: int, state: str, exit_code: str = "") -> None:
-        end = end_now(state, f"{self._plan.job}_{element}", self._folder.next_attempt(element), exit_code)
+        end = end_now(state, f"{self._brief.job}_{element}", self._folder.next_attempt(element), exit_code)
         with contextlib.suppress(OSError):
             self._notes.add_ends({element: end})
+            self._end_other_roles(element)
+
+    def _end_other_roles(self, failed: int) -> None:
+        for role, path in enumerate(self._brief.group):
+            folder, job = SubmissionFolder(Path(path)), f"{self._brief.job}_{role}"
+            (notes := Notes(folder)).read_new()
+            if role not in notes.ends:
+                with folder.job_log(job).open("a") as log:
+                    print(GROUP_NOTICE, failed, file=log)
+                notes.add_ends({role: end_now("CANCELLED", job, folder.next_attempt(role) + 1)})
 
 
 def main() -> None:
-    plan = Plan(**json.load(sys.stdin))
-    folder = SubmissionFolder(Path(plan.folder))
+    brief = Brief(**json.load(sys.stdin))
+    folder = SubmissionFolder(Path(brief.folder))
     # The client waits for this process's pipes, which the child closes once it has announced itself.
     if os.fork():
         os._exit(0)
@@ -127,7 +140,7 @@ def main() -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    with open(os.devnull, "rb") as nothing, folder.job_log(plan.job).open("ab") as log:
+    with open(os.devnull, "rb") as nothing, folder.job_log(brief.job).open("ab") as log:
         for source, descriptor in ((nothing, 0), (log, 1), (log, 2)):
             os.dup2(source.fileno(), descriptor)
-    Supervisor(plan).run()
+    Supervisor(brief).run()

@@ -25,16 +25,18 @@ def split(elements: Iterable[int], limits: ArrayLimits) -> list[list[int]]:
 def flags(
     request: Request, submission: Submission, elements: list[int], offset: int = 0, after: Job | None = None
 ) -> list[Flag]:
-    """All of sbatch's flags for one array. ``after`` is an array that must end before this one starts."""
+    """All of sbatch's flags for one array or role. ``after`` is an array that must end before this one."""
     throttle = f"%{request.array_parallelism}" if request.array_parallelism else ""
-    tag = f"picklesubmit:{submission.tag}:{offset}-{elements[-1]}"
+    array = Flag("array", compress_indices(element - offset for element in elements) + throttle)
+    last = len(submission.roles) - 1 if submission.roles else elements[-1]
+    tag = f"picklesubmit:{submission.tag}:{offset}-{last}"
     dependency = ",".join(filter(None, [request.dependency, after and f"afterany:{after.id}"]))
-    before, _, rest = str(submission.folder.job_log("\0")).replace("%", "%%").partition("\0")
-    log = f"{before}%A_%a{rest}"
+    before, _, rest = str(submission.node_folder.job_log("\0")).replace("%", "%%").partition("\0")
+    log = f"{before}{'%j' if submission.is_component else '%A_%a'}{rest}"
     return [
         *request.flags,
         *([Flag("dependency", dependency)] if dependency else []),
-        Flag("array", compress_indices(element - offset for element in elements) + throttle),
+        *([] if submission.is_component else [array]),
         Flag("comment", f"{request.comment} {tag}" if request.comment else tag),
         Flag("chdir", request.working_directory),
         Flag("output", log),
@@ -45,7 +47,7 @@ def flags(
 
 def tagged_job(row: Row, submission: Submission, cluster: str | None) -> Job | None:
     match = re.search(rf"picklesubmit:{submission.tag}:(\d+)-(\d+)", row.origin)
-    return Job(row.array, cluster, int(match[1]), int(match[2])) if match else None
+    return Job(row.array, cluster, int(match[1]), int(match[2]), submission.is_component) if match else None
 
 
 def is_ours(row: Row, submission: Submission) -> bool:

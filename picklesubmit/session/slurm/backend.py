@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import shutil
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from ...errors import PickleSubmitError, warn
-from ...options.request import Request
-from ..backend import Answer
+from ..backend import Answer, Backend, Part
 from ..notes import Job, Notes
 from ..settings import settings
 from ..state import ABSENT, DROPPED, Listing
 from ..stored import Submission
 from . import arrays, queue, replies, site
+from .controller import Controller
 from .queue import Queue, Snapshot
 from .replies import Row
 from .submit import Submitter
 
 
-class SlurmBackend:
+class SlurmBackend(Backend):
     def __init__(self, submission: Submission, notes: Notes) -> None:
         self._submission = submission
         self._notes = notes
@@ -28,9 +28,10 @@ class SlurmBackend:
         self._answer: Answer | None = None
         self._warned_of_silence = False
 
-    def start(self, request: Request) -> None:
-        site.warn_if_folder_is_local(self._submission.folder.sweep.path, self._cluster)
-        Submitter(self._submission, self._notes, request).submit()
+    def start(self, parts: Sequence[Part]) -> None:
+        option = "remote_folder" if "host" in self._submission.options else "folder"
+        site.warn_if_folder_is_local(self._submission.node_folder.sweep.path, self._controller, option)
+        Submitter(parts).submit()
 
     def answer(self) -> Answer | None:
         snapshot = self._queue.latest
@@ -39,16 +40,18 @@ class SlurmBackend:
         return self._answer
 
     def ask(self, elements: Collection[int], since: float, patience: float) -> None:
-        if not self._notes.jobs and not shutil.which("squeue"):
-            self._answer = Answer(
-                time.monotonic(), lambda _: Listing(ABSENT)
-            )  # It cannot have been queued here.
+        if not (self._notes.jobs or "host" in self._submission.options or shutil.which("squeue")):
+            # It cannot have been queued here.
+            self._answer = Answer(time.monotonic(), lambda _: Listing(ABSENT))
             return
         if elements is not self._watched:
             self._watched = elements
             wanted = self._indices_by_job(elements)
             self._queue.want(self, {job.id: indices for job, indices in wanted.items()})
         self._queue.ask(since, patience)
+        self._warn_of_silence()
+
+    def _warn_of_silence(self) -> None:
         trouble = self._queue.trouble
         if trouble and time.monotonic() - trouble[1] > settings.grace and not self._warned_of_silence:
             self._warned_of_silence = True
@@ -58,30 +61,31 @@ class SlurmBackend:
 
     def cancel(self, elements: Collection[int]) -> None:
         # Only ids that the queue shows as ours: an old one may be another job's by now.
-        rows, reply = queue.list_jobs(self._submission.user, self._cluster)
+        rows, reply = queue.list_jobs(self._submission.user, self._controller)
         live: dict[Job, list[int]] = {}
         for job, row in self._ours(rows or []):
             if not Listing(row.state).ended:
                 live.setdefault(job, []).extend(replies.expand_indices(row.indices))
         targets = [
-            f"{job.id}_[{indices}]"
+            job.id if job.heterogeneous else f"{job.id}_[{indices}]"
             # Later arrays first, or they would start in the places that the earlier ones free.
             for job in sorted(live, key=lambda job: job.offset, reverse=True)
             if (indices := replies.compress_indices(i for i in live[job] if job.offset + i in elements))
         ]
         if targets:
-            reply = queue.run("scancel", *targets, cluster=self._cluster)
+            reply = self._controller.run("scancel", *targets)
         if rows is None or not reply.ok:
             raise PickleSubmitError(f"Could not cancel: {reply.words}\nThe tasks may still run. Try again.")
 
     @property
-    def _cluster(self) -> str | None:
+    def _controller(self) -> Controller:
+        usual = Controller.of(self._submission.options)
         named = (job.cluster for job in self._notes.jobs.values())
-        return next(named, None) or self._submission.options.get("clusters")
+        return usual._replace(cluster=next(named, None) or usual.cluster)
 
     @property
     def _queue(self) -> Queue:
-        return queue.shared(self._submission.user, self._cluster)
+        return queue.shared(self._submission.user, self._controller)
 
     def _indices_by_job(self, elements: Collection[int]) -> dict[Job, set[int]]:
         indices: dict[Job, set[int]] = {}
@@ -92,12 +96,10 @@ class SlurmBackend:
 
     def _ours(self, rows: list[Row]) -> list[tuple[Job, Row]]:
         """Also adopts jobs that carry our tag but that nobody has noted."""
-        ours = []
+        ours, cluster = [], self._controller.cluster
         for row in rows:
             if arrays.is_ours(row, self._submission):
-                job = self._notes.jobs.get(row.array) or arrays.tagged_job(
-                    row, self._submission, self._cluster
-                )
+                job = self._notes.jobs.get(row.array) or arrays.tagged_job(row, self._submission, cluster)
                 if job:
                     self._notes.add_job(job)
                     ours.append((job, row))
@@ -108,9 +110,8 @@ class SlurmBackend:
         # Where a script was queued twice, a live job counts before an ended one, then the later.
         for job, row in sorted(self._ours(rows), key=lambda p: (not Listing(p[1].state).ended, int(p[0].id))):
             for index in replies.expand_indices(row.indices):
-                listings[job.offset + index] = Listing(
-                    row.state, f"{job.id}_{index}", row.reason, row.exit_code
-                )
+                element = job.offset + index
+                listings[element] = Listing(row.state, job.id_of(element), row.reason, row.exit_code)
         return listings
 
     def _interpret(self, snapshot: Snapshot) -> Answer:

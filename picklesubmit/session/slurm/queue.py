@@ -17,11 +17,10 @@ from typing import NamedTuple
 from .. import commands
 from ..settings import settings
 from . import replies
+from .controller import Controller
 from .replies import Row
 
 _SHORTEST_GAP = 0.5
-# A user's defaults for these commands can hide jobs, or spare them.
-_FILTER_PREFIXES = ("SQUEUE_", "SACCT_", "SCANCEL_", "SCONTROL_")
 
 
 class Snapshot(NamedTuple):
@@ -32,31 +31,23 @@ class Snapshot(NamedTuple):
     looked_up: frozenset[str]
 
 
-def run(name: str, *arguments: str, cluster: str | None = None) -> commands.Reply:
-    environment = {
-        variable: value
-        for variable, value in commands.environment_outside_job().items()
-        if not variable.startswith(_FILTER_PREFIXES)
-    }
-    environment["SLURM_BITSTR_LEN"] = "0"  # Or long lists of indices are cut short.
-    return commands.run([name, *([f"--clusters={cluster}"] if cluster else []), *arguments], environment)
-
-
-def list_jobs(user: int, cluster: str | None) -> tuple[list[Row] | None, commands.Reply]:
+def list_jobs(
+    user: int, controller: Controller, *, in_background: bool = False
+) -> tuple[list[Row] | None, commands.Reply]:
     arguments = ("--all", "--states=all", f"--user={user}", f"--Format={replies.SQUEUE_FORMAT}")
-    reply = run("squeue", *arguments, cluster=cluster)
+    reply = controller.run("squeue", *arguments, in_background=in_background)
     return (replies.parse_squeue(reply.stdout) if reply.ok else None), reply
 
 
 class Queue:
     """One user's jobs on one cluster."""
 
-    def __init__(self, user: int, cluster: str | None) -> None:
+    def __init__(self, user: int, controller: Controller) -> None:
         self.latest: Snapshot | None = None
         # Why queries fail, and since when they have.
         self.trouble: tuple[str, float] | None = None
         self._user = user
-        self._cluster = cluster
+        self._controller = controller
         self._asked_at = -float("inf")
         self._has_accounting = True
         self._query: threading.Thread | None = None
@@ -88,7 +79,7 @@ class Queue:
                 return
 
     def _fetch(self, asked_at: float) -> None:
-        queued, reply = list_jobs(self._user, self._cluster)
+        queued, reply = list_jobs(self._user, self._controller, in_background=True)
         if queued is None:
             self.trouble = (reply.words, self.trouble[1] if self.trouble else asked_at)
             return
@@ -111,7 +102,7 @@ class Queue:
         if not arrays or not self._has_accounting:
             return []
         arguments = ("-X", "--parsable2", f"--format={replies.SACCT_FORMAT}", f"--jobs={','.join(arrays)}")
-        reply = run("sacct", *arguments, cluster=self._cluster)
+        reply = self._controller.run("sacct", *arguments, in_background=True)
         self._has_accounting = "accounting storage is disabled" not in reply.stderr
         return (reply.ok and replies.parse_sacct(reply.stdout)) or []
 
@@ -120,6 +111,6 @@ _queues: dict[tuple[object, ...], Queue] = {}
 os.register_at_fork(after_in_child=_queues.clear)
 
 
-def shared(user: int, cluster: str | None) -> Queue:
-    key = (os.environ.get("SLURM_CONF"), user, cluster)
-    return _queues.get(key) or _queues.setdefault(key, Queue(user, cluster))
+def shared(user: int, controller: Controller) -> Queue:
+    key = (os.environ.get("SLURM_CONF"), user, controller)
+    return _queues.get(key) or _queues.setdefault(key, Queue(user, controller))

@@ -6,13 +6,17 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-SQUEUE_FORMAT = "ArrayJobID:|,ArrayTaskID:|,State:|,exit_code:|,Reason:|,Comment:|,Command:"
+SQUEUE_FORMAT = (
+    "ArrayJobID:|,ArrayTaskID:|,HetJobID:|,HetJobOffset:|,State:|,exit_code:|,Reason:|,Comment:|,Command:"
+)
 SACCT_FORMAT = "JobID,State,ExitCode,SubmitLine"
 
 _SQUEUE_HEADER = re.compile(r"^ARRAY_JOB_ID *\|", re.MULTILINE)
-_SQUEUE_ROW = re.compile(r"^(\d+) *\|([\d,:%-]+|N/A) *\|(\w+) *\|(\d*) *\|([^|\n]*)\|(.*)$", re.MULTILINE)
+_SQUEUE_ROW = re.compile(
+    r"^(\d+) *\|([\d,:%-]+|N/A) *\|(\d+|N/A) *\|(\d+|N/A) *\|(\w+) *\|(\d*) *\|([^|\n]*)\|(.*)$", re.MULTILINE
+)
 _SACCT_HEADER = re.compile(r"^JobID\|", re.MULTILINE)
-_SACCT_ROW = re.compile(r"^(\d+)_\[?([\d,:%-]+)\]?\|(\w+)[^|\n]*\|([\d:]*)\|(.*)$", re.MULTILINE)
+_SACCT_ROW = re.compile(r"^(\d+)[_+]\[?([\d,:%-]+)\]?\|(\w+)[^|\n]*\|([\d:]*)\|(.*)$", re.MULTILINE)
 _SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # What Slurm gives as the wait status of a script that it could not start; sacct shows it as 0:53.
@@ -20,7 +24,7 @@ _LAUNCH_FAILURE = "JobLaunchFailure"
 
 
 class Row(NamedTuple):
-    """Some elements of one array that are in the same state."""
+    """Some elements of one array, or a component of a heterogeneous job, that are in the same state."""
 
     array: str
     indices: str
@@ -41,10 +45,11 @@ def parse_squeue(text: str) -> list[Row] | None:
     text = _COLOUR.sub("", text)
     if not _SQUEUE_HEADER.search(text):
         return None
-    return [
-        Row(array, indices.replace("N/A", "0"), state, _exit_code(status, reason), _reason(reason), origin)
-        for array, indices, state, status, reason, origin in _SQUEUE_ROW.findall(text)
-    ]
+    rows = []
+    for array, indices, leader, component, state, status, reason, origin in _SQUEUE_ROW.findall(text):
+        where = (array, indices.replace("N/A", "0")) if leader == "N/A" else (leader, component)
+        rows.append(Row(*where, state, _exit_code(status, reason), _reason(reason), origin))
+    return rows
 
 
 def parse_sacct(text: str) -> list[Row] | None:
@@ -80,13 +85,18 @@ def expand_indices(text: str) -> list[int]:
 
 
 def compress_indices(indices: Iterable[int]) -> str:
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs_of(indices))
+
+
+def runs_of(indices: Iterable[int]) -> list[list[int]]:
+    """The first and last of each."""
     runs: list[list[int]] = []
     for index in sorted(indices):
         if runs and runs[-1][1] == index - 1:
             runs[-1][1] = index
         else:
             runs.append([index, index])
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return runs
 
 
 def _exit_code(wait_status: str, reason: str) -> str:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
+from collections.abc import Sequence
 
 from ...errors import SubmitError, warn
-from ...options.request import Request
-from ...picklerunner.placement import GPU_VARIABLE
+from ...picklerunner.whereabouts import GPU_VARIABLE
 from .. import commands
+from ..backend import Part
 from ..notes import Job, Notes
 from ..settings import settings
 from ..state import Listing
-from ..stored import Submission
 from . import arrays, queue, replies, site
+from .controller import Controller
 
 # sbatch's flags beat its variables, but these have no opposite flag or act beside ours.
-_HARMFUL_VARIABLES = {"SBATCH_WAIT", GPU_VARIABLE, "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"}
-_GPU_DEFAULTS = ("SBATCH_GPUS", "SBATCH_NTASKS_PER_GPU")
+_HARMFUL_VARIABLES = f"SBATCH_WAIT|{GPU_VARIABLE}|ROCR_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+_GPU_DEFAULTS = "|SBATCH_GPUS.*|SBATCH_NTASKS_PER_GPU"
 _MAY_HAVE_ARRIVED = re.compile(r"timed out|Zero Bytes|Connection reset|receive failure", re.IGNORECASE)
 _SUBMIT_LIMIT = re.compile(r"MaxSubmitJob|GrpSubmitJob|MaxJobCount|Resource temporarily unavailable")
 _SECONDS_BETWEEN_LOOKS = 2.0
@@ -28,12 +30,12 @@ class MaybeQueued(SubmitError):
 
 
 class Submitter:
-    def __init__(self, submission: Submission, notes: Notes, request: Request) -> None:
-        self._submission = submission
-        self._notes = notes
-        self._request = request
-        self._elements = sorted(submission.tasks_by_element)
-        self._cluster: str | None = submission.options.get("clusters")
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+        self._submission, self._request = parts[0]
+        self._notes = [Notes(part.submission.folder) for part in parts]
+        self._elements = sorted(self._submission.tasks_by_element)
+        self._controller = Controller.of(self._submission.options)
 
     def submit(self) -> None:
         try:
@@ -44,7 +46,7 @@ class Submitter:
             self._submit_in_parts(self._split(refusal))
 
     def _split(self, refusal: SubmitError) -> list[list[int]]:
-        limits = site.array_limits(self._cluster)
+        limits = site.array_limits(self._controller)
         if limits is None or 0 in limits:
             raise refusal
         dependency = self._request.dependency or ""
@@ -66,34 +68,37 @@ class Submitter:
             raise
         except SubmitError as refusal:
             ids = [job.id for job in jobs]
-            if jobs and not queue.run("scancel", *ids, cluster=jobs[0].cluster).ok:
+            if jobs and not self._controller._replace(cluster=jobs[0].cluster).run("scancel", *ids).ok:
                 raise MaybeQueued(
                     f"{refusal}\nBut earlier arrays could not be taken back. Run: scancel {' '.join(ids)}"
                 ) from None
             raise
 
     def _sbatch(self, elements: list[int], offset: int, after: Job | None) -> Job:
+        folder, is_group = self._parts[-1].submission.node_folder, self._submission.is_component
         # The script has these as directives too, but SBATCH_* variables would beat those.
-        flags = arrays.flags(self._request, self._submission, elements, offset, after)
-        script = [str(self._submission.folder.launch_script), str(offset)]
-        reply = commands.run(["sbatch", "--parsable", *map(str, flags), *script], self._environment())
+        words = ["sbatch", "--parsable"]
+        for submission, request in self._parts:
+            words += [":"] * (submission is not self._submission)
+            words += map(str, arrays.flags(request, submission, elements, offset, after))
+        words += [str(folder.group_script)] if is_group else [str(folder.launch_script), str(offset)]
+        has_gpus = any(part.request.shape.gpus_per_node for part in self._parts)
+        reply = self._controller.host.run(
+            words,
+            without=_HARMFUL_VARIABLES + _GPU_DEFAULTS * has_gpus + "|SBATCH_ARRAY_INX" * is_group,
+            once=folder.sbatch_reply(os.urandom(4).hex()),
+        )
         parsed = replies.parse_sbatch(reply.stdout) if reply.ok else None
-        job = Job(*parsed, offset, elements[-1]) if parsed else self._find(offset, reply)
+        last = len(self._parts) - 1 if is_group else elements[-1]
+        job = Job(*parsed, offset, last, is_group) if parsed else self._find(offset, reply)
         if job is None:
             raise SubmitError(self._explain(reply))
-        self._notes.add_job(job)
+        for notes in self._notes:
+            notes.add_job(job)
         for line in reply.stderr.splitlines():
             if line.lower().startswith("sbatch: warning"):
                 warn(line)
         return job
-
-    def _environment(self) -> dict[str, str]:
-        overridden = _GPU_DEFAULTS if self._request.shape.gpus_per_node else ()
-        return {
-            name: value
-            for name, value in commands.environment_outside_job().items()
-            if name not in _HARMFUL_VARIABLES and not name.startswith(overridden)
-        }
 
     def _find(self, offset: int, reply: commands.Reply) -> Job | None:
         """sbatch gave no id, but the job may be there all the same. Submitting again could double it."""
@@ -103,9 +108,9 @@ class Submitter:
         deadline = time.monotonic() + 2 * settings.command_timeout
         looks_left = 2 if in_doubt else 1  # A controller that has just woken may answer us first.
         while True:
-            rows, look = queue.list_jobs(self._submission.user, self._cluster)
+            rows, look = queue.list_jobs(self._submission.user, self._controller)
             for row in rows or ():
-                job = arrays.tagged_job(row, self._submission, self._cluster)
+                job = arrays.tagged_job(row, self._submission, self._controller.cluster)
                 if job and job.offset == offset:
                     return job
             looks_left -= rows is not None or not in_doubt
@@ -130,10 +135,10 @@ class Submitter:
 
     def _advice_on_limit(self) -> str:
         advice = f"Each of the {len(self._elements)} elements counts towards a limit on queued jobs."
-        limit = site.submit_limit(self._submission.options, self._cluster)
+        limit = site.submit_limit(self._submission.options, self._controller)
         if limit is None:
             return f"{advice} Pack the tasks into fewer with workers=."
-        rows, _ = queue.list_jobs(self._submission.user, self._cluster)
+        rows, _ = queue.list_jobs(self._submission.user, self._controller)
         live = (
             row
             for row in rows or ()

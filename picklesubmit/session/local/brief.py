@@ -14,7 +14,7 @@ from ...picklerunner.layout import SubmissionFolder
 HEARTBEAT_SECONDS = 2.0
 
 
-class Plan(NamedTuple):
+class Brief(NamedTuple):
     """The fields mean what they do in ``Request`` and ``Capacity``."""
 
     folder: str
@@ -35,6 +35,9 @@ class Plan(NamedTuple):
     requeue_exit_code: int | None
     retries: int
     working_directory: str
+    after_sweeps: list[str]
+    # In a group, the folder of each role's submission.
+    group: list[str]
 
 
 def announce(folder: SubmissionFolder) -> None:

@@ -1,70 +1,31 @@
-"""The ``picklesubmit`` command: a thin adapter over the public API."""
+"""The commands that look after stored sweeps."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 import picklesubmit as ps
 
-from . import _export
-from .options.units import parse_duration
-from .session.display.overview import COLOURS
-
-EXIT_NEGATIVE, EXIT_ERROR, EXIT_UNFINISHED = 1, 2, 3
-
-app = typer.Typer(
-    help="Look after sweeps that were submitted from Python.",
-    epilog="Exit status: 0 success; 1 tasks failed, or nothing matched; 2 error; 3 tasks are unfinished.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+from ..options.units import parse_duration
+from ..session.display.overview import COLOURS
+from .common import EXIT_NEGATIVE, EXIT_UNFINISHED, AsJson, Others, app, console, keywords, plain
+from .export import FORMATS
 
 Name = Annotated[str, typer.Argument(help="A sweep's name, which gives its newest sweep, or its folder.")]
 Folder = Annotated[Path | None, typer.Option(help="Where the sweeps are, if not in ./.picklesubmit.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Open a sweep that another user could have written.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def main() -> None:
-    warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    sys.path.append(os.getcwd())  # Results may be of classes from the modules here.
-    try:
-        app()
-    except (ps.PickleSubmitError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(EXIT_ERROR)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"picklesubmit {ps.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
 
 
 @app.command("list")
@@ -79,11 +40,11 @@ def list_sweeps(folder: Folder = None, as_json: AsJson = False) -> None:
         table = Table("name", "submitted", "tasks", "folder", box=None, pad_edge=False)
         table.columns[-1].overflow = "fold"
         for sweep in sweeps:
-            name = _plain(sweep.name + " (dry run)" * sweep.dry_run)
+            name = plain(sweep.name + " (dry run)" * sweep.dry_run)
             table.add_row(
                 name, f"{sweep.created:%Y-%m-%d %H:%M}", _counts(sweep), Text(sweep.folder.name, "dim")
             )
-        _console().print(table)
+        console().print(table)
 
 
 @app.command()
@@ -104,13 +65,12 @@ def status(
         details = {"pending_reasons": reasons, "failures": [vars(group) for group in failures]}
         print(json.dumps(_describe(sweep) | details, indent=2))
     else:
-        console = _console()
-        console.print(_plain(sweep.name, "bold"), _counts(sweep), sep=": ")
-        console.print(
+        console().print(plain(sweep.name, "bold"), _counts(sweep), sep=": ")
+        console().print(
             Text(f"jobs {', '.join(sweep.job_ids) or 'none'} in {sweep.folder}", "dim"), soft_wrap=True
         )
         for line in [*(f"pending: {reason}" for reason in reasons), *(group.heading for group in failures)]:
-            console.print(_plain(line), soft_wrap=True)
+            console().print(plain(line), soft_wrap=True)
     raise typer.Exit(EXIT_UNFINISHED if sweep.is_live() else EXIT_NEGATIVE if failures else 0)
 
 
@@ -152,8 +112,7 @@ def cancel(
     """Stop tasks that have not ended. Stored results stay."""
     sweep = ps.load(name, folder=folder, trust=trust)
     before, was_live = sweep.status()["cancelled"], sweep.is_live()
-    for target in [_task(sweep, index) for index in indices] if indices else [sweep]:
-        target.cancel()
+    sweep.cancel([_task(sweep, index).index for index in indices] if indices else None)
     count = sweep.status()["cancelled"] - before
     print(
         "Cancelled the hidden tasks."
@@ -170,16 +129,13 @@ def retry(
     ] = None,
     time_limit: Annotated[str | None, typer.Option("--time", help="A new time limit.")] = None,
     mem: Annotated[str | None, typer.Option(help="A new memory limit.")] = None,
-    others: Annotated[
-        list[str] | None, typer.Option("--set", metavar="OPTION=VALUE", help="Any other option.")
-    ] = None,
+    others: Others = None,
     folder: Folder = None,
     trust: Trust = False,
 ) -> None:
     """Run the failed and cancelled tasks again, with their stored code."""
     sweep = ps.load(name, folder=folder, trust=trust)
-    options: Any = {key: value for key, value in (("time", time_limit), ("mem", mem)) if value}
-    options |= dict(map(_option, others or ()))
+    options = keywords(others, time=time_limit, mem=mem)
     failures = sweep.failures()
     chosen = set() if only else {index for group in failures for index in group.indices}
     for selector in only or ():
@@ -208,9 +164,9 @@ def export(
 ) -> None:
     """Write a row for each task: its arguments, results and state."""
     form = form or ("json" if output and output.suffix == ".json" else "csv")
-    if form not in _export.FORMATS:
+    if form not in FORMATS:
         raise typer.BadParameter("expected csv or json", param_hint="--format")
-    text = _export.FORMATS[form](ps.load(name, folder=folder, trust=trust).to_dict())
+    text = FORMATS[form](ps.load(name, folder=folder, trust=trust).to_dict())
     if output:
         # Spreadsheets need the byte order mark to read a CSV file as UTF-8.
         output.write_bytes(text.encode("utf-8-sig" if form == "csv" else "utf-8", errors="replace"))
@@ -236,7 +192,7 @@ def clean(
     sweeps = [sweep for sweep in sweeps if datetime.now() - sweep.created >= timedelta(seconds=age)]
     doomed = [sweep for sweep in sweeps if not sweep.is_live()]
     for sweep in sweeps:
-        _console().print(
+        console().print(
             "delete" if sweep in doomed else "keep (live)", Text(sweep.folder.name), _counts(sweep)
         )
     if not doomed:
@@ -247,15 +203,6 @@ def clean(
     for sweep in doomed:
         if not sweep.is_live():  # It may have been retried while the question stood.
             sweep.delete()
-
-
-def _console() -> Console:
-    return Console(highlight=False, width=None if sys.stdout.isatty() else 200)
-
-
-def _plain(text: str, style: str = "") -> Text:
-    """A user's text is neither markup nor terminal codes."""
-    return Text("".join(character if character.isprintable() else "?" for character in text), style)
 
 
 def _counts(sweep: ps.Sweep[Any]) -> Text:
@@ -300,14 +247,3 @@ def _lines(tasks: list[ps.Task[Any]], stderr: bool, follow: bool) -> Iterator[tu
             if is_last:
                 del printed[task]
         time.sleep(0.5 if printed else 0)
-
-
-def _option(assignment: str) -> tuple[str, Any]:
-    name, equals, value = assignment.partition("=")
-    if not equals:
-        raise typer.BadParameter("expected OPTION=VALUE, such as partition=gpu", param_hint="--set")
-    with contextlib.suppress(ValueError):
-        return name.replace("-", "_"), json.loads(
-            {"True": "true", "False": "false", "None": "null"}.get(value, value)
-        )
-    return name.replace("-", "_"), value

@@ -8,19 +8,21 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
+from .protocol import ROLE_ADDRESSES_VARIABLE, ROLE_NODES_VARIABLE
+
 T = TypeVar("T")
 
 GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
-class Placement(NamedTuple):
+class Whereabouts(NamedTuple):
     rank: int
     local_rank: int
     hostnames: list[str]
     gpus: list[str]
 
     @classmethod
-    def from_environment(cls, environment: Mapping[str, str]) -> Placement:
+    def from_environment(cls, environment: Mapping[str, str]) -> Whereabouts:
         local_rank = int(environment.get("SLURM_LOCALID", 0))
         ranks_by_node = expand_counts(environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
         ranks_here = ranks_by_node[int(environment.get("SLURM_NODEID", 0)) % len(ranks_by_node)]
@@ -30,6 +32,26 @@ class Placement(NamedTuple):
             hostnames=expand_hostlist(environment.get("SLURM_STEP_NODELIST", os.uname().nodename)),
             gpus=share_of(visible_gpus(environment), local_rank, ranks_here),
         )
+
+
+def find_roles(
+    names: list[str], own_nodes: list[str], environment: Mapping[str, str]
+) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """Each role's nodes and address. A role that is alone, or is run by hand, is told of no others."""
+    if not names:
+        return {}, {}
+    nodes = [expand_hostlist(word) for word in environment.get(ROLE_NODES_VARIABLE, "").split()]
+    addresses = environment.get(ROLE_ADDRESSES_VARIABLE, "").split()
+    return (
+        dict(zip(names, nodes or itertools.repeat(own_nodes), strict=False)),
+        dict(
+            zip(
+                names,
+                addresses or itertools.repeat(environment.get("MASTER_ADDR", "127.0.0.1")),
+                strict=False,
+            )
+        ),
+    )
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[str]:

@@ -1,0 +1,269 @@
+"""``concurrent.futures`` on a sweep.
+
+submit() -> waiting calls -> the thread: one array for calls that came close together -> Futures
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
+
+from typing_extensions import Unpack
+
+from ._submit import BackendName, submit_array
+from .errors import OptionError, PickleSubmitError, SerializationError, warn
+from .options import layers
+from .options.keywords import SlurmJobKwargs
+from .picklerunner.pickling import dump, invoke
+from .session import items, unpicklable
+from .session.catalog import PathName, root_folder
+from .session.sweep import Sweep
+from .session.task import Task
+
+R = TypeVar("R")
+
+# Calls are gathered until none has come for the first of these, but for no longer than the second.
+_SECONDS_OF_QUIET, _SECONDS_TO_GATHER = 0.2, 5.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+
+
+class _Pending(NamedTuple):
+    future: Future[Any]
+    fn: Callable[..., Any]
+    call: items.Call
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs calls as the tasks of one sweep. It takes the keywords of ``submit_array``.
+
+    As with the standard executors, the interpreter waits for unfinished futures before it exits.
+
+    Attributes:
+        sweep: The calls so far, with their logs and timings; ``None`` until the first are queued.
+    """
+
+    def __init__(
+        self,
+        *,
+        folder: PathName | None = None,
+        backend: BackendName = "auto",
+        dry_run: bool = False,
+        **options: Unpack[SlurmJobKwargs],
+    ) -> None:
+        layers.normalise(options)
+        self.sweep: Sweep[Any] | None = None
+        self._submit_array = functools.partial(
+            submit_array, folder=root_folder(folder), backend=backend, dry_run=dry_run
+        )
+        self._options = options
+        self._changed = threading.Condition()
+        self._waiting: list[_Pending] = []
+        self._first_arrival = self._last_arrival = 0.0
+        # The calls of each map, with options of its own.
+        self._maps: list[tuple[list[_Pending], Any]] = []
+        self._unfinished: set[Future[Any]] = set()
+        self._thread: threading.Thread | None = None
+        self._is_shut_down = False
+        # Only the thread uses the rest. A future is announced, as running or as cancelled, exactly once.
+        self._queued: dict[Future[Any], Task[Any]] = {}
+        self._announced: set[Future[Any]] = set()
+        self._was_packed = False
+
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+        """The arguments are pickled a moment later, with the rest of their array."""
+        with self._changed:
+            (pending,) = self._accept(fn, [items.Call(args, kwargs)])
+            self._last_arrival = time.monotonic()
+            if not self._waiting:
+                self._first_arrival = self._last_arrival
+            self._waiting.append(pending)
+        return pending.future
+
+    def map(
+        self,
+        fn: Callable[..., R],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[R]:
+        """One array. A ``chunksize`` packs that many calls into each element, unless ``workers`` is given."""
+        if chunksize < 1:
+            raise OptionError(f"chunksize={chunksize!r} is not valid. Expected a whole number from 1 up.")
+        if buffersize is not None:
+            raise OptionError("buffersize cannot be used, as a map is one array. See array_parallelism.")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        calls = items.to_calls(zip(*iterables, strict=False))
+        packing = {"workers": math.ceil(len(calls) / chunksize)} if chunksize > 1 else {}
+        with self._changed:
+            batch = self._accept(fn, calls)
+            self._maps.append((batch, packing))
+        return _results([pending.future for pending in reversed(batch)], deadline)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        with self._changed:
+            self._is_shut_down = True
+            unfinished, thread = list(self._unfinished), self._thread
+        for future in unfinished if cancel_futures else ():
+            future.cancel()
+        with self._changed:
+            self._last_arrival = -math.inf  # No more can come.
+            self._changed.notify()
+        if wait and thread and thread is not threading.current_thread():
+            thread.join()
+
+    def _accept(self, fn: Callable[..., Any], calls: list[items.Call]) -> list[_Pending]:
+        if self._is_shut_down:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        items.check_function(fn)
+        batch = [_Pending(Future(), fn, call) for call in calls]
+        self._unfinished.update(pending.future for pending in batch)
+        if not (self._waiting and self._thread):
+            self._changed.notify()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="picklesubmit executor", daemon=False)
+            self._thread.start()
+        return batch
+
+    def _serve(self) -> None:
+        """The thread lives only while there is work, so that an idle executor never holds up an exit."""
+        last_news = time.monotonic()
+        while True:
+            for batch, packing in self._take_batches():
+                self._queue(batch, packing)
+                last_news = time.monotonic()
+            began = time.thread_time()
+            self._follow()
+            calm = min(max(_SHORTEST_PAUSE, (time.monotonic() - last_news) / 300), _LONGEST_PAUSE)
+            with self._changed:
+                if not (self._unfinished or self._maps):
+                    self._thread = None
+                    return
+                self._changed.wait(
+                    max(_SHORTEST_PAUSE if self._waiting else calm, 4 * (time.thread_time() - began))
+                )
+
+    def _take_batches(self) -> list[tuple[list[_Pending], Any]]:
+        with self._changed:
+            batches, self._maps = self._maps, []
+            due = min(self._last_arrival + _SECONDS_OF_QUIET, self._first_arrival + _SECONDS_TO_GATHER)
+            if self._waiting and time.monotonic() >= due:
+                batches.append((self._waiting, {}))
+                self._waiting = []
+        return batches
+
+    def _queue(self, batch: list[_Pending], packing: Any) -> None:
+        for pending in batch:
+            if pending.future.cancelled():
+                self._settle(pending.future)
+        batch = [pending for pending in batch if pending.future in self._unfinished]
+        try:
+            tasks = self._submit(batch, packing) if batch else []
+            self._queued.update(zip((pending.future for pending in batch), tasks, strict=True))
+        except Exception as error:
+            # A call that cannot be pickled fails alone.
+            faults = (
+                [_why_unpicklable(each) for each in batch] if isinstance(error, SerializationError) else []
+            )
+            for pending, fault in zip(batch, faults if any(faults) else [error] * len(batch), strict=True):
+                if fault:
+                    self._settle(pending.future, error=fault)
+            if rest := [pending for pending in batch if pending.future in self._unfinished]:
+                self._queue(rest, packing)
+
+    def _submit(self, batch: list[_Pending], packing: Any) -> list[Task[Any]]:
+        fn, calls = _as_one_function(batch)
+        options = packing | self._options
+        if self.sweep is None:
+            named = {} if "job_name" in options else {"name": items.name_of(batch[0].fn)}
+            self.sweep = self._submit_array(fn, calls, **named | options)
+            self._was_packed = bool(packing)
+            return list(self.sweep)
+        # Each batch inherits the options of the one before, which may have been a map with a chunksize.
+        unpack = {"workers": None} if self._was_packed else {}
+        self._was_packed = bool(packing)
+        return self.sweep.extend(fn, calls, **unpack | options)
+
+    def _follow(self) -> None:
+        try:
+            self._pass_on_cancellations()
+            for future, task in list(self._queued.items()):
+                if (state := task.state) == "running":
+                    self._start(future)
+                elif state != "pending":
+                    self._collect(future, task)
+        except Exception as error:  # The sweep was deleted, say. No future may be left waiting.
+            for future in list(self._queued):
+                self._settle(future, error=error)
+
+    def _pass_on_cancellations(self) -> None:
+        if self.sweep is not None and (cancelled := [f for f in self._queued if f.cancelled()]):
+            try:
+                self.sweep.cancel(self._queued[future].index for future in cancelled)
+            except PickleSubmitError as error:
+                warn(str(error))
+            for future in cancelled:
+                self._settle(future)
+
+    def _start(self, future: Future[Any]) -> bool:
+        """Returns ``False`` if the future was cancelled first."""
+        if future not in self._announced:
+            self._announced.add(future)
+            return future.set_running_or_notify_cancel()
+        return not future.cancelled()
+
+    def _collect(self, future: Future[Any], task: Task[Any]) -> None:
+        try:
+            value = task.result()
+        except BaseException as error:
+            self._settle(future, error=error)
+        else:
+            self._settle(future, value)
+
+    def _settle(self, future: Future[Any], value: Any = None, error: BaseException | None = None) -> None:
+        self._queued.pop(future, None)
+        if self._start(future) and not future.done():
+            if error is None:
+                future.set_result(value)
+            else:
+                future.set_exception(error)
+        self._announced.discard(future)
+        with self._changed:
+            self._unfinished.discard(future)
+
+
+def _as_one_function(batch: list[_Pending]) -> tuple[Callable[..., Any], list[items.Call]]:
+    """A call that does not fit its function must fail alone, with the ``TypeError`` that it raises."""
+    fn, calls = batch[0].fn, [pending.call for pending in batch]
+    with contextlib.suppress(OptionError):
+        if all(pending.fn is fn for pending in batch):
+            items.check_calls(fn, dict(enumerate(calls)))
+            return fn, calls
+    return invoke, [items.Call((each.fn, *each.call.args), each.call.kwargs) for each in batch]
+
+
+def _why_unpicklable(pending: _Pending) -> Exception | None:
+    parts = {items.name_of(pending.fn): pending.fn, "args": pending.call.args, "kwargs": pending.call.kwargs}
+    try:
+        dump(parts)
+    except Exception as error:
+        return unpicklable.explain(error, parts)
+    return None
+
+
+def _results(reversed_futures: list[Future[R]], deadline: float | None) -> Iterator[R]:
+    try:
+        while reversed_futures:
+            value = reversed_futures[-1].result(None if deadline is None else deadline - time.monotonic())
+            reversed_futures.pop()
+            yield value
+    finally:
+        for future in reversed_futures:
+            future.cancel()

@@ -1,0 +1,96 @@
+"""Groups: several roles that run side by side in one heterogeneous job."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Unpack
+
+from ._submit import BackendName, merge_options, start_sweep
+from .errors import OptionError
+from .options import layers
+from .options.keywords import SlurmJobKwargs
+from .session import items, ordering
+from .session.catalog import PathName, root_folder
+from .session.sweep import Sweep
+from .session.work import Input, Work
+
+_FOR_THE_WHOLE_GROUP = ("name", "dependency", "hold", "begin", "deadline")
+
+
+@dataclass(frozen=True)
+class Role:
+    """One member of a group. It comes from ``role``."""
+
+    _fn: Callable[..., Any]
+    _call: items.Call
+    _options: layers.Layer
+
+
+def role(fn: Callable[..., Any], item: Any = (), **options: Unpack[SlurmJobKwargs]) -> Role:
+    """One call of ``fn``, with resources of its own, for ``submit_group``.
+
+    Args:
+        item: The arguments, read like an item of ``args_list``.
+        options: They are merged over those of the group.
+
+    Raises:
+        OptionError: An option is not valid, or the item does not fit ``fn``.
+    """
+    layer = layers.normalise(options)
+    layers.check_for_group(layer)
+    if shared := [name for name in _FOR_THE_WHOLE_GROUP if name in layer]:
+        raise OptionError(f"{shared[0]} cannot differ between roles. Give it to submit_group instead.")
+    return Role(fn, items.checked_calls(fn, [item])[0], layer)
+
+
+def submit_group(
+    roles: Mapping[str, Role],
+    /,
+    *,
+    folder: PathName | None = None,
+    backend: BackendName = "auto",
+    dry_run: bool = False,
+    **options: Unpack[SlurmJobKwargs],
+) -> Sweep[Any]:
+    """Run the roles at the same time, as one job, and return a sweep with a task for each.
+
+    ``context().addresses`` tells a role where the others are. When one fails, the rest are cancelled.
+
+    Raises:
+        OptionError, SerializationError, SubmitError: As for ``submit_array``, whose keywords these are.
+    """
+    is_mapping = isinstance(roles, Mapping) and bool(roles)
+    if not is_mapping or not all(isinstance(name, str) and isinstance(r, Role) for name, r in roles.items()):
+        raise OptionError("A group is a mapping from names to roles, such as {'server': ps.role(serve)}.")
+    root, shared = root_folder(folder), layers.normalise({"name": "group"}) | layers.normalise(options)
+    layers.check_for_group(shared)
+    fixed = layers.FIXED_IN_A_GROUP | {"name": shared["name"] or "group"}
+    merged = {
+        name: merge_options(each._fn, layers.overlay(shared, each._options) | fixed, backend).options
+        for name, each in roles.items()
+    }
+    # The batch script, and so every role, ends at the first component's limit.
+    limits = [each["time"] for each in merged.values() if "time" in each]
+    longest = {"time": 0 if 0 in limits else max(limits)} if limits else {}
+    # Whichever role needs Slurm decides for all.
+    chosen = ordering.choose_backend(backend, dry_run, dict(ChainMap(*merged.values())))
+    orders = {name: _prepare(name, each | longest, chosen, dry_run, root) for name, each in merged.items()}
+    orders = ordering.as_group(orders, may_reorder=True)
+    rows = [orders[name].request.role for name in roles]
+    works = [
+        Work(roles[name]._fn, [Input(task, rows.index(task), roles[name]._call)], rows)
+        for task, name in enumerate(orders)
+    ]
+    return start_sweep(root, list(orders.values()), works)
+
+
+def _prepare(name: str, options: layers.Layer, backend: str, dry_run: bool, root: Path) -> ordering.Order:
+    try:
+        return ordering.prepare(options, backend, dry_run, root)
+    except OptionError as error:
+        raise OptionError(f"Role {name!r}: {error}") from None

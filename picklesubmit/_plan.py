@@ -1,0 +1,113 @@
+"""What a submission would be, without making it."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Unpack
+
+from ._submit import BackendName, first_work, merge_options
+from .errors import collecting_warnings
+from .options import layers
+from .options.keywords import SlurmJobKwargs
+from .session import items, ordering, staging
+from .session.catalog import PathName, root_folder
+from .session.slurm import arrays, site
+from .session.slurm.controller import Controller
+
+_FROM_PLACEMENT = "placement"
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What ``submit_array`` would do. Printing it gives a summary.
+
+    Attributes:
+        backend: ``"slurm"`` or ``"local"``.
+        script: The batch script. A real one differs in the folder's name and the tag.
+        options: The merged options, after placement.
+        sources: For each option: ``"call"``, ``"default"``, ``"placement"``, or its file and profile.
+        tasks: How many there are.
+        arrays: The elements of each array that would be queued.
+        payload_bytes: The size of the pickles and the frozen code.
+        warnings: What submitting would warn of, and why the cluster would refuse the request.
+    """
+
+    backend: str
+    script: str
+    options: dict[str, Any]
+    sources: dict[str, str]
+    tasks: int
+    arrays: list[range]
+    payload_bytes: int
+    warnings: list[str]
+
+    @property
+    def elements(self) -> int:
+        return sum(map(len, self.arrays))
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.tasks:,} task(s) in {self.elements:,} element(s) and {len(self.arrays)} array(s) "
+            f"on {self.backend}; {self.payload_bytes:,} bytes of pickles and code"
+        ]
+        for name, value in self.options.items():
+            # The values may be secrets.
+            shown = (
+                f"{{{', '.join(f'{key!r}: ...' for key in value)}}}" if name == "environment" else repr(value)
+            )
+            lines.append(f"  {name}={shown}  ({self.sources[name]})")
+        return "\n".join([*lines, *(f"warning: {message}" for message in self.warnings)])
+
+
+def plan(
+    fn: Callable[..., Any],
+    args_list: Iterable[Any],
+    /,
+    *,
+    folder: PathName | None = None,
+    backend: BackendName = "auto",
+    dry_run: bool = False,
+    **options: Unpack[SlurmJobKwargs],
+) -> Plan:
+    """Go through ``submit_array`` with the same arguments, but queue nothing and leave nothing behind.
+
+    Raises:
+        OptionError: An option is not valid, or an item does not fit ``fn``.
+        SerializationError: ``fn`` or an item cannot be pickled.
+    """
+    root = root_folder(folder)
+    with collecting_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
+        merged, sources = merge_options(fn, layers.normalise(options), backend)
+        chosen = ordering.choose_backend(backend, dry_run, merged)
+        order = ordering.prepare(merged, chosen, dry_run, root, lenient=True)
+        order = order._replace(node_root=order.node_root or str(root))
+        calls = items.checked_calls(fn, args_list)
+        with staging.new_sweep(Path(scratch), order.request.name) as sweep:
+            [(submission, _)] = staging.stage(sweep, [order], [first_work(fn, calls)])
+        elements = sorted(submission.tasks_by_element)
+        script = submission.folder.launch_script.read_text(errors="replace") if elements else ""
+        payload = sum(path.stat().st_size for path in submission.folder.path.rglob("*.rec"))
+
+    limits = site.array_limits(Controller.of(order.options)) if chosen == "slurm" else None
+    groups = arrays.split(elements, limits) if limits and 0 not in limits else [elements] * bool(elements)
+    placed = {name for name, value in order.options.items() if order.asked.get(name) != value} - {
+        "dependency"
+    }
+    return Plan(
+        backend=chosen,
+        script=script,
+        options=layers.readable(order.options),
+        sources={
+            name: _FROM_PLACEMENT if name in placed else sources.get(name, "default")
+            for name in order.options
+        },
+        tasks=len(calls),
+        arrays=[range(group[0], group[-1] + 1) for group in groups],
+        payload_bytes=payload,
+        warnings=list(dict.fromkeys(warnings)),
+    )

@@ -1,0 +1,11 @@
+"""The text of the scripts, and all quoting. No I/O happens here.
+
+sbatch [group.sh ->] launch.sh -> srun helper.sh -> [container ->] exec python start.py
+"""
+
+from .group import group_script
+from .helper import helper_command, helper_script
+from .launch import launch_script
+from .quoting import directive, quote
+
+__all__ = ["directive", "group_script", "helper_command", "helper_script", "launch_script", "quote"]

@@ -1,0 +1,118 @@
+"""The end of helper.sh for a task that runs in an image. picklerunner/lifeline.py is its other half."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ..options.containers import Container
+from ..options.request import Request
+from ..picklerunner import protocol
+from ..picklerunner.layout import SubmissionFolder
+from ..picklerunner.whereabouts import GPU_VARIABLE
+from .quoting import Script, join, quote
+
+_RUN = Script(r"""trap - ERR
+_fail() { echo "picklesubmit: $1" >&2 && exit @@setup_failed; }
+for _runtime in @@runtimes ""; do command -v "$_runtime" >/dev/null && break; done
+[[ $_runtime ]] || _fail @@no_runtime
+_image=@@image
+[[ $_image != /* || -e $_image ]] || _fail "the container image $_image does not exist on $HOSTNAME."
+
+_mounts=(@@mounts)
+for _folder in "${_log_folders[@]}"; do
+    [[ $_folder == *[:,]* || " ${_mounts[*]}" == *":$_folder"* ]] || _mounts+=("$_folder:$_folder")
+done
+_names=()
+for _name in "${!SLURM_@}" "${!PICKLESUBMIT_@}" @@names; do
+    [[ ${!_name+set} ]] && _names+=("$_name")
+done
+
+_runtime_name=${_runtime##*/}
+if [[ $_runtime_name == podman ]]; then
+    # Without root, user 0 in there is this user, who alone can read the sweep.
+    _command=("$_runtime" run --rm --interactive --log-driver=none --entrypoint=)
+    _command+=(--workdir @@working_directory --user=0:0 --security-opt label=disable @@host_namespaces)
+    for _mount in "${_mounts[@]}"; do _command+=(--volume "$_mount"); done
+    for _name in "${_names[@]}"; do _command+=(--env "$_name"); done
+@@podman_gpus    _command+=(@@flags)
+    [[ -d $_image ]] && _command+=(--rootfs)
+    [[ -f $_image && $_image == *.sif ]] && _image=sif:$_image
+else
+    _prefix=APPTAINER
+    [[ $_runtime_name == singularity ]] && _prefix=SINGULARITY
+    # Only under these names do variables beat the image's own.
+    export "${_prefix}_NO_EVAL=1"
+    for _name in "${_names[@]}"; do export "${_prefix}ENV_$_name=${!_name}"; done
+    _command=("$_runtime" exec --pwd @@working_directory)
+    for _mount in "${_mounts[@]}"; do _command+=(--bind "$_mount"); done
+@@apptainer_gpus    _command+=(@@flags)
+    [[ $_image == /* || $_image == *://* ]] || _image=docker://$_image
+fi
+
+# This shell stays, and passes the warning on through a pipe whose end also ends the container.
+_pipe=$(mktemp -d) && mkfifo "$_pipe/fifo" || exit @@setup_failed
+"${_command[@]}" "$_image" @@python <"$_pipe/fifo" &
+_child=$!
+exec 3>"$_pipe/fifo"
+rm -r "$_pipe"
+trap '' PIPE
+trap 'kill -TERM "$_child" 2>/dev/null' TERM
+@@relay_warning
+while wait "$_child"; _status=$?; kill -0 "$_child" 2>/dev/null; do :; done
+wait "$_child" 2>/dev/null # In case a trap cut the last wait short.
+_again=$?
+((_again == 127)) || _status=$_again
+
+if ((_status > 128 && _status < 144)); then # So that srun names the signal.
+    ulimit -c 0
+    trap - "$((_status - 128))"
+    kill "-$((_status - 128))" "$$"
+fi
+exit "$_status"
+""")
+
+_RELAY_WARNING = Script(r"""trap 'echo >&3' @@signal
+[[ ${@@warned-} ]] && echo >&3""")
+
+_PODMAN_GPUS = """    [[ -e /dev/nvidiactl ]] && _command+=(--device nvidia.com/gpu=all)
+    [[ -e /dev/kfd ]] && _command+=(--device /dev/kfd --device /dev/dri --group-add keep-groups)
+"""
+_APPTAINER_GPUS = """    [[ -e /dev/nvidiactl ]] && _command+=(--nv)
+    [[ -e /dev/kfd ]] && _command+=(--rocm)
+"""
+_PASSED_IN = (GPU_VARIABLE, "ROCR_VISIBLE_DEVICES", "OMP_NUM_THREADS", *protocol.DISTRIBUTED_VARIABLES)
+
+
+def run_in_container(request: Request, container: Container, folder: SubmissionFolder, python: str) -> str:
+    """``python`` is the shell's words for the runner."""
+    taken = {mount.split(":")[1] for mount in container.mounts}
+    needed = dict.fromkeys([request.working_directory, str(folder.sweep.path)])
+    mounts = [*container.mounts, *(f"{path}:{path}" for path in needed if path not in {*taken, os.sep})]
+    # Ranks must reach one another, and share memory, as they do outside.
+    host_namespaces = [
+        f"--{name}=host"
+        for name in ("network", "ipc", "uts")
+        if not any(re.match(rf"--({name}|{name[:3]})\b", flag) for flag in container.flags)
+    ]
+    names = [*_PASSED_IN, request.index_variable, *(name for name, _ in request.environment)]
+    relay = _RELAY_WARNING.substitute(signal=request.signal, warned=protocol.WARNED_VARIABLE)
+    has_gpus = request.shape.gpus_per_node > 0
+    return _RUN.substitute(
+        setup_failed=protocol.EXIT_SETUP_FAILED,
+        runtimes=join(container.runtimes),
+        no_runtime=quote(
+            f"no container runtime was found (looked for {', '.join(container.runtimes)}). "
+            "Load one in setup_commands=, or give its path as container_runtime=."
+        ),
+        image=quote(container.image),
+        mounts=join(mounts),
+        names=join(dict.fromkeys(names)),
+        working_directory=quote(request.working_directory),
+        host_namespaces=join(host_namespaces),
+        podman_gpus=_PODMAN_GPUS if has_gpus else "",
+        apptainer_gpus=_APPTAINER_GPUS if has_gpus else "",
+        flags=join(container.flags),
+        python=python,
+        relay_warning=relay if request.signal else "",
+    )

@@ -1,0 +1,142 @@
+"""helper.sh, which prepares one rank and then becomes its Python."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..options.logs import Field, LogName
+from ..options.request import ARRAY_INDEX_VARIABLE, Request
+from ..picklerunner import protocol
+from ..picklerunner.layout import RunnerFolder, SubmissionFolder
+from .container import run_in_container
+from .quoting import QUOTED_TEXT_CHECKS, Script, join, quote
+
+_HELPER = Script(r"""#!/usr/bin/env bash
+# Prepares one rank of a picklesubmit task, then becomes its Python.
+# To run a task here and now: @@index_variable=0 bash helper.sh
+# shellcheck disable=@@QUOTED_TEXT_CHECKS
+
+@@catch_warning
+export PICKLESUBMIT_ELEMENT="${PICKLESUBMIT_ELEMENT:-@@index}"
+@@export_index
+# Not `set -e`: scripts such as `conda activate` have harmless failures inside them.
+trap '((${#BASH_SOURCE[@]} > 1)) || exit @@setup_failed' ERR
+
+# Run by hand, the output stays on the terminal.
+if [[ ${PICKLESUBMIT_ATTEMPT-} ]]; then
+    PICKLESUBMIT_SUBMISSION=@@folder
+@@redirect
+fi
+
+cd @@working_directory || exit @@setup_failed
+@@exports@@setup
+@@run""")
+
+_EXEC = Script(r"""# Many clusters signal only srun's own child, so Python must replace this shell.
+@@{ignore_warning}exec @@python
+""")
+
+_RANK_VARIABLES = Script(r"""export RANK=${SLURM_PROCID:-0} LOCAL_RANK=${SLURM_LOCALID:-0} WORLD_SIZE=@@ranks
+""")
+
+_SETUP = Script(r"""
+trap 'printf "picklesubmit: this set-up command failed: %s\n" "$picklesubmit_command" >&2' EXIT
+@@commands
+trap - EXIT
+""")
+
+
+def helper_command(request: Request, folder: SubmissionFolder) -> list[str]:
+    """The words that start one rank."""
+    script = str(folder.helper_script)
+    # A word with spaces in it is shell text for something like `bash -c`.
+    filled = [w.replace("{script}", quote(script) if " " in w else script) for w in request.command_template]
+    return [*request.command_prefix, *filled]
+
+
+def helper_script(
+    request: Request, folder: SubmissionFolder, runner: RunnerFolder, local_job: str, version: str
+) -> str:
+    """``version`` is that of the Python which made the pickles.
+
+    ``local_job`` stands in for Slurm's job id in the names of logs where there is no Slurm.
+    """
+    variable = request.index_variable
+    index = f"${{{ARRAY_INDEX_VARIABLE}:?must name the element to run}}"
+    renamed = variable != ARRAY_INDEX_VARIABLE
+    ignore_warning = f"trap '' {request.signal}\n" if request.signal else ""
+    # An ignored signal is ignored by the set-up commands too, which any but SIGURG would kill.
+    remember_warning = f"trap 'export {protocol.WARNED_VARIABLE}=1' URG\n"
+    commands = [
+        f'picklesubmit_command={quote(command)}\neval "$picklesubmit_command"'
+        for command in request.setup_commands
+    ]
+    exports = [f"export {name}={quote(value)}\n" for name, value in request.environment]
+    if request.shape.ranks > 1:
+        exports.insert(0, _RANK_VARIABLES.substitute(ranks=request.shape.ranks))
+    python = join([*request.python_command, "-u", str(runner.entry), version, str(folder.path)])
+    if request.container:
+        run = run_in_container(request, request.container, folder, python)
+    else:
+        run = _EXEC.substitute(ignore_warning=ignore_warning, python=python)
+    return _HELPER.substitute(
+        QUOTED_TEXT_CHECKS=QUOTED_TEXT_CHECKS,
+        index_variable=variable,
+        index=f"${{{variable}:-{index}}}" if renamed else index,
+        export_index=f'export {variable}="$PICKLESUBMIT_ELEMENT"\n' if renamed else "",
+        catch_warning=(remember_warning if request.signal == "URG" else ignore_warning).strip(),
+        setup_failed=protocol.EXIT_SETUP_FAILED,
+        folder=quote(str(folder.path)),
+        redirect="\n".join(f"    {line}" for line in _redirect(request, local_job)),
+        working_directory=quote(request.working_directory),
+        exports="".join(exports),
+        setup=_SETUP.substitute(commands="\n".join(commands)) if commands else "",
+        run=run,
+    )
+
+
+def _redirect(request: Request, local_job: str) -> Iterable[str]:
+    """A log with a name of the user's is linked from the usual place, where the client looks for it."""
+    names = SubmissionFolder(Path("$PICKLESUBMIT_SUBMISSION"))
+    if request.container:
+        yield "_log_folders=()"
+    streams = (("", names.stdout, request.stdout), ("2", names.stderr, request.stderr))
+    for descriptor, usual_name, own_name in streams:
+        log = usual = f'"{usual_name("$PICKLESUBMIT_ELEMENT", "${SLURM_PROCID:-0}")}"'
+        if own_name:
+            log = '"$picklesubmit_log"'
+            yield f"picklesubmit_log={_log_name(own_name, request.name, local_job)}"
+            yield 'mkdir -p "${picklesubmit_log%/*}/"'
+            yield f"ln -sfn {log} {usual} || true"
+            if request.container:
+                yield '[[ $picklesubmit_log == /dev/* ]] || _log_folders+=("${picklesubmit_log%/*}")'
+        if request.truncate_logs:
+            yield f": >{log}"
+        yield f"exec {descriptor}>>{log}"
+
+
+def _log_name(parts: LogName, job_name: str, local_job: str) -> str:
+    job = f"${{SLURM_JOB_ID:-{local_job}_$PICKLESUBMIT_ELEMENT}}"
+    expansions = {
+        "A": f"${{SLURM_ARRAY_JOB_ID:-{local_job}}}",
+        "a": "${PICKLESUBMIT_ELEMENT}",
+        "b": "$((PICKLESUBMIT_ELEMENT % 10))",
+        "J": job + ".${SLURM_STEP_ID:-0}",
+        "j": job,
+        "N": "${SLURMD_NODENAME:-${HOSTNAME%%.*}}",
+        "n": "${SLURM_NODEID:-0}",
+        "r": "${SLURM_RESTART_COUNT:-0}",
+        "s": "${SLURM_STEP_ID:-0}",
+        "t": "${SLURM_PROCID:-0}",
+        "u": "$(id -un)",
+    }
+
+    def word(part: str | Field) -> str:
+        if isinstance(part, str) or part.letter == "x":
+            return quote(part if isinstance(part, str) else job_name)
+        value = f'"{expansions[part.letter]}"'
+        padded = part.width and part.letter not in "Nu"
+        return f'''"$(printf %{part.width}s {value} | tr ' ' 0)"''' if padded else value
+
+    return "".join(map(word, parts))

@@ -1,0 +1,239 @@
+"""launch.sh, the batch script: it starts an element's ranks, and records, retries or requeues the attempt."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..options.request import Request
+from ..options.sbatch_flags import Flag
+from ..picklerunner import protocol
+from ..picklerunner.layout import SubmissionFolder
+from .helper import helper_command
+from .quoting import QUOTED_TEXT_CHECKS, Script, directive, join, quote
+
+_SECONDS_FOR_RETRY_IN_PLACE = 60
+_SECONDS_TO_REQUEUE = 3
+
+_LAUNCH = Script(r"""#!/usr/bin/env bash
+# Runs one element of a picklesubmit sweep. @@usage
+# shellcheck disable=@@QUOTED_TEXT_CHECKS
+@@directives
+
+folder=@@folder
+ranks=@@ranks
+max_requeues=@@max_requeues
+
+# Slurm caps the index, so a long sweep is several arrays, each given its first element as $1.
+element=$((${SLURM_ARRAY_TASK_ID:?must name the element to run} + ${1:-0}))
+job=@@job
+stopped=""
+trap 'stopped=yes' TERM
+@@guards@@rendezvous
+run_ranks() {
+    PICKLESUBMIT_ELEMENT=$element PICKLESUBMIT_ATTEMPT=$attempt \
+        @@srun \
+        @@helper
+}
+
+ranks_that_wrote() { tail -q -c "$((${#1} + 1))" "${outcomes[@]}" 2>/dev/null | grep -caF "$1"; }
+attempts_that_ended() { cat @@all_markers | grep -c " $1 "; }
+end_as() { echo "exit $status $1 $((written))" >>"$marker"; }
+
+look_up_job() { details=$(SLURM_TIME_FORMAT=%s timeout 60 scontrol --oneliner show job "$job"); }
+
+# A failure may be only Slurm ending the job, and a requeue would revive a cancelled one; so ask first.
+still_running() {
+    for _ in {1..60}; do
+        [[ $job && ! $stopped ]] || break
+        look_up_job && break
+        [[ $wants != failed ]] || break # A failure is not held back for a controller that is down.
+        sleep 5
+    done
+    [[ ! $stopped && (! $details || $details == *" JobState=RUNNING "*) ]]
+}
+
+preempted() { [[ $details == *" PreemptTime="* && $details != *" PreemptTime=None"* ]]; }
+
+requeue_as() {
+    [[ $details == *" Requeue=1 "* ]] || return 1
+    end_as "$1" # First, because the requeue kills this script.
+    timeout 60 scontrol requeue "$job" || ! still_running
+}
+
+@@policy
+# Records how the attempt ended. Fails if the next attempt is to start right here.
+settle() {
+    if (($(ranks_that_wrote @@finished) == ranks)); then
+        status=0
+        end_as "done"
+        return 0
+    fi
+    local details="" wants
+    wants=$(next_step)
+    if ! still_running; then
+        end_as_stopped
+    elif preempted; then
+        echo @@preemption_notice
+        requeue_as preempted || end_as stopped
+    elif [[ $wants == failed ]]; then
+        end_as failed
+    elif [[ $wants == retry ]]; then
+        # After a quick failure this allocation will do. A late one needs a whole time limit again.
+        ((SECONDS > @@retry_in_place)) && requeue_as retry && return 0
+        end_as retry
+        return 1
+    elif [[ $wants == requeue ]] && (($(attempts_that_ended requeue) >= max_requeues)); then
+        end_as out-of-requeues
+    else
+        requeue_as "$wants" || end_as requeue-refused
+    fi
+    ((status != 0)) || status=1
+}
+
+attempt=0
+while true; do
+    while [[ -e @@marker || -e @@first_outcomes ]]; do ((++attempt)); done
+    marker=@@marker
+    outcomes=(@@outcomes)
+    if ! (set -o noclobber && echo "start ${job:-@@by_hand}" >"$marker"); then
+        [[ -s $marker ]] && continue # The script was queued twice, and the other took this number.
+        exit @@cannot_write
+    fi
+    echo "@@heading $attempt"
+    run_ranks
+    status=$?
+    written=$(wc -c "${outcomes[@]}" 2>/dev/null | awk 'END { print $1 }')
+    settle && exit "$status"
+done
+""")
+
+ADDRESS_OF = r"""# Of the first of some nodes. Slurm's name for a node need not be one that the network knows.
+address_of() {
+    local details
+    details=$(timeout 60 scontrol --oneliner show node "$1")
+    if [[ $details =~ \ NodeAddr=([^[:space:]]+) ]]; then
+        echo "${BASH_REMATCH[1]}"
+    else
+        scontrol show hostnames "$1" | head -n 1
+    fi
+}
+"""
+
+_RENDEZVOUS = Script(r"""
+@@address_of
+# No two elements have one raw job id. The range lies below the ports that the kernel hands out.
+MASTER_ADDR=$(address_of "${@@nodes:-localhost}")
+MASTER_PORT=$((20000 + (${SLURM_JOB_ID:-$$} + @@component) % 10000))
+while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp /proc/net/tcp6; do
+    MASTER_PORT=$((20000 + (MASTER_PORT + 4099) % 10000))
+done
+export MASTER_ADDR MASTER_PORT
+""")
+
+_GUARDS = Script(r"""
+# Slurm takes a single element that was cancelled while pending for a success, so see the proof.
+awaited=(@@awaited)
+for prefix in "${awaited[@]}"; do
+    until grep -qs " done " "$prefix".*.marker; do
+        if ((SECONDS >= @@patience)); then
+            echo "picklesubmit: $prefix has not succeeded"
+            scancel "$job"
+            exit 1
+        fi
+        sleep 1
+    done
+done
+""")
+
+_LONE_POLICY = Script(r"""next_step() {
+    if ((@@{exit_means_requeue}$(ranks_that_wrote @@wants_requeue) > 0)); then
+        echo requeue
+    elif ((written > 0)) && (($(attempts_that_ended retry) < @@retries)); then
+        echo retry
+    else
+        echo failed
+    fi
+}
+
+end_as_stopped() { end_as stopped; }
+""")
+
+_PACKED_POLICY = Script(r"""# The runner sees to each task's retries, and winds up in time for a requeue.
+if [[ $job ]] && look_up_job && [[ $details =~ \ EndTime=([0-9]+)\  ]]; then
+    export PICKLESUBMIT_DEADLINE=$((BASH_REMATCH[1] - @@margin))
+fi
+
+next_step() {
+    if (($(ranks_that_wrote @@wants_to_continue) > 0)); then
+        echo "continue"
+    elif (($(ranks_that_wrote @@wants_requeue) > 0)); then
+        echo requeue
+    elif ((written > 0 && status != @@cannot_write && $(ranks_that_wrote @@concluded) == 0)); then
+        echo retry # The runner itself was killed. It will blame the tasks that were running.
+    else
+        echo failed
+    fi
+}
+
+# If the limit was moved forward it came unforeseen, but the tasks that had no turn should still get one.
+end_as_stopped() {
+    [[ $job && $wants != failed && $wants != requeue ]] && look_up_job &&
+        [[ $details == *" Reason=TimeLimit "* ]] && requeue_as overran && return
+    end_as stopped
+}
+""")
+
+
+def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Flag]) -> str:
+    shape, component = request.shape, request.component
+    srun = ["srun", f"--ntasks={shape.ranks}", "--export=ALL", "--kill-on-bad-exit=1"]
+    if shape.cpus_per_rank:
+        srun.append(f"--cpus-per-task={shape.cpus_per_rank}")  # srun 22.05 and 23.02 do not inherit it.
+    job, nodes = "${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}", "SLURM_JOB_NODELIST"
+    if component is not None:
+        srun.append(f"--het-group={component}")
+        job, nodes = f"$SLURM_JOB_ID+{component}", f"{nodes}_HET_GROUP_{component}"
+    rendezvous = _RENDEZVOUS.substitute(address_of=ADDRESS_OF, nodes=nodes, component=component or 0)
+    guards = _GUARDS.substitute(awaited=join(request.awaited), patience=request.patience_for_awaited)
+    names = SubmissionFolder(Path("$folder"))
+    writers = request.tasks_at_once or shape.ranks
+    every_rank = f'"{{0..{writers - 1}}}"' if writers > 1 else 0
+    code = request.requeue_exit_code
+    policy = (_PACKED_POLICY if request.workers else _LONE_POLICY).substitute(
+        retries=request.retries,
+        exit_means_requeue=f"status == {code} || " if code else "",
+        wants_requeue=_line(protocol.WANTS_REQUEUE),
+        wants_to_continue=_line(protocol.WANTS_TO_CONTINUE),
+        concluded=_line(protocol.CONCLUDED),
+        cannot_write=protocol.EXIT_CANNOT_WRITE,
+        margin=_SECONDS_TO_REQUEUE,
+    )
+    return _LAUNCH.substitute(
+        QUOTED_TEXT_CHECKS=QUOTED_TEXT_CHECKS,
+        usage="To queue it again: sbatch launch.sh" if component is None else "group.sh starts it.",
+        job=job,
+        guards=guards if request.awaited else "",
+        rendezvous=rendezvous if shape.ranks > 1 else "",
+        directives="\n".join(map(directive, flags)),
+        folder=quote(str(folder.path)),
+        ranks=shape.ranks,
+        policy=policy,
+        max_requeues=request.max_requeues,
+        srun=join([*srun, *request.srun_flags]),
+        helper=join(helper_command(request, folder)),
+        marker=f'"{names.marker("$element", "$attempt")}"',
+        all_markers=f'''"{names.marker("$element", '"*"')}"''',
+        outcomes=f'"{names.outcomes("$element", "$attempt", every_rank)}"',
+        first_outcomes=f'"{names.outcomes("$element", "$attempt", 0)}"',
+        finished=_line(protocol.FINISHED),
+        retry_in_place=request.time_limit // 10 if request.time_limit else _SECONDS_FOR_RETRY_IN_PLACE,
+        preemption_notice=quote(protocol.PREEMPTION_NOTICE),
+        heading=protocol.ATTEMPT_HEADING,
+        by_hand=protocol.BY_HAND,
+        cannot_write=protocol.EXIT_CANNOT_WRITE,
+    )
+
+
+def _line(record: bytes) -> str:
+    return quote(record.decode().strip())

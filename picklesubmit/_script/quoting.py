@@ -1,0 +1,41 @@
+"""Keeping users' text as text, for bash and for sbatch."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable
+from string import Template
+
+from ..options.sbatch_flags import Flag
+
+# These take a `$`, `~`, backslash or typographic quote in the user's quoted text for a slip.
+QUOTED_TEXT_CHECKS = "SC1003,SC1111,SC1112,SC2016,SC2026,SC2088,SC2089,SC2090,SC2123,SC2140"
+# Control characters but tab and newline, and the bytes of a file name that is not UTF-8.
+_UNPRINTABLE = r"[\x00-\x08\x0b-\x1f\x7f\udc80-\udcff]"
+_SHELL_KEYWORDS = {"do", "done", "elif", "else", "esac", "fi", "then"}
+
+
+class Script(Template):
+    delimiter = "@@"  # The dollar sign is the shell's.
+
+
+def quote(text: str) -> str:
+    """``text`` as one word for bash."""
+    if "'" not in text and not re.search(_UNPRINTABLE, text):
+        return f"'{text}'" if text in _SHELL_KEYWORDS else shlex.quote(text)
+    text = re.sub(r"['\\]", r"\\\g<0>", text)
+    text = re.sub(_UNPRINTABLE, lambda match: f"\\x{ord(match[0]) & 0xFF:02x}", text)
+    return f"$'{text}'"
+
+
+def directive(flag: Flag) -> str:
+    """sbatch has quoting rules of its own, in which a backslash escapes even between single quotes."""
+    if flag.value is None or re.fullmatch(r"[\w@%+=:,./-]+", flag.value, re.ASCII):
+        return f"#SBATCH {flag}"
+    escaped = re.sub(r'[\\"]', r"\\\g<0>", flag.value)
+    return f'#SBATCH --{flag.name}="{escaped}"'
+
+
+def join(words: Iterable[str]) -> str:
+    return " ".join(map(quote, words))

@@ -1,0 +1,82 @@
+"""Fitting the roles of a group to two habits of Slurm's heterogeneous jobs.
+
+Each component gets nodes of its own, chosen in order and never reconsidered. And sbatch hands some options on
+from one component to the next.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+from ...errors import OptionError
+from ...options import layers
+from ...options.layers import MEMORY_OPTIONS, Layer
+from . import fitting
+from .fitting import Misfit, Need
+from .inventory import Inventory, Partition
+
+
+def in_order_of_choice(roles: Mapping[str, Layer], inventory: Inventory) -> list[str]:
+    """The most particular role first, where an earlier one might take the only nodes that suit it.
+
+    Raises:
+        OptionError: There are too few nodes to go round.
+    """
+    suited = {name: _suited(options, inventory) for name, options in roles.items()}
+    known = {name: nodes for name, nodes in suited.items() if nodes}
+    for pool in [*known.values(), set().union(*known.values())]:
+        rivals = [name for name, nodes in known.items() if nodes <= pool]
+        wanted = sum(Need(roles[name]).nodes for name in rivals)
+        if wanted > len(pool) and all(roles[name].get("check", True) for name in rivals):
+            raise OptionError(
+                f"This group can never start: Slurm gives each role nodes of its own, and "
+                f"{', '.join(rivals)} need {wanted} out of {', '.join(sorted(pool))}. "
+                "Give some role another partition, or merge roles. check=False skips this check."
+            )
+    names = list(roles)
+    is_at_risk = any(
+        suited[earlier] & suited[later] and len(suited[earlier]) > len(suited[later])
+        for place, earlier in enumerate(names)
+        for later in names[place + 1 :]
+    )
+    return sorted(names, key=lambda name: len(suited[name])) if is_at_risk else names
+
+
+def without_inheritance(options: Layer, earlier: Sequence[Layer], inventory: Inventory) -> Layer:
+    """Spells out what the role would get by itself, wherever an earlier role's choice would reach it."""
+    inherited = {name for each in earlier for name in each} - options.keys()
+    partition = next(iter(_partitions(options, inventory)), None)
+    usual: Layer = {"exclude": "", "signal": layers.DEFAULTS["signal"]}
+    if partition:
+        route = fitting.routes(inventory, partition, options)[0]
+        usual |= {"account": route.account, "qos": route.qos, "mem": _memory_per_node(options, partition)}
+    return layers.merge(options, {name: value for name, value in usual.items() if name in inherited})
+
+
+def _memory_per_node(options: Layer, partition: Partition) -> int:
+    """Zero is all of it."""
+    need = Need(options)
+    cpus = need.cpus_per_rank * -(-need.shape.ranks // need.nodes)
+    if any(name in options for name in MEMORY_OPTIONS):
+        return max(need.memory, int(options.get("mem_per_cpu", 0)) * cpus)
+    return partition.memory_per_node or (partition.memory_per_cpu or 0) * cpus
+
+
+def _suited(options: Layer, inventory: Inventory) -> set[str]:
+    """Empty where that cannot be told."""
+    names: set[str] = set()
+    is_open = "partition" not in options and inventory.rewrites_jobs
+    for partition in inventory.partitions.values() if is_open else _partitions(options, inventory):
+        with contextlib.suppress(Misfit):
+            names.update(
+                name for nodes in fitting.suitable_nodes(partition, Need(options)) for name in nodes.names
+            )
+    return names
+
+
+def _partitions(options: Layer, inventory: Inventory) -> list[Partition]:
+    named = options["partition"].split(",") if "partition" in options else None
+    return [
+        each for each in inventory.partitions.values() if (each.name in named if named else each.is_default)
+    ]

@@ -1,0 +1,64 @@
+"""What must hold on another host before anything is written for it, and its paths and Python."""
+
+from __future__ import annotations
+
+import os
+
+from ...errors import OptionError
+from ...options import paths
+from ...options.layers import Layer
+from ...picklerunner.layout import DEFAULT_FOLDER
+from .connection import Connection, connection_for
+
+_DESCRIBE = "import sys; print('picklesubmit-python %d.%d %s' % (sys.version_info[:2] + (sys.executable,)))"
+_found: dict[tuple[Connection, str], tuple[str, str]] = {}
+
+
+def settle(options: Layer, version: str) -> Layer:
+    """The options with absolute paths on their host, and with a Python there that is of ``version``."""
+    connection = connection_for(options)
+    facts = connection.facts()
+    if not facts.has_slurm:
+        raise OptionError(
+            f"host={options['host']!r} has no sbatch on its PATH, even in a login shell. "
+            "Name the cluster's login node, or add Slurm's folder to PATH in ~/.bash_profile there."
+        )
+    settled = paths.anchor({"chdir": "~", "remote_folder": DEFAULT_FOLDER} | options, facts.home, facts.home)
+    if "container" not in settled:
+        settled["python"] = _python(connection, settled, version)
+    return settled
+
+
+def _python(connection: Connection, options: Layer, version: str) -> str:
+    """Set-up commands never run on the login node, so what they may change is left to the task to check."""
+    given = options.get("python")
+    may_change = any(map(options.get, ("setup_commands", "command_prefix", "python_command_prefix")))
+    may_change |= "command_template" in options or "PATH" in options.get("environment", {})
+    if given and may_change and os.sep not in given:
+        return str(given)
+    others = []
+    for candidate in [given] if given else [f"python{version}", "python3", "python"]:
+        if found := _look_up(connection, candidate, version):
+            if found[0] == version:
+                return candidate if given or may_change else found[1]
+            others.append(f"{found[1]} is Python {found[0]}")
+    if may_change and not (given and others):
+        return str(given or "python3")
+    problem = (
+        others[0] if others else f"{f'python={given!r} cannot be run' if given else 'no Python was found'}"
+    )
+    raise OptionError(
+        f"On {options['host']}, {problem}, but the tasks are pickled by Python {version}, and pickled code "
+        f"needs the same minor version. Set python= to a Python {version} there."
+    )
+
+
+def _look_up(connection: Connection, python: str, wanted: str) -> tuple[str, str] | None:
+    """Its version and path. Only a success is remembered, as the user may mend the rest."""
+    if (connection, python) in _found:
+        return _found[connection, python]
+    _, _, line = connection.run([python, "-c", _DESCRIBE]).stdout.rpartition("picklesubmit-python ")
+    version, _, path = line.strip().partition(" ")
+    if version == wanted:
+        _found[connection, python] = version, path
+    return (version, path) if path else None
