@@ -5,15 +5,43 @@ from __future__ import annotations
 import os
 import sys
 import warnings
+from typing import Annotated
+
+import typer
 
 import picklesubmit as ps
 
-from . import (  # noqa: F401
-    cluster,
-    doctor,
-    sweeps,
+from . import cluster, doctor, sweeps
+from .common import EXIT_ERROR
+
+app = typer.Typer(
+    help="Look after sweeps that were submitted from Python, and look at the cluster.",
+    epilog="Exit status: 0 success; 1 tasks failed, or nothing matched; 2 error; 3 tasks are unfinished.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
 )
-from .common import EXIT_ERROR, app
+
+app.command("list")(sweeps.list_sweeps)
+for command in (sweeps.status, sweeps.logs, sweeps.cancel, sweeps.retry, sweeps.export, sweeps.clean):
+    app.command()(command)
+app.command()(cluster.cluster)
+app.command()(doctor.doctor)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"picklesubmit {ps.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

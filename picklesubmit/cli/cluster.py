@@ -17,10 +17,9 @@ from ..session.cluster import fitting, gpu_memory
 from ..session.cluster.discovery import discover
 from ..session.cluster.inventory import Accounting, Inventory, Nodes, Partition
 from ..session.slurm.controller import Controller
-from .common import AsJson, Host, Others, Profile, app, console, keywords, plain
+from .common import AsJson, Host, Others, Profile, console, keywords, plain
 
 
-@app.command()
 def cluster(
     profile: Profile = None, host: Host = None, others: Others = None, as_json: AsJson = False
 ) -> None:

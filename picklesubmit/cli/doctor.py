@@ -12,8 +12,7 @@ from rich.text import Text
 
 import picklesubmit as ps
 
-from .common import EXIT_NEGATIVE, Host, Others, Profile, app, console, keywords, plain
-from .sweeps import Folder
+from .common import EXIT_NEGATIVE, Folder, Host, Others, Profile, console, keywords, plain
 
 # Whether it holds, or None if that could not be told; then what was checked, and what was seen.
 Finding = tuple[bool | None, str, str]
@@ -25,7 +24,6 @@ _SECONDS_FOR_SIGNAL = 90
 _MARKS = {True: ("ok     ", "green"), False: ("FAILED ", "bold red"), None: ("unknown", "yellow")}
 
 
-@app.command()
 def doctor(
     profile: Profile = None,
     host: Host = None,

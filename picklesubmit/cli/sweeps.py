@@ -20,15 +20,13 @@ import picklesubmit as ps
 
 from ..options.units import parse_duration
 from ..session.display.overview import COLOURS
-from .common import EXIT_NEGATIVE, EXIT_UNFINISHED, AsJson, Others, app, console, keywords, plain
-from .export import FORMATS
+from .common import EXIT_NEGATIVE, EXIT_UNFINISHED, AsJson, Folder, Others, console, keywords, plain
+from .formats import FORMATS
 
 Name = Annotated[str, typer.Argument(help="A sweep's name, which gives its newest sweep, or its folder.")]
-Folder = Annotated[Path | None, typer.Option(help="Where the sweeps are, if not in ./.picklesubmit.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Open a sweep that another user could have written.")]
 
 
-@app.command("list")
 def list_sweeps(folder: Folder = None, as_json: AsJson = False) -> None:
     """List the sweeps, oldest first."""
     sweeps = ps.sweeps(folder)
@@ -47,7 +45,6 @@ def list_sweeps(folder: Folder = None, as_json: AsJson = False) -> None:
         console().print(table)
 
 
-@app.command()
 def status(
     name: Name,
     watch: Annotated[bool, typer.Option("--watch", help="Show progress until every task has ended.")] = False,
@@ -74,7 +71,6 @@ def status(
     raise typer.Exit(EXIT_UNFINISHED if sweep.is_live() else EXIT_NEGATIVE if failures else 0)
 
 
-@app.command()
 def logs(
     name: Name,
     index: Annotated[
@@ -102,7 +98,6 @@ def logs(
     raise typer.Exit(EXIT_NEGATIVE if grep and not matched else 0)
 
 
-@app.command()
 def cancel(
     name: Name,
     indices: Annotated[list[int] | None, typer.Argument(help="Tasks. Without them, the whole sweep.")] = None,
@@ -121,7 +116,6 @@ def cancel(
     )
 
 
-@app.command()
 def retry(
     name: Name,
     only: Annotated[
@@ -152,7 +146,6 @@ def retry(
     print(f"Submitted {len(chosen)} task(s) again.")
 
 
-@app.command()
 def export(
     name: Name,
     output: Annotated[
@@ -174,7 +167,6 @@ def export(
         sys.stdout.write(text)
 
 
-@app.command()
 def clean(
     names: Annotated[list[str] | None, typer.Argument(help="Only sweeps of these names.")] = None,
     older_than: Annotated[
