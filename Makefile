@@ -1,9 +1,12 @@
 PYTHON ?= python3
+OLDEST ?= python3.10
+NEWEST ?= python3.13
 BIN := .venv/bin
 # Most tests wait on Slurm, so more of them than there are cores can run side by side.
 JOBS ?= 6
+LOCAL_TESTS = -n $(JOBS) --dist worksteal -m "not slurm and not install" $(ARGS)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint compatibility bench clean
 
 demo: .venv/installed-examples
 	$(BIN)/python examples/sweep.py
@@ -16,11 +19,22 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
+compatibility:
+	$(OLDEST) -m venv --clear .venv-oldest
+	@# Each lower bound in pyproject.toml becomes a pin. pandas 2.0 does not say that it needs NumPy 1.
+	{ sed -n '/^\[project\]/,/^\[tool/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+' | sed 's/"//; s/>=/==/'; \
+		echo 'numpy<2'; } | tee .venv-oldest/lowest.txt
+	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/lowest.txt --editable '.[test]'
+	.venv-oldest/bin/python -m pytest $(LOCAL_TESTS)
+	$(NEWEST) -m venv --clear .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --editable '.[test]'
+	.venv-newest/bin/python -m pytest $(LOCAL_TESTS)
+
 bench: .venv/installed-bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
 clean:
-	rm -rf .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-oldest .venv-newest .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

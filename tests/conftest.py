@@ -45,6 +45,13 @@ def pytest_runtest_makereport():
     return report
 
 
+def pytest_itemcollected(item):
+    parameters = getattr(item, "callspec", None)
+    asks_for_it = parameters and {"slurm", "ssh"} & set(parameters.id.split("-"))
+    if asks_for_it or {"slurm", "custom_slurm"} & set(item.fixturenames):
+        item.add_marker("slurm")
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, tmp_path_factory, monkeypatch):
     """No test can reach a cluster but its own, and each leaves nothing running."""

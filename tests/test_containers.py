@@ -1,48 +1,24 @@
-"""Tasks inside the two real runtimes. The image is a nearly empty folder, with /usr and Python mounted in."""
+"""Tasks inside the two real runtimes."""
 
 import functools
 import os
-import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
-from helpers import PATIENCE, REPOSITORY, gated, has_started, open_gate, speak, until
+from helpers import PATIENCE, gated, has_started, open_gate, speak, until
+from images import FLAGS, PYTHON, options_for
 
 import picklesubmit as ps
 
-# What running as root, without a registry or cgroups of one's own, calls for.
-FLAGS = {
-    "apptainer": "--userns --no-home",
-    "podman": "--runtime runc --cgroup-manager=cgroupfs --network=none "
-    "--ulimit nofile=1024:1024 --ulimit nproc=1024:1024",
-}
-PYTHON = os.path.realpath(sys.executable)
+pytestmark = pytest.mark.install
 
 
 @pytest.fixture(params=FLAGS)
 def container(request, tmp_path_factory):
-    runtime = shutil.which(request.param, path=f"{os.environ['PATH']}:{REPOSITORY}/.tools/bin")
-    if not runtime or os.geteuid():
-        pytest.skip(f"needs root and {request.param}; .ci/run installs it")
-    image = tmp_path_factory.mktemp("image")
-    for name in ("usr", "etc", "tmp", "proc", "dev", "sys", "var/tmp", "root"):
-        (image / name).mkdir(parents=True)
-    for name in ("bin", "lib", "lib64"):
-        (image / name).symlink_to(f"usr/{name}")
-    for name in ("passwd", "group", "hosts", "resolv.conf"):
-        (image / "etc" / name).touch()
-    (image / "etc/which-image").write_text(request.param)
-    return {
-        "container": image,
-        "container_runtime": runtime,
-        "container_mounts": list({"/usr:ro", f"{sys.base_prefix}:ro"}),
-        "container_flags": FLAGS[request.param],
-        "python": PYTHON,
-    }
+    return options_for(request.param, tmp_path_factory.mktemp("image"))
 
 
 @pytest.fixture

@@ -1,24 +1,52 @@
+import json
 import re
+from pathlib import Path
 
 import pytest
 from helpers import REPOSITORY, run_script
+from images import options_for
 
 import picklesubmit as ps
+from picklesubmit.options import profiles
 
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-SNIPPETS = {
-    page.name: code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
-}
+PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", SNIPPETS)
-def test_the_code_runs(slurm, page):
-    run_script(SNIPPETS[page])
-    assert not ps.sweeps()[0].failures()
+def blocks(language):
+    return [
+        pytest.param(code, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S))
+    ]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_the_code_runs(request, slurm, code):
+    if "host=" in code:
+        request.getfixturevalue("ssh").make_default()  # Its ssh config takes any name to the test's own sshd.
+    if "container=" in code:
+        options = options_for("apptainer", Path("train.sif").absolute())
+        lines = (f"{name} = {json.dumps(value, default=str)}\n" for name, value in options.items())
+        Path("picklesubmit.toml").write_text("".join(lines))
+    run_script(code)
+    assert {bool(sweep.failures()) for sweep in ps.sweeps()} == {False}
+
+
+@pytest.mark.parametrize("text", blocks("toml"))
+def test_the_profiles_are_read(text):
+    Path("picklesubmit.toml").write_text(text)
+    (profile,) = re.findall(r"\[profiles\.(\w+)\]", text)
+    merged = profiles.merge_with_files({"profile": profile})
+    assert merged.sources[re.search(rf"\.{profile}\]\n(\w+)", text)[1]].endswith(f"[profiles.{profile}]")
 
 
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-            content = (page.parent / target).read_bytes().lower().replace(b" ", b"-")
+            content = (page.parent / target).read_bytes().lower().replace(b" ", b"-").replace(b"`", b"")
             assert not anchor or f"#-{anchor}\n".encode() in content, (page.name, target, anchor)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (REPOSITORY / "README.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in REPOSITORY.glob("docs/*.md"))

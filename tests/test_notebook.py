@@ -43,3 +43,9 @@ def test_the_kernel_is_restarted_while_tasks_run(cells):
     run_in_new_kernel([imports, "sweep = ps.load('svm').wait()", *rest[:3]])
     # A third kernel defines the fixed function again, and extends.
     check_the_end(run_in_new_kernel([imports, rest[2].replace("sweep.retry(train).wait();", ""), *rest[3:]]))
+
+
+def test_a_cell_can_await_a_sweep(cells):
+    submit = "import picklesubmit as ps\nsweep = ps.submit_array(abs, [-1, -2])"
+    _, (shown,) = run_in_new_kernel([submit, "await sweep, sorted([await task async for task in sweep])"])
+    assert shown.data["text/plain"] == "([1, 2], [1, 2])"

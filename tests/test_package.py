@@ -12,7 +12,18 @@ from helpers import PATIENCE, REPOSITORY
 import picklesubmit as ps
 
 PACKAGE = REPOSITORY / "picklesubmit"
-LAYERS = ["picklerunner", "errors", "options", "_script", "session", "_submit"]
+LAYERS = [
+    "picklerunner",
+    "errors",
+    "options",
+    "_script",
+    "session",
+    "_submit",
+    "_group",
+    "_plan",
+    "_executor",
+]
+LAYERS += ["joblib", "cli"]
 
 
 def imports(path):
@@ -30,6 +41,23 @@ def test_imports_point_one_way():
         for path in [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]:
             reached = {name.split(".")[1] for name in imports(path) if name.startswith("picklesubmit.")}
             assert reached <= {*LAYERS[: rank + 1], "__version__"}, path
+
+
+def test_every_module_is_in_a_layer_and_the_runner_imports_no_library_but_cloudpickle():
+    assert {path.stem for path in PACKAGE.iterdir()} - {"__init__", "__pycache__", "py"} == set(LAYERS)
+    reached = {name.split(".")[0] for path in PACKAGE.glob("picklerunner/*.py") for name in imports(path)}
+    assert reached - sys.stdlib_module_names == {"cloudpickle", "picklesubmit"}
+
+
+def test_queued_tasks_run_the_copy_in_the_sweeps_folder_which_retries_share(local):
+    def task():
+        import cloudpickle
+
+        return ps.__file__, cloudpickle.__file__
+
+    sweep = local(task, [()]).wait(PATIENCE).retry(only=0)
+    (archive,) = sweep.folder.glob("runners/*/runner.zip")
+    assert [Path(path).parents[1] for path in sweep[0].result(PATIENCE)] == [archive] * 2
 
 
 def test_the_worker_loads_only_the_runner_cloudpickle_and_the_standard_library(local):

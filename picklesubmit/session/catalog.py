@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import OptionError, PickleSubmitError, warn
 from ..picklerunner.layout import DEFAULT_FOLDER, SweepFolder
-from .stored import Manifest
+from .stored import Manifest, NewerFormat
 from .sweep import Sweep
 from .tracker import Tracker
 
@@ -46,7 +46,7 @@ def load(name_or_path: PathName, *, folder: PathName | None = None, trust: bool 
 
 def newest(root: Path, name: str, dry_run: bool) -> SweepFolder | None:
     fitting = [
-        found for found, manifest in _scan(root) if (manifest.name, manifest.dry_run) == (name, dry_run)
+        found for found, manifest in _scan(root, name) if (manifest.name, manifest.dry_run) == (name, dry_run)
     ]
     return fitting[-1] if fitting else None
 
@@ -55,7 +55,8 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
     if not isinstance(name_or_path, str | os.PathLike):
         raise OptionError(f"{name_or_path!r} is not a sweep's name or folder. ps.sweeps() lists the sweeps.")
     name = os.fspath(name_or_path)
-    stored = _scan(root) if isinstance(name_or_path, str) and not os.path.isabs(name) else []
+    is_name = isinstance(name_or_path, str) and not os.path.isabs(name)
+    stored = _scan(root, wanted=name) if is_name else []
     fitting = [(found, manifest) for found, manifest in stored if name in (manifest.name, found.path.name)]
     if not fitting:
         path = root_folder(name)
@@ -64,7 +65,7 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
         fitting = _scan(path)
     if fitting:
         return max(fitting, key=lambda pair: (not pair[1].dry_run, pair[1].created))[0]
-    if not isinstance(name_or_path, str) or os.path.isabs(name):
+    if not is_name:
         raise PickleSubmitError(
             f"There is no sweep in {name}. ps.sweeps(folder) lists the sweeps of a folder."
         )
@@ -77,7 +78,8 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
     )
 
 
-def _scan(root: Path) -> list[tuple[SweepFolder, Manifest]]:
+def _scan(root: Path, wanted: str | None = None) -> list[tuple[SweepFolder, Manifest]]:
+    """A newer sweep of the ``wanted`` name is never passed over, or an older one would be taken for it."""
     found = []
     for path in root.iterdir() if os.path.isdir(root) else ():
         folder = SweepFolder(path)
@@ -85,5 +87,7 @@ def _scan(root: Path) -> list[tuple[SweepFolder, Manifest]]:
             try:
                 found.append((folder, Manifest.read(folder)))
             except PickleSubmitError as error:
+                if isinstance(error, NewerFormat) and wanted in (error.name, path.name):
+                    raise
                 warn(f"Skipping a sweep. {error}")
     return sorted(found, key=lambda pair: pair[1].created)

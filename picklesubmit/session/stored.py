@@ -13,6 +13,10 @@ from ..picklerunner import records
 from ..picklerunner.layout import FORMAT_VERSION, SubmissionFolder, SweepFolder
 
 
+class NewerFormat(PickleSubmitError):
+    name = ""
+
+
 @dataclass(frozen=True)
 class Manifest:
     """Written last, so a folder that has one is whole."""
@@ -28,10 +32,12 @@ class Manifest:
     def read(cls, folder: SweepFolder) -> Manifest:
         content = _read_json(folder.manifest, "format")
         if content["format"] != FORMAT_VERSION:
-            raise PickleSubmitError(
+            refusal = NewerFormat(
                 f"{folder.path} has folder format {content['format']}, and this picklesubmit reads format "
                 f"{FORMAT_VERSION}. Upgrade picklesubmit to open it."
             )
+            refusal.name = content.get("name", "")
+            raise refusal
         return cls(content["name"], content["created"], content["dry_run"])
 
 

@@ -53,6 +53,7 @@ class Connection(Host):
         self._facts: Facts | None = None
         self._idle: list[Channel] = []
         self._places = threading.BoundedSemaphore(_MOST_CHANNELS)
+        self._opening = threading.Lock()
         self._has_connected = False
         # The latest failure, and for how long requests in the background should stay away after it.
         self._setback: tuple[Unreachable, float, float] | None = None
@@ -145,7 +146,7 @@ class Connection(Host):
     def _channel(self) -> tuple[Channel, bool]:
         if channel := self._take_idle():
             return channel, True
-        with _opening:  # Or several would each try to become the master.
+        with self._opening:  # Or several would each try to become the master.
             channel = Channel(self.destination, self._command, self.python)
         self._has_connected = True
         return channel, False
@@ -191,7 +192,6 @@ class Connection(Host):
 
 
 _connections: dict[tuple[str, ...], Connection] = {}
-_opening = threading.Lock()
 os.register_at_fork(after_in_child=_connections.clear)
 
 

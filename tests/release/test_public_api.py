@@ -1,0 +1,75 @@
+"""What programs may rely on. After adding to it, run this file to write public-api.txt anew."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import typer.main
+
+import picklesubmit as ps
+from picklesubmit.cli import app
+
+LISTING = Path(__file__).with_name("public-api.txt")
+PROTOCOLS = ("__aiter__", "__await__", "__getitem__", "__len__")
+MADE_BY_USERS = (ps.Executor,)
+
+
+def signature(function):
+    """Without annotations, which are no part of how it is called."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def members(cls):
+    if cls in MADE_BY_USERS:
+        yield signature(cls)
+    for name, member in vars(cls).items():
+        if not name.startswith("_") or name in PROTOCOLS:
+            yield f".{name}{signature(member) if inspect.isfunction(member) else ''}"
+    if dataclasses.is_dataclass(cls):
+        yield from (f".{field.name}" for field in dataclasses.fields(cls) if not field.name.startswith("_"))
+    else:
+        documented = (cls.__doc__ or "").partition("Attributes:")[2]
+        yield from (f".{name}" for name in re.findall(r"^ +(\w+):", documented, re.MULTILINE))
+
+
+def public_api():
+    for name in ps.__all__:
+        value = getattr(ps, name)
+        if value is ps.SlurmJobKwargs:
+            yield from (f"option {option}" for option in value.__annotations__)
+        elif inspect.isfunction(value):
+            yield name + signature(value)
+        elif isinstance(value, type) and issubclass(value, BaseException):
+            yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
+        elif value is ps.State:
+            yield from (f"State.{state.name} = {state.value}" for state in value)
+        else:
+            yield name
+            yield from (
+                name + member for member in members(value if isinstance(value, type) else type(value))
+            )
+    yield f"joblib.register{signature(ps.joblib.register)}"
+    command = typer.main.get_command(app)
+    for name, each in {"": command, **command.commands}.items():
+        yield from (f"picklesubmit {name} {flag}".replace("  ", " ") for p in each.params for flag in p.opts)
+
+
+def test_the_public_names_and_signatures_are_as_listed():
+    assert sorted(set(public_api())) == LISTING.read_text().splitlines()
+
+
+def test_the_manual_has_every_name():
+    root = Path(__file__).parents[2]
+    manual = "".join(page.read_text() for page in root.glob("docs/*.md"))
+    plain_sbatch = {f"option {name}" for name in ps.SlurmJobKwargs.__orig_bases__[0].__annotations__}
+    lines = [
+        line for line in public_api() if line not in plain_sbatch and not line.startswith("picklesubmit")
+    ]
+    names = {re.match(r"(?:option |\w+\.)?(\w+)", line)[1] for line in lines if not line.startswith("State.")}
+    assert [name for name in names if not (name in PROTOCOLS or re.search(rf"\b{name}\b", manual))] == []
+
+
+if __name__ == "__main__":
+    LISTING.write_text("".join(f"{line}\n" for line in sorted(set(public_api()))))
