@@ -11,6 +11,7 @@ import functools
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
@@ -19,7 +20,7 @@ from typing_extensions import Unpack
 
 from ._submit import BackendName, submit_array
 from .errors import OptionError, PickleSubmitError, SerializationError, warn
-from .options import layers
+from .options import layers, profiles
 from .options.keywords import SlurmJobKwargs
 from .picklerunner.pickling import dump, invoke
 from .session import items, unpicklable
@@ -40,6 +41,14 @@ class _Pending(NamedTuple):
     call: items.Call
 
 
+class _Batch(NamedTuple):
+    """The calls of one array. Only a map's have ``workers`` of their own."""
+
+    calls: list[_Pending]
+    is_map: bool = False
+    workers: int | None = None
+
+
 class Executor(concurrent.futures.Executor):
     """Runs calls as the tasks of one sweep. It takes the keywords of ``submit_array``.
 
@@ -57,7 +66,9 @@ class Executor(concurrent.futures.Executor):
         dry_run: bool = False,
         **options: Unpack[SlurmJobKwargs],
     ) -> None:
-        layers.normalise(options)
+        merged = profiles.merge_with_files(layers.normalise(options)).options
+        self._most_at_once: float = merged.get("array_parallelism", 1 if dry_run else math.inf)
+        self._workers: int | None = merged.get("workers")
         self.sweep: Sweep[Any] | None = None
         self._submit_array = functools.partial(
             submit_array, folder=root_folder(folder), backend=backend, dry_run=dry_run
@@ -66,15 +77,14 @@ class Executor(concurrent.futures.Executor):
         self._changed = threading.Condition()
         self._waiting: list[_Pending] = []
         self._first_arrival = self._last_arrival = 0.0
-        # The calls of each map, with options of its own.
-        self._maps: list[tuple[list[_Pending], Any]] = []
+        self._open_blocks = 0
+        self._ready: deque[_Batch] = deque()
         self._unfinished: set[Future[Any]] = set()
         self._thread: threading.Thread | None = None
         self._is_shut_down = False
         # Only the thread uses the rest. A future is announced, as running or as cancelled, exactly once.
         self._queued: dict[Future[Any], Task[Any]] = {}
         self._announced: set[Future[Any]] = set()
-        self._was_packed = False
 
     def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
         """The arguments are pickled a moment later, with the rest of their array."""
@@ -101,11 +111,24 @@ class Executor(concurrent.futures.Executor):
             raise OptionError("buffersize cannot be used, as a map is one array. See array_parallelism.")
         deadline = None if timeout is None else time.monotonic() + timeout
         calls = items.to_calls(zip(*iterables, strict=False))
-        packing = {"workers": math.ceil(len(calls) / chunksize)} if chunksize > 1 else {}
+        workers = math.ceil(len(calls) / chunksize) if chunksize > 1 else None
         with self._changed:
             batch = self._accept(fn, calls)
-            self._maps.append((batch, packing))
+            self._ready.append(_Batch(list(batch), True, workers))
         return _results([pending.future for pending in reversed(batch)], deadline)
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """The ``submit`` calls of the block are one array, which is queued when the block ends."""
+        with self._changed:
+            self._open_blocks += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._open_blocks -= 1
+                self._last_arrival = -math.inf
+                self._changed.notify()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._changed:
@@ -114,7 +137,6 @@ class Executor(concurrent.futures.Executor):
         for future in unfinished if cancel_futures else ():
             future.cancel()
         with self._changed:
-            self._last_arrival = -math.inf  # No more can come.
             self._changed.notify()
         if wait and thread and thread is not threading.current_thread():
             thread.join()
@@ -136,60 +158,58 @@ class Executor(concurrent.futures.Executor):
         """The thread lives only while there is work, so that an idle executor never holds up an exit."""
         last_news = time.monotonic()
         while True:
-            for batch, packing in self._take_batches():
-                self._queue(batch, packing)
+            while batch := self._take_batch():
+                self._queue(batch)
                 last_news = time.monotonic()
             began = time.thread_time()
             self._follow()
             calm = min(max(_SHORTEST_PAUSE, (time.monotonic() - last_news) / 300), _LONGEST_PAUSE)
             with self._changed:
-                if not (self._unfinished or self._maps):
+                if not self._unfinished:
                     self._thread = None
                     return
                 self._changed.wait(
                     max(_SHORTEST_PAUSE if self._waiting else calm, 4 * (time.thread_time() - began))
                 )
 
-    def _take_batches(self) -> list[tuple[list[_Pending], Any]]:
+    def _take_batch(self) -> _Batch | None:
         with self._changed:
-            batches, self._maps = self._maps, []
             due = min(self._last_arrival + _SECONDS_OF_QUIET, self._first_arrival + _SECONDS_TO_GATHER)
-            if self._waiting and time.monotonic() >= due:
-                batches.append((self._waiting, {}))
+            if self._waiting and (self._is_shut_down or (time.monotonic() >= due and not self._open_blocks)):
+                if not self._ready or self._ready[-1].is_map:
+                    self._ready.append(_Batch([]))
+                self._ready[-1].calls.extend(self._waiting)
                 self._waiting = []
-        return batches
+            for batch in self._ready:
+                batch.calls[:] = [each for each in batch.calls if not self._settle_if_cancelled(each.future)]
+            # Slurm throttles each array alone, so one that might exceed the limit waits for the others.
+            if self._ready and (
+                not self._queued or len(self._queued) + len(self._ready[0].calls) <= self._most_at_once
+            ):
+                return self._ready.popleft()
+        return None
 
-    def _queue(self, batch: list[_Pending], packing: Any) -> None:
-        for pending in batch:
-            if pending.future.cancelled():
-                self._settle(pending.future)
-        batch = [pending for pending in batch if pending.future in self._unfinished]
+    def _queue(self, batch: _Batch) -> None:
+        calls = batch.calls
         try:
-            tasks = self._submit(batch, packing) if batch else []
-            self._queued.update(zip((pending.future for pending in batch), tasks, strict=True))
+            tasks = self._submit(batch) if calls else []
+            self._queued.update(zip((pending.future for pending in calls), tasks, strict=True))
         except Exception as error:
             # A call that cannot be pickled fails alone.
-            faults = (
-                [_why_unpicklable(each) for each in batch] if isinstance(error, SerializationError) else []
-            )
-            for pending, fault in zip(batch, faults if any(faults) else [error] * len(batch), strict=True):
+            faults = list(map(_why_unpicklable, calls)) if isinstance(error, SerializationError) else []
+            for pending, fault in zip(calls, faults if any(faults) else [error] * len(calls), strict=True):
                 if fault:
                     self._settle(pending.future, error=fault)
-            if rest := [pending for pending in batch if pending.future in self._unfinished]:
-                self._queue(rest, packing)
+            self._queue(batch._replace(calls=[each for each in calls if each.future in self._unfinished]))
 
-    def _submit(self, batch: list[_Pending], packing: Any) -> list[Task[Any]]:
-        fn, calls = _as_one_function(batch)
-        options = packing | self._options
-        if self.sweep is None:
-            named = {} if "job_name" in options else {"name": items.name_of(batch[0].fn)}
-            self.sweep = self._submit_array(fn, calls, **named | options)
-            self._was_packed = bool(packing)
-            return list(self.sweep)
-        # Each batch inherits the options of the one before, which may have been a map with a chunksize.
-        unpack = {"workers": None} if self._was_packed else {}
-        self._was_packed = bool(packing)
-        return self.sweep.extend(fn, calls, **unpack | options)
+    def _submit(self, batch: _Batch) -> list[Task[Any]]:
+        fn, calls = _as_one_function(batch.calls)
+        options: Any = {**self._options, "workers": self._workers or batch.workers}
+        if self.sweep is not None:
+            return self.sweep.extend(fn, calls, **options)
+        named = {} if "job_name" in options else {"name": items.name_of(batch.calls[0].fn)}
+        self.sweep = self._submit_array(fn, calls, **named | options)
+        return list(self.sweep)
 
     def _follow(self) -> None:
         try:
@@ -212,6 +232,11 @@ class Executor(concurrent.futures.Executor):
             for future in cancelled:
                 self._settle(future)
 
+    def _settle_if_cancelled(self, future: Future[Any]) -> bool:
+        if cancelled := future.cancelled():
+            self._settle(future)
+        return cancelled
+
     def _start(self, future: Future[Any]) -> bool:
         """Returns ``False`` if the future was cancelled first."""
         if future not in self._announced:
@@ -230,10 +255,11 @@ class Executor(concurrent.futures.Executor):
     def _settle(self, future: Future[Any], value: Any = None, error: BaseException | None = None) -> None:
         self._queued.pop(future, None)
         if self._start(future) and not future.done():
-            if error is None:
-                future.set_result(value)
-            else:
-                future.set_exception(error)
+            with contextlib.suppress(SystemExit):  # From a callback, which must not end this thread.
+                if error is None:
+                    future.set_result(value)
+                else:
+                    future.set_exception(error)
         self._announced.discard(future)
         with self._changed:
             self._unfinished.discard(future)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from typing_extensions import Unpack
@@ -16,6 +15,9 @@ from .options import layers
 from .options.keywords import SlurmJobKwargs
 from .session import items, ordering
 from .session.catalog import PathName, root_folder
+from .session.cluster.grouping import TooFewNodes
+from .session.cluster.placement import AUTO
+from .session.ordering import Order
 from .session.sweep import Sweep
 from .session.work import Input, Work
 
@@ -79,8 +81,16 @@ def submit_group(
     longest = {"time": 0 if 0 in limits else max(limits)} if limits else {}
     # Whichever role needs Slurm decides for all.
     chosen = ordering.choose_backend(backend, dry_run, dict(ChainMap(*merged.values())))
-    orders = {name: _prepare(name, each | longest, chosen, dry_run, root) for name, each in merged.items()}
-    orders = ordering.as_group(orders, may_reorder=True)
+
+    def prepare(name: str, **changes: object) -> Order:
+        try:
+            return ordering.prepare(merged[name] | longest | changes, chosen, dry_run, root)
+        except OptionError as error:
+            is_stretched = longest.get("time") != merged[name].get("time") and "not time=" in str(error)
+            note = ", which has the longest time of any role" * is_stretched
+            raise OptionError(f"Role {name!r}{note}: {error}") from None
+
+    orders = _spread({name: prepare(name) for name in roles}, prepare)
     rows = [orders[name].request.role for name in roles]
     works = [
         Work(roles[name]._fn, [Input(task, rows.index(task), roles[name]._call)], rows)
@@ -89,8 +99,18 @@ def submit_group(
     return start_sweep(root, list(orders.values()), works)
 
 
-def _prepare(name: str, options: layers.Layer, backend: str, dry_run: bool, root: Path) -> ordering.Order:
+def _spread(orders: dict[str, Order], prepare: Callable[..., Order]) -> dict[str, Order]:
+    """Where the nodes do not go round, a role with partition="auto" moves on to its next choice."""
     try:
-        return ordering.prepare(options, backend, dry_run, root)
-    except OptionError as error:
-        raise OptionError(f"Role {name!r}: {error}") from None
+        return ordering.as_group(orders, may_reorder=True)
+    except TooFewNodes as refusal:
+        for name in reversed(refusal.rivals):
+            asked, placed = orders[name].asked, orders[name].options
+            if asked.get("partition") == AUTO:
+                tried = [*asked.get("disabled_partitions", ()), placed["partition"].partition(",")[0]]
+                try:
+                    moved = prepare(name, disabled_partitions=tried)
+                except OptionError:
+                    continue
+                return _spread(orders | {name: moved}, prepare)
+        raise OptionError(str(refusal)) from None

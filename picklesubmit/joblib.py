@@ -7,18 +7,16 @@ with joblib.parallel_config(backend="picklesubmit", n_jobs=8, time="1h"):
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ._executor import Executor
 from .picklerunner.pickling import invoke
 from .session.display.extras import require
 
-if TYPE_CHECKING:
-    import joblib
-else:
-    joblib = require("joblib", "joblib", "picklesubmit.joblib")
+_parallel = require("joblib.parallel", "joblib", "picklesubmit.joblib")
 
 __all__ = ["register"]
 
@@ -28,10 +26,10 @@ _UNLIMITED = 1000
 
 def register() -> None:
     """Make ``backend="picklesubmit"`` known to joblib. Its other keywords are those of ``Executor``."""
-    joblib.register_parallel_backend("picklesubmit", _Backend)
+    _parallel.register_parallel_backend("picklesubmit", _Backend)
 
 
-class _Backend(joblib.ParallelBackendBase):  # type: ignore[misc]
+class _Backend(_parallel.ParallelBackendBase):  # type: ignore[misc, name-defined]
     """``n_jobs`` is how many elements the calls are packed into; -1 gives each call its own."""
 
     default_n_jobs = -1
@@ -42,6 +40,7 @@ class _Backend(joblib.ParallelBackendBase):  # type: ignore[misc]
         self._options = {"name": "joblib"} | options if "job_name" not in options else options
         self._workers: dict[str, int] = {}
         self._executor = Executor(**self._options)
+        self._gathering = contextlib.ExitStack()
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -55,6 +54,17 @@ class _Backend(joblib.ParallelBackendBase):  # type: ignore[misc]
         self._workers = {"workers": n_jobs} if n_jobs and n_jobs > 0 else {}
         self._executor = Executor(**self._workers | self._options)
         return self.effective_n_jobs(n_jobs)
+
+    def start_call(self) -> None:
+        self._gathering.enter_context(self._executor.batch())
+
+    @contextlib.contextmanager
+    def retrieval_context(self) -> Iterator[None]:
+        self._gathering.close()  # joblib has handed over every call by now.
+        yield
+
+    def stop_call(self) -> None:
+        self._gathering.close()
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], None] | None = None) -> Any:
         future = self._executor.submit(invoke, func)

@@ -1,10 +1,11 @@
 import concurrent.futures as futures
 import os
+import sys
 import threading
 import time
 
 import pytest
-from helpers import PATIENCE, gated, has_started, open_gate, run_script, starts, until
+from helpers import PATIENCE, gated, has_started, interval, most_at_once, open_gate, run_script, starts, until
 
 import picklesubmit as ps
 
@@ -98,6 +99,19 @@ def test_shutdown_cancels_what_has_not_started_and_waits_for_the_rest(make):
     assert (running.result(0), [future.cancelled() for future in rest]) == ("a", [True, True])
 
 
+def test_the_limit_holds_across_arrays_and_a_block_is_one_array(make):
+    executor, calls = make(array_parallelism=1), []
+    for _ in range(3):
+        calls.append(executor.submit(interval, 0))
+        time.sleep(0.3)
+    assert most_at_once([call.result(PATIENCE) for call in calls]) == 1
+    with make() as executor, executor.batch():
+        for _ in range(2):
+            executor.submit(abs, 1).add_done_callback(lambda _: sys.exit())
+            time.sleep(0.4)
+    assert (executor.sweep.results(0), len(executor.sweep.job_ids)) == ([1, 1], 1)
+
+
 def test_each_bad_call_fails_alone(make):
     executor = make()
     calls = [(abs, threading.Lock()), (lambda: 1, "extra"), (os._exit, 3), (abs, -1)]
@@ -116,7 +130,8 @@ def test_no_future_is_left_waiting(slurm):
         until(lambda: executor.sweep is not None)
         time.sleep(0.2)
         executor.sweep.delete()
-        assert isinstance(future.exception(PATIENCE), ps.PickleSubmitError)
+        for each in (future, executor.submit(abs, 2)):
+            assert isinstance(each.exception(PATIENCE), ps.PickleSubmitError)
 
 
 def test_a_script_waits_for_its_futures_and_then_exits():

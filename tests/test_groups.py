@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import PATIENCE, gated, has_started, is_running, open_gate, shellcheck, starts, until
+from helpers import PATIENCE, cli, gated, has_started, is_running, open_gate, shellcheck, starts, until
 
 import picklesubmit as ps
 
@@ -155,6 +155,8 @@ def test_one_failure_ends_the_rest(submit_group, how, error, first):
         assert (type(view["bad"].exception()), view["quick"].result()) == (error, 1)
         with pytest.raises(ps.TaskCancelled, match="Role 'waits' .* because role 'bad' failed"):
             view["waits"].result()
+        with pytest.raises(error):
+            view.results()
     until(lambda: not is_running(starts("waits")[0]))
 
 
@@ -167,6 +169,24 @@ def test_cancelling_one_role_ends_the_group_and_a_retry_runs_it_whole(submit_gro
     open_gate()
     assert group.retry(only=1).results(PATIENCE) == ["a", "b"]
     assert len(group.job_ids) == 2
+
+
+def test_roles_are_spread_where_they_may_move_and_a_dry_run_warns_where_they_may_not(slurm):
+    roles = dict.fromkeys("abc", ps.role(os.getenv, "SLURMD_NODENAME"))
+    assert len(set(ps.submit_group(roles, partition="auto", time=5).results(PATIENCE))) == 3
+    assert cli("logs", "group", "c") == ""
+    with pytest.warns(ps.PickleSubmitWarning, match="would be refused.*need 3"):
+        assert ps.submit_group(roles, dry_run=True).results(PATIENCE) == [None] * 3
+
+
+def test_the_first_roles_time_limit_is_warned_of_and_named(slurm):
+    roles = {"short": ps.role(abs, -1, partition="urgent"), "long": ps.role(gated, "a", partition="gpu")}
+    with pytest.warns(ps.PickleSubmitWarning, match="whole group ends after 10m"):
+        group = ps.submit_group(roles)
+    has_started("a")
+    assert group["short"].result(PATIENCE) == 1
+    slurm.run("scontrol", "update", f"JobId={group['short'].job_id}", "EndTime=now+2")
+    assert type(group["long"].exception(PATIENCE)) is ps.TaskTimedOut
 
 
 def test_a_held_group_shows_its_reason_and_can_be_cancelled_from_a_shell(slurm):
@@ -206,6 +226,11 @@ def test_local_roles_get_gpus_of_their_own_or_else_share(monkeypatch):
             lambda: ps.submit_group(dict.fromkeys("abc", ps.role(abs, 1))),
             ps.OptionError,
             "need 3 out of cpu1",
+        ),
+        (
+            lambda: ps.submit_group({"a": ps.role(abs, 1, ntasks=6), "b": ps.role(abs, 1)}),
+            ps.OptionError,
+            "need 3",
         ),
         (lambda: ps.role(abs, (1, 2)), ps.OptionError, "does not fit"),
         (lambda: ps.role(abs, 1, workers=2), ps.OptionError, "workers=2 cannot be used in a group"),

@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 
 import joblib
@@ -21,7 +22,7 @@ def test_an_unchanged_grid_search_gives_the_same_scores_in_one_sbatch_call(slurm
     with joblib.parallel_config(backend="picklesubmit", n_jobs=2, time="10m"):
         on_the_cluster = scores()
     assert on_the_cluster == scores()
-    assert len(Path("calls").read_text()) <= 2  # A busy machine may pause for longer than calls are gathered.
+    assert Path("calls").read_text() == "\n"
     assert sum(len(sweep) for sweep in ps.sweeps()) == 60
 
 
@@ -30,6 +31,13 @@ def test_each_call_can_have_an_element_and_a_parallel_can_be_used_again(slurm):
         for count in (3, 1):
             assert list(parallel(joblib.delayed(pow)(n, 2) for n in range(count))) == [0, 1, 4][:count]
     assert len({task.job_id for task in ps.load("n")}) == 4
+
+
+def test_calls_that_are_slow_to_come_still_keep_to_n_jobs(backend):
+    calls = (time.sleep(0.3) or joblib.delayed(abs)(-n) for n in range(4))
+    with joblib.parallel_config("picklesubmit", n_jobs=2, dry_run=backend == "local"):
+        assert joblib.Parallel()(calls) == [0, 1, 2, 3]
+    assert len({task.job_id for task in ps.load("joblib")}) == 2
 
 
 def test_a_failure_is_raised_and_ends_the_other_calls(slurm):

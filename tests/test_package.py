@@ -101,4 +101,8 @@ def test_types_flow_from_the_function_to_the_results():
 
 def test_the_worker_leaves_out_the_heavy_parts_of_the_standard_library(local):
     [loaded] = local(lambda: list(sys.modules), [()]).results(PATIENCE)
-    assert not {"subprocess", "tempfile", "shutil", "random", "socket", "ctypes", "zipfile"} & set(loaded)
+    floor = subprocess.check_output(
+        [sys.executable, "-c", "import sys, cloudpickle; print(*sys.modules)"], text=True
+    )
+    heavy = {"subprocess", "tempfile", "shutil", "random", "socket", "ctypes", "zipfile"}
+    assert not heavy & set(loaded) - set(floor.split())

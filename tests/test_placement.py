@@ -35,7 +35,10 @@ def queued(cluster, **options):
         ({"mem": "1T"}, "(?s)No partition fits it.*gpu has no node with 1024G of memory \\(the most is 16G"),
         ({"mem_per_cpu": "3G", "cpus_per_task": 3}, "9G of memory"),
         ({"cpus_per_task": 5}, r"no node with 5 CPUs \(the most is 4\)"),
-        ({"ntasks": 9}, "room for 8 ranks"),
+        ({"ntasks": 9}, "room for 8 such ranks"),
+        ({"ntasks": 8, "mem_per_cpu": "2G"}, "room for 6 such ranks.*partition='gpu'"),
+        ({"sbatch_flags": "--time=3-0"}, "at most 2d"),
+        ({"mem": "3G", "mem_as_cpus": True}, "6 CPUs, counting mem_as_cpus"),
         ({"nodes": 3}, "has 2 nodes, and 3 needed"),
         ({"nodes": 2, "mem": "6G"}, "only 1 of the 2 nodes needed with 6G"),
         ({"constraint": "intel&bigmem"}, "features: intel, amd, bigmem"),
@@ -60,6 +63,7 @@ def test_a_request_that_can_never_run_is_refused(slurm, options, words):
         {"partition": ["urgent", "cpu"], "time": "13h"},
         {"partition": "gpu", "time": "24h", "time_min": "1h"},
         {"ntasks": 8, "constraint": "intel|bigmem"},
+        {"partition": "urgent,gpu", "time": 5, "mem": "12G"},
         {"ntasks": 9, "overcommit": True},
         {"nodes": 2, "ntasks": 3, "mem_per_cpu": "3G"},
         {"gpus": 1, "sbatch_flags": ["--partition=gpu"]},
@@ -131,6 +135,28 @@ def test_qos_and_accounts(custom_slurm, wrap):
     assert queued(cluster, partition="gpu", time="25h")["TimeLimit"] == "1-01:00:00"
 
 
+def test_the_limits_of_a_qos_or_account_on_one_job(custom_slurm):
+    cluster = custom_slurm(accounting=True)
+    cases = [
+        ("GrpTRES=cpu=2", {"cpus_per_task": 3}, {"cpus_per_task": 2}, "cpu=2 a job"),
+        ("MaxTRESPerJob=mem=1G", {"mem": "2G"}, {"mem": "1G"}, "mem=1G a job"),
+        ("MaxTRESPerNode=cpu=2", {"cpus_per_task": 3}, {"nodes": 2, "cpus_per_task": 2}, "cpu=2 a node"),
+        ("MinTRESPerJob=gres/gpu=1", {}, {"gpus": 1, "partition": "gpu"}, "only jobs with GPUs"),
+    ]
+    for number, (limit, *_) in enumerate(cases):
+        cluster.run("sacctmgr", "--immediate", "add", "qos", f"q{number}", "set", limit)
+    cluster.run("sacctmgr", "--immediate", "modify", "user", "root", "set", "qos+=q0,q1,q2,q3")
+    cluster.run(
+        "sacctmgr", "--immediate", "modify", "user", "root", "account=science", "set", "MaxTRES=node=1"
+    )
+    for number, (_, too_much, enough, words) in enumerate(cases):
+        with pytest.raises(ps.OptionError, match=f"{words} under QOS 'q{number}'"):
+            ps.submit_array(abs, [-1], qos=f"q{number}", **too_much)
+        assert ps.submit_array(abs, [-1], qos=f"q{number}", **enough).results(PATIENCE) == [1]
+    with pytest.raises(ps.OptionError, match="node=1 a job under account 'science'.*account='root'"):
+        ps.submit_array(abs, [1], account="science", nodes=2)
+
+
 def test_memory_is_dropped_where_slurm_does_not_track_it(custom_slurm):
     nodes = {name: re.sub(r"RealMemory=\d+", "", line) for name, line in NODES.items()}
     custom_slurm(nodes=nodes, SelectTypeParameters="CR_CPU", DefMemPerCPU=0, JobAcctGatherParams="UsePss")
@@ -183,6 +209,10 @@ def test_a_plan_shows_everything_and_leaves_nothing(slurm):
         ({"time": 5}, {"Partition": "cpu,graceful"}),
         ({"time": "3d"}, {"Partition": "graceful"}),
         ({"mem": "12G"}, {"Partition": "gpu"}),
+        ({"constraint": "[gpu16g|gpu80g]"}, {"Partition": "gpu"}),
+        ({"sbatch_flags": "--gres=gpu:1"}, {"Partition": "gpu"}),
+        ({"gpu_memory": "40G", "gpus": 0}, {"Partition": "cpu"}),
+        ({"alternatives": [{"qos": "nope"}, {"account": "nope"}, {"qos": "capped"}]}, {"QOS": "capped"}),
         ({"gpus": 1}, {"Partition": "gpu", "Features": "(null)"}),
         ({"gpu_memory": "16G"}, {"Features": "(null)", "TresPerNode": "gres:gpu:1"}),
         ({"gpu_memory": "40G", "gpus": 2}, {"Features": "gpu80g", "TresPerNode": "gres:gpu:2"}),

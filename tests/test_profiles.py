@@ -109,6 +109,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(saved):
         ("[profile.big]\nmem = '1G'", r"picklesubmit.toml: \[profile\] is not known"),
         ("[profiles]\nmem = '1G'", r"picklesubmit.toml: mem is not a table"),
         ("[profiles.bigg]", r"profile='big' names no .*picklesubmit.toml. Did you mean 'bigg'"),
+        ("[profiles.big]\nprofile = 'a'", "profile cannot stand inside a profile"),
         ("dry_run = true", "picklesubmit.toml: dry_run=True cannot be given here"),
         ("comment = 'caf\xe9'", "picklesubmit.toml: comment is not UTF-8"),
         (None, "there is no picklesubmit.toml in or above"),
@@ -119,6 +120,14 @@ def test_a_mistake_names_the_file_and_the_key(text, words):
         Path("picklesubmit.toml").write_text(text, encoding="cp1252")
     with pytest.raises(ps.OptionError, match=words):
         planned(profile="big")
+
+
+def test_one_way_of_asking_for_gpus_replaces_another():
+    Path("picklesubmit.toml").write_text(
+        "gpus = 1\n[profiles.p]\ngres = 'gpu:2,nvme:1'\nalternatives = [{time = false}]"
+    )
+    assert "--gres=gpu:a100:2\n" in planned(gres="gpu:a100:2").script
+    assert "--gres=gpu:3,nvme:1\n" in planned(profile="p", gpus=3).script
 
 
 def test_relative_paths_start_at_the_file(tmp_path, monkeypatch):

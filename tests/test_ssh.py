@@ -167,13 +167,19 @@ def test_fetched_results_are_readable_offline_and_the_rest_are_not_given_up(ssh,
     until(lambda: sweep[1].stdout())
     ssh.stop()
     ps.settings.grace = ps.settings.command_timeout = 1
+    time.sleep(1)
     again = ps.load("trip")
     with pytest.warns(ps.PickleSubmitWarning, match="(?s)Cannot reach lab.*last fetched"):
         assert again.status() == {"done": 1, "running": 1}
     assert (again[0].result(), again[0].stdout()) == ("a", "a is waiting\n")
     with pytest.raises(TimeoutError):
         again.wait(3)
-    for action in (again.cancel, again.delete):
+    for action in (
+        again.cancel,
+        again.delete,
+        lambda: remote(abs, [1], python="python3"),
+        lambda: again.retry(only=0),
+    ):
         with pytest.raises(ps.PickleSubmitError, match="Cannot reach lab"):
             action()
     ssh.start()
@@ -222,6 +228,15 @@ def test_a_retry_brings_back_what_a_purge_took(ssh, remote):
     assert sweep.retry().results(PATIENCE) == [1]
     with pytest.raises(ps.OptionError, match="not where these tasks ran"):
         sweep.retry(only=0, host="elsewhere")
+
+
+def test_what_was_added_on_the_cluster_is_never_overwritten(ssh, remote):
+    sweep = remote(abs, [-1]).wait(PATIENCE)
+    there = ps.load(far_folders(ssh)[0])
+    there.extend(abs, [-2])
+    with pytest.raises(ps.SubmitError, match="added to on the cluster itself"):
+        sweep.extend(abs, [-3])
+    assert (sweep.results(0), ps.load(there.folder).results(PATIENCE)) == ([1], [1, 2])
 
 
 def test_a_refusal_leaves_nothing_on_either_side(ssh, remote):

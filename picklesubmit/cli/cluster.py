@@ -82,7 +82,7 @@ def _print_accounting(accounting: Accounting | None) -> None:
                 name,
                 _time(qos.max_time),
                 "no limit" if qos.max_queued is None else str(qos.max_queued),
-                ",".join(f"{resource}={most}" for resource, most in qos.max_resources.items()),
+                ",".join(f"{resource}={most}" for resource, most in qos.max_per_job.items()),
                 ",".join(qos.flags),
             ]
             for name, qos in accounting.qos.items()

@@ -74,7 +74,7 @@ def status(
 def logs(
     name: Name,
     index: Annotated[
-        int | None, typer.Argument(help="One task. Without it, each line names its task.")
+        str | None, typer.Argument(help="One task or role. Without it, each line names its task.")
     ] = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Keep printing until the tasks end.")
@@ -100,7 +100,7 @@ def logs(
 
 def cancel(
     name: Name,
-    indices: Annotated[list[int] | None, typer.Argument(help="Tasks. Without them, the whole sweep.")] = None,
+    indices: Annotated[list[str] | None, typer.Argument(help="Tasks. Without them, the whole sweep.")] = None,
     folder: Folder = None,
     trust: Trust = False,
 ) -> None:
@@ -218,11 +218,11 @@ def _describe(sweep: ps.Sweep[Any]) -> dict[str, Any]:
     }
 
 
-def _task(sweep: ps.Sweep[Any], index: int) -> ps.Task[Any]:
+def _task(sweep: ps.Sweep[Any], index: str) -> ps.Task[Any]:
     try:
-        return sweep[index]
-    except IndexError as error:
-        raise ps.OptionError(str(error)) from None
+        return sweep[int(index) if re.fullmatch(r"-?[0-9]+", index) else index]
+    except LookupError as error:
+        raise ps.OptionError(error.args[0]) from None
 
 
 def _lines(tasks: list[ps.Task[Any]], stderr: bool, follow: bool) -> Iterator[tuple[ps.Task[Any], str]]:

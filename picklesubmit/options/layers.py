@@ -56,7 +56,6 @@ _CHECKS: dict[str, values.Check] = {
     **dict.fromkeys(("preferred_partitions", "disabled_partitions"), values.names),
     **dict.fromkeys(("preferred_qos", "disabled_qos"), values.names),
     **dict.fromkeys(("srun_flags", "ssh_options", "container_flags"), values.flags),
-    "alternatives": lambda value: _alternatives(value),
     "command_template": values.command_template,
     "constraint": values.constraint,
     "container_mounts": values.mounts,
@@ -112,16 +111,17 @@ def normalise(keywords: Mapping[str, object], *, false_removes: bool = False) ->
     """
     layer: Layer = {}
     spellings: dict[str, str] = {}
+    checks = _CHECKS | {"alternatives": lambda value: _alternatives(value, false_removes)}
 
     def add(keyword: str, value: object, spelling: str) -> None:
         name = ALIASES.get(keyword, keyword)
-        if name not in _CHECKS:
+        if name not in checks:
             raise OptionError(_unknown(keyword, value))
         if name in spellings:
             raise OptionError(f"{spellings[name]} and {spelling} are the same option. Give only one.")
         spellings[name] = spelling
         try:
-            layer[name] = None if value is None else _CHECKS[name](value)
+            layer[name] = None if value is None else checks[name](value)
         except values.Expected as expected:
             if not (false_removes and value is False):
                 raise OptionError(f"{spelling} is not valid. Expected {expected}.") from None
@@ -152,6 +152,10 @@ def overlay(lower: Layer, upper: Layer) -> Layer:
         if any(upper.get(name) is not None for name in rivals):
             merged.update(dict.fromkeys(rivals))
             overruled.update(rivals)
+    if any(map(_is_gpu, upper.get("gres") or ())):
+        merged.update(dict.fromkeys(GPU_OPTIONS))
+    elif merged.get("gres") and any(upper.get(name) for name in GPU_OPTIONS):
+        merged["gres"] = [entry for entry in merged["gres"] if not _is_gpu(entry)]
     # An alternative beats the rest of its own layer, but not a later one.
     for entry in merged.get("alternatives") or ():
         for name in overruled & entry.keys():
@@ -184,16 +188,20 @@ def readable(options: Layer) -> Layer:
     return shown
 
 
-def _alternatives(value: object) -> list[Layer] | None:
+def _alternatives(value: object, false_removes: bool) -> list[Layer] | None:
     if not isinstance(value, list | tuple) or not all(isinstance(entry, Mapping) for entry in value):
         raise values.Expected("a list of mappings, such as [{'gpus': 'a100:1'}, {'gpus': 'v100:2'}]")
     try:
-        entries = [normalise(entry) for entry in value]
+        entries = [normalise(entry, false_removes=false_removes) for entry in value]
     except OptionError as error:
         raise OptionError(f"In alternatives, {error}") from None
     if misplaced := [name for name in _NOT_IN_AN_ALTERNATIVE if any(name in entry for entry in entries)]:
         raise values.Expected(f"no {misplaced[0]} inside them: give it beside alternatives")
     return entries or None
+
+
+def _is_gpu(gres: str) -> bool:
+    return gres.partition(":")[0] == "gpu"
 
 
 def _without_none(mapping: Layer) -> Layer:

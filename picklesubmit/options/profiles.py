@@ -45,6 +45,10 @@ class _Table(NamedTuple):
 
     def layer(self) -> Layer:
         try:
+            if self.profile and "profile" in self.content:
+                raise OptionError(
+                    "profile cannot stand inside a profile. Put what they share in the defaults."
+                )
             return layers.normalise(_keywords(self.content), false_removes=True)
         except OptionError as error:
             raise OptionError(f"{self}: {error}") from None

@@ -294,13 +294,16 @@ def dependency(value: object) -> list[str] | None:
     is_one = _is_sweep(value) or isinstance(value, str) or not isinstance(value, Iterable)
     parts: list[Any] = [value] if is_one else list(value)  # type: ignore[call-overload]
     folders = [str(part.folder) for part in parts if _is_sweep(part)]
-    text = comma_list(part for part in parts if not _is_sweep(part))
+    others = [part for part in parts if not _is_sweep(part)]
+    text = comma_list(others) if all(isinstance(part, str) for part in others) else "not text"
     # Slurm takes a bare id as "afterany", which is seldom what a number means.
-    if text and (not _DEPENDENCY.fullmatch(text) or (folders and "?" in text)):
+    if text and not _DEPENDENCY.fullmatch(text):
         raise Expected(
-            "a Sweep, or conditions such as 'afterok:123' or 'singleton', "
+            "a whole Sweep, or conditions such as 'afterok:123' or 'singleton', "
             "in a list or joined by ',' (all) or '?' (any)"
         )
+    if folders and "?" in (text or ""):
+        raise Expected("no '?' beside a Sweep, as Slurm cannot mix any-of with all-of")
     return [*filter(None, [text]), *folders] or None
 
 

@@ -54,6 +54,7 @@ class SubmissionFolder:
         self.launch_script = path / "launch.sh"
         self.helper_script = path / "helper.sh"
         self.group_script = path / "group.sh"
+        self.upload_stamp = path / "uploaded"
         self.supervisor = path / "supervisor.json"
         self.inputs = path / "inputs"
         self.attempts = path / "attempts"

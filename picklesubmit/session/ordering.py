@@ -5,7 +5,6 @@ Nothing is written before this has passed.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 import os
@@ -30,6 +29,7 @@ from .ssh import arrival
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 _NAMES_A_CLUSTER = ("partition", "account", "qos")
+_WOULD_BE_REFUSED = "On the cluster, this would be refused."
 _NEEDS_A_QUEUE = ("hold", "begin")
 
 
@@ -44,6 +44,7 @@ class Order(NamedTuple):
     dry_run: bool
     # Where the nodes find the sweeps, if not where this process does.
     node_root: str | None
+    may_ask_slurm: bool
     by_hand: bool = False
 
 
@@ -101,7 +102,7 @@ def prepare(
     _check_paths(request, backend, "remote_folder" if is_remote else "folder", node_root or str(root))
     if backend == "local" and not dry_run:
         _refuse_what_needs_a_queue(placed, request)
-    return Order(asked, placed, request, backend, dry_run, node_root)
+    return Order(asked, placed, request, backend, dry_run, node_root, may_ask_slurm)
 
 
 def as_group(orders: Mapping[str, Order], *, may_reorder: bool) -> dict[str, Order]:
@@ -111,13 +112,21 @@ def as_group(orders: Mapping[str, Order], *, may_reorder: bool) -> dict[str, Ord
         if any(order.options.get(option) != first.options.get(option) for order in others):
             raise OptionError(f"The roles differ in {option}, but are one job. Give it to the whole group.")
     names, inventory, seen = list(orders), None, {}
-    if first.backend == "slurm" and others:
-        with contextlib.suppress(Undiscoverable):
+    if first.may_ask_slurm and others:
+        try:
             inventory = discover(controller := Controller.of(first.options))
             defaults = controller.host.facts().defaults
             seen = {name: placement.as_slurm_sees(order.options, defaults) for name, order in orders.items()}
+            seen = {name: grouping.in_one_partition(options, inventory) for name, options in seen.items()}
             chosen = grouping.in_order_of_choice(seen, inventory)
             names = chosen if may_reorder else names
+            grouping.warn_of_early_end({name: seen[name] for name in names}, inventory)
+        except Undiscoverable:
+            pass
+        except grouping.TooFewNodes as refusal:
+            if not first.dry_run:
+                raise
+            warn(f"{_WOULD_BE_REFUSED} {refusal}")
     group: dict[str, Order] = {}
     for place, name in enumerate(names):
         request = dataclasses.replace(orders[name].request, roles=tuple(names), role=place)
@@ -147,7 +156,7 @@ def _place(options: Layer, controller: Controller, lenient: bool) -> Layer:
     except (placement.NoFit, Undiscoverable) as refusal:
         if not lenient:
             raise (OptionError(str(refusal)) if isinstance(refusal, OptionError) else refusal) from None
-        warn(f"On the cluster, this would be refused. {refusal}")
+        warn(f"{_WOULD_BE_REFUSED} {refusal}")
         return placement.without_cluster(options)
 
 

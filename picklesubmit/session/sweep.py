@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar, overload
 
 from typing_extensions import Self, Unpack
 
+from ..errors import TaskCancelled
 from ..options.keywords import SlurmJobKwargs
 from ..picklerunner.layout import SweepFolder
 from . import report, rerun
@@ -169,7 +170,7 @@ class Sweep(Sequence[Task[R]]):
         tasks go on, and their values stay reachable. With ``return_exceptions``, errors take their tasks'
         places in the list instead.
         """
-        results = _InOrder(return_exceptions)
+        results = _InOrder(self, return_exceptions)
         with contextlib.closing(self.as_completed(timeout, progress=progress)) as tasks:
             for task in tasks:
                 if (error := results.add([task])) is not None:
@@ -179,7 +180,7 @@ class Sweep(Sequence[Task[R]]):
     async def _results_soon(self) -> list[R]:
         import asyncio
 
-        results = _InOrder(return_exceptions=False)
+        results = _InOrder(self, return_exceptions=False)
         async for batch in self._batches():
             if batch and (error := await asyncio.to_thread(results.add, batch)) is not None:
                 raise error
@@ -266,7 +267,8 @@ def _reopen(*paths: str) -> Sweep[Any]:
 class _InOrder:
     """Values in input order, each loaded once all before it have ended."""
 
-    def __init__(self, return_exceptions: bool) -> None:
+    def __init__(self, sweep: Sweep[Any], return_exceptions: bool) -> None:
+        self._sweep = sweep
         self.values: list[Any] = []
         self._return_exceptions = return_exceptions
         self._ended: dict[int, Task[Any]] = {}
@@ -278,6 +280,15 @@ class _InOrder:
         while len(self.values) in self._ended:
             values, error = self._ended.pop(len(self.values))._outcome()
             if error is not None and not self._return_exceptions:
-                return error
+                return self._root_of(error)
             self.values.append(values[0] if error is None else error)
         return None
+
+    def _root_of(self, error: BaseException) -> BaseException:
+        """In a group, the failure that had the other roles cancelled."""
+        if not (isinstance(error, TaskCancelled) and self._sweep[0].role):
+            return error
+        others = (task.exception() for task in self._sweep)
+        return next(
+            (each for each in others if each is not None and not isinstance(each, TaskCancelled)), error
+        )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from ..errors import OptionError, PickleSubmitError
 from ..picklerunner.layout import SweepFolder
@@ -96,7 +97,7 @@ class Tracker:
 
     def find_submissions(self) -> None:
         """Submissions come when any client retries, and go again if Slurm refuses them."""
-        with self._lock:
+        with self._lock, _unless_deleted():
             folders = {number: self.folder.submission(number) for number in submission_numbers(self.folder)}
             whole = [number for number, folder in folders.items() if folder.description.exists()]
             if whole == list(self.watches):
@@ -112,14 +113,10 @@ class Tracker:
             if time.monotonic() < self._fresh_until:
                 return
             started = time.thread_time()
-            try:
-                self.find_submissions()
+            self.find_submissions()
+            with _unless_deleted():
                 for watch in self.watches.values():
                     watch.refresh(patience)
-            except FileNotFoundError as error:
-                raise PickleSubmitError(
-                    f"The sweep has been deleted or moved: {error.filename} is gone."
-                ) from None
             self._refreshed = True
             self._fresh_until = time.monotonic() + min(0.1, (time.thread_time() - started) / _READING_SHARE)
 
@@ -160,3 +157,11 @@ class Tracker:
                 if watch.has_unsubmitted:
                     watch.doubt_old_answers()
             self.refresh(0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout)))
+
+
+@contextlib.contextmanager
+def _unless_deleted() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise PickleSubmitError(f"The sweep has been deleted or moved: {error.filename} is gone.") from None

@@ -180,8 +180,10 @@ class Watch:
         with contextlib.suppress(OSError):  # Someone else's folder, or a full disk: only memory suffers.
             ends, self._new_ends = self._new_ends, {}
             self.notes.add_ends(ends)
-        if "time_min" in self.submission.options:  # These stand only until Slurm has cut the time.
-            reasons -= {"PartitionConfig", "PartitionTimeLimit"}
+        options = self.submission.options
+        if "time_min" in options or ("," in options.get("partition", "") and options.get("check", True)):
+            # Slurm may yet cut the time, or try the next partition.
+            reasons -= {"PartitionConfig", "PartitionTimeLimit", "PartitionNodeLimit", "BadConstraints"}
         for reason in filter(_NEVER_STARTS.search, reasons - self._reasons_warned_of):
             self._reasons_warned_of.add(reason)
             warn(

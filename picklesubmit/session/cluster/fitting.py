@@ -6,6 +6,7 @@ How busy the nodes are plays no part, nor whether they are up today.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from ...options import shape, units
 from ...options.layers import Layer
 from ...picklerunner.whereabouts import expand_hostlist
 from . import gpu_memory
-from .inventory import Inventory, Nodes, Partition, Qos, parse_gres
+from .inventory import Association, Inventory, Nodes, Partition, Qos, parse_gres
 
 
 class Misfit(Exception):
@@ -26,7 +27,8 @@ class Route(NamedTuple):
 
     account: str | None
     qos: str | None
-    max_time: int | None = None
+    # None where accounting does not know of this way in.
+    association: Association | None = None
     is_default_account: bool = True
     is_default_qos: bool = True
 
@@ -67,7 +69,7 @@ def routes(inventory: Inventory, partition: Partition, options: Layer) -> list[R
         Route(
             each.account,
             name,
-            each.max_time,
+            each,
             each.account == (account or accounting.default_account),
             name == (qos or each.default_qos),
         )
@@ -80,12 +82,20 @@ def routes(inventory: Inventory, partition: Partition, options: Layer) -> list[R
     return found or [Route(account, qos)]
 
 
-def check_access(partition: Partition, route: Route, options: Layer) -> None:
+def check_access(inventory: Inventory, partition: Partition, route: Route, options: Layer) -> None:
     """Not sure enough for a refusal, since a site may admit an account through its parent."""
     if partition.state != "UP":
         raise Misfit(f"is {partition.state.lower()}")
     if partition.needs_reservation and "reservation" not in options:
         raise Misfit("needs a reservation")
+    if (
+        inventory.enforces_limits
+        and inventory.accounting
+        and inventory.accounting.associations
+        and not route.association
+    ):
+        named = [f"{name}={options[name]!r}" for name in ("account", "qos") if name in options]
+        raise Misfit(f"is not open to you with {' and '.join(named) or 'any account'}")
     if not partition.admits(route.account, None):
         raise Misfit(f"is closed to account {route.account!r}")
     if not partition.admits(None, route.qos):
@@ -102,21 +112,26 @@ def check_limits(inventory: Inventory, partition: Partition, route: Route, need:
     lifted = {flag for qos in ranked for flag in qos.flags}
     enforced = ranked if inventory.enforces_limits else []
 
-    wanted = _least_time(need.options)
-    limits = [] if "PartitionTimeLimit" in lifted else [(partition.max_time, "")]
+    association = route.association if inventory.enforces_limits else None
+    wanted = _least_time(need.options, partition)
     walls = [(qos.max_time, f" under QOS {qos.name!r}") for qos in enforced if qos.max_time]
-    if inventory.enforces_limits:
-        limits += walls[:1] or [(route.max_time, f" under account {route.account!r}")]
-    for limit, under in limits if wanted is not None else ():
-        if limit and wanted is not None and not 0 < wanted <= limit:
+    walls += (
+        [(association.max_time, f" under account {route.account!r}")]
+        if association and association.max_time
+        else []
+    )
+    own = [(partition.max_time, "")] if partition.max_time and "PartitionTimeLimit" not in lifted else []
+    for limit, under in own + walls[:1]:
+        if wanted is not None and not 0 < wanted <= limit:
             asked = units.human_duration(wanted) if wanted else "UNLIMITED"
+            asked += "" if "time" in need.options else ", its default"
             raise Misfit(f"allows at most {units.human_duration(limit)}{under}, not time={asked}")
 
     if partition.max_nodes and need.nodes > partition.max_nodes and "PartitionMaxNodes" not in lifted:
         raise Misfit(f"allows at most {partition.max_nodes} nodes a job, not {need.nodes}")
     if (need.shape.nodes or need.shape.ranks) < partition.min_nodes and "PartitionMinNodes" not in lifted:
         raise Misfit(f"takes only jobs of {partition.min_nodes} nodes or more")
-    _check_totals(enforced, need)
+    _check_resources(enforced, association, need)
 
 
 def suitable_nodes(partition: Partition, need: Need) -> list[Nodes]:
@@ -133,16 +148,24 @@ def suitable_nodes(partition: Partition, need: Need) -> list[Nodes]:
             others = " that meets the rest" if _count(groups) < _count(partition.nodes) and not count else ""
             raise Misfit(f"has {amount}{others} with {demand} ({on_offer(groups)})")
         groups = kept
-    room = sorted((_cpus(partition, n) // need.cpus_per_rank for n in groups for _ in n.names), reverse=True)
+    room = _room(partition, groups, need)
     if (most := sum(room[: need.shape.nodes])) < need.shape.ranks and "overcommit" not in need.options:
-        raise Misfit(f"has room for {most} ranks of {need.cpus_per_rank} CPU(s), not {need.shape.ranks}")
+        raise Misfit(f"has room for {most} such ranks, not {need.shape.ranks}")
     return groups
 
 
-def satisfies(features: tuple[str, ...], constraint: str) -> bool:
-    """Slurm reads left to right. Counts and brackets concern the whole job, so they pass."""
+def fewest_nodes(partition: Partition, groups: list[Nodes], need: Need) -> int:
+    totals = itertools.accumulate(_room(partition, groups, need))
+    enough = (count for count, total in enumerate(totals, start=1) if total >= need.shape.ranks)
+    return need.nodes if "overcommit" in need.options else max(need.nodes, next(enough, 0))
+
+
+def satisfies(features: tuple[str, ...], constraint: str, *, is_only_node: bool = False) -> bool:
+    """Slurm reads left to right. Counts and brackets concern the whole job, so one node of many passes."""
     if re.search(r"[\[*]", constraint):
-        return True
+        plain = re.sub(r"\*\d+", "", constraint).replace("[", "(").replace("]", ")")
+        is_nested = bool(re.search(r"\([^)]*\(", plain))
+        return not is_only_node or is_nested or satisfies(features, plain)
     value, operator = True, "&"
     for token in re.findall(r"\([^()]*\)|[&,|]|[^&,|()\s]+", constraint):
         if token in ("&", ",", "|"):
@@ -166,7 +189,9 @@ def _demands(partition: Partition, need: Need) -> Iterator[_Demand]:
     if constraint := options.get("constraint"):
         yield (
             f"constraint={constraint!r}",
-            lambda nodes: satisfies(nodes.features, constraint),
+            lambda nodes: satisfies(
+                nodes.features, constraint, is_only_node=1 in (layout.nodes, layout.ranks)
+            ),
             lambda groups: f"features: {_listed(name for nodes in groups for name in nodes.features)}",
         )
     if count := layout.gpus_per_node:
@@ -188,7 +213,7 @@ def _demands(partition: Partition, need: Need) -> Iterator[_Demand]:
         )
     if "overcommit" not in options:
         yield (
-            f"{need.cpus} CPUs",
+            f"{need.cpus} CPUs" + ", counting mem_as_cpus" * bool(options.get("mem_as_cpus")),
             lambda nodes: _cpus(partition, nodes) >= need.cpus,
             lambda groups: f"the most is {max(_cpus(partition, nodes) for nodes in groups)}",
         )
@@ -206,25 +231,51 @@ def describe_gpus(nodes: Nodes, options: Layer) -> Iterator[str]:
         yield f"{kind or 'gpu'}:{count}{f' of {units.slurm_size(size)}' if size else unknown}"
 
 
-def _least_time(options: Layer) -> int | None:
+def _least_time(options: Layer, partition: Partition) -> int | None:
     """A reservation lifts the limit, and time_min lets Slurm cut the request."""
     if "reservation" in options:
         return None
     if "time_min" in options:
         return units.parse_duration(options["time_min"])
-    seconds: int | None = options.get("time")
+    seconds: int | None = options.get("time", partition.default_time)
     return seconds
 
 
-def _check_totals(ranked: list[Qos], need: Need) -> None:
-    gpus = need.shape.gpus_per_node * need.nodes
-    totals = {"cpu": need.shape.ranks * need.cpus_per_rank, "node": need.nodes, "gres/gpu": gpus}
-    for name, total in totals.items():
-        qos = next((qos for qos in ranked if name in qos.max_resources), None)
-        if qos and total > qos.max_resources[name]:
-            raise Misfit(
-                f"allows at most {name}={qos.max_resources[name]} under QOS {qos.name!r}, not {total}"
-            )
+def _check_resources(ranked: list[Qos], association: Association | None, need: Need) -> None:
+    """Of several limits on one resource, the first counts."""
+    per_node = {"cpu": need.cpus, "gres/gpu": need.shape.gpus_per_node, "mem": need.memory}
+    per_job = {name: amount * need.nodes for name, amount in per_node.items()}
+    per_job |= {"cpu": need.shape.ranks * need.cpus_per_rank, "node": need.nodes}
+    own = [(association.max_per_job, f"account {association.account!r}")] if association else []
+    for what, asked, limits in (
+        ("job", per_job, [(qos.max_per_job, f"QOS {qos.name!r}") for qos in ranked] + own),
+        ("node", per_node, [(qos.max_per_node, f"QOS {qos.name!r}") for qos in ranked]),
+    ):
+        for name, amount in asked.items():
+            most, under = next(((most[name], under) for most, under in limits if name in most), (amount, ""))
+            if amount > most:
+                show = units.slurm_size if name == "mem" else str
+                raise Misfit(f"allows at most {name}={show(most)} a {what} under {under}, not {show(amount)}")
+    # Slurm may round the others up, and sbatch_flags may ask for GPUs.
+    qos = next((qos for qos in ranked if "gres/gpu" in qos.min_per_job), None)
+    if qos and not (
+        per_job["gres/gpu"] or {"exclusive", "sbatch_flags", "tres_per_task"} & need.options.keys()
+    ):
+        raise Misfit(f"takes only jobs with GPUs under QOS {qos.name!r}")
+
+
+def _room(partition: Partition, groups: list[Nodes], need: Need) -> list[int]:
+    """How many ranks each node can hold, the most first."""
+    per_cpu = need.options.get("mem_per_cpu")
+    return sorted(
+        (
+            min(_cpus(partition, nodes), nodes.memory // per_cpu if per_cpu else nodes.cpus)
+            // need.cpus_per_rank
+            for nodes in groups
+            for _ in nodes.names
+        ),
+        reverse=True,
+    )
 
 
 def _allowed_part(nodes: Nodes, options: Layer) -> Nodes:

@@ -1,4 +1,4 @@
-"""Fitting the roles of a group to two habits of Slurm's heterogeneous jobs.
+"""Fitting the roles of a group to the habits of Slurm's heterogeneous jobs.
 
 Each component gets nodes of its own, chosen in order and never reconsidered. And sbatch hands some options on
 from one component to the next.
@@ -7,33 +7,47 @@ from one component to the next.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 
-from ...errors import OptionError
-from ...options import layers
+from ...errors import OptionError, warn
+from ...options import layers, units
 from ...options.layers import MEMORY_OPTIONS, Layer
 from . import fitting
 from .fitting import Misfit, Need
 from .inventory import Inventory, Partition
 
 
+class TooFewNodes(OptionError):
+    rivals: Sequence[str] = ()
+
+
+def in_one_partition(options: Layer, inventory: Inventory) -> Layer:
+    """The first that suits. Components that each list several can wait for ever on an idle cluster."""
+    choices = [options | {"partition": name} for name in options.get("partition", "").split(",") if name]
+    return next((choice for choice in choices if _suited(choice, inventory)[0]), options)
+
+
 def in_order_of_choice(roles: Mapping[str, Layer], inventory: Inventory) -> list[str]:
     """The most particular role first, where an earlier one might take the only nodes that suit it.
 
     Raises:
-        OptionError: There are too few nodes to go round.
+        TooFewNodes: They do not go round.
     """
-    suited = {name: _suited(options, inventory) for name, options in roles.items()}
+    found = {name: _suited(options, inventory) for name, options in roles.items()}
+    suited = {name: nodes for name, (nodes, _) in found.items()}
     known = {name: nodes for name, nodes in suited.items() if nodes}
     for pool in [*known.values(), set().union(*known.values())]:
         rivals = [name for name, nodes in known.items() if nodes <= pool]
-        wanted = sum(Need(roles[name]).nodes for name in rivals)
+        wanted = sum(found[name][1] for name in rivals)
         if wanted > len(pool) and all(roles[name].get("check", True) for name in rivals):
-            raise OptionError(
+            refusal = TooFewNodes(
                 f"This group can never start: Slurm gives each role nodes of its own, and "
                 f"{', '.join(rivals)} need {wanted} out of {', '.join(sorted(pool))}. "
                 "Give some role another partition, or merge roles. check=False skips this check."
             )
+            refusal.rivals = rivals
+            raise refusal
     names = list(roles)
     is_at_risk = any(
         suited[earlier] & suited[later] and len(suited[earlier]) > len(suited[later])
@@ -63,16 +77,34 @@ def _memory_per_node(options: Layer, partition: Partition) -> int:
     return partition.memory_per_node or (partition.memory_per_cpu or 0) * cpus
 
 
-def _suited(options: Layer, inventory: Inventory) -> set[str]:
-    """Empty where that cannot be told."""
-    names: set[str] = set()
+def warn_of_early_end(roles: Mapping[str, Layer], inventory: Inventory) -> None:
+    """The batch script, and with it every role, ends at the first component's limit."""
+    limits = {
+        name: min(
+            (each.default_time or each.max_time or math.inf for each in _partitions(options, inventory)),
+            default=0,
+        )
+        for name, options in roles.items()
+        if "time" not in options
+    }
+    first = next(iter(limits), "")
+    if first and 0 < limits[first] < max(limits.values()):
+        warn(
+            f"The whole group ends after {units.human_duration(int(limits[first]))}, the limit that role "
+            f"{first!r} gets from its partition. Give time= to set one limit for all."
+        )
+
+
+def _suited(options: Layer, inventory: Inventory) -> tuple[set[str], int]:
+    """The nodes that would do, or none where that cannot be told; and how many of them it takes."""
+    names, counts, need = set[str](), [], Need(options)
     is_open = "partition" not in options and inventory.rewrites_jobs
     for partition in inventory.partitions.values() if is_open else _partitions(options, inventory):
         with contextlib.suppress(Misfit):
-            names.update(
-                name for nodes in fitting.suitable_nodes(partition, Need(options)) for name in nodes.names
-            )
-    return names
+            groups = fitting.suitable_nodes(partition, need)
+            names.update(name for nodes in groups for name in nodes.names)
+            counts.append(fitting.fewest_nodes(partition, groups, need))
+    return names, min(counts, default=0)
 
 
 def _partitions(options: Layer, inventory: Inventory) -> list[Partition]:

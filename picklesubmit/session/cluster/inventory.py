@@ -10,8 +10,8 @@ from ...picklerunner.whereabouts import expand_hostlist
 from ..slurm.replies import ArrayLimits
 
 SINFO_FORMAT = "%R|%N|%c|%m|%f|%G|%T"
-QOS_FORMAT = "name,maxwall,flags,maxtres,maxtrespu,maxsubmitpu"
-ASSOCIATION_FORMAT = "account,partition,qos,defaultqos,maxwall,maxsubmit"
+QOS_FORMAT = "name,maxwall,flags,maxsubmitpu,mintres,maxtrespernode,maxtres,maxtrespu,grptres"
+ASSOCIATION_FORMAT = "account,partition,qos,defaultqos,maxwall,maxsubmit,maxtres,grptres"
 
 _SINFO_ROW = re.compile(r"^([^|\s]+)\|([^|\s]+)\|(\d+)\+?\|(\d+)\+?\|([^|\n]*)\|([^|\n]*)\|(\S+)\s*$", re.M)
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|inval|unknown|future|\*")
@@ -41,6 +41,7 @@ class Partition:
     nodes: list[Nodes]
     is_default: bool
     state: str
+    default_time: int | None
     max_time: int | None
     min_nodes: int
     max_nodes: int | None
@@ -78,8 +79,10 @@ class Qos:
     name: str
     max_time: int | None = None
     flags: tuple[str, ...] = ()
-    # The most that one job can have, by Slurm's names: cpu, node, gres/gpu.
-    max_resources: dict[str, int] = field(default_factory=dict)
+    # By Slurm's names: cpu, node, gres/gpu, and mem in MiB. A limit on all of a user's jobs also limits one.
+    max_per_job: dict[str, int] = field(default_factory=dict)
+    max_per_node: dict[str, int] = field(default_factory=dict)
+    min_per_job: dict[str, int] = field(default_factory=dict)
     max_queued: int | None = None
 
 
@@ -93,6 +96,7 @@ class Association:
     default_qos: str
     max_time: int | None
     max_queued: int | None
+    max_per_job: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -160,6 +164,7 @@ def parse_partitions(
             nodes=nodes.get(name, []),
             is_default=fields.get("Default") == "YES",
             state=fields.get("State", "UP"),
+            default_time=units.parse_duration(fields.get("DefaultTime", "")),
             max_time=units.parse_duration(fields.get("MaxTime", "")),
             min_nodes=_count(fields.get("MinNodes")) or 0,
             max_nodes=_count(fields.get("MaxNodes")),
@@ -189,14 +194,21 @@ def parse_accounting(default_account: str, associations: str, qos: str) -> Accou
                 default or (allowed if len(_names(allowed)) == 1 else "normal"),
                 units.parse_duration(wall),
                 _count(queued),
+                _least(*most),
             )
-            for account, partition, allowed, default, wall, queued in _rows(associations, 6)
+            for account, partition, allowed, default, wall, queued, *most in _rows(associations, 8)
         ],
         qos={
             name: Qos(
-                name, units.parse_duration(wall), tuple(_names(flags)), _least(job, user), _count(queued)
+                name=name,
+                max_time=units.parse_duration(wall),
+                flags=tuple(_names(flags)),
+                max_per_job=_least(*most),
+                max_per_node=_least(per_node),
+                min_per_job=_least(least),
+                max_queued=_count(queued),
             )
-            for name, wall, flags, job, user, queued in _rows(qos, 6)
+            for name, wall, flags, queued, least, per_node, *most in _rows(qos, 9)
         },
     )
 
@@ -206,8 +218,11 @@ def _rows(text: str, width: int) -> list[list[str]]:
 
 
 def _least(*limits: str) -> dict[str, int]:
-    pairs = re.findall(r"([\w/:.-]+)=(\d+)(?:,|$)", ",".join(limits))
-    return {name: int(count) for name, count in sorted(pairs, key=lambda pair: -int(pair[1]))}
+    least: dict[str, int] = {}
+    for name, text in re.findall(r"([\w/:.-]+)=([^,]+)", ",".join(limits)):
+        if (amount := _count(text) if text.isdecimal() else units.parse_size(text)) is not None:
+            least[name] = min(amount, least.get(name, amount))
+    return least
 
 
 def _names(text: str) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ...errors import OptionError, warn
-from ...options import layers, units
+from ...options import layers, shape, units
 from ...options.layers import GPU_OPTIONS, MEMORY_OPTIONS, Layer
 from ..slurm.controller import Controller
 from . import fitting, narrowing
@@ -22,7 +22,7 @@ AUTO = "auto"
 # A request with none of these fits wherever anything does, so Slurm need not be asked.
 _DEMANDS = (
     *("time", "nodes", "ntasks", "ntasks_per_node", "cpus_per_task", "gres", "constraint"),
-    *(*MEMORY_OPTIONS, *GPU_OPTIONS, "gpu_memory", "alternatives"),
+    *(*MEMORY_OPTIONS, *GPU_OPTIONS, "gpu_memory", "sbatch_flags", "qos"),
 )
 _READ_FROM_ELSEWHERE = ("partition", "account", "qos", "reservation", "time_min", "overcommit")
 
@@ -79,12 +79,21 @@ def as_slurm_sees(options: Layer, defaults: Mapping[str, str]) -> Layer:
     flags = {name.replace("-", "_"): value or "" for name, value in options.get("sbatch_flags", ())}
     variables = {name: defaults.get(f"SBATCH_{name.upper()}") for name in _READ_FROM_ELSEWHERE}
     elsewhere = {name: value for name, value in variables.items() if value} | flags
-    return {name: elsewhere[name] for name in _READ_FROM_ELSEWHERE if name in elsewhere} | options
+    seen = {name: elsewhere[name] for name in _READ_FROM_ELSEWHERE if name in elsewhere}
+    for name in flags.keys() & {"time", "gres", "constraint"}:
+        with contextlib.suppress(OptionError):  # sbatch takes some forms that we do not.
+            seen |= layers.normalise({name: flags[name]})
+    return seen | options
 
 
 def _candidates(options: Layer) -> list[Layer]:
     base = layers.merge(options, {"alternatives": None})
-    return [layers.merge(base, entry) for entry in options.get("alternatives", [{}])]
+    candidates = [layers.merge(base, entry) for entry in options.get("alternatives", [{}])]
+    # gpus=0 takes back a profile's gpu_memory.
+    return [
+        each if shape.resolve(each).gpus_per_node else layers.merge(each, {"gpu_memory": None})
+        for each in candidates
+    ]
 
 
 def _must_resolve(options: Layer) -> bool:
@@ -190,7 +199,7 @@ class _Placer:
         for route in routes:
             try:
                 if strict:
-                    fitting.check_access(partition, route, options)
+                    fitting.check_access(self._inventory, partition, route, options)
             except Misfit as misfit:
                 closed.append(misfit)
                 continue

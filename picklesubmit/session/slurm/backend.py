@@ -112,6 +112,13 @@ class SlurmBackend(Backend):
             for index in replies.expand_indices(row.indices):
                 element = job.offset + index
                 listings[element] = Listing(row.state, job.id_of(element), row.reason, row.exit_code)
+        leader = listings.get(0)
+        if self._submission.is_component and leader and leader.state not in ("FAILED", "COMPLETED"):
+            # When the first component is ended, the others are killed and are said to have failed.
+            return {
+                e: own._replace(state=leader.state) if own.state == "FAILED" else own
+                for e, own in listings.items()
+            }
         return listings
 
     def _interpret(self, snapshot: Snapshot) -> Answer:

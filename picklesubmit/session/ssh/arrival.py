@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ...errors import OptionError
+from ...errors import OptionError, SubmitError
 from ...options import paths
 from ...options.layers import Layer
 from ...picklerunner.layout import DEFAULT_FOLDER
@@ -57,8 +57,11 @@ def _look_up(connection: Connection, python: str, wanted: str) -> tuple[str, str
     """Its version and path. Only a success is remembered, as the user may mend the rest."""
     if (connection, python) in _found:
         return _found[connection, python]
-    _, _, line = connection.run([python, "-c", _DESCRIBE]).stdout.rpartition("picklesubmit-python ")
+    reply = connection.run([python, "-c", _DESCRIBE])
+    if reply.status is None:
+        raise SubmitError(f"{reply.words}\nNothing was queued.")
+    _, _, line = reply.stdout.rpartition("picklesubmit-python ")
     version, _, path = line.strip().partition(" ")
     if version == wanted:
-        _found[connection, python] = version, path
+        _found[connection, python] = _found[connection, path] = version, path
     return (version, path) if path else None

@@ -19,7 +19,7 @@ from ..slurm.backend import SlurmBackend
 from ..slurm.submit import MaybeQueued
 from ..stored import Submission
 from .channel import Unreachable
-from .mirror import Mirror
+from .mirror import Diverged, Mirror
 
 _SHORTEST_GAP, _LONGEST_GAP = 0.2, 2.0
 _SECONDS_FOR_LOGS = 10.0
@@ -31,7 +31,8 @@ class SshBackend(SlurmBackend):
         self._mirror = Mirror(submission)
         self._vouched: Answer | None = None
         self._pull: threading.Thread | None = None
-        self._pull_began = self._pull_ended = self._last_success = -float("inf")
+        self._pull_began = self._pull_ended = -float("inf")
+        self._last_success = submission.created
         self._brought_news = False
         self._trouble: str | None = None
         self._warned = False
@@ -41,7 +42,7 @@ class SshBackend(SlurmBackend):
         try:
             self._upload(submissions)
             super().start(parts)
-        except (MaybeQueued, Unreachable):
+        except (MaybeQueued, Unreachable, Diverged):
             raise
         except SubmitError:
             for submission in submissions:
@@ -77,7 +78,7 @@ class SshBackend(SlurmBackend):
     def _upload(self, submissions: list[Submission]) -> None:
         try:
             self._mirror.upload(submissions)
-        except Unreachable:
+        except (Unreachable, Diverged):
             raise
         except SubmitError as error:
             raise SubmitError(
@@ -99,7 +100,7 @@ class SshBackend(SlurmBackend):
     def _await_pull(self, deadline: float) -> None:
         if self._pull:
             self._pull.join(max(0.0, deadline - time.monotonic()))
-        if self._trouble and time.monotonic() - self._last_success > settings.grace and not self._warned:
+        if self._trouble and time.time() - self._last_success > settings.grace and not self._warned:
             self._warned = True
             warn(f"{self._trouble}\nThe tasks go on. Until it is back, you see what was last fetched.")
 
@@ -107,7 +108,7 @@ class SshBackend(SlurmBackend):
         try:
             self._brought_news = self._mirror.pull(offsets)
             self._vouched, self._trouble, self._warned = answer, None, False
-            self._last_success = time.monotonic()
+            self._last_success = time.time()
         except (PickleSubmitError, OSError) as error:
             self._trouble = (
                 str(error) if isinstance(error, Unreachable) else f"Cannot fetch outcomes: {error}"

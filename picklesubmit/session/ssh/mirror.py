@@ -32,6 +32,10 @@ _ACCEPTED = re.compile(
 )
 
 
+class Diverged(SubmitError):
+    """The far side has a submission of its own, which must be neither overwritten nor removed."""
+
+
 class Mirror:
     def __init__(self, submission: Submission) -> None:
         self._submission = submission
@@ -46,24 +50,32 @@ class Mirror:
         def name_of(path: Path) -> str:
             return str(path.relative_to(sweep.path))
 
+        runner, own = sweep.runner(self._submission.runner), {each.number for each in submissions}
+        every = {number: sweep.submission(number) for number in submission_numbers(sweep)}
         # The far side has these from earlier submissions, unless its scratch space has been purged.
-        earlier = [sweep.submission(n) for n in submission_numbers(sweep) if n < self._submission.number]
-        runner = sweep.runner(self._submission.runner)
-        needed = [runner.archive, runner.entry, *(path for e in earlier for path in (e.shared, e.code))]
-        names = [name_of(path) for path in needed if path.exists()]
-        missing = self._connection.request("missing", root=root, names=names) if earlier else names
-        files = [sweep.manifest, *(sweep.path / name for name in names if name in missing)]
-        descriptions = {each.folder.description: each for each in submissions}
+        earlier = (path for n, each in every.items() if n not in own for path in (each.shared, each.code))
+        needed = [path for path in (runner.archive, runner.entry, *earlier) if path.exists()]
+        signs = [path for each in every.values() for path in (each.path, each.upload_stamp)]
+        asked = {name_of(path): path for path in (*needed, *signs)}
+        names = self._connection.request("missing", root=root, names=list(asked)) if 0 not in own else asked
+        missing = {path for name, path in asked.items() if name in names}
+        if any(each.path not in missing and each.upload_stamp in missing for each in every.values()):
+            raise Diverged(
+                f"{root} was retried or added to on the cluster itself, which this copy does not follow. "
+                "Nothing was queued. Carry on with it there, or submit a new sweep."
+            )
+        files = [sweep.manifest, *(path for path in needed if path in missing)]
         for each in submissions:
             files += sorted(path for path in each.folder.path.rglob("*") if path.is_file())
 
         def frames() -> Iterator[Frame]:
             yield _whole(".gitignore", b"*\n")
+            yield from (_whole(name_of(each.folder.upload_stamp), b"") for each in submissions)
             for path in files:
-                if path in descriptions:
-                    yield _whole(name_of(path), _as_seen_there(descriptions[path]).to_json())
-                else:
+                if path.name != self._submission.folder.description.name:
                     yield from _blocks(name_of(path), path)
+            for each in submissions:
+                yield _whole(name_of(each.folder.description), _as_seen_there(each).to_json())
 
         folders = [name_of(path) for each in submissions for path in each.folder.subfolders]
         self._connection.request("put", upload=frames, root=root, folders=folders)
