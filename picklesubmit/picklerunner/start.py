@@ -7,6 +7,7 @@ defines a single name because its namespace stands in for the user's script.
 
 
 def _picklesubmit_start() -> None:
+    import gc
     import os
     import sys
 
@@ -27,8 +28,11 @@ def _picklesubmit_start() -> None:
 
     archive = os.path.join(here, "runner.zip")
     sys.path.insert(0, archive)
+    gc.disable()  # What imports make stays for good, so searching it, now and at exit, is time lost.
     from picklesubmit.picklerunner.worker import Worker
 
+    gc.freeze()
+    gc.enable()
     sys.path.append(sys.path.pop(0))  # It stays for the task's own pools, which are handed this path.
     worker = Worker(os.environ["PICKLESUBMIT_SUBMISSION"])
     if spawned:

@@ -1,4 +1,4 @@
 """What a cluster offers, and where a request fits in it.
 
-discovery (asks Slurm) -> inventory -> fitting (one partition; pure) -> placement (chooses, or explains)
+discovery (asks Slurm) -> inventory -> fitting and limits (one partition) -> placement (chooses, or explains)
 """

@@ -1,4 +1,4 @@
-"""Whether one element can ever run in one partition, and if not, why. In doubt, it can.
+"""Whether a partition has the nodes for one element, and if not, why. In doubt, it has.
 
 How busy the nodes are plays no part, nor whether they are up today.
 """
@@ -9,28 +9,16 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from ...options import shape, units
 from ...options.layers import Layer
 from ...picklerunner.whereabouts import expand_hostlist
 from . import gpu_memory
-from .inventory import Association, Inventory, Nodes, Partition, Qos, parse_gres
+from .inventory import Nodes, Partition, parse_gres
 
 
 class Misfit(Exception):
     """The argument says why, as the rest of a sentence that begins with the partition."""
-
-
-class Route(NamedTuple):
-    """An account and a QOS under which a job could run."""
-
-    account: str | None
-    qos: str | None
-    # None where accounting does not know of this way in.
-    association: Association | None = None
-    is_default_account: bool = True
-    is_default_qos: bool = True
 
 
 class Need:
@@ -60,78 +48,6 @@ class Need:
             if self.shape.gpu_type in (None, kind)
             and (not least or (gpu_memory.of(nodes, kind, self.options) or 0) >= least)
         ]
-
-
-def routes(inventory: Inventory, partition: Partition, options: Layer) -> list[Route]:
-    """Those that the options leave open, the one that Slurm would take first."""
-    account, qos, accounting = options.get("account"), options.get("qos"), inventory.accounting
-    found = [
-        Route(
-            each.account,
-            name,
-            each,
-            each.account == (account or accounting.default_account),
-            name == (qos or each.default_qos),
-        )
-        for each in (accounting.associations if accounting else ())
-        if accounting and each.partition in (None, partition.name) and account in (None, each.account)
-        for name in ([qos] if qos else each.qos or [each.default_qos])
-        if not qos or qos in each.qos
-    ]
-    found.sort(key=lambda route: (not route.is_default_account, not route.is_default_qos))
-    return found or [Route(account, qos)]
-
-
-def check_access(inventory: Inventory, partition: Partition, route: Route, options: Layer) -> None:
-    """Not sure enough for a refusal, since a site may admit an account through its parent."""
-    if partition.state != "UP":
-        raise Misfit(f"is {partition.state.lower()}")
-    if partition.needs_reservation and "reservation" not in options:
-        raise Misfit("needs a reservation")
-    if (
-        inventory.enforces_limits
-        and inventory.accounting
-        and inventory.accounting.associations
-        and not route.association
-    ):
-        named = [f"{name}={options[name]!r}" for name in ("account", "qos") if name in options]
-        raise Misfit(f"is not open to you with {' and '.join(named) or 'any account'}")
-    if not partition.admits(route.account, None):
-        raise Misfit(f"is closed to account {route.account!r}")
-    if not partition.admits(None, route.qos):
-        raise Misfit(f"is closed to QOS {route.qos!r}")
-
-
-def check_limits(inventory: Inventory, partition: Partition, route: Route, need: Need) -> None:
-    if inventory.accounting is None:  # Any QOS might lift them.
-        return
-    known = inventory.accounting.qos
-    ranked = [known[name] for name in (partition.qos, route.qos) if name and name in known]
-    if ranked and "OverPartQOS" in ranked[-1].flags:
-        ranked.reverse()
-    lifted = {flag for qos in ranked for flag in qos.flags}
-    enforced = ranked if inventory.enforces_limits else []
-
-    association = route.association if inventory.enforces_limits else None
-    wanted = _least_time(need.options, partition)
-    walls = [(qos.max_time, f" under QOS {qos.name!r}") for qos in enforced if qos.max_time]
-    walls += (
-        [(association.max_time, f" under account {route.account!r}")]
-        if association and association.max_time
-        else []
-    )
-    own = [(partition.max_time, "")] if partition.max_time and "PartitionTimeLimit" not in lifted else []
-    for limit, under in own + walls[:1]:
-        if wanted is not None and not 0 < wanted <= limit:
-            asked = units.human_duration(wanted) if wanted else "UNLIMITED"
-            asked += "" if "time" in need.options else ", its default"
-            raise Misfit(f"allows at most {units.human_duration(limit)}{under}, not time={asked}")
-
-    if partition.max_nodes and need.nodes > partition.max_nodes and "PartitionMaxNodes" not in lifted:
-        raise Misfit(f"allows at most {partition.max_nodes} nodes a job, not {need.nodes}")
-    if (need.shape.nodes or need.shape.ranks) < partition.min_nodes and "PartitionMinNodes" not in lifted:
-        raise Misfit(f"takes only jobs of {partition.min_nodes} nodes or more")
-    _check_resources(enforced, association, need)
 
 
 def suitable_nodes(partition: Partition, need: Need) -> list[Nodes]:
@@ -231,39 +147,6 @@ def describe_gpus(nodes: Nodes, options: Layer) -> Iterator[str]:
         yield f"{kind or 'gpu'}:{count}{f' of {units.slurm_size(size)}' if size else unknown}"
 
 
-def _least_time(options: Layer, partition: Partition) -> int | None:
-    """A reservation lifts the limit, and time_min lets Slurm cut the request."""
-    if "reservation" in options:
-        return None
-    if "time_min" in options:
-        return units.parse_duration(options["time_min"])
-    seconds: int | None = options.get("time", partition.default_time)
-    return seconds
-
-
-def _check_resources(ranked: list[Qos], association: Association | None, need: Need) -> None:
-    """Of several limits on one resource, the first counts."""
-    per_node = {"cpu": need.cpus, "gres/gpu": need.shape.gpus_per_node, "mem": need.memory}
-    per_job = {name: amount * need.nodes for name, amount in per_node.items()}
-    per_job |= {"cpu": need.shape.ranks * need.cpus_per_rank, "node": need.nodes}
-    own = [(association.max_per_job, f"account {association.account!r}")] if association else []
-    for what, asked, limits in (
-        ("job", per_job, [(qos.max_per_job, f"QOS {qos.name!r}") for qos in ranked] + own),
-        ("node", per_node, [(qos.max_per_node, f"QOS {qos.name!r}") for qos in ranked]),
-    ):
-        for name, amount in asked.items():
-            most, under = next(((most[name], under) for most, under in limits if name in most), (amount, ""))
-            if amount > most:
-                show = units.slurm_size if name == "mem" else str
-                raise Misfit(f"allows at most {name}={show(most)} a {what} under {under}, not {show(amount)}")
-    # Slurm may round the others up, and sbatch_flags may ask for GPUs.
-    qos = next((qos for qos in ranked if "gres/gpu" in qos.min_per_job), None)
-    if qos and not (
-        per_job["gres/gpu"] or {"exclusive", "sbatch_flags", "tres_per_task"} & need.options.keys()
-    ):
-        raise Misfit(f"takes only jobs with GPUs under QOS {qos.name!r}")
-
-
 def _room(partition: Partition, groups: list[Nodes], need: Need) -> list[int]:
     """How many ranks each node can hold, the most first."""
     per_cpu = need.options.get("mem_per_cpu")
@@ -280,7 +163,7 @@ def _room(partition: Partition, groups: list[Nodes], need: Need) -> list[int]:
 
 def _allowed_part(nodes: Nodes, options: Layer) -> Nodes:
     """A list with a slash in it is a file's name. Slurm adds nodes to a nodelist that is too short."""
-    lists = {name: options.get(name, "/") for name in ("nodelist", "exclude")}
+    lists = {name: str(options.get(name, "/")) for name in ("nodelist", "exclude")}
     wanted, excluded = (set() if "/" in text else set(expand_hostlist(text)) for text in lists.values())
     is_whole = len(wanted) >= (options.get("nodes") or options.get("ntasks") or 1)
     names = (name for name in nodes.names if name not in excluded and (name in wanted or not is_whole))

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 
 from ...errors import OptionError, warn
 from ...options import layers, units
-from ...options.layers import MEMORY_OPTIONS, Layer
-from . import fitting
+from ...options.layers import Layer
+from . import fitting, limits, memory_rules
 from .fitting import Misfit, Need
 from .inventory import Inventory, Partition
 
@@ -63,7 +63,7 @@ def without_inheritance(options: Layer, earlier: Sequence[Layer], inventory: Inv
     partition = next(iter(_partitions(options, inventory)), None)
     usual: Layer = {"exclude": "", "signal": layers.DEFAULTS["signal"]}
     if partition:
-        route = fitting.routes(inventory, partition, options)[0]
+        route = limits.routes(inventory, partition, options)[0]
         usual |= {"account": route.account, "qos": route.qos, "mem": _memory_per_node(options, partition)}
     return layers.merge(options, {name: value for name, value in usual.items() if name in inherited})
 
@@ -72,14 +72,14 @@ def _memory_per_node(options: Layer, partition: Partition) -> int:
     """Zero is all of it."""
     need = Need(options)
     cpus = need.cpus_per_rank * -(-need.shape.ranks // need.nodes)
-    if any(name in options for name in MEMORY_OPTIONS):
+    if memory_rules.is_asked(options):
         return max(need.memory, int(options.get("mem_per_cpu", 0)) * cpus)
     return partition.memory_per_node or (partition.memory_per_cpu or 0) * cpus
 
 
 def warn_of_early_end(roles: Mapping[str, Layer], inventory: Inventory) -> None:
     """The batch script, and with it every role, ends at the first component's limit."""
-    limits = {
+    seconds = {
         name: min(
             (each.default_time or each.max_time or math.inf for each in _partitions(options, inventory)),
             default=0,
@@ -87,10 +87,10 @@ def warn_of_early_end(roles: Mapping[str, Layer], inventory: Inventory) -> None:
         for name, options in roles.items()
         if "time" not in options
     }
-    first = next(iter(limits), "")
-    if first and 0 < limits[first] < max(limits.values()):
+    first = next(iter(seconds), "")
+    if first and 0 < seconds[first] < max(seconds.values()):
         warn(
-            f"The whole group ends after {units.human_duration(int(limits[first]))}, the limit that role "
+            f"The whole group ends after {units.human_duration(int(seconds[first]))}, the limit that role "
             f"{first!r} gets from its partition. Give time= to set one limit for all."
         )
 

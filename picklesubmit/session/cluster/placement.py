@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...errors import OptionError, warn
 from ...options import layers, shape, units
 from ...options.layers import GPU_OPTIONS, MEMORY_OPTIONS, Layer
 from ..slurm.controller import Controller
-from . import fitting, narrowing
+from . import fitting, limits, memory_rules, narrowing
 from .discovery import Undiscoverable, discover
-from .fitting import Misfit, Need, Route
+from .fitting import Misfit, Need
 from .inventory import Inventory, Nodes, Partition
+from .limits import Route
 
 AUTO = "auto"
 
@@ -48,7 +49,7 @@ def place(options: Layer, controller: Controller) -> Layer:
     """
     candidates = _candidates(options)
     must_resolve = any(map(_must_resolve, candidates))
-    is_checked = options.get("check", True) and _has_any(candidates[0], _DEMANDS)
+    is_checked = options.get("check", True) and any(name in candidates[0] for name in _DEMANDS)
     if not (must_resolve or is_checked or len(candidates) > 1):
         return candidates[0]
     began = time.monotonic()
@@ -97,7 +98,7 @@ def _candidates(options: Layer) -> list[Layer]:
 
 
 def _must_resolve(options: Layer) -> bool:
-    buys_memory = options.get("mem_as_cpus") and _has_any(options, MEMORY_OPTIONS)
+    buys_memory = options.get("mem_as_cpus") and memory_rules.is_asked(options)
     return bool(options.get("partition") == AUTO or "gpu_memory" in options or buys_memory)
 
 
@@ -135,41 +136,40 @@ class _Placer:
 
     def confirm(self) -> Layer:
         inventory, named = self._inventory, self._effective.get("partition")
-        if named:
-            partitions = [inventory.partitions.get(name) for name in named.split(",")]
-        else:
-            partitions = [p for p in inventory.partitions.values() if p.is_default or inventory.rewrites_jobs]
-        known = [partition for partition in partitions if partition and partition.nodes]
-        if not known or len(known) < len(partitions):
-            return self._unknown_partition(named, len(known) > 0 and not named)
+        usual = [
+            name for name, each in inventory.partitions.items() if each.is_default or inventory.rewrites_jobs
+        ]
+        names = named.split(",") if named else usual
+        known = [each for each in map(inventory.partitions.get, names) if each and each.nodes]
+        must_know = self._strict or _must_resolve(self._options)
+        if must_know and not known:
+            what = (
+                f"sinfo lists no nodes for partition={named!r}" if named else "there is no default partition"
+            )
+            listed = ", ".join(name for name, each in inventory.partitions.items() if each.nodes)
+            raise NoFit(f"This request cannot be placed: {what}. Give partition='auto' or one of: {listed}.")
         fits, misfits = [], []
         for partition in known:
-            routes = fitting.routes(inventory, partition, self._effective)
-            is_sure = (
-                routes[0].is_default_account and routes[0].is_default_qos and not inventory.rewrites_jobs
-            )
             try:
                 fits.append(
-                    self._fit(partition, routes[:1] if is_sure else routes, self._effective, self._strict)
+                    self._fit(partition, self._likely_routes(partition), self._effective, self._strict)
                 )
             except Misfit as misfit:
                 which = "the default partition" if partition.is_default and not named else "partition"
                 misfits.append(f"{which} {partition.name!r} {misfit}")
         if fits:
             return self._finish(fits)
+        # Slurm itself refuses a partition that does not exist, and one that is hidden from us may do.
+        if not must_know and (not known or len(known) < len(names)):
+            return self._options
         if not (self._options.get("check", True) or self._strict):
             return self._finish([self._unchecked(partition) for partition in known])
         raise NoFit(f"This request can never run: {'; '.join(misfits)}. {self._where_else()}")
 
-    def _unknown_partition(self, named: str | None, others_may_do: bool) -> Layer:
-        """Slurm itself refuses one that does not exist, and this one may only be hidden."""
-        if (self._strict or _must_resolve(self._options)) and not others_may_do:
-            listed = ", ".join(name for name, each in self._inventory.partitions.items() if each.nodes)
-            what = (
-                f"sinfo lists no nodes for partition={named!r}" if named else "there is no default partition"
-            )
-            raise NoFit(f"This request cannot be placed: {what}. Give partition='auto' or one of: {listed}.")
-        return self._options
+    def _likely_routes(self, partition: Partition) -> list[Route]:
+        """The one that Slurm will take, where that is certain."""
+        routes = limits.routes(self._inventory, partition, self._effective)
+        return routes if _differences(routes[0]) or self._inventory.rewrites_jobs else routes[:1]
 
     def _survey(self, options: Layer) -> tuple[list[Fit], list[str]]:
         """Every partition that fits, the best first; and a line for each that does not."""
@@ -177,7 +177,7 @@ class _Placer:
         for partition in self._inventory.partitions.values():
             routes = [
                 route
-                for route in fitting.routes(self._inventory, partition, options)
+                for route in limits.routes(self._inventory, partition, options)
                 if "qos" in options or route.qos not in options.get("disabled_qos", ())
             ]
             routes.sort(key=lambda route: _place_in(options.get("preferred_qos", []), route.qos))
@@ -192,19 +192,19 @@ class _Placer:
         return sorted(fits, key=self._rank), misfits
 
     def _fit(self, partition: Partition, routes: list[Route], options: Layer, strict: bool) -> Fit:
-        options = _with_memory_for(partition, options)
+        options = memory_rules.apply(partition, options)
         need = Need(options)
         nodes = fitting.suitable_nodes(partition, need)
         closed, limited = [], []
         for route in routes:
             try:
                 if strict:
-                    fitting.check_access(self._inventory, partition, route, options)
+                    limits.check_access(self._inventory, partition, route, options)
             except Misfit as misfit:
                 closed.append(misfit)
                 continue
             try:
-                fitting.check_limits(self._inventory, partition, route, need)
+                limits.check_limits(self._inventory, partition, route, need)
                 return Fit(partition, route, nodes, options)
             except Misfit as misfit:
                 limited.append(misfit)
@@ -212,7 +212,7 @@ class _Placer:
 
     def _unchecked(self, partition: Partition) -> Fit:
         return Fit(
-            partition, Route(None, None), partition.nodes, _with_memory_for(partition, self._effective)
+            partition, Route(None, None), partition.nodes, memory_rules.apply(partition, self._effective)
         )
 
     def _rank(self, fit: Fit) -> tuple[object, ...]:
@@ -239,7 +239,7 @@ class _Placer:
         needs = (fit.options for fit in fits)
         most = max(
             needs,
-            key=lambda each: (_has_any(each, MEMORY_OPTIONS), each.get("cpus_per_task", 0)),
+            key=lambda each: (memory_rules.is_asked(each), each.get("cpus_per_task", 0)),
         )
         changed = {name: most.get(name) for name in (*MEMORY_OPTIONS, "cpus_per_task", "exclusive")}
         dropped = [name for name in MEMORY_OPTIONS if name in self._options and name not in most]
@@ -266,23 +266,6 @@ class _Placer:
         )
 
 
-def _with_memory_for(partition: Partition, options: Layer) -> Layer:
-    if not partition.nodes or not _has_any(options, MEMORY_OPTIONS):
-        return options
-    without, rate = layers.merge(options, dict.fromkeys(MEMORY_OPTIONS)), options.get("mem_as_cpus")
-    if not rate or (rate is True and not partition.tracks_memory):
-        return options if partition.tracks_memory else without
-    if options.get("mem") == 0:
-        return without | {"exclusive": True}
-    if rate is True:
-        rate = partition.memory_per_cpu or max(
-            1, min(nodes.memory // nodes.cpus for nodes in partition.nodes)
-        )
-    need = Need(options)
-    per_rank = options.get("mem_per_cpu", 0) * need.cpus_per_rank or need.memory / need.ranks_on_a_node
-    return without | {"cpus_per_task": max(need.cpus_per_rank, math.ceil(per_rank / rate))}
-
-
 def _differences(route: Route) -> dict[str, str | None]:
     """From what Slurm would take by itself."""
     account = {} if route.is_default_account else {"account": route.account}
@@ -298,7 +281,3 @@ def _spelt_out(fit: Fit, given: Layer) -> str:
 
 def _place_in(ranking: list[str], name: str | None) -> int:
     return ranking.index(name) if name in ranking else len(ranking)
-
-
-def _has_any(options: Layer, names: Iterable[str]) -> bool:
-    return any(name in options for name in names)
