@@ -242,3 +242,21 @@ def test_watching_reads_only_what_may_have_changed(local, monkeypatch):
     time.sleep(0.2)
     assert sweep.status() == {"done": 12}
     assert {path.parent.name for path in opened} == {"notes"}
+
+
+def test_among_quick_tasks_each_runs_once_and_a_failure_is_pinned_on_its_own(local):
+    def task(n):
+        with open("calls", "a") as calls:
+            print(n, file=calls)
+        if n == 150:
+            gated("slow")
+        return os._exit(9) if n % 37 == 36 else 1 / (n % 23)
+
+    sweep = local(task, range(300), workers=1)
+    has_started("slow")
+    assert sweep[150].cancel()
+    kinds = {0: ZeroDivisionError}
+    expected = [ps.TaskCrashed if n % 37 == 36 else kinds.get(n % 23, float) for n in range(300)]
+    expected[150] = ps.TaskCancelled
+    assert list(map(type, sweep.results(PATIENCE, return_exceptions=True))) == expected
+    assert Path("calls").read_text().split() == list(map(str, range(300)))

@@ -1,17 +1,21 @@
 """A child process that runs packed tasks one after another, with outcomes and logs of its own.
 
-    packer --(position, attempt)--> lane --(one byte: how it went)--> packer
+    packer --(some turns)--> lane --(one byte: how the last that it took went)--> packer
 
-The process is kept from task to task, since a fork costs many times what a short task does.
+The process is kept from task to task, since a fork costs many times what a short task does. Even waking the
+packer costs as much as one, so the lane takes turn after turn for as long as they succeed within a moment.
 """
 
 from __future__ import annotations
 
 import contextlib
+import gc
+import mmap
 import os
 import signal
 import struct
 import sys
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
 
@@ -25,7 +29,13 @@ if TYPE_CHECKING:
 
 SUCCEEDED, FAILED, PAUSED = b"s", b"f", b"p"
 
+# So few make a message that a pipe carries in one piece, even where that is only 512 bytes.
+MOST_TURNS = 60
+
+# A task's position among those of the element, and its attempt.
 _TURN = struct.Struct("II")
+_BEGAN = struct.Struct("d")
+_SECONDS_ON_ITS_OWN = 0.02
 _THREAD_VARIABLES = ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS")
 
 
@@ -34,19 +44,38 @@ class Lane:
         self.number = number
         self.outcomes = worker.folder.outcomes(worker.element, worker.attempt, number)
         self.pid: int | None = None
-        # The position, among the element's tasks, of the one in hand.
-        self.position: int | None = None
         self.replies = self._requests = -1
         self._worker = worker
         self._tasks = tasks
         self._whole_up_to = 0
+        self._turns: list[tuple[int, int]] = []
+        self._began = 0.0
+        # Shared with the process: which of the turns it is at.
+        self._reached = mmap.mmap(-1, 1)
 
-    def begin(self, position: int, attempt: int, others: Sequence[Lane]) -> None:
+    @property
+    def position(self) -> int | None:
+        """Of the task in hand."""
+        return self._turns[self._reached[0]][0] if self._turns else None
+
+    @property
+    def may_move_on(self) -> bool:
+        """Whether a signal for the task in hand could yet hit the next."""
+        return time.monotonic() < self._began + 2 * _SECONDS_ON_ITS_OWN
+
+    def begin(self, turns: list[tuple[int, int]], others: Sequence[Lane]) -> None:
         if self.pid is None:
             self._fork(others)
-        self.position = position
+        self._turns, self._began, self._reached[0] = turns, time.monotonic(), 0
         with contextlib.suppress(BrokenPipeError):  # It has just died, which the packer will notice.
-            os.write(self._requests, _TURN.pack(position, attempt))
+            message = _BEGAN.pack(self._began) + b"".join(_TURN.pack(*turn) for turn in turns)
+            os.write(self._requests, message)
+
+    def take_back(self) -> tuple[list[int], int, list[int]]:
+        """Once it has replied or died: the positions that succeeded, the last that it took, and the rest."""
+        positions, reached = [position for position, _ in self._turns], self._reached[0]
+        self._turns = []
+        return positions[:reached], positions[reached], positions[reached + 1 :]
 
     def warn(self, number: int) -> None:
         if self.pid is not None:
@@ -105,6 +134,7 @@ class Lane:
 
     def _serve(self, requests: int, replies: int) -> NoReturn:
         worker = self._worker
+        gc.freeze()  # Or every full collection would go through the list of tasks, and copy its pages.
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGTERM, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
@@ -112,18 +142,30 @@ class Lane:
             self._open_own_logs()
         whereabouts = worker.whereabouts._replace(gpus=self._take_share())
         caller = Caller(worker.folder, worker.settings, whereabouts, self.outcomes)
-        while turn := os.read(requests, _TURN.size):
-            position, attempt = _TURN.unpack(turn)
-            os.environ[protocol.TURN_VARIABLE] = f"{position} {attempt}"
-            # A task's output is the stretch of the log from its own start to the next task's.
-            logs = None if worker.by_hand else [os.fstat(1).st_size, os.fstat(2).st_size]
-            try:
-                reply = FAILED if caller.run(self._tasks[position], attempt, logs=logs) else SUCCEEDED
-            except context.RequeueRequested:
-                reply = PAUSED
-            _tidy_up()
+        while message := os.read(requests, _BEGAN.size + MOST_TURNS * _TURN.size):
+            (began,) = _BEGAN.unpack_from(message)
+            for place, turn in enumerate(_TURN.iter_unpack(message[_BEGAN.size :])):
+                self._reached[0] = place
+                reply = self._take_turn(caller, *turn)
+                if (
+                    reply != SUCCEEDED
+                    or time.monotonic() > began + _SECONDS_ON_ITS_OWN
+                    or context.has_been_warned()
+                ):
+                    break
             os.write(replies, reply)
         shutdown.leave(0)
+
+    def _take_turn(self, caller: Caller, position: int, attempt: int) -> bytes:
+        os.environ[protocol.TURN_VARIABLE] = f"{position} {attempt}"
+        # A task's output is the stretch of the log from its own start to the next task's.
+        logs = None if self._worker.by_hand else [os.fstat(1).st_size, os.fstat(2).st_size]
+        try:
+            reply = FAILED if caller.run(self._tasks[position], attempt, logs=logs) else SUCCEEDED
+        except context.RequeueRequested:
+            reply = PAUSED
+        _tidy_up()
+        return reply
 
     def _take_share(self) -> list[str]:
         """Narrow this process to its part of the element's CPUs and GPUs. Returns those GPUs."""

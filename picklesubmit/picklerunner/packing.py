@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from . import context, processes, protocol, records
-from .lane import FAILED, PAUSED, SUCCEEDED, Lane
+from .lane import FAILED, MOST_TURNS, PAUSED, SUCCEEDED, Lane
 from .protocol import Ending, Marker
 from .records import Record, RecordReader
 
@@ -125,6 +125,9 @@ class Packer:
     def _has_ended(self, task: int) -> bool:
         return task in self._succeeded or task in self._failed or task in self._cancelled
 
+    def _is_cancelled(self, position: int | None) -> bool:
+        return position is not None and self._tasks[position].number in self._cancelled
+
     def _look_around(self) -> None:
         """Pass the warning on, and end the tasks that are cancelled or out of time."""
         warning = self._settings.warning_signal
@@ -143,7 +146,7 @@ class Packer:
             elif lane in self._kill_at:
                 if now > self._kill_at[lane]:
                     lane.send(signal.SIGKILL)
-            elif lane.position is not None and self._tasks[lane.position].number in self._cancelled:
+            elif not lane.may_move_on and self._is_cancelled(lane.position):
                 self._kill_at[lane] = now + _SECONDS_BEFORE_KILL
                 lane.send(signal.SIGTERM)
 
@@ -164,35 +167,42 @@ class Packer:
             or self._out_of_time()
             or (self._settings.may_requeue and context.has_been_warned())
         )
+        # Of several lanes, one with a slow task would keep turns from the others.
+        most = MOST_TURNS if len(self._lanes) == 1 else 1
         for lane in self._lanes:
-            while lane.position is None and self._waiting and not winding_down:
-                position = self._waiting.popleft()
-                task = self._tasks[position].number
-                if task not in self._cancelled:
-                    lane.begin(position, self._starts[task], self._lanes)
-                    self._starts[task] += 1
+            turns: list[tuple[int, int]] = []
+            while lane.position is None and self._waiting and len(turns) < most and not winding_down:
+                if not self._is_cancelled(position := self._waiting.popleft()):
+                    turns.append((position, self._starts[self._tasks[position].number]))
+            if turns:
+                lane.begin(turns, self._lanes)
         return [lane for lane in self._lanes if lane.position is not None]
 
     def _collect(self, lane: Lane, has_replied: bool) -> None:
-        assert lane.position is not None
-        position, task = lane.position, self._tasks[lane.position].number
         reply = os.read(lane.replies, 1) if has_replied else b""
-        status = None
-        if not reply or lane in self._kill_at:
+        status, was_signalled = None, lane in self._kill_at
+        if not reply or was_signalled:
             if reply:
                 lane.send(signal.SIGKILL)  # It has been sent a TERM that must not hit the next task.
             if (status := lane.exit_status(block=has_replied)) is None:
                 return
+        succeeded, position, untouched = lane.take_back()
+        task = self._tasks[position].number
+        self._succeeded.update(self._tasks[each].number for each in succeeded)
+        self._waiting.extendleft(reversed(untouched))
+        self._starts[task] += 1
+        if status is not None:
             self._kill_at.pop(lane, None)
             last = lane.mend()
             reply = SUCCEEDED if last and (last.event, last.number) == ("done", task) else reply
             if status in (-signal.SIGTERM, -signal.SIGKILL) and not (self._stopping or self._out_of_time()):
                 time.sleep(_SECONDS_FOR_OWN_SIGNAL)
-        lane.position = None
         if reply == SUCCEEDED:
             self._succeeded.add(task)
         elif self._stopping or task in self._cancelled:
             return
+        elif was_signalled:  # That was meant for the task before it.
+            self._waiting.appendleft(position)
         elif reply == PAUSED or (status is not None and status == self._settings.requeue_exit_code):
             self._paused.append(task)
             self._note(lane, "paused", task)

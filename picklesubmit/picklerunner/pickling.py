@@ -10,7 +10,7 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -27,13 +27,19 @@ WHOLE = -1
 # There we keep the name under which the script had the definition, if it had.
 MAKERS = {"_make_function": 2, "_make_skeleton_class": -1, "_make_skeleton_enum": -1}
 
+_SCALARS = {int, float, bool, type(None)}
 _CachedFunction: Any = type(functools.cache(id))
 # Classes that travel by value and are complete in this process.
 _live_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def dump(value: object) -> Chunks:
-    return Pickler().dump_chunks(value)
+    return [pickle.dumps(value, 5)] if are_scalars([value]) else Pickler().dump_chunks(value)
+
+
+def are_scalars(values: Iterable[object]) -> bool:
+    """Most arguments and many results are, and plain pickle does for them in a tenth of the time."""
+    return all(type(value) in _SCALARS or (type(value) is str and len(value) < 100) for value in values)
 
 
 def _forget_classes() -> None:

@@ -8,6 +8,7 @@ global of the function, or a part of another argument, is still the same object 
 from __future__ import annotations
 
 import enum
+import pickle
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,10 +19,13 @@ from ..picklerunner.pickling import WHOLE, Reference
 from ..picklerunner.records import Chunks
 
 _LARGE = 4096
+# So few scalars are never worth sharing.
+_FEW = 20
 # These are found by name or have no identity, and a reference would load a shared object for no reason.
 _NEVER_REFERRED_TO = (type, types.FunctionType, types.ModuleType, types.CodeType, types.CellType, enum.Enum)
 _IMMUTABLE = (str, bytes, tuple, frozenset)
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Memo = dict[int, tuple[int, Any]]
 
 
@@ -39,7 +43,7 @@ class Sharing:
         self._offset = 0
 
     def dump_all(
-        self, function: object, calls: Sequence[object], on_error: Callable[[int, Exception], Exception]
+        self, function: object, calls: Sequence[Arguments], on_error: Callable[[int, Exception], Exception]
     ) -> Iterator[Chunks]:
         """A pickle for the function, then one for each call. ``on_error`` is told which of those has none."""
         small: list[bytes | None] = []
@@ -84,7 +88,10 @@ class Sharing:
         )
         return b"".join(self.dump(function))
 
-    def _first_pass(self, call: object) -> bytes | None:
+    def _first_pass(self, call: Arguments) -> bytes | None:
+        args, kwargs = call
+        if len(args) + len(kwargs) < _FEW and pickling.are_scalars((*args, *kwargs, *kwargs.values())):
+            return pickle.dumps(call, 5)
         chunks, memo = self._dump(call)
         if records.size_of(chunks) >= _LARGE and (
             common := (memo.keys() & self._in_large_pickles) - self._too_small

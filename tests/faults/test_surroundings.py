@@ -159,7 +159,7 @@ def small_disk(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
     if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=1m", "none", disk], capture_output=True
+        ["mount", "-t", "tmpfs", "-o", "size=1500k", "none", disk], capture_output=True
     ).returncode:
         pytest.skip("cannot mount a small file system")
     yield disk
