@@ -62,7 +62,9 @@ def disturb(slurm, event, task):
         slurm.run("scontrol", "requeue", task.job_id)
     elif event == "node down":
         slurm.run("scontrol", "update", "NodeName=cpu1", "State=DOWN", "Reason=test")
-        slurm.run("scontrol", "update", "NodeName=cpu1", "State=RESUME")
+        slurm.run(
+            "scontrol", "update", "NodeName=cpu1", "State=RESUME", check=False
+        )  # It may be back already.
     else:
         slurm.preempt("cpu1")
 
