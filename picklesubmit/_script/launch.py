@@ -37,6 +37,13 @@ run_ranks() {
 }
 
 ranks_that_wrote() { tail -q -c "$((${#1} + 1))" "${outcomes[@]}" 2>/dev/null | grep -caF "$1"; }
+# The usual end takes as few processes as it can, since thousands of short elements add up.
+all_ranks_finished() {
+    local last line=@@finished rest
+    { last=$(exec tail -q -c "$((${#line} + 1))" "${outcomes[@]}"); } 2>/dev/null
+    rest=${last//"$line"/}
+    ((${#last} - ${#rest} == ranks * ${#line}))
+}
 attempts_that_ended() { cat @@all_markers | grep -c " $1 "; }
 end_as() { echo "exit $status $1 $((written))" >>"$marker"; }
 
@@ -64,7 +71,7 @@ requeue_as() {
 @@policy
 # Records how the attempt ended. Fails if the next attempt is to start right here.
 settle() {
-    if (($(ranks_that_wrote @@finished) == ranks)); then
+    if all_ranks_finished; then
         status=0
         end_as "done"
         return 0
@@ -91,19 +98,28 @@ settle() {
     ((status != 0)) || status=1
 }
 
+claim_marker() {
+    local failed=0
+    set -o noclobber
+    echo "start ${job:-@@by_hand}" >"$marker" || failed=1
+    set +o noclobber
+    return "$failed"
+}
+
 attempt=0
 while true; do
     while [[ -e @@marker || -e @@first_outcomes ]]; do ((++attempt)); done
     marker=@@marker
     outcomes=(@@outcomes)
-    if ! (set -o noclobber && echo "start ${job:-@@by_hand}" >"$marker"); then
+    if ! claim_marker; then
         [[ -s $marker ]] && continue # The script was queued twice, and the other took this number.
         exit @@cannot_write
     fi
     echo "@@heading $attempt"
     run_ranks
     status=$?
-    written=$(wc -c "${outcomes[@]}" 2>/dev/null | awk 'END { print $1 }')
+    sizes=$(exec wc -c "${outcomes[@]}" 2>/dev/null)
+    [[ ${sizes##*$'\n'} =~ ^\ *([0-9]*) ]] && written=${BASH_REMATCH[1]}
     settle && exit "$status"
 done
 """)

@@ -73,7 +73,7 @@ class Wait:
         # A long wait looks less often, except while the scheduler's word on an exit is awaited.
         watches = self._tracker.watches.values()
         calm = time.monotonic() - max(self._started, *(watch.curious_since for watch in watches))
-        return min(max(0.02, calm / 300), 1.0, left)
+        return min(max(0.02, min(calm / 20, 0.15), calm / 300), 1.0, left)
 
     def _refuse_if_never_submitted(self) -> None:
         tracker, tasks = self._tracker, self._remaining
