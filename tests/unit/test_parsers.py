@@ -22,6 +22,14 @@ def test_squeue():
     assert replies.parse_squeue("slurm_load_jobs error: Socket timed out") is None
 
 
+@pytest.mark.parametrize(
+    ("printed", "exit_code"), [("256", "1:0"), ("9", "0:9"), ("1:0", "1:0"), ("0:9", "0:9"), ("", "0:0")]
+)
+def test_squeues_exit_code_in_each_release(printed, exit_code):
+    (row,) = replies.parse_squeue(f"ARRAY_JOB_ID|...\n7|0|N/A|N/A|FAILED|{printed}|None|tag|/x.sh\n")
+    assert row.exit_code == exit_code
+
+
 def test_sacct():
     text = (
         "JobID|State|ExitCode|SubmitLine\n7_[1-3%1]|CANCELLED by 0|0:0|sbatch a|b\n7_0|OUT_OF_MEMORY|0:125|\n"

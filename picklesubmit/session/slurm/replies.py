@@ -13,7 +13,8 @@ SACCT_FORMAT = "JobID,State,ExitCode,SubmitLine"
 
 _SQUEUE_HEADER = re.compile(r"^ARRAY_JOB_ID *\|", re.MULTILINE)
 _SQUEUE_ROW = re.compile(
-    r"^(\d+) *\|([\d,:%-]+|N/A) *\|(\d+|N/A) *\|(\d+|N/A) *\|(\w+) *\|(\d*) *\|([^|\n]*)\|(.*)$", re.MULTILINE
+    r"^(\d+) *\|([\d,:%-]+|N/A) *\|(\d+|N/A) *\|(\d+|N/A) *\|(\w+) *\|(\d*|\d+:\d+) *\|([^|\n]*)\|(.*)$",
+    re.MULTILINE,
 )
 _SACCT_HEADER = re.compile(r"^JobID\|", re.MULTILINE)
 _SACCT_ROW = re.compile(r"^(\d+)[_+]\[?([\d,:%-]+)\]?\|(\w+)[^|\n]*\|([\d:]*)\|(.*)$", re.MULTILINE)
@@ -99,10 +100,13 @@ def runs_of(indices: Iterable[int]) -> list[list[int]]:
     return runs
 
 
-def _exit_code(wait_status: str, reason: str) -> str:
+def _exit_code(text: str, reason: str) -> str:
+    """squeue prints ``code:signal`` from 23.02 on, and a raw wait status before that."""
+    if ":" in text:
+        return text
     if reason.strip() == _LAUNCH_FAILURE:
         return "0:53"
-    status = int(wait_status or 0)
+    status = int(text or 0)
     return f"{status >> 8}:{status & 0x7F}"
 
 
