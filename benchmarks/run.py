@@ -13,6 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from cluster import Cluster
+from lab import releases
 from sides import SIDES, Figures
 
 # Each is the first side's seconds over the second's.
@@ -53,6 +54,7 @@ def main() -> None:
 
     compile_every_side()
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
+    releases.use(releases.USUAL)
     cluster = Cluster()
     try:
         for _ in range(arguments.rounds):

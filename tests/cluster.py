@@ -1,8 +1,10 @@
 """A real, throw-away Slurm cluster on loopback, from Debian's packages. It needs root."""
 
 import os
+import pwd
 import random
 import secrets
+import shlex
 import shutil
 import socket
 import stat
@@ -10,6 +12,8 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+
+from lab import Unavailable, cgroups, mounts, releases, user
 
 NODES = {
     "cpu1": "RealMemory=4096 Features=intel",
@@ -29,22 +33,38 @@ ACCOUNTING_PROGRAMS = ["slurmdbd", "mariadbd", "mariadb-install-db"]
 SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 
 
-class ClusterUnavailable(Exception):
-    pass
+def require_lag():
+    if not (os.path.exists("/dev/fuse") and os.path.exists("/usr/lib/python3/dist-packages/fusepy.py")):
+        raise Unavailable("a lagging folder: needs /dev/fuse and python3-fusepy")
 
 
 class Cluster:
-    """Four nodes of four CPUs each. ``nodes`` keeps its names; ``config`` overrides lines of slurm.conf."""
+    """Four nodes of four CPUs each, of the release that ``lab.releases`` has put in use.
 
-    def __init__(self, accounting=True, nodes=NODES, partitions=PARTITIONS, **config):
+    Args:
+        nodes: It must keep the names of NODES.
+        confined: Jobs run in cgroups, where the kernel enforces their memory.
+        lag: For how many seconds each node's view of the folder ``work``, and ours, may be out of date.
+        files: The text of further files beside slurm.conf, by name. ``{folder}`` in it is their folder.
+        config: Lines of slurm.conf. PrivateData also applies to accounting.
+    """
+
+    def __init__(
+        self, accounting=True, nodes=NODES, partitions=PARTITIONS, confined=False, lag=0, files=None, **config
+    ):
         needed = PROGRAMS + ACCOUNTING_PROGRAMS * accounting
         if missing := [name for name in needed if not shutil.which(name, path=SEARCH_PATH)]:
-            raise ClusterUnavailable(f"{', '.join(missing)} not installed; .ci/run lists the packages")
+            raise Unavailable(f"{', '.join(missing)} not installed; .ci/run lists the packages")
         if os.geteuid() != 0:
-            raise ClusterUnavailable("only root can start the test cluster's daemons")
+            raise Unavailable("only root can start the test cluster's daemons")
+        self.release = releases.in_use()
         # Not under pytest's folder: a socket's path must be short.
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
         self.conf = self.folder / "slurm.conf"
+        self.work = self.folder / "work"
+        self._confined, self._lag, self._files = confined, lag, files or {}
+        self._groups, self._views = [], []
+        self._users = ["root", *(each.pw_name for each in pwd.getpwall() if each.pw_name == user.NAME)]
         self._environment = {"PATH": SEARCH_PATH, "SLURM_CONF": str(self.conf)}
         self._daemons = {}
         self._nodes, self._partitions = nodes, partitions
@@ -55,12 +75,13 @@ class Cluster:
             logs = "".join(f"\n{log.name}: {log.read_text()[-400:]}" for log in self.folder.glob("*.log"))
             self.stop()
             if isinstance(error, OSError | subprocess.SubprocessError):
-                raise ClusterUnavailable(f"the test cluster did not start: {error}{logs}") from error
+                raise Unavailable(f"the test cluster did not start: {error}{logs}") from error
             raise
 
     def run(self, *command, check=True):
-        """Runs the real command, whatever a test has wrapped."""
+        """Runs the real command as the administrator, whatever a test has wrapped and whoever it acts as."""
         options = {"env": self._environment, "capture_output": True, "text": True, "timeout": 120}
+        options["preexec_fn"] = user.become_root if os.geteuid() else None
         return subprocess.run(list(map(str, command)), check=check, cwd=self.folder, **options).stdout
 
     def job(self, job_id):
@@ -72,7 +93,8 @@ class Cluster:
         return self.run("squeue", "--noheader", "--array", "--format=%i").split()
 
     def drain_queue(self):
-        self.run("scancel", "--me")
+        for name in self._users:
+            self.run("scancel", f"--user={name}")
         self._until(lambda: not self.live_jobs())
 
     def preempt(self, node):
@@ -98,25 +120,53 @@ class Cluster:
             pass  # The daemons must go all the same.
         for name in reversed(list(self._daemons)):
             self._end(name)
+        for view in self._views:
+            self.run("umount", "--lazy", view, check=False)
+        for groups in self._groups:
+            self._until(groups.remove)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _start(self, accounting, config):
         folder = self.folder
         folder.chmod(0o755)
-        for name in ("state", "spool"):
+        for name in ("state", "spool", "work"):
             (folder / name).mkdir()
+        if self._lag:
+            self._mount_views()
+        self.work.chmod(0o777)
         self._write_config(accounting, config)
         self.run("mungekey", "--create", f"--keyfile={folder}/munge.key")
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
         self._spawn("munged", "munged", "--foreground", "--force", f"--socket={folder}/munge.sock", *files)
         self._until((folder / "munge.sock").exists)
         if accounting:
-            self._start_accounting()
+            self._start_accounting(config.get("PrivateData"))
         self._spawn("slurmctld", "slurmctld", "-D", "-i")
         for node in NODES:
-            self._spawn(node, "slurmd", "-D", "-N", node)
+            self._start_node(node)
         idle = ("sinfo", "--noheader", "--Node", "--states=idle", "--format=%N")
         self._until(lambda: set(self.run(*idle, check=False).split()) == set(NODES))
+
+    def _mount_views(self):
+        require_lag()
+        mounts.go_private()
+        (real := self.folder / "export").mkdir()
+        program = Path(__file__).with_name("lab") / "lagging_folder.py"
+        for view in (self.work, *(self.folder / f"work-{node}" for node in NODES)):
+            view.mkdir(exist_ok=True)
+            self._views.append(view)
+            self._spawn(view.name, "/usr/bin/python3", "-I", program, str(self._lag), real, view)
+        self._until(lambda: all(map(os.path.ismount, self._views)))
+
+    def _start_node(self, node):
+        """A node that has a view or cgroups of its own mounts them where no other node sees it."""
+        before, inside = [], [f"mount --bind {self.work}-{node} {self.work}"] if self._lag else []
+        if self._confined:
+            self._groups.append(groups := cgroups.NodeGroups(f"{self.folder.name}-{node}"))
+            before, inside = groups.entering(), inside + groups.mounting()
+        slurmd = f"exec slurmd -D -N {node}"
+        apart = f"exec unshare --mount --cgroup sh -ec {shlex.quote('; '.join([*inside, slurmd]))}"
+        self._spawn(node, "sh", "-ec", "; ".join([*before, apart if inside else slurmd]))
 
     def _write_config(self, accounting, config):
         folder, ports = self.folder, self._ports
@@ -149,7 +199,19 @@ class Cluster:
             "SchedulerParameters": SCHEDULER,
             "KillWait": 3,
             "ReturnToService": 2,
+            "PluginDir": releases.plugin_folder(),
         }
+        if self._confined:
+            settings |= {
+                "ProctrackType": "proctrack/cgroup",
+                "TaskPlugin": "task/cgroup",
+                "JobAcctGatherType": "jobacct_gather/cgroup",
+                "JobAcctGatherParams": None,
+            }
+            limits = {"CgroupPlugin": "cgroup/v1", "ConstrainRAMSpace": "yes", "ConstrainSwapSpace": "yes"}
+            (folder / "cgroup.conf").write_text(_conf(limits))
+        elif self.release >= (24, 5):  # These set up cgroups even where nothing uses them.
+            (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
         if accounting:
             settings |= {
                 "AccountingStorageType": "accounting_storage/slurmdbd",
@@ -171,8 +233,10 @@ class Cluster:
             f"NodeName=gpu2 Name=gpu Type=a100 File={folder}/gpu[0-3]\n"
             "NodeName=gpu2 Name=scratch Count=10 Flags=CountOnly\n"
         )
+        for name, text in self._files.items():
+            (folder / name).write_text(text.format(folder=folder))
 
-    def _start_accounting(self):
+    def _start_accounting(self, private_data):
         folder, ports, password = self.folder, self._ports, secrets.token_hex(12)
         database = ["--no-defaults", "--user=root", f"--datadir={folder}/db", f"--tmpdir={folder}"]
         database.append("--innodb-flush-log-at-trx-commit=0")
@@ -196,6 +260,8 @@ class Cluster:
             "StoragePort": ports["database"],
             "StorageUser": "slurm",
             "StoragePass": password,
+            "PluginDir": releases.plugin_folder(),
+            "PrivateData": private_data,
         }
         (folder / "slurmdbd.conf").touch(0o600)
         (folder / "slurmdbd.conf").write_text(_conf(settings))
@@ -205,8 +271,8 @@ class Cluster:
             "add cluster lab",
             "add qos capped set MaxSubmitJobsPerUser=20",
             "add account science",
-            "add user root account=science",
-            "modify user root set qos=normal,capped defaultqos=normal",
+            f"add user {','.join(self._users)} account=science",
+            f"modify user {','.join(self._users)} set qos=normal,capped defaultqos=normal",
         ):
             self.run("sacctmgr", "--immediate", *change.split())
 
@@ -237,7 +303,7 @@ class Cluster:
 
 
 def _conf(settings):
-    return "".join(f"{name}={value}\n" for name, value in settings.items())
+    return "".join(f"{name}={value}\n" for name, value in settings.items() if value is not None)
 
 
 def free_ports(count):

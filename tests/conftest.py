@@ -4,13 +4,16 @@ import functools
 import os
 import shlex
 import shutil
+import sys
 import tempfile
 import warnings
 from pathlib import Path
 
 import hypothesis
 import pytest
-from cluster import Cluster, ClusterUnavailable
+from cluster import Cluster, require_lag
+from helpers import REPOSITORY
+from lab import Unavailable, cgroups, mounts, releases, user
 from login_node import LoginNode
 
 import picklesubmit as ps
@@ -37,10 +40,54 @@ FOREIGN_VARIABLES = (
 )
 
 
+# What --site gives the cluster. Each setting has a check that raises where the machine cannot provide it.
+SITE = {"PrivateData": "jobs,usage,users", "JobRequeue": 0, "confined": True, "lag": 30}
+CHECKS = {"confined": cgroups.own_groups, "lag": require_lag}
+NOT_PROVIDED = "NOT PROVIDED by this machine"
+# The first pytest process sets things up, and the workers that it starts inherit that, and this.
+TROUBLE_VARIABLE = "TEST_SLURM_TROUBLE"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slurm", default=releases.USUAL, choices=releases.SUITES, help="the release to test")
+    parser.addoption("--site", action="store_true", help=f"test as an ordinary user, with {SITE}")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        try:
+            releases.use(config.getoption("--slurm"))
+            mounts.go_private()
+            if config.getoption("--site"):
+                user.create(needs=[REPOSITORY, sys.prefix, sys.base_prefix])
+        except Unavailable as reason:
+            os.environ[TROUBLE_VARIABLE] = str(reason)
+
+
+def lacking(settings):
+    """Why, for each of the settings that this machine cannot provide."""
+    reasons = {}
+    for name in CHECKS.keys() & settings:
+        try:
+            CHECKS[name]()
+        except Unavailable as reason:
+            reasons[name] = f"{NOT_PROVIDED}: {reason}"
+    return reasons
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    site = SITE if config.getoption("--site") else {}
+    missing = lacking(site)
+    given = "".join(f", {name}={value}" for name, value in site.items() if name not in missing)
+    state = os.environ.get(TROUBLE_VARIABLE) or f"as {user.NAME if site else 'root'}{given}"
+    for line in (f"Slurm {config.getoption('--slurm')}: {state}", *missing.values()):
+        terminalreporter.write_line(line)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and NOT_PROVIDED not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"A skip is a failure in CI: {report.longrepr}"
     return report
 
@@ -52,15 +99,29 @@ def pytest_itemcollected(item):
         item.add_marker("slurm")
 
 
+@pytest.fixture
+def tmp_path(tmp_path, request, monkeypatch):
+    """With --site it lies in the lagging folder, and the test acts as the ordinary user."""
+    if not request.config.getoption("--site"):
+        yield tmp_path
+        return
+    work = request.getfixturevalue("standing_cluster").work
+    monkeypatch.chdir("/")  # The way back to the repository may be closed to the user.
+    with user.logged_in():
+        for name, value in {"HOME": work, "USER": user.NAME, "LOGNAME": user.NAME}.items():
+            monkeypatch.setenv(name, str(value))
+        yield Path(tempfile.mkdtemp(prefix=f"{tmp_path.name}-", dir=work))
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, tmp_path_factory, monkeypatch):
+def isolated(tmp_path, monkeypatch):
     """No test can reach a cluster but its own, and each leaves nothing running."""
     for name in [name for name in os.environ if name.startswith(FOREIGN_VARIABLES)]:
         monkeypatch.delenv(name)
-    no_cluster = tmp_path_factory.getbasetemp() / "no-cluster.conf"
+    no_cluster = tmp_path.with_name("no-cluster.conf")
     no_cluster.touch()
     monkeypatch.setenv("SLURM_CONF", str(no_cluster))
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+    monkeypatch.setenv("XDG_CONFIG_HOME", tempfile.mkdtemp(prefix="config-", dir=tmp_path.parent))
     monkeypatch.setenv("PICKLESUBMIT_GPU_SCOPE", f"test-{os.getpid()}")
     monkeypatch.chdir(tmp_path)
     for field in dataclasses.fields(ps.settings):
@@ -75,9 +136,13 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
 
 @contextlib.contextmanager
 def started(**config):
+    if trouble := os.environ.get(TROUBLE_VARIABLE):
+        pytest.skip(f"needs Slurm: {trouble}")
+    for reason in lacking(config).values():
+        pytest.skip(reason)
     try:
         cluster = Cluster(**config)
-    except ClusterUnavailable as reason:
+    except Unavailable as reason:
         pytest.skip(f"needs Slurm: {reason}")
     try:
         yield cluster
@@ -86,9 +151,10 @@ def started(**config):
 
 
 @pytest.fixture(scope="session")
-def standing_cluster():
+def standing_cluster(pytestconfig):
     """One for each pytest process, so that a test has it to itself."""
-    with started() as cluster:
+    site = SITE if pytestconfig.getoption("--site") else {}
+    with started(**{name: site[name] for name in site.keys() - lacking(site)}) as cluster:
         yield cluster
 
 
@@ -101,12 +167,14 @@ def slurm(standing_cluster, isolated, monkeypatch):
 
 @pytest.fixture
 def custom_slurm(isolated, monkeypatch):
-    """Starts a cluster of the test's own, with the given lines of slurm.conf."""
+    """Starts a cluster of the test's own, with the arguments of ``Cluster``, and moves to where it lags."""
     with contextlib.ExitStack() as stack:
 
         def start(accounting=False, **config):
             cluster = stack.enter_context(started(accounting=accounting, **config))
             monkeypatch.setenv("SLURM_CONF", str(cluster.conf))
+            if config.get("lag"):
+                monkeypatch.chdir(cluster.work)
             return cluster
 
         yield start

@@ -20,19 +20,24 @@ def until(condition, timeout=PATIENCE):
     return value
 
 
+def is_there(name):
+    """A listing is current, where a lagging folder may go on denying a name that was asked for too early."""
+    return name in os.listdir()
+
+
 def gated(name):
     """A task that shows when it has started, and returns its argument once the gate has been opened."""
     with open(f"started-{name}", "a") as file:
         print(os.getpid(), file=file)
     print(f"{name} is waiting")
-    until(lambda: os.path.exists("gate") or os.path.exists(f"gate-{name}"), timeout=280)
+    until(lambda: is_there("gate") or is_there(f"gate-{name}"), timeout=280)
     return name
 
 
 def starts(name):
     """The process id of each attempt at ``gated(name)``."""
     path = Path(f"started-{name}")
-    return [int(line) for line in path.read_text().split()] if path.exists() else []
+    return [int(line) for line in path.read_text().split()] if is_there(path.name) else []
 
 
 def has_started(name, times=1):

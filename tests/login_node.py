@@ -19,8 +19,7 @@ from helpers import until
 class LoginNode:
     def __init__(self, cluster):
         self.folder = folder = Path(tempfile.mkdtemp(prefix="login-", dir="/tmp"))
-        self.home = folder / "home"
-        self.home.mkdir()
+        self.home = Path(tempfile.mkdtemp(prefix="home-", dir=cluster.work))
         venv.create(folder / "python", symlinks=True)
         self.python = folder / f"python/bin/python3.{sys.version_info.minor}"
         # As on many clusters, only a login shell has the right PATH.
@@ -52,7 +51,8 @@ class LoginNode:
         )
 
     def start(self):
-        os.makedirs("/run/sshd", exist_ok=True)
+        if os.geteuid() == 0:
+            os.makedirs("/run/sshd", exist_ok=True)
         settings = {
             "ListenAddress": f"127.0.0.1:{self.port}",
             "PidFile": "none",
@@ -99,7 +99,8 @@ class LoginNode:
 
     def remove(self):
         self.stop()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        for folder in (self.folder, self.home):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _listens(self):
         assert self._daemon.poll() is None, (self.folder / "sshd.log").read_text()
