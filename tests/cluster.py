@@ -10,6 +10,7 @@ import socket
 import stat
 import subprocess
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -62,7 +63,7 @@ class Cluster:
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
         self.conf = self.folder / "slurm.conf"
         self.work = self.folder / "work"
-        self._confined, self._lag, self._files = confined, lag, files or {}
+        self.confined, self.lag, self._files = confined, lag, files or {}
         self._groups, self._views = [], []
         self._users = ["root", *(each.pw_name for each in pwd.getpwall() if each.pw_name == user.NAME)]
         self._environment = {"PATH": SEARCH_PATH, "SLURM_CONF": str(self.conf)}
@@ -102,6 +103,12 @@ class Cluster:
         flags = ["--partition=urgent", f"--nodelist={node}", "--exclusive", "--output=/dev/null"]
         self.run("sbatch", *flags, "--wrap=true")
 
+    def fail_folder(self, error_number, seconds):
+        """For that long, every use of the lagging folder fails on every host. It returns at once."""
+        fault = self.folder / "export.fault"
+        fault.write_text(str(error_number))
+        threading.Timer(seconds, fault.unlink).start()
+
     def start_controller(self):
         self._spawn("slurmctld", "slurmctld", "-D", "-i")
         self._until(lambda: "UP" in self.run("scontrol", "ping", check=False))
@@ -131,7 +138,7 @@ class Cluster:
         folder.chmod(0o755)
         for name in ("state", "spool", "work"):
             (folder / name).mkdir()
-        if self._lag:
+        if self.lag:
             self._mount_views()
         self.work.chmod(0o777)
         self._write_config(accounting, config)
@@ -155,13 +162,13 @@ class Cluster:
         for view in (self.work, *(self.folder / f"work-{node}" for node in NODES)):
             view.mkdir(exist_ok=True)
             self._views.append(view)
-            self._spawn(view.name, "/usr/bin/python3", "-I", program, str(self._lag), real, view)
+            self._spawn(view.name, "/usr/bin/python3", "-I", program, str(self.lag), real, view)
         self._until(lambda: all(map(os.path.ismount, self._views)))
 
     def _start_node(self, node):
         """A node that has a view or cgroups of its own mounts them where no other node sees it."""
-        before, inside = [], [f"mount --bind {self.work}-{node} {self.work}"] if self._lag else []
-        if self._confined:
+        before, inside = [], [f"mount --bind {self.work}-{node} {self.work}"] if self.lag else []
+        if self.confined:
             self._groups.append(groups := cgroups.NodeGroups(f"{self.folder.name}-{node}"))
             before, inside = groups.entering(), inside + groups.mounting()
         slurmd = f"exec slurmd -D -N {node}"
@@ -201,7 +208,7 @@ class Cluster:
             "ReturnToService": 2,
             "PluginDir": releases.plugin_folder(),
         }
-        if self._confined:
+        if self.confined:
             settings |= {
                 "ProctrackType": "proctrack/cgroup",
                 "TaskPlugin": "task/cgroup",
@@ -277,6 +284,7 @@ class Cluster:
             self.run("sacctmgr", "--immediate", *change.split())
 
     def _spawn(self, name, *command):
+        command = ["setpriv", "--pdeathsig=TERM", *command]  # A test run that is killed leaves no daemon.
         with open(self.folder / f"{name}.log", "ab") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self._daemons[name] = subprocess.Popen(

@@ -92,6 +92,10 @@ def pytest_runtest_makereport():
     return report
 
 
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "test_site.py" and not config.getoption("--site")) or None
+
+
 def pytest_itemcollected(item):
     parameters = getattr(item, "callspec", None)
     asks_for_it = parameters and {"slurm", "ssh"} & set(parameters.id.split("-"))

@@ -10,6 +10,8 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[1]
 PATIENCE = 120
+# For the `wrap` fixture: the command keeps its header, but its rows get another separator.
+GARBLE_ROWS = '"$REAL" "$@" | sed "/^[0-9]/s/|/;/g"'
 
 
 def until(condition, timeout=PATIENCE):

@@ -281,7 +281,7 @@ def test_environment_info_is_logged_without_the_environment(submit, interpreter,
 
 def test_logs_with_names_of_ones_own(submit):
     sweep = submit(speak, [5, 6], name="n", output="logs/%x/%A/%3a-100%%.txt", error="all.err").wait(PATIENCE)
-    assert Path(f"logs/n/{sweep.job_ids[0]}/001-100%.txt").read_text() == sweep[1].stdout() == "out 6\n"
+    assert sweep[1].stdout() == Path(f"logs/n/{sweep.job_ids[0]}/001-100%.txt").read_text() == "out 6\n"
     assert Path("all.0.err").read_text() == sweep[0].stderr() == "err 5\n"
 
 

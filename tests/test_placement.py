@@ -292,35 +292,3 @@ def test_the_cluster_command(slurm):
         [{"type": "a100", "count": 4, "memory": 81920}],
     )
     assert {each["account"] for each in described["accounting"]["associations"]} == {"root", "science"}
-
-
-def test_the_doctor_finds_a_sound_cluster_sound(slurm):
-    report = cli("doctor")
-    assert re.findall(r"^(\w+) +the (\w+)", report, re.M)[1:] == [
-        ("ok", "node"),
-        ("ok", "same"),
-        ("ok", "warning"),
-    ]
-    assert ps.sweeps() == []
-
-
-def test_the_doctor_names_what_is_wrong(slurm, wrap):
-    Path("site").mkdir()
-    Path("site/sitecustomize.py").write_text("import sys; sys.version_info = (3, 99, 0)")
-    report = cli("doctor", "--set", 'environment={"PYTHONPATH": "site"}', status=1)
-    assert re.search(r"(?s)ok +the node sees.*FAILED +the same Python.*Python 3\.99", report)
-    assert "still pending after 2 s (JobHeldUser)" in cli(
-        "doctor", "--set", "hold=true", "--timeout", 2, status=1
-    )
-    assert slurm.live_jobs() == []
-    wrap("sbatch", 'exec "$REAL" "${@/#--output=/--output=/unseen}"')
-    assert re.search("FAILED +the node sees the folder", cli("doctor", status=1))
-
-
-def test_the_doctor_notices_a_warning_that_does_not_arrive(slurm):
-    Path("deaf").write_text(
-        "#!/usr/bin/env python3\nimport os, signal, sys\n"
-        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])\nos.execv(sys.argv[1], sys.argv[1:])"
-    )
-    os.chmod("deaf", 0o755)
-    assert "FAILED  the warning signal" in cli("doctor", "--set", "python_command_prefix=./deaf", status=1)

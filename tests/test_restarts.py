@@ -53,16 +53,6 @@ def test_requeue_false_refuses_a_requeue(submit):
         submit(lambda: ps.context().requeue(), [()], requeue=False).results(PATIENCE)
 
 
-def test_a_site_that_forbids_requeues_is_named_and_retries_still_work(custom_slurm):
-    custom_slurm(JobRequeue=0)
-    with pytest.raises(ps.TaskError, match="this site forbids"):
-        ps.submit_array(lambda: ps.context().requeue(), [()]).results(PATIENCE)
-    late_failure = ps.submit_array(
-        lambda: time.sleep(2) or 1 / ps.context().attempt, [()], retries=1, time="9s"
-    )
-    assert late_failure.results(PATIENCE) == [1.0]
-
-
 def test_every_rank_saves_before_a_requeue(submit):
     def task():
         context = ps.context()

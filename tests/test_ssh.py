@@ -357,6 +357,15 @@ def test_a_dry_run_leaves_the_host_and_its_paths_alone(ssh):
         ps.submit_array(abs, [1], backend="local", **ssh.options)
 
 
+@pytest.mark.parametrize(("config", "seconds"), [("", "15"), ("ServerAliveInterval 77\n", "77")])
+def test_a_dead_connection_is_noticed_soon_unless_the_user_says_otherwise(config, seconds):
+    Path("config").write_text(config)
+    command = connection.Connection("127.0.0.1", ["-F", "config"])._command
+    assert f"serveraliveinterval {seconds}\n" in subprocess.check_output(
+        [*command, "-G", "127.0.0.1"], text=True
+    )
+
+
 def test_no_option_of_ours_weakens_the_check_of_host_keys(ssh):
     def checks(command):
         printed = subprocess.check_output([*command, "-G", "lab"], text=True).splitlines()

@@ -9,7 +9,7 @@ from ..options.containers import Container
 from ..options.request import Request
 from ..picklerunner import protocol
 from ..picklerunner.layout import SubmissionFolder
-from ..picklerunner.whereabouts import GPU_VARIABLE
+from ..picklerunner.whereabouts import GPU_VARIABLES
 from .quoting import Script, join, quote
 
 _RUN = Script(r"""trap - ERR
@@ -81,7 +81,7 @@ _PODMAN_GPUS = """    [[ -e /dev/nvidiactl ]] && _command+=(--device nvidia.com/
 _APPTAINER_GPUS = """    [[ -e /dev/nvidiactl ]] && _command+=(--nv)
     [[ -e /dev/kfd ]] && _command+=(--rocm)
 """
-_PASSED_IN = (GPU_VARIABLE, "ROCR_VISIBLE_DEVICES", "OMP_NUM_THREADS", *protocol.DISTRIBUTED_VARIABLES)
+_PASSED_IN = (*GPU_VARIABLES, "OMP_NUM_THREADS", *protocol.DISTRIBUTED_VARIABLES)
 
 
 def run_in_container(request: Request, container: Container, folder: SubmissionFolder, python: str) -> str:

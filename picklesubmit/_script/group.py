@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from ..options.sbatch_flags import Flag
 from ..picklerunner import protocol
 from ..picklerunner.layout import SubmissionFolder
-from .launch import ADDRESS_OF
+from ..picklerunner.whereabouts import GPU_VARIABLES
+from .launch import ADDRESS_OF, OWN_CLUSTER
 from .quoting import QUOTED_TEXT_CHECKS, Script, directive, join, quote
 
 _GROUP = Script(r"""#!/usr/bin/env bash
@@ -19,7 +20,8 @@ folders=(@@folders)
 
 # These describe the first role alone, and srun would take them for every role's.
 unset SLURM_MEM_PER_{CPU,GPU,NODE} SLURM_{NPROCS,NTASKS,NTASKS_PER_NODE} SLURM_{CPUS,TRES}_PER_TASK
-unset CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES GPU_DEVICE_ORDINAL
+unset @@gpu_variables
+@@own_cluster
 
 @@address_of
 export @@nodes="" @@addresses=""
@@ -51,6 +53,8 @@ def group_script(folders: Sequence[SubmissionFolder], flags_by_role: Iterable[It
         QUOTED_TEXT_CHECKS=QUOTED_TEXT_CHECKS,
         directives="\n#SBATCH hetjob\n".join("\n".join(map(directive, flags)) for flags in flags_by_role),
         folders=join(str(folder.path) for folder in folders),
+        gpu_variables=join(GPU_VARIABLES),
+        own_cluster=OWN_CLUSTER,
         address_of=ADDRESS_OF,
         nodes=protocol.ROLE_NODES_VARIABLE,
         addresses=protocol.ROLE_ADDRESSES_VARIABLE,

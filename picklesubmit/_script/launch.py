@@ -9,6 +9,7 @@ from ..options.request import Request
 from ..options.sbatch_flags import Flag
 from ..picklerunner import protocol
 from ..picklerunner.layout import SubmissionFolder
+from ..picklerunner.shared_disk import SECONDS_FOR_MISSING
 from .helper import helper_command
 from .quoting import QUOTED_TEXT_CHECKS, Script, directive, join, quote
 
@@ -29,6 +30,7 @@ element=$((${SLURM_ARRAY_TASK_ID:?must name the element to run} + ${1:-0}))
 job=@@job
 stopped=""
 trap 'stopped=yes' TERM
+@@own_cluster
 @@guards@@rendezvous
 run_ranks() {
     PICKLESUBMIT_ELEMENT=$element PICKLESUBMIT_ATTEMPT=$attempt \
@@ -44,10 +46,36 @@ all_ranks_finished() {
     rest=${last//"$line"/}
     ((${#last} - ${#rest} == ranks * ${#line}))
 }
-attempts_that_ended() { cat @@all_markers | grep -c " $1 "; }
+attempts_that_ended() { tail -q -n 1 @@all_markers | grep -c " $1 "; }
 end_as() { echo "exit $status $1 $((written))" >>"$marker"; }
 
-look_up_job() { details=$(SLURM_TIME_FORMAT=%s timeout 60 scontrol --oneliner show job "$job"); }
+# A shared folder may be away for a moment.
+# It is listed if a file seems absent, since NFS goes on denying a name that was asked for too early.
+await_files() {
+    local path
+    for _ in {1..@@seconds_for_missing}; do
+        [[ -d @@attempts || $stopped ]] && break
+        sleep 1
+    done
+    for path; do [[ -e $path ]] || { : @@attempts/* && break; }; done
+}
+
+look_up_job() {
+    local id=$job
+    # For ARRAYID_INDEX the controller sends the whole array. So it does for one element's raw id.
+    [[ $job == *_* && ${SLURM_JOB_ID-} != "${job%_*}" ]] && id=${SLURM_JOB_ID:-$job}
+    details=$(SLURM_TIME_FORMAT=%s timeout 60 scontrol --oneliner show job "$id" 2>&1)
+    (($? == 124)) && details="It timed out."
+    [[ $details == *" JobState="* ]] && return
+    echo @@scontrol_notice "$details"
+    trouble=$details details=""
+    return 1
+}
+
+# After a failed look-up. It is false where scontrol is missing or broken, which waiting would not mend.
+controller_is_away() {
+    [[ $trouble =~ contact|timed\ out|Zero\ Bytes|Connection ]] && ! timeout 60 sinfo &>/dev/null
+}
 
 # A failure may be only Slurm ending the job, and a requeue would revive a cancelled one; so ask first.
 still_running() {
@@ -55,9 +83,11 @@ still_running() {
         [[ $job && ! $stopped ]] || break
         look_up_job && break
         [[ $wants != failed ]] || break # A failure is not held back for a controller that is down.
+        controller_is_away || break
         sleep 5
     done
-    [[ ! $stopped && (! $details || $details == *" JobState=RUNNING "*) ]]
+    local running=" JobState=(RUNNING|SIGNALING|RESIZING|SUSPENDED|STOPPED) " # Each warning brings SIGNALING.
+    [[ ! $stopped && (! $details || $details =~ $running) ]]
 }
 
 preempted() { [[ $details == *" PreemptTime="* && $details != *" PreemptTime=None"* ]]; }
@@ -65,7 +95,9 @@ preempted() { [[ $details == *" PreemptTime="* && $details != *" PreemptTime=Non
 requeue_as() {
     [[ $details == *" Requeue=1 "* ]] || return 1
     end_as "$1" # First, because the requeue kills this script.
-    timeout 60 scontrol requeue "$job" || ! still_running
+    trouble=$(timeout 60 scontrol requeue "$job" 2>&1) && return
+    echo @@scontrol_notice "$trouble"
+    ! still_running
 }
 
 @@policy
@@ -108,6 +140,7 @@ claim_marker() {
 
 attempt=0
 while true; do
+    await_files
     while [[ -e @@marker || -e @@first_outcomes ]]; do ((++attempt)); done
     marker=@@marker
     outcomes=(@@outcomes)
@@ -118,11 +151,14 @@ while true; do
     echo "@@heading $attempt"
     run_ranks
     status=$?
+    await_files "${outcomes[@]}"
     sizes=$(exec wc -c "${outcomes[@]}" 2>/dev/null)
     [[ ${sizes##*$'\n'} =~ ^\ *([0-9]*) ]] && written=${BASH_REMATCH[1]}
     settle && exit "$status"
 done
 """)
+
+OWN_CLUSTER = "unset SLURM_CLUSTERS # It would send this job's srun, scontrol and scancel to another cluster."
 
 ADDRESS_OF = r"""# Of the first of some nodes. Slurm's name for a node need not be one that the network knows.
 address_of() {
@@ -130,21 +166,30 @@ address_of() {
     details=$(timeout 60 scontrol --oneliner show node "$1")
     if [[ $details =~ \ NodeAddr=([^[:space:]]+) ]]; then
         echo "${BASH_REMATCH[1]}"
-    else
-        scontrol show hostnames "$1" | head -n 1
+    elif [[ $1 =~ ^([^,[]*)(\[([0-9]+)[^]]*\]([^,[]*))? ]]; then
+        echo "${BASH_REMATCH[1]}${BASH_REMATCH[3]}${BASH_REMATCH[4]}"
     fi
 }
 """
 
 _RENDEZVOUS = Script(r"""
 @@address_of
+nodes=${@@nodes:-localhost}
+@@{find_rank_0}MASTER_ADDR=$(address_of "$nodes")
 # No two elements have one raw job id. The range lies below the ports that the kernel hands out.
-MASTER_ADDR=$(address_of "${@@nodes:-localhost}")
 MASTER_PORT=$((20000 + (${SLURM_JOB_ID:-$$} + @@component) % 10000))
 while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp /proc/net/tcp6; do
     MASTER_PORT=$((20000 + (MASTER_PORT + 4099) % 10000))
 done
 export MASTER_ADDR MASTER_PORT
+""")
+
+_FIND_RANK_0 = Script(r"""# From 26.05 on, ranks may follow the order of the network's topology.
+# Only a step can then tell where rank 0 will be.
+if [[ $nodes == *[,[]* ]]; then
+    found=$(@@srun sh -c '[ "$SLURM_PROCID" != 0 ] || echo "first node: $SLURMD_NODENAME"' </dev/null)
+    [[ $found =~ first\ node:\ ([^[:space:]]+) ]] && nodes=${BASH_REMATCH[1]}
+fi
 """)
 
 _GUARDS = Script(r"""
@@ -175,9 +220,30 @@ _LONE_POLICY = Script(r"""next_step() {
 end_as_stopped() { end_as stopped; }
 """)
 
-_PACKED_POLICY = Script(r"""# The runner sees to each task's retries, and winds up in time for a requeue.
-if [[ $job ]] && look_up_job && [[ $details =~ \ EndTime=([0-9]+)\  ]]; then
-    export PICKLESUBMIT_DEADLINE=$((BASH_REMATCH[1] - @@margin))
+_PACKED_POLICY = Script(r"""read_deadline() {
+    [[ $details == *" TimeLimit=UNLIMITED "* ]] && deadline=$(($(date +%s) + 365 * 86400))
+    [[ $details =~ \ EndTime=([0-9]+)\  ]] && deadline=$((BASH_REMATCH[1] - @@margin))
+}
+
+# An administrator may extend the limit, so it is looked up again just before it counts.
+follow_extensions() {
+    local known=0 seconds
+    while ((deadline > known)); do
+        ((known == 0)) || echo "$deadline" >@@extension
+        known=$deadline seconds=$((deadline - @@margin - $(date +%s)))
+        read -r -t "$((seconds > 0 ? seconds : 1))" # The input ends when this script does.
+        (($? > 128)) && look_up_job && read_deadline
+    done
+}
+
+# The runner sees to each task's retries, and winds up in time for a requeue where one is to be had.
+if [[ $job ]] && look_up_job && [[ $details == *" Requeue=1 "* ]]; then
+    if read_deadline; then
+        export @@deadline_variable=$deadline
+        exec 9> >(follow_extensions)
+    fi
+elif [[ $job ]] && { [[ $details ]] || ! controller_is_away; }; then
+    export @@no_requeue_variable=1
 fi
 
 next_step() {
@@ -204,13 +270,23 @@ end_as_stopped() {
 def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Flag]) -> str:
     shape, component = request.shape, request.component
     srun = ["srun", f"--ntasks={shape.ranks}", "--export=ALL", "--kill-on-bad-exit=1"]
+    if not any(flag.startswith("--exclus") for flag in request.srun_flags):
+        srun.append("--overlap")  # Otherwise a step that the task starts would wait for this one to end.
     if shape.cpus_per_rank:
         srun.append(f"--cpus-per-task={shape.cpus_per_rank}")  # srun 22.05 and 23.02 do not inherit it.
     job, nodes = "${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}", "SLURM_JOB_NODELIST"
     if component is not None:
         srun.append(f"--het-group={component}")
         job, nodes = f"$SLURM_JOB_ID+{component}", f"{nodes}_HET_GROUP_{component}"
-    rendezvous = _RENDEZVOUS.substitute(address_of=ADDRESS_OF, nodes=nodes, component=component or 0)
+    step = join([*srun, *request.srun_flags])
+    # With a rank on each node, the layout always starts at the first.
+    is_layout_open = shape.nodes not in (1, shape.ranks)
+    rendezvous = _RENDEZVOUS.substitute(
+        address_of=ADDRESS_OF,
+        nodes=nodes,
+        find_rank_0=_FIND_RANK_0.substitute(srun=step) if is_layout_open else "",
+        component=component or 0,
+    )
     guards = _GUARDS.substitute(awaited=join(request.awaited), patience=request.patience_for_awaited)
     names = SubmissionFolder(Path("$folder"))
     writers = request.tasks_at_once or shape.ranks
@@ -224,11 +300,18 @@ def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Fl
         concluded=_line(protocol.CONCLUDED),
         cannot_write=protocol.EXIT_CANNOT_WRITE,
         margin=_SECONDS_TO_REQUEUE,
+        extension=f'"{names.deadline("$element")}"',
+        deadline_variable=protocol.DEADLINE_VARIABLE,
+        no_requeue_variable=protocol.NO_REQUEUE_VARIABLE,
     )
     return _LAUNCH.substitute(
         QUOTED_TEXT_CHECKS=QUOTED_TEXT_CHECKS,
         usage="To queue it again: sbatch launch.sh" if component is None else "group.sh starts it.",
         job=job,
+        own_cluster=OWN_CLUSTER,
+        attempts=f'"{names.attempts}"',
+        seconds_for_missing=int(SECONDS_FOR_MISSING),
+        scontrol_notice=quote(protocol.SCONTROL_NOTICE),
         guards=guards if request.awaited else "",
         rendezvous=rendezvous if shape.ranks > 1 else "",
         directives="\n".join(map(directive, flags)),
@@ -236,7 +319,7 @@ def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Fl
         ranks=shape.ranks,
         policy=policy,
         max_requeues=request.max_requeues,
-        srun=join([*srun, *request.srun_flags]),
+        srun=step,
         helper=join(helper_command(request, folder)),
         marker=f'"{names.marker("$element", "$attempt")}"',
         all_markers=f'''"{names.marker("$element", '"*"')}"''',

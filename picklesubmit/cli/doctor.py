@@ -1,9 +1,10 @@
-"""``picklesubmit doctor``: one probe task, and what it shows of the set-up."""
+"""``picklesubmit doctor``: a held job and a probe task, and what they show of the set-up."""
 
 from __future__ import annotations
 
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
@@ -12,15 +13,21 @@ from rich.text import Text
 
 import picklesubmit as ps
 
+from ..errors import collecting_warnings
+from ..session.slurm import queue, replies
+from ..session.slurm.controller import Controller
 from .common import EXIT_NEGATIVE, Folder, Host, Others, Profile, console, keywords, plain
 
 # Whether it holds, or None if that could not be told; then what was checked, and what was seen.
 Finding = tuple[bool | None, str, str]
 
 _FOLDER, _PYTHON, _SIGNAL = "the node sees the folder", "the same Python", "the warning signal arrives"
+_QUEUE, _CANCEL = "the queue shows the job", "the job can be cancelled"
 # The probe asks Slurm for the signal at once. Where it cannot, as in a container, the timed one comes.
 _PROBE = {"name": "doctor", "time": "2m", "signal_delay": 75, "workers": None, "retries": 0}
 _SECONDS_FOR_SIGNAL = 90
+_SECONDS_FOR_QUEUE = 10
+_NOT_LISTED = "squeue does not list it"
 _MARKS = {True: ("ok     ", "green"), False: ("FAILED ", "bold red"), None: ("unknown", "yellow")}
 
 
@@ -31,18 +38,20 @@ def doctor(
     folder: Folder = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for the probe.")] = 600,
 ) -> None:
-    """Send one probe task, and report whether its node has the folder, Python and the warning."""
+    """Check that a job can be seen and cancelled, and that a node has the folder, Python and the warning."""
     options = _PROBE | keywords(others, profile=profile, host=host)
-    signal = ps.plan(abs, [], backend="slurm", **options).options.get("signal")
-    sweep = ps.submit_array(
-        _make_probe(), [(signal, _SECONDS_FOR_SIGNAL)], folder=folder, backend="slurm", **options
-    )
+    merged = ps.plan(abs, [], backend="slurm", **options).options
+    signal, options = merged.get("signal"), options | {"folder": folder, "backend": "slurm"}
+    with collecting_warnings():  # The findings say the same.
+        held = ps.submit_array(abs, [0], **options | {"hold": True})
+        findings = list(_findings_of_queue(held, Controller.of(merged)))
+    sweep = ps.submit_array(_make_probe(), [(signal, _SECONDS_FOR_SIGNAL)], **options)
     console().print(f"Sent the probe as job {sweep.job_ids[0]}.")
     try:
-        findings = list(_findings(sweep.wait(timeout)[0], signal))
+        findings += _findings(sweep.wait(timeout)[0], signal)
     except TimeoutError:
         why = f"it is still {sweep[0].state} after {timeout:g} s ({sweep[0].reason or 'no reason given'})"
-        findings = [(None, "the probe ends", f"{why}. Try --timeout, or another partition with --set.")]
+        findings.append((None, "the probe ends", f"{why}. Try --timeout, or another partition with --set."))
     finally:
         sweep.cancel()
     for holds, what, seen in findings:
@@ -53,6 +62,44 @@ def doctor(
     if any(holds is False or what != _SIGNAL for holds, what, _ in findings if not holds):
         raise typer.Exit(EXIT_NEGATIVE)
     sweep.delete()
+
+
+def _findings_of_queue(held: ps.Sweep[Any], controller: Controller) -> Iterator[Finding]:
+    """The queue is asked directly, since a sweep takes its own cancellation on trust."""
+    job, problem = held.job_ids[0], None
+    try:
+        before = _await_state(controller, job, unlike=_NOT_LISTED)
+    finally:
+        try:
+            held.cancel()
+        except ps.PickleSubmitError as error:
+            problem = str(error)
+    is_seen = before == "PENDING"
+    yield is_seen, _QUEUE, f"job {job} is pending" if is_seen else f"job {job} was queued, but {before}"
+    after = _await_state(controller, job, unlike="PENDING") if is_seen and not problem else before
+    if problem or after == "PENDING":
+        yield False, _CANCEL, f"{problem or 'it is still pending.'} Remove it with: scancel {job}"
+        return
+    if is_seen and after in ("CANCELLED", "COMPLETING", _NOT_LISTED):
+        yield True, _CANCEL, f"job {job} has left the queue"
+    else:
+        yield None, _CANCEL, "scancel was sent, but the queue does not show what came of it"
+    held.delete()
+
+
+def _await_state(controller: Controller, job: str, unlike: str) -> str:
+    """The job's state in Slurm's words, or else a sentence that says why there is none."""
+    deadline = time.monotonic() + _SECONDS_FOR_QUEUE
+    while True:
+        rows, reply = queue.list_jobs(controller.host.facts().uid, controller)
+        if rows is None:
+            return queue.why_no_list(reply)
+        lines = (line for line in replies.unread_lines(reply.stdout) if re.match(rf"\D*{job}\b", line))
+        unread = [replies.complaint("squeue", line) for line in lines]
+        state = next(iter([*(row.state for row in rows if row.array == job), *unread]), _NOT_LISTED)
+        if state != unlike or time.monotonic() > deadline:
+            return state
+        time.sleep(1)
 
 
 def _make_probe() -> Callable[[str | None, float], dict[str, Any]]:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import context, pickling, records
+from . import context, pickling, records, shared_disk
 from .layout import SubmissionFolder
 from .protocol import Fault, RunnerSettings
 from .records import Chunks, Record
@@ -56,6 +56,7 @@ class Caller:
             fault = Fault.UNPICKLABLE_VALUE
             payload = pickling.dump(value)
             fault = Fault.UNWRITABLE
+            shared_disk.send_output()
             self._store("done", task.number, payload, peak_memory=_peak_memory())
         except context.RequeueRequested:
             raise
@@ -72,7 +73,7 @@ class Caller:
 
     def load(self, task: Record, attempt: int) -> tuple[Callable[..., Any], Any, Any]:
         """The task's own copies of the function and its arguments. It also enters the task's context."""
-        os.chdir(self._settings.working_directory)
+        shared_disk.patiently(lambda: os.chdir(self._settings.working_directory), self._sweep.path)
         facts = task.facts
         attempt += facts.get("earlier_attempts", 0)
         index = facts.get("index", task.number)
@@ -117,6 +118,7 @@ class Caller:
                 payload = pickling.dump(error)
             except BaseException as problem:
                 facts["unpicklable"] = _shorten(repr(problem))
+        shared_disk.send_output()
         self._store("error", task, payload, **facts)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import signal
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from . import pickling, records
 from .layout import SweepFolder
 from .protocol import WARNED_VARIABLE, RunnerSettings
+from .shared_disk import is_there, patiently
 from .whereabouts import Whereabouts, find_roles, visible_gpus
 
 
@@ -28,7 +30,7 @@ class Context:
         local_rank: Its number among those on its node.
         world_size: How many processes the task has.
         hostnames: The task's nodes.
-        gpus: This rank's share of the entries in ``CUDA_VISIBLE_DEVICES``.
+        gpus: This rank's share of the entries in ``CUDA_VISIBLE_DEVICES``, or in another maker's variable.
         role: In a group, the name of this task's role.
         roles: In a group, the nodes of each role.
         addresses: In a group, the network address of each role's first node.
@@ -97,19 +99,26 @@ class TaskContext(Context):
     def workdir(self) -> Path:
         path = self._sweep.workdir(self._task)
         # Level by level, so that a deleted sweep is not brought back.
-        path.parent.mkdir(exist_ok=True)
-        path.mkdir(exist_ok=True)
+        for folder in (path.parent, path):
+            patiently(functools.partial(folder.mkdir, exist_ok=True), self._sweep.path)
         return path
 
     def save_checkpoint(self, obj: object) -> None:
         path = self.workdir / self._sweep.checkpoint(self._task, self.rank).name
-        records.publish(path, records.encode("checkpoint", self._task, pickling.dump(obj)), durable=True)
+        record = records.encode("checkpoint", self._task, pickling.dump(obj))
+        patiently(lambda: records.publish(path, record, durable=True), self._sweep.path)
 
     def load_checkpoint(self, default: Any = None) -> Any:
-        for rank in (self.rank, 0):
-            if (path := self._sweep.checkpoint(self._task, rank)).exists():
-                return pickling.Loader(self._sweep).load(records.read_all(path)[0])
-        return default
+        path = patiently(self._find_checkpoint, self._sweep.path)
+        return pickling.Loader(self._sweep).load(records.read_all(path)[0]) if path else default
+
+    def _find_checkpoint(self) -> Path | None:
+        # The thorough look lists folders, so it is kept for when another node may have written one.
+        look = is_there if self.attempt or self.world_size > 1 else Path.exists
+        path = next(filter(look, (self._sweep.checkpoint(self._task, rank) for rank in (self.rank, 0))), None)
+        if path is None:
+            self._sweep.path.stat()  # While the whole folder is away, a checkpoint would only seem absent.
+        return path
 
     def requeue(self) -> None:
         raise RequeueRequested

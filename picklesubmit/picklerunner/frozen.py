@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .layout import SubmissionFolder
-from .records import DamagedRecord, RecordReader
+from .records import read_at
 
 
 class Entry(NamedTuple):
@@ -33,12 +33,9 @@ class Archive:
 
     def __init__(self, folder: SubmissionFolder) -> None:
         self._folder = folder
-        reader = RecordReader(folder.code)
-        index = reader.read_new(most=1)
-        if not index:
-            raise DamagedRecord(f"{folder.code} is missing, cut short or altered")
-        facts = index[0].facts
-        self._start = reader.offset
+        index = read_at(folder.code, 0)
+        facts = index.facts
+        self._start = index.payload_offset + index.payload_size
         self.files = {path: Entry(*entry) for path, entry in facts["files"].items()}
         # Top-level names that an editable install maps to a place, without that being on the import path.
         self.mapped: dict[str, str] = facts["mapped"]
@@ -48,9 +45,7 @@ class Archive:
                 self.folders.add(path)
 
     def read(self, path: str) -> bytes:
-        for record in RecordReader(self._folder.code, self._start + self.files[path].offset).read_new(most=1):
-            return record.read()
-        raise DamagedRecord(f"{self._folder.code} is cut short or altered")
+        return read_at(self._folder.code, self._start + self.files[path].offset).read()
 
     def is_unchanged(self, path: str) -> bool:
         try:

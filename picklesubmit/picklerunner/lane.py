@@ -9,6 +9,7 @@ packer costs as much as one, so the lane takes turn after turn for as long as th
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import mmap
 import os
@@ -22,7 +23,8 @@ from typing import TYPE_CHECKING, NoReturn
 from . import context, processes, protocol, records, shutdown
 from .calling import Caller, log
 from .records import Record
-from .whereabouts import GPU_VARIABLE, share_of
+from .shared_disk import patiently
+from .whereabouts import gpu_variable, share_of
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -101,10 +103,10 @@ class Lane:
     def mend(self) -> Record | None:
         """After a crash: drop a half-written record, and return the last whole one."""
         reader = records.RecordReader(self.outcomes, self._whole_up_to)
-        whole = reader.read_new()
+        whole = patiently(reader.read_new, self.outcomes)
         self._whole_up_to = reader.offset
         if reader.cut_short:
-            os.truncate(self.outcomes, reader.offset)
+            patiently(lambda: os.truncate(self.outcomes, reader.offset), self.outcomes)
         return whole[-1] if whole else None
 
     def close(self) -> None:
@@ -159,7 +161,7 @@ class Lane:
     def _take_turn(self, caller: Caller, position: int, attempt: int) -> bytes:
         os.environ[protocol.TURN_VARIABLE] = f"{position} {attempt}"
         # A task's output is the stretch of the log from its own start to the next task's.
-        logs = None if self._worker.by_hand else [os.fstat(1).st_size, os.fstat(2).st_size]
+        logs = None if self._worker.by_hand else patiently(_sizes_of_logs, self.outcomes)
         try:
             reply = FAILED if caller.run(self._tasks[position], attempt, logs=logs) else SUCCEEDED
         except context.RequeueRequested:
@@ -177,7 +179,7 @@ class Lane:
                 if os.environ.get(name, str(cpus)) == str(cpus):  # Any other number is the user's choice.
                     os.environ[name] = str(max(1, cpus // lanes))
             if gpus:
-                os.environ[GPU_VARIABLE] = ",".join(gpus)
+                os.environ[gpu_variable(os.environ)] = ",".join(gpus)
             # Only where the element is bound to its CPUs do we know which they are.
             if hasattr(os, "sched_getaffinity") and len(allowed := sorted(os.sched_getaffinity(0))) == cpus:
                 os.sched_setaffinity(0, share_of(allowed, self.number, lanes))
@@ -190,8 +192,12 @@ class Lane:
             if first.is_symlink() and not own.is_symlink():  # The user has named the logs.
                 named = first.readlink()
                 own.symlink_to(named.with_stem(f"{named.stem}.{self.number}") if named.is_file() else named)
-            with own.open("ab") as file:
+            with patiently(functools.partial(own.open, "ab"), own) as file:
                 os.dup2(file.fileno(), descriptor)
+
+
+def _sizes_of_logs() -> list[int]:
+    return [os.fstat(1).st_size, os.fstat(2).st_size]
 
 
 def _tidy_up() -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 FORMAT_VERSION = 1
 DEFAULT_FOLDER = ".picklesubmit"
+# A sweep's folder is given this while it is being deleted.
+DELETED_PREFIX = ".deleted-"
 
 _ATTEMPT_FILE = re.compile(r"(\d+)\.(\d+)\.(?:marker|(\d+)\.rec)")
 
@@ -77,6 +79,10 @@ class SubmissionFolder:
 
     def outcomes(self, element: int | str, attempt: int | str, rank: int | str) -> Path:
         return self.attempts / f"{element}.{attempt}.{rank}.rec"
+
+    def deadline(self, element: int | str) -> Path:
+        """Only if the time limit of a packed element has been extended."""
+        return self.path / f"deadline-{element}"
 
     def notes_of(self, writer: str) -> Path:
         return self.notes / f"{writer}.rec"

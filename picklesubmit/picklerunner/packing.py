@@ -8,6 +8,8 @@ this process has added "failed": the error may be no more than the lane's answer
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import select
 import signal
@@ -17,9 +19,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from . import context, processes, protocol, records
+from .deadline import Deadline
 from .lane import FAILED, MOST_TURNS, PAUSED, SUCCEEDED, Lane
+from .memory_kills import MemoryKills
 from .protocol import Ending, Marker
 from .records import Record, RecordReader
+from .shared_disk import patiently
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -46,7 +51,9 @@ class Packer:
         self._cancelled: set[int] = set()
         self._notes: dict[str, RecordReader] = {}
         self._kill_at: dict[Lane, float] = {}
-        self._deadline = float(os.environ.get(protocol.DEADLINE_VARIABLE) or "inf")
+        self._deadline = Deadline(worker.folder.deadline(worker.element))
+        self._may_requeue = self._settings.may_requeue and protocol.NO_REQUEUE_VARIABLE not in os.environ
+        self._memory_kills = MemoryKills()
         self._ended_before = 0
         self._next_look = 0.0
         self._warning_passed_on = False
@@ -83,8 +90,9 @@ class Packer:
         worker = self._worker
         interrupted: dict[int, tuple[int, Ending | None]] = {}
         for attempt in range(worker.attempt):
-            marker = Marker.read(worker.folder.marker(worker.element, attempt))
-            for record in self._records_of(attempt):
+            stored, path = self._records_of(attempt), worker.folder.marker(worker.element, attempt)
+            marker = patiently(functools.partial(Marker.read, path), path)
+            for record in stored:
                 task = record.number
                 if record.event == "start":
                     self._starts[task] += 1
@@ -111,13 +119,8 @@ class Packer:
         self._waiting.extend(sorted(left, key=lambda position: self._starts[self._tasks[position].number]))
 
     def _records_of(self, attempt: int) -> Iterator[Record]:
-        worker = self._worker
         stored = [
-            record
-            for lane in self._lanes
-            for record in RecordReader(worker.folder.outcomes(worker.element, attempt, lane.number)).read_new(
-                past_damage=True
-            )
+            each for lane in self._lanes for each in self._worker.earlier_outcomes(attempt, lane.number)
         ]
         # A retried task may have changed lanes.
         return iter(stored if len(self._lanes) == 1 else sorted(stored, key=lambda r: r.facts.get("time", 0)))
@@ -139,7 +142,8 @@ class Packer:
         if now < self._next_look:
             return
         self._next_look = now + _TICK_SECONDS
-        self._read_cancellations()
+        with contextlib.suppress(OSError):  # The notes will still be there at the next look.
+            self._read_cancellations()
         for lane in self._lanes:
             if lane.position is not None and self._out_of_time():
                 lane.send(signal.SIGKILL)
@@ -158,14 +162,12 @@ class Packer:
                     self._cancelled.update(record.facts["tasks"])
 
     def _out_of_time(self) -> bool:
-        return self._settings.may_requeue and time.time() >= self._deadline
+        return self._may_requeue and self._deadline.has_passed()
 
     def _hand_out(self) -> list[Lane]:
         """Returns the lanes that have a task. Where no requeue can follow, a warning is no reason to idle."""
         winding_down = (
-            self._stopping
-            or self._out_of_time()
-            or (self._settings.may_requeue and context.has_been_warned())
+            self._stopping or self._out_of_time() or (self._may_requeue and context.has_been_warned())
         )
         # Of several lanes, one with a slow task would keep turns from the others.
         most = MOST_TURNS if len(self._lanes) == 1 else 1
@@ -180,7 +182,8 @@ class Packer:
 
     def _collect(self, lane: Lane, has_replied: bool) -> None:
         reply = os.read(lane.replies, 1) if has_replied else b""
-        status, was_signalled = None, lane in self._kill_at
+        status, pid, was_signalled = None, lane.pid, lane in self._kill_at
+        self._memory_kills.look(each.pid for each in self._lanes)
         if not reply or was_signalled:
             if reply:
                 lane.send(signal.SIGKILL)  # It has been sent a TERM that must not hit the next task.
@@ -208,8 +211,10 @@ class Packer:
             self._note(lane, "paused", task)
         elif reply != FAILED and self._out_of_time():
             self._fail(lane, task, timed_out=True)
-        elif self._fail_or_retry(lane, task, **({} if reply == FAILED else {"status": status})):
-            self._waiting.append(position)
+        else:
+            crash = {"status": status, "out_of_memory": pid in self._memory_kills.victims}
+            if self._fail_or_retry(lane, task, **({} if reply == FAILED else crash)):
+                self._waiting.append(position)
 
     def _fail_or_retry(self, lane: Lane, task: int, **facts: object) -> bool:
         """Returns whether the task has a retry left."""
@@ -237,7 +242,7 @@ class Packer:
 
     def _sign_off(self) -> int:
         progressed = len(self._succeeded) + len(self._failed) > self._ended_before
-        if not progressed and self._settings.may_requeue:
+        if not progressed and self._may_requeue:
             self._charge_requeues()
         if all(self._has_ended(task.number) for task in self._tasks):
             # A cancelled task counts against the element too, so that no dependent job starts.

@@ -16,7 +16,8 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from .layout import SweepFolder
-from .records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, RecordReader
+from .records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, read_at
+from .shared_disk import patiently
 
 # An object in a shared.rec: the submission, the record's offset, and the object's place in the pickle's memo.
 Reference = tuple[int, int, int]
@@ -67,10 +68,12 @@ class Loader:
         _forget_classes()
 
     def load(self, record: Record) -> Any:
-        if record.kept is not None:
-            return _Unpickler(io.BytesIO(record.kept), self).load()
-        with record.payload() as file:  # Large buffers go straight from the file to their places.
-            return _Unpickler(file, self).load()
+        def load_once() -> Any:
+            # Large buffers go straight from the file to their places.
+            with record.payload() if record.kept is None else io.BytesIO(record.kept) as file:
+                return _Unpickler(file, self).load()
+
+        return patiently(load_once, self._sweep.submissions)
 
     def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
         """What to call in place of one of cloudpickle's helpers. Their names are fixed by stored pickles."""
@@ -93,10 +96,9 @@ class Loader:
     def _check(self, submission: int, offset: int) -> Record:
         """Once, though a packed element loads it for task after task."""
         path = self._sweep.submission(submission).shared
-        found = RecordReader(path, offset).read_new(most=1)
-        if not found or not found[0].is_intact():
-            raise DamagedRecord(f"{path} is missing, cut short or altered")
-        record = found[0]
+        record = read_at(path, offset)
+        if not record.is_intact():
+            raise DamagedRecord(f"{path} is cut short or altered")
         if offset == 0 and record.payload_size <= SMALL_PAYLOAD:  # The function, which every task needs.
             record = record._replace(kept=record.read())
         self._checked[submission, offset] = record

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import records
+from .shared_disk import patiently
 
 ELEMENT_VARIABLE = "PICKLESUBMIT_ELEMENT"
 ATTEMPT_VARIABLE = "PICKLESUBMIT_ATTEMPT"
@@ -16,6 +17,8 @@ WARNED_VARIABLE = "PICKLESUBMIT_WARNED"
 # Only packed: when to requeue, in seconds since the epoch; and which of the element's tasks a lane is at.
 DEADLINE_VARIABLE = "PICKLESUBMIT_DEADLINE"
 TURN_VARIABLE = "PICKLESUBMIT_TURN"
+# Only packed: set if the launcher has found that it cannot requeue this job.
+NO_REQUEUE_VARIABLE = "PICKLESUBMIT_NO_REQUEUE"
 # Only in a group, a word for each role: its list of nodes, and the first one's address.
 ROLE_NODES_VARIABLE = "PICKLESUBMIT_ROLE_NODES"
 ROLE_ADDRESSES_VARIABLE = "PICKLESUBMIT_ROLE_ADDRESSES"
@@ -37,6 +40,8 @@ WANTS_TO_CONTINUE = bytes(records.encode("continue")[0])
 # Opens each attempt's part of the job log.
 ATTEMPT_HEADING = "picklesubmit: attempt"
 PREEMPTION_NOTICE = "picklesubmit: preempted"
+# Followed by what scontrol said.
+SCONTROL_NOTICE = "picklesubmit: scontrol failed:"
 # Followed by the number of the role that failed first.
 GROUP_NOTICE = "picklesubmit: the group ends with role"
 BY_HAND = "by-hand"
@@ -123,4 +128,4 @@ class RunnerSettings(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:
-        return cls(**json.loads(path.read_bytes()))
+        return cls(**json.loads(patiently(path.read_bytes, path)))

@@ -9,6 +9,7 @@ time, which makes appending safe on NFS.
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -18,6 +19,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from .shared_disk import patiently
+
 Chunks = Sequence[bytes | memoryview]
 
 _BLOCK = 1 << 20
@@ -25,11 +28,20 @@ _BLOCK = 1 << 20
 SMALL_PAYLOAD = 1 << 16
 _TINY_PAYLOAD = 200
 _LINE_START = rb"[0-9a-f]{8} [a-z]+ \d+ \d+ [0-9a-f]+ \{"
+# NFS may show a file at its full size before all of it has arrived. The rest then reads as zeros.
+_GAP = bytes(64)
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class DamagedRecord(Exception):
     """A record's bytes are not those that were written."""
+
+
+class MissingRecord(DamagedRecord, FileNotFoundError):
+    """Unlike other damage, this may pass."""
+
+    def __str__(self) -> str:
+        return f"{self.filename} is missing"
 
 
 class Record(NamedTuple):
@@ -51,29 +63,35 @@ class Record(NamedTuple):
     @contextlib.contextmanager
     def payload(self, *, check: bool = True) -> Iterator[BinaryIO]:
         """The file, placed at a payload whose checksum has just been checked."""
-        with self._open() as file:
+        with _open(self.path) as file:
             if check and not _payload_is_intact(file, self):
                 raise DamagedRecord(f"{self.path} fails its checksum")
             file.seek(self.payload_offset)
             yield file
 
     def read(self) -> bytes:
-        if self.kept is not None:
-            return self.kept
-        with self.payload() as file:
-            return file.read(self.payload_size)
+        def read_once() -> bytes:
+            with self.payload() as file:
+                return file.read(self.payload_size)
+
+        return patiently(read_once, self.path) if self.kept is None else self.kept
 
     def is_intact(self) -> bool:
-        if self.payload_size <= SMALL_PAYLOAD:
-            return True  # It was checked when its line was read.
-        with self._open() as file:
-            return _payload_is_intact(file, self)
+        def check_once() -> bool:
+            with _open(self.path) as file:
+                return _payload_is_intact(file, self)
 
-    def _open(self) -> BinaryIO:
-        try:
-            return open(self.path, "rb")
-        except FileNotFoundError:
-            raise DamagedRecord(f"{self.path} is missing") from None
+        # A small payload was checked when its line was read.
+        return self.payload_size <= SMALL_PAYLOAD or patiently(check_once, self.path)
+
+    def has_gap(self) -> bool:
+        """Whether a payload that fails its checksum looks like one of which a part is yet to arrive."""
+        with self.payload(check=False) as file:
+            for start in range(0, self.payload_size, _BLOCK):
+                block = file.read(size := min(_BLOCK, self.payload_size - start))
+                if len(block) < size or _GAP in block:
+                    return True
+        return False
 
 
 class RecordReader:
@@ -84,6 +102,8 @@ class RecordReader:
         self.size = 0
         self.offset = offset
         self.corrupt = False
+        # The record before which it has stopped may be one of which a part is yet to arrive.
+        self.at_gap = False
         self._skipped = False
 
     @property
@@ -92,17 +112,29 @@ class RecordReader:
 
     def read_new(self, most: int = sys.maxsize, *, past_damage: bool = False) -> list[Record]:
         """``past_damage`` is for a file whose writer has gone, where waiting will mend nothing."""
+        try:
+            return self.read_existing(most, past_damage=past_damage)
+        except MissingRecord:
+            return []
+
+    def read_existing(self, most: int = sys.maxsize, *, past_damage: bool = False) -> list[Record]:
+        """Like ``read_new``, but the file must be there."""
         records: list[Record] = []
-        # Opening makes NFS fetch the true size, where a bare stat may be answered from its cache.
-        with contextlib.suppress(FileNotFoundError), open(self.path, "rb") as file:
-            self.size = os.fstat(file.fileno()).st_size
-            self.corrupt = self._skipped
-            file.seek(self.offset)
-            while self.offset < self.size and len(records) < most:
-                if record := self._read_one(file):
-                    records.append(record)
-                elif not (past_damage and self.corrupt and self._skip_to_next_line(file)):
-                    break
+        before = self.offset, self.size
+        try:
+            # Opening makes NFS fetch the true size, where a bare stat may be answered from its cache.
+            with _open(self.path) as file:
+                self.size = os.fstat(file.fileno()).st_size
+                self.corrupt, self.at_gap = self._skipped, False
+                file.seek(self.offset)
+                while self.offset < self.size and len(records) < most:
+                    if record := self._read_one(file):
+                        records.append(record)
+                    elif not (past_damage and self.corrupt and self._skip_to_next_line(file)):
+                        break
+        except OSError:
+            self.offset, self.size = before  # The caller has not had these records, so they must come again.
+            raise
         return records
 
     def _skip_to_next_line(self, file: BinaryIO) -> bool:
@@ -117,6 +149,7 @@ class RecordReader:
 
     def _read_one(self, file: BinaryIO) -> Record | None:
         line = file.readline(self.size - self.offset)
+        self.at_gap = b"\0" in line
         if not line.endswith(b"\n"):
             return None
         if line[:9] != b"%08x " % zlib.crc32(line[9:]):
@@ -130,7 +163,7 @@ class RecordReader:
         if size > SMALL_PAYLOAD:
             file.seek(start + size)
         elif size and zlib.crc32(payload := file.read(size)) != checksum:
-            self.corrupt = True
+            self.corrupt, self.at_gap = True, _GAP in (payload or b"")
             return None
         self.offset = start + size
         return Record(
@@ -148,10 +181,17 @@ class RecordReader:
 def read_all(path: Path) -> list[Record]:
     """The records of a file that is known to be complete."""
     reader = RecordReader(path)
-    records = reader.read_new()
+    records = patiently(reader.read_existing, path)
     if reader.cut_short or not records:
-        raise DamagedRecord(f"{path} is missing, cut short or altered")
+        raise DamagedRecord(f"{path} is cut short or altered")
     return records
+
+
+def read_at(path: Path, offset: int) -> Record:
+    """One record of a file that is known to be complete."""
+    for record in patiently(lambda: RecordReader(path, offset).read_existing(most=1), path):
+        return record
+    raise DamagedRecord(f"{path} is cut short or altered")
 
 
 def encode(event: str, number: int = 0, payload: Chunks = (), **facts: object) -> list[bytes | memoryview]:
@@ -166,23 +206,33 @@ def size_of(chunks: Chunks) -> int:
     return sum(map(len, chunks))
 
 
-def append(path: Path, chunks: Chunks) -> None:
+def append(path: Path, chunks: Chunks, *, patient: bool = True) -> None:
     """Add encoded records. A failed write is taken back, so that a later one can still be read."""
-    # A file object would cost more than a short task does.
-    written, descriptor = 0, os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-    try:
+    start = None
+
+    def write_once() -> None:
+        nonlocal start
+        # A file object would cost more than a short task does.
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
         try:
+            if start is None:
+                start = os.lseek(descriptor, 0, os.SEEK_END)
+            else:  # There is no telling how much of the last try has arrived.
+                os.ftruncate(descriptor, start)
             for chunk in [b"".join(chunks)] if size_of(chunks) <= _BLOCK else chunks:
                 rest = memoryview(chunk)
                 while rest:
-                    count = os.write(descriptor, rest)
-                    written, rest = written + count, rest[count:]
+                    rest = rest[os.write(descriptor, rest) :]
         except OSError:
-            with contextlib.suppress(OSError):
-                os.ftruncate(descriptor, os.fstat(descriptor).st_size - written)
+            if start is not None:
+                with contextlib.suppress(OSError):
+                    os.ftruncate(descriptor, start)
             raise
         finally:
             os.close(descriptor)  # This sends the bytes to an NFS server, which may then report a full quota.
+
+    try:
+        patiently(write_once, path) if patient else write_once()
     except OSError as error:
         error.filename = str(path)
         raise
@@ -204,6 +254,13 @@ def publish(path: Path, chunks: Chunks, *, durable: bool = False) -> None:
 
 def publish_json(path: Path, content: dict[str, Any]) -> None:
     publish(path, [_to_json(content).encode(), b"\n"])
+
+
+def _open(path: Path) -> BinaryIO:
+    try:
+        return open(path, "rb")
+    except FileNotFoundError as error:
+        raise MissingRecord(errno.ENOENT, error.strerror, str(path)) from None
 
 
 def _payload_is_intact(file: BinaryIO, record: Record) -> bool:

@@ -12,7 +12,8 @@ from .protocol import ROLE_ADDRESSES_VARIABLE, ROLE_NODES_VARIABLE
 
 T = TypeVar("T")
 
-GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
+# Slurm sets all of these, or only that of the GPUs' maker: NVIDIA, AMD, Intel, or any through OpenCL.
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL")
 
 
 class Whereabouts(NamedTuple):
@@ -54,8 +55,13 @@ def find_roles(
     )
 
 
+def gpu_variable(environment: Mapping[str, str]) -> str:
+    """The one to read and to narrow. Only one may be narrowed, as AMD applies each on top of the other."""
+    return next((name for name in GPU_VARIABLES if name in environment), GPU_VARIABLES[0])
+
+
 def visible_gpus(environment: Mapping[str, str]) -> list[str]:
-    names = environment.get(GPU_VARIABLE, "").replace(" ", "").split(",")
+    names = environment.get(gpu_variable(environment), "").replace(" ", "").split(",")
     return [name for name in names if name not in ("", "-1", "NoDevFiles")]
 
 

@@ -8,6 +8,7 @@ Packed tasks run in its children: see packing.py.
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import os
 import sys
@@ -20,7 +21,8 @@ from .calling import Caller, log
 from .layout import SubmissionFolder
 from .protocol import Ending, Marker, RunnerSettings
 from .records import DamagedRecord, Record
-from .whereabouts import GPU_VARIABLE, Whereabouts
+from .shared_disk import is_there, patiently
+from .whereabouts import GPU_VARIABLES, Whereabouts
 
 _SECONDS_FOR_OTHER_RANKS = 20.0
 _ALLOCATION_VARIABLES = (
@@ -31,7 +33,7 @@ _ALLOCATION_VARIABLES = (
     "SLURM_CPUS_PER_TASK",
     "SLURM_MEM_PER_NODE",
     "SLURM_MEM_PER_CPU",
-    GPU_VARIABLE,
+    *GPU_VARIABLES,
 )
 
 
@@ -79,6 +81,18 @@ class Worker:
         caller.script = namespace
         caller.load(tasks[position], attempt)
 
+    def earlier_outcomes(self, attempt: int, rank: int) -> list[Record]:
+        """To miss a file would be to run its tasks again, so a folder that is away is waited for."""
+        path = self.folder.outcomes(self.element, attempt, rank)
+
+        def read_once() -> list[Record]:
+            if is_there(path):
+                return records.RecordReader(path).read_existing(past_damage=True)
+            path.parent.stat()
+            return []
+
+        return patiently(read_once, self.folder.path)
+
     def _settle_in_container(self) -> None:
         from . import lifeline
 
@@ -122,7 +136,7 @@ class Worker:
 
     def _finished_earlier(self) -> bool:
         def has_value(attempt: int, rank: int) -> bool:
-            stored = records.RecordReader(self.folder.outcomes(self.element, attempt, rank)).read_new()
+            stored = self.earlier_outcomes(attempt, rank)
             return any(record.event == "done" and record.is_intact() for record in stored)
 
         ranks = range(self.settings.ranks)
@@ -134,8 +148,10 @@ class Worker:
         for rank in range(self.settings.ranks):
             reader = records.RecordReader(self.folder.outcomes(self.element, self.attempt, rank))
             while time.monotonic() < deadline:
-                if any(record.event in ("requeue", "finished", "error") for record in reader.read_new()):
-                    break
+                with contextlib.suppress(OSError):
+                    stored = reader.read_new() if is_there(reader.path) else []
+                    if any(record.event in ("requeue", "finished", "error") for record in stored):
+                        break
                 time.sleep(0.05)
 
     def _print_environment_info(self) -> None:

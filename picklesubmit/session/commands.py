@@ -20,13 +20,14 @@ from .settings import settings
 _JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_JOBID")
 _CLIENT_SETTINGS = {
     *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_SOCKET"),
-    *("SLURM_MPI_TYPE", "SLURM_HOME", "SLURM_ROOT"),
+    *("SLURM_HINT", "SLURM_MPI_TYPE", "SLURM_UMASK", "SLURM_HOME", "SLURM_ROOT"),
 }
 _OUR_JOB_VARIABLES = {
     protocol.ELEMENT_VARIABLE,
     protocol.ATTEMPT_VARIABLE,
     protocol.WARNED_VARIABLE,
     protocol.DEADLINE_VARIABLE,
+    protocol.NO_REQUEUE_VARIABLE,
     protocol.TURN_VARIABLE,
     protocol.ROLE_NODES_VARIABLE,
     protocol.ROLE_ADDRESSES_VARIABLE,
@@ -113,8 +114,9 @@ def run(
     with process:
         try:
             output = process.communicate(stdin.encode(), timeout=timeout)
-        except subprocess.TimeoutExpired:
-            return Reply(None, "", f"{command[0]} timed out after {timeout:g} s")
+        except subprocess.TimeoutExpired as expiry:
+            said = (expiry.stderr or b"").decode(errors="replace")  # It may tell what the command waits for.
+            return Reply(None, "", f"{said}{command[0]} timed out after {timeout:g} s")
         finally:
             if process.returncode is None:
                 with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -14,13 +14,14 @@ from .. import errors
 from ..options import units
 from ..options.layers import MEMORY_OPTIONS
 from ..picklerunner import pickling
-from ..picklerunner.protocol import EXIT_CANNOT_WRITE, Fault
+from ..picklerunner.protocol import EXIT_CANNOT_WRITE, SCONTROL_NOTICE, Fault
 from ..picklerunner.records import Record
+from ..picklerunner.shared_disk import is_there, patiently
 from . import joblog
 from .joblog import RankExit
 from .output import Stretch, stretches
 from .settings import settings
-from .state import ABSENT, DROPPED, Cause
+from .state import ABSENT, DROPPED, Cause, signal_in
 from .watch import Watch
 
 _TAIL_LINES = 20
@@ -76,6 +77,7 @@ class Failure:
             Cause.OUT_OF_REQUEUES: self._out_of_requeues,
             Cause.REQUEUE_REFUSED: self._requeue_refused,
             Cause.FOLDER_UNUSABLE: self._folder_unusable,
+            Cause.SCRIPT_KILLED: self._script_killed,
             Cause.DAMAGED: self._damaged,
             Cause.LOST: self._lost,
         }[cause]()
@@ -97,6 +99,8 @@ class Failure:
     def _first_to_fail(self) -> tuple[int, Record | None]:
         """Ranks often raise only because a neighbour has died."""
         by_rank = self._attempt.errors if self._attempt else {}
+        if killed := [rank for rank in joblog.ranks_out_of_memory(self._job_log) if rank not in by_rank]:
+            return killed[0], None
         first = self._first_exit
         if first and (not by_rank or (first.rank not in by_rank and first.status != -signal.SIGTERM)):
             return first.rank, None
@@ -110,9 +114,12 @@ class Failure:
         error = (
             self._raised(self._record) if fault is Fault.RAISED else self._faulted(fault, facts["summary"])
         )
-        error.__cause__ = errors.RemoteTraceback(
-            f"{self._subject()} failed. Log: {self._log_path()}\n\n{facts['traceback'].rstrip()}"
-        )
+        lines = [f"{self._subject()} failed. Log: {self._log_path()}", "", facts["traceback"].rstrip()]
+        if not self._verdict and joblog.ranks_out_of_memory(self._job_log):
+            lines.append(
+                "\nBefore that, the kernel killed one of its processes for exceeding the memory limit."
+            )
+        error.__cause__ = errors.RemoteTraceback("\n".join(lines))
         return error
 
     def _raised(self, record: Record) -> BaseException:
@@ -167,10 +174,14 @@ class Failure:
         if self._status() == EXIT_CANNOT_WRITE:
             return self._folder_unusable()
         if self._status() == -signal.SIGKILL:
-            if joblog.implied_state(self._job_log) == "OUT_OF_MEMORY":
+            # The log speaks of a whole element, so it counts only where the runner could not tell.
+            if (
+                "out_of_memory" not in self._verdict
+                and joblog.implied_state(self._job_log) == "OUT_OF_MEMORY"
+            ):
                 return self._out_of_memory()
             advice = "That is often the kernel's answer to a lack of memory. Try sweep.retry(mem=...)."
-        return self._error(errors.TaskCrashed, f"crashed: it {self._how_it_exited()}", advice)
+        return self._error(errors.TaskCrashed, f"crashed: it {_how_it_exited(self._status())}", advice)
 
     def _setup(self) -> BaseException:
         advice = "Mend the step that is named above: a set-up command, python=, chdir=, a log or a flag."
@@ -180,7 +191,8 @@ class Failure:
             )
         elif self._status() == 127:
             advice = "A program is missing on the node. Check python=, command_prefix= and command_template=."
-        return self._error(errors.SetupFailed, f"never started: its set-up {self._how_it_exited()}", advice)
+        how = _how_it_exited(self._status())
+        return self._error(errors.SetupFailed, f"never started: its set-up {how}", advice)
 
     def _out_of_memory(self) -> BaseException:
         asked = [
@@ -240,12 +252,24 @@ class Failure:
         if self._watch.submission.roles:
             what = "asked to be requeued, which a group never is"
             return self._error(errors.TaskError, what, f"Any checkpoint is kept. {_RETRY}")
-        why = "requeue=False" if self._options.get("requeue") is False else "this site"
+        asked, way_on = self._options.get("requeue"), "sweep.retry(requeue=True), or with more time"
+        if asked is False:
+            why = "which requeue=False forbids"
+        elif SCONTROL_NOTICE in self._job_log:
+            said = self._job_log.rpartition(SCONTROL_NOTICE)[2].strip().partition("\n")[0]
+            why, way_on = f"but scontrol failed on its node: {said or 'it said nothing'}", "sweep.retry()"
+        elif asked:
+            why, way_on = "which this site forbids", "sweep.retry()"
+        else:
+            why = "but on this site requeues are off by default"
         return self._error(
-            errors.TaskError,
-            f"asked to be requeued, which {why} forbids",
-            "Any checkpoint is kept: go on with sweep.retry(requeue=True), or with more time.",
+            errors.TaskError, f"asked to be requeued, {why}", f"Any checkpoint is kept: go on with {way_on}."
         )
+
+    def _script_killed(self) -> BaseException:
+        end = self._watch.notes.ends.get(self._element)
+        how = _how_it_exited(-signal_in(end.exit_code)) if end else "was killed"
+        return self._error(errors.TaskLost, f"was lost: its batch script {how}", _RETRY)
 
     def _folder_unusable(self) -> BaseException:
         folder = self._watch.submission.node_folder.sweep.path
@@ -288,23 +312,20 @@ class Failure:
                 else "Slurm has forgotten it"
             )
             what = f"was lost: {job}, and no outcome appeared within {settings.grace:g} s"
-        if shutil.disk_usage(folder.path).free == 0:
+        if patiently(lambda: shutil.disk_usage(folder.path), folder.path).free == 0:
             what += f". The disk of {folder.sweep.path} has no space left, so nothing could be written"
         elif not self._marker and self._watch.submission.backend != "local":
             there = self._watch.submission.node_folder.sweep.path
             what += f". It left no trace in {there}, which must be shared with the nodes"
-        return self._error(errors.TaskLost, what, f"A result that appears late still counts. {_RETRY}")
+        advice = f"A result that appears late still counts. {_RETRY}"
+        if self._watch.submission.backend != "local":
+            advice = f"The shared folder may lag: to wait longer, raise ps.settings.grace (seconds). {advice}"
+        return self._error(errors.TaskLost, what, advice)
 
     def _status(self) -> int:
         status = (self._marker.status if self._marker else None) or 0
         first = self._first_exit or RankExit(0, 128 - status if 128 < status < 160 else status)
         return first.status
-
-    def _how_it_exited(self) -> str:
-        status = self._status()
-        with contextlib.suppress(ValueError):
-            return f"was killed by {signal.Signals(-status).name}"
-        return f"exited with code {status}"
 
     def _subject(self) -> str:
         job = self._marker.job if self._marker else self._watch.job_id(self._element)
@@ -323,7 +344,7 @@ class Failure:
         if not self._marker:
             return None
         stderr = self._stderr().path
-        return str(stderr.resolve() if stderr.exists() else folder.job_log(self._marker.job))
+        return str(stderr.resolve() if is_there(stderr) else folder.job_log(self._marker.job))
 
     def _error(self, kind: type[Exception], what: str, advice: str, *, output: bool = True) -> Exception:
         lines = [f"{self._subject()} {what.rstrip('.')}."]
@@ -333,6 +354,12 @@ class Failure:
         if path := self._log_path():
             lines.append(f"Log: {path}")
         return kind("\n".join([*lines, advice]))
+
+
+def _how_it_exited(status: int) -> str:
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with code {status}"
 
 
 def _quoted(heading: str, text: str) -> list[str]:

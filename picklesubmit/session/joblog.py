@@ -9,14 +9,17 @@ from typing import NamedTuple
 
 from ..picklerunner.protocol import ATTEMPT_HEADING, GROUP_NOTICE, PREEMPTION_NOTICE
 from .output import Stretch
+from .slurm.replies import expand_indices
 
 TAIL_BYTES = 32_768
+# Slurm says this as the step ends, if the kernel has killed any process of it at any time.
+_KERNEL_KILL = re.compile(r"oom[-_]kill event|tasks? ([\d,-]+): Out Of Memory")
 # In order of precedence.
 _STATE_BY_LINE = {
-    r"Exceeded job memory limit|oom[-_]kill event|task[s]? [\d,-]+: Out Of Memory": "OUT_OF_MEMORY",
+    rf"Exceeded job memory limit|{_KERNEL_KILL.pattern}": "OUT_OF_MEMORY",
     r"DUE TO TIME LIMIT": "TIMEOUT",
     rf"DUE TO PREEMPTION|{PREEMPTION_NOTICE}": "PREEMPTED",
-    r"DUE TO NODE FAILURE": "NODE_FAIL",
+    r"DUE TO NODE FAILURE|srun: error: Node failure on": "NODE_FAIL",
     r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (DUE to SIGNAL \w+ )?\*\*\*": "CANCELLED",
     GROUP_NOTICE: "CANCELLED",
 }
@@ -46,6 +49,15 @@ def section(path: Path, attempt: int) -> str:
 
 def implied_state(log: str) -> str | None:
     return next((state for pattern, state in _STATE_BY_LINE.items() if re.search(pattern, log)), None)
+
+
+def without_kernel_kills(log: str) -> str:
+    return _KERNEL_KILL.sub("", log)
+
+
+def ranks_out_of_memory(log: str) -> list[int]:
+    """The kernel has killed each of these ranks, or only a child of it."""
+    return expand_indices(",".join(_KERNEL_KILL.findall(log)))
 
 
 def role_that_ended_the_group(log: str) -> int | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..picklerunner.layout import parse_attempt_file
 from ..picklerunner.protocol import RUNS_AGAIN, Ending, Marker
 from ..picklerunner.records import Record, RecordReader
+from .settings import settings
 from .stored import Submission
 
 
@@ -38,6 +39,10 @@ class Attempt:
         """Whether all that the node saw written has become visible here."""
         return self.marker is not None and self.bytes_seen >= self.marker.written
 
+    @property
+    def has_gap(self) -> bool:
+        return any(reader.at_gap for reader in self.readers.values())
+
     def damaged_files(self) -> list[RecordReader]:
         # A record that is cut short is only natural in a process that was killed.
         whole = self.marker is not None and self.marker.ending is Ending.DONE
@@ -56,6 +61,14 @@ class Start(NamedTuple):
     @property
     def record(self) -> Record:
         return self.attempt.starts[self.lane][self.place]
+
+
+def may_be_arriving(record: Record) -> bool:
+    """For a large value that has failed its checksum."""
+    try:
+        return time.time() - record.path.stat().st_mtime < settings.grace and record.has_gap()
+    except OSError:
+        return False
 
 
 class Ledger:
@@ -130,9 +143,17 @@ class Ledger:
         tasks: set[int] = set()
         take_in = self._take_in_packed if self._submission.packed else self._take_in_lone
         for rank, reader in attempt.readers.items():
-            fresh = reader.read_new(past_damage=bool(marker and marker.ending))
-            tasks.update(record.number for record in fresh if take_in(attempt, rank, record))
-        if marker and marker.ending and attempt.caught_up and not attempt.damaged_files():
+            tasks.update(record.number for record in reader.read_new() if take_in(attempt, rank, record))
+            may_mend = reader.at_gap and time.time() - attempt.marker_time <= settings.grace
+            if reader.corrupt and marker and marker.ending and not may_mend:
+                beyond = reader.read_new(past_damage=True)
+                tasks.update(record.number for record in beyond if take_in(attempt, rank, record))
+        if (
+            marker
+            and marker.ending
+            and attempt.caught_up
+            and not (attempt.has_gap or attempt.damaged_files())
+        ):
             # A line that announces another attempt may yet be followed by one that takes it back.
             superseded = attempt.number + 1 < self.attempt_count(attempt.element)
             if marker.ending not in RUNS_AGAIN or superseded:

@@ -63,17 +63,16 @@ class Notes:
             with contextlib.suppress(OSError):  # The job can be found again by its tag.
                 self._append(records.encode("job", 0, (), **job._asdict()))
 
-    def add_ends(self, ends: Mapping[int, End]) -> None:
+    def add_ends(self, ends: Mapping[int, End], *, patient: bool = False) -> None:
         """Raises ``OSError`` if they could not be written. This process knows them all the same."""
         self.ends.update(ends)
         if ends:
-            self._append(
-                [c for e, end in ends.items() for c in records.encode("end", e, (), **end._asdict())]
-            )
+            notes = (records.encode("end", element, (), **end._asdict()) for element, end in ends.items())
+            self._append([chunk for note in notes for chunk in note], patient=patient)
 
     def add_cancelled(self, tasks: list[int]) -> None:
         """For packed tasks, whose runner follows the notes."""
-        self._append(cancel_note(tasks))
+        self._append(cancel_note(tasks), patient=True)
         self.cancelled.update(tasks)
 
     def read_new(self) -> bool:
@@ -99,9 +98,9 @@ class Notes:
         self.ends[record.number] = end
         return True
 
-    def _append(self, chunks: records.Chunks) -> None:
+    def _append(self, chunks: records.Chunks, *, patient: bool = False) -> None:
         with self._lock:
-            records.append(self._folder.notes_of(f"{self._writer}-{os.getpid()}"), chunks)
+            records.append(self._folder.notes_of(f"{self._writer}-{os.getpid()}"), chunks, patient=patient)
 
 
 def end_now(state: str, job: str | None, attempts: int, exit_code: str = "") -> End:

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ..picklerunner.shared_disk import is_there, patiently
 from .ledger import Ledger, Start
 from .stored import Submission
 
@@ -19,14 +20,18 @@ class Stretch(NamedTuple):
 
     def read(self, most: int | None = None) -> bytes:
         """With ``most``, only that many bytes from the end."""
-        try:
+
+        def read_once() -> bytes:
+            # A log with a name of the user's is a link, and either end may have been looked for too early.
+            if not (is_there(self.path) and is_there(self.path.resolve())):
+                return b""
             with self.path.open("rb") as file:
                 end = os.fstat(file.fileno()).st_size if self.end is None else self.end
                 start = self.start if most is None else max(self.start, end - most)
                 file.seek(start)
                 return file.read(max(0, end - start))
-        except FileNotFoundError:
-            return b""
+
+        return patiently(read_once, self.path)
 
 
 def stretches(
@@ -35,7 +40,7 @@ def stretches(
     """One for each start of a packed task, oldest first. The last may be open-ended."""
     name = submission.folder.stdout if stream == "stdout" else submission.folder.stderr
     if not submission.packed:
-        return [Stretch(name(element, rank))]
+        return [Stretch(name(element, rank))] if ledger.attempt_count(element) else []
     side = 0 if stream == "stdout" else 1
     starts = sorted(ledger.starts_of(task), key=lambda start: start.record.facts["time"])
     return [

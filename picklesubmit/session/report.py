@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ..picklerunner.pickling import Loader
 from ..picklerunner.records import DamagedRecord
 from .explain import Failure
+from .ledger import may_be_arriving
 from .state import State
 from .tracker import Tracker
 
@@ -152,7 +153,8 @@ def _result(tracker: Tracker, index: int, task: int, loader: Loader) -> tuple[Ma
         try:
             return _spread(loader.load(stored[0])), None
         except DamagedRecord:
-            tracker.reject(task, stored[0])
+            if not may_be_arriving(stored[0]):
+                tracker.reject(task, stored[0])
         except Exception as error:
             return {}, f"SerializationError: its value cannot be loaded here: {error!r}"
     has_failed = tracker.verdict(task).cause is not None

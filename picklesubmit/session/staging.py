@@ -20,6 +20,7 @@ from ..options.request import Request
 from ..picklerunner import records
 from ..picklerunner.layout import DEFAULT_FOLDER, SubmissionFolder, SweepFolder
 from ..picklerunner.protocol import RunnerSettings
+from ..picklerunner.shared_disk import patiently
 from . import freezing, shipping, staleness
 from .backend import Part
 from .items import positional_parameters
@@ -77,22 +78,26 @@ def new_sweep(root: Path, name: str) -> Iterator[SweepFolder]:
 
 def stage(sweep: SweepFolder, orders: Sequence[Order], works: Sequence[Work]) -> list[Part]:
     """Write the submissions of one job, all or none. Only a group has several."""
+    with _explaining_os_errors(sweep.path):
+        return patiently(lambda: _stage_once(sweep, orders, works), sweep.path)
+
+
+def _stage_once(sweep: SweepFolder, orders: Sequence[Order], works: Sequence[Work]) -> list[Part]:
     folders: list[SubmissionFolder] = []
     parts, tag = [], os.urandom(8).hex()
-    with _explaining_os_errors(sweep.path):
-        try:
-            for order, work in zip(orders, works, strict=True):
-                folders.append(_claim(sweep))
-                parts.append(Part(_fill(folders[-1], order, work, tag), order.request))
-            if len(parts) > 1:
-                flags = [arrays.flags(request, each, [request.role]) for each, request in parts]
-                script = _script.group_script([each.node_folder for each, _ in parts], flags)
-                _write_script(folders[-1].group_script, script)
-            for submission, _ in parts:
-                submission.write()
-        except BaseException:
-            discard(folders)
-            raise
+    try:
+        for order, work in zip(orders, works, strict=True):
+            folders.append(_claim(sweep))
+            parts.append(Part(_fill(folders[-1], order, work, tag), order.request))
+        if len(parts) > 1:
+            flags = [arrays.flags(request, each, [request.role]) for each, request in parts]
+            script = _script.group_script([each.node_folder for each, _ in parts], flags)
+            _write_script(folders[-1].group_script, script)
+        for submission, _ in parts:
+            submission.write()
+    except BaseException:
+        discard(folders)
+        raise
     return parts
 
 

@@ -47,6 +47,7 @@ class Cause(Enum):
     OUT_OF_REQUEUES = auto()
     REQUEUE_REFUSED = auto()
     FOLDER_UNUSABLE = auto()
+    SCRIPT_KILLED = auto()
     DAMAGED = auto()
     LOST = auto()
 
@@ -57,6 +58,7 @@ class Turn(Enum):
     WAITING = auto()
     RUNNING = auto()
     FAILED = auto()
+    OUT_OF_MEMORY = auto()
     TIMED_OUT = auto()
     OUT_OF_REQUEUES = auto()
     CANCELLED = auto()
@@ -119,6 +121,7 @@ _CAUSE_BY_ENDING = {
 }
 _CAUSE_BY_TURN = {
     Turn.FAILED: Cause.OWN,
+    Turn.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY,
     Turn.TIMED_OUT: Cause.TIME_LIMIT,
     Turn.OUT_OF_REQUEUES: Cause.OUT_OF_REQUEUES,
     Turn.CANCELLED: Cause.CANCELLED,
@@ -174,8 +177,10 @@ def speaks_for_itself(marker: Marker) -> bool:
 def _from_files(evidence: Evidence, marker: Marker) -> Verdict:
     if marker.ending and marker.ending in _CAUSE_BY_ENDING:
         return _failure(_CAUSE_BY_ENDING[marker.ending])
-    if evidence.logged_state == "OUT_OF_MEMORY" and marker.ending is not Ending.DONE:
-        return _failure(Cause.OUT_OF_MEMORY)
+    if not (evidence.caught_up or evidence.overdue):  # What is yet to arrive may change the cause.
+        return Verdict(State.RUNNING)
+    if evidence.logged_state in ("OUT_OF_MEMORY", "NODE_FAIL") and marker.ending is not Ending.DONE:
+        return _failure(_CAUSE_BY_END[evidence.logged_state])
     if evidence.damaged:
         return _failure(Cause.DAMAGED)
     if marker.ending is Ending.DONE or not evidence.caught_up:
@@ -201,7 +206,14 @@ def _from_end(evidence: Evidence, listing: Listing) -> Verdict:
         return _failure(Cause.OWN)
     if listing.exit_code in _FOLDER_EXIT_CODES:
         return _failure(Cause.FOLDER_UNUSABLE)
+    if listing.state == "FAILED" and signal_in(listing.exit_code):
+        return _failure(Cause.SCRIPT_KILLED)
     return _lost_once_overdue(evidence)
+
+
+def signal_in(exit_code: str) -> int:
+    """Zero if none."""
+    return int(exit_code.partition(":")[2] or 0)
 
 
 def _lost_once_overdue(evidence: Evidence) -> Verdict:

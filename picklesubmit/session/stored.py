@@ -11,6 +11,7 @@ from typing import Any
 from ..errors import PickleSubmitError
 from ..picklerunner import records
 from ..picklerunner.layout import FORMAT_VERSION, SubmissionFolder, SweepFolder
+from ..picklerunner.shared_disk import patiently
 
 
 class NewerFormat(PickleSubmitError):
@@ -116,7 +117,7 @@ def submission_numbers(folder: SweepFolder) -> list[int]:
 
 def _read_json(path: Path, required: str) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(patiently(path.read_bytes, path))
     except (OSError, ValueError) as error:
         raise PickleSubmitError(f"Cannot read {path}: {error}") from error
     if not isinstance(content, dict) or required not in content:

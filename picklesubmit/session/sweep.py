@@ -16,7 +16,7 @@ from typing_extensions import Self, Unpack
 
 from ..errors import TaskCancelled
 from ..options.keywords import SlurmJobKwargs
-from ..picklerunner.layout import SweepFolder
+from ..picklerunner.layout import DELETED_PREFIX, SweepFolder
 from . import report, rerun
 from .display import frame, html, plot
 from .display.overview import Overview
@@ -253,7 +253,8 @@ class Sweep(Sequence[Task[R]]):
         for watch in elsewhere.values():
             watch.backend.delete()
         # Out of the way first, so that dying tasks cannot add to it and nobody can load half of it.
-        doomed = self.folder.rename(self.folder.with_name(f".deleted-{self.folder.name}"))
+        doomed = self.folder.rename(self.folder.with_name(DELETED_PREFIX + self.folder.name))
+        self._tracker.outages.is_deleted = True
         # On NFS, a log that a dying task holds open cannot be removed yet.
         shutil.rmtree(doomed, ignore_errors=True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import time
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -11,9 +12,12 @@ from ..errors import SerializationError
 from ..picklerunner import context, frozen, pickling, records
 from ..picklerunner.protocol import RunnerSettings
 from ..picklerunner.records import DamagedRecord, Record
+from ..picklerunner.shared_disk import PAUSE_SECONDS
 from .definitions import AsOfToday
 from .explain import Failure
 from .items import Call
+from .ledger import may_be_arriving
+from .settings import settings
 from .state import State, Verdict
 from .tracker import Tracker
 from .waiting import Wait
@@ -185,7 +189,7 @@ class Task(Generic[R]):
         values = []
         for record in stored[ranks]:
             try:
-                values.append(self._load(record, "value"))
+                values.append(self._load_value(record))
             except DamagedRecord:
                 self._tracker.reject(self._id, record)
                 self._wait(None)
@@ -193,6 +197,16 @@ class Task(Generic[R]):
             except SerializationError as error:
                 return [], error
         return values, None
+
+    def _load_value(self, record: Record) -> Any:
+        began = time.monotonic()
+        while True:
+            try:
+                return self._load(record, "value")
+            except DamagedRecord:
+                if time.monotonic() > began + settings.grace or not may_be_arriving(record):
+                    raise
+            time.sleep(PAUSE_SECONDS)
 
     def _call(self) -> Call:
         self._tracker.require_trust()

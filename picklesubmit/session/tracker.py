@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
-from ..errors import OptionError, PickleSubmitError
+from ..errors import OptionError
 from ..picklerunner.layout import SweepFolder
 from ..picklerunner.records import Record
+from ..picklerunner.shared_disk import SECONDS_FOR_MISSING, is_there
 from . import output
-from .state import Verdict
+from .outage import Outages
+from .state import Cause, Verdict
 from .stored import Manifest, Submission, submission_numbers
 from .trust import require_trust
 from .watch import Watch
@@ -26,6 +28,7 @@ class Tracker:
     def __init__(self, folder: SweepFolder, *, trusted: bool) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)
+        self.outages = Outages(folder.path)
         self.rows: list[int] = []
         self.watches: dict[int, Watch] = {}
         self._owners: dict[int, Watch] = {}
@@ -33,6 +36,7 @@ class Tracker:
         self._lock = threading.RLock()
         self._refreshed = False
         self._fresh_until = 0.0
+        self._missing_since: dict[int, float] = {}
         self.find_submissions()
 
     def require_trust(self) -> None:
@@ -95,11 +99,15 @@ class Tracker:
             having = (watch for watch in self.watches.values() if task in watch.element_of)
             return sum(watch.attempts(task) for watch in having)
 
-    def find_submissions(self) -> None:
+    def find_submissions(self, withdrawn: Collection[int] = ()) -> None:
         """Submissions come when any client retries, and go again if Slurm refuses them."""
-        with self._lock, _unless_deleted():
+        self.outages.outlast(lambda: self._find_submissions(withdrawn))
+
+    def _find_submissions(self, withdrawn: Collection[int] = ()) -> None:
+        with self._lock:
             folders = {number: self.folder.submission(number) for number in submission_numbers(self.folder)}
-            whole = [number for number, folder in folders.items() if folder.description.exists()]
+            whole = [number for number, folder in folders.items() if is_there(folder.description)]
+            self._doubt_absence(self.watches.keys() - whole - set(withdrawn))
             if whole == list(self.watches):
                 return
             self.watches = {n: self.watches.get(n) or Watch(Submission.read(folders[n])) for n in whole}
@@ -108,15 +116,26 @@ class Tracker:
             self.rows = next((rows for rows in orders if rows is not None), [])
             self._fresh_until = 0.0
 
-    def refresh(self, patience: float = _PATIENCE) -> None:
+    def _doubt_absence(self, numbers: Collection[int]) -> None:
+        """A submission that Slurm has taken is seldom withdrawn, so its folder may only be away."""
+        now = time.monotonic()
+        self._missing_since = {number: self._missing_since.get(number, now) for number in numbers}
+        for number, since in self._missing_since.items():
+            if number == 0 or (self.watches[number].notes.jobs and now < since + SECONDS_FOR_MISSING):
+                raise FileNotFoundError(errno.ENOENT, "It is gone", str(self.folder.submission(number).path))
+
+    def refresh(self, patience: float = _PATIENCE, *, may_skip: bool = False) -> None:
+        """It waits for a folder that cannot be read; or, if it ``may_skip``, keeps the old verdicts."""
+        self.outages.outlast(lambda: self._refresh(patience), may_skip=may_skip)
+
+    def _refresh(self, patience: float) -> None:
         with self._lock:
             if time.monotonic() < self._fresh_until:
                 return
             started = time.thread_time()
-            self.find_submissions()
-            with _unless_deleted():
-                for watch in self.watches.values():
-                    watch.refresh(patience)
+            self._find_submissions()
+            for watch in self.watches.values():
+                watch.refresh(patience)
             self._refreshed = True
             self._fresh_until = time.monotonic() + min(0.1, (time.thread_time() - started) / _READING_SHARE)
 
@@ -124,10 +143,13 @@ class Tracker:
         """Returns how many of the tasks had not ended yet."""
         with self._lock:
             self.refresh()
-            unfinished = [task for task in tasks if not self.verdict(task).final]
-            for watch, owned in self.by_owner(unfinished).items():
-                watch.cancel(owned)
-            return len(unfinished)
+            count = 0
+            for watch, owned in self.by_owner(tasks).items():
+                unfinished = [task for task in owned if not watch.verdicts[task].final]
+                watch.cancel_presumed_ended(owned, (Cause.LOST, Cause.CANCELLED))
+                watch.cancel(unfinished)
+                count += len(unfinished)
+            return count
 
     def reject(self, task: int, record: Record) -> None:
         with self._lock:
@@ -156,12 +178,4 @@ class Tracker:
             for watch in self.watches.values():
                 if watch.has_unsubmitted:
                     watch.doubt_old_answers()
-            self.refresh(0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout)))
-
-
-@contextlib.contextmanager
-def _unless_deleted() -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise PickleSubmitError(f"The sweep has been deleted or moved: {error.filename} is gone.") from None
+            self.refresh(0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout)), may_skip=True)

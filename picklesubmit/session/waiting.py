@@ -53,7 +53,7 @@ class Wait:
 
     def _look(self) -> list[int]:
         if self._seen:
-            self._tracker.refresh(0.0)
+            self._tracker.refresh(0.0, may_skip=True)
         else:
             self._tracker.begin_wait(self._timeout)
         return self._tracker.ended_since(self._seen, self._remaining)

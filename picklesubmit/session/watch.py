@@ -13,7 +13,7 @@ import re
 import time
 from collections.abc import Collection, Iterable, Mapping
 
-from ..errors import warn
+from ..errors import PickleSubmitError, warn
 from ..picklerunner.protocol import BY_HAND
 from ..picklerunner.records import Record, read_all
 from .backend import Answer, Backend
@@ -72,6 +72,7 @@ class Watch:
         self._inputs: dict[int, Record] = {}
         self._answer: Answer | None = None
         self._asked_once = False
+        self._was_interrupted = False
         self._open: frozenset[int] = frozenset()
         self._in_grace: set[int] = set()
         self._unsubmitted: set[int] = set()
@@ -102,10 +103,11 @@ class Watch:
         """Whether it is certain that no job will run the task."""
         if self.element_of[task] not in self._unsubmitted:
             return False
-        answered = self._answer is not None and self._answer.asked_at >= self.curious_since
+        answer = self._answer
+        answered = answer and answer.asked_at >= self.curious_since and answer.listing(self.element_of[task])
         # Another client may be between writing the folder and calling sbatch.
         settled = self.submission.by_hand or time.time() - self.submission.created > settings.grace
-        return answered and settled
+        return bool(answered) and settled
 
     def job_id(self, element: int) -> str | None:
         job, attempt = self.notes.job_of(element), self.ledger.latest(element)
@@ -127,20 +129,28 @@ class Watch:
         return self._inputs[task]
 
     def cancel(self, tasks: list[int]) -> None:
-        """An element goes only when none of its tasks is left to run."""
+        """For tasks that have not ended. An element goes only when none of its tasks is left to run."""
         chosen = set(tasks)
         touched = {self.element_of[task] for task in tasks}
         whole = {e for e in touched if all(t in chosen or self.verdicts[t].final for t in self._unstored[e])}
         if whole:
             self.backend.cancel(whole)
         # One more attempt than is known, since one may have been starting at that moment.
-        self.notes.add_ends(
-            {e: end_now("CANCELLED", self.job_id(e), self.ledger.attempt_count(e) + 1) for e in whole}
-        )
+        ends = {e: end_now("CANCELLED", self.job_id(e), self.ledger.attempt_count(e) + 1) for e in whole}
+        self.notes.add_ends(ends, patient=True)
         if singly := [task for task in tasks if self.element_of[task] not in whole]:
             self.backend.cancel_packed(singly)
             self.notes.add_cancelled(singly)
         self._judge({element: self._unstored[element] for element in touched})
+
+    def cancel_presumed_ended(self, tasks: Iterable[int], causes: Collection[Cause]) -> None:
+        """That a job is lost or cancelled is only our belief, and a wrong one must not leave it running."""
+        doubted = {self.element_of[task] for task in tasks if self.verdicts[task].cause in causes}
+        if elements := [e for e in doubted if all(self.verdicts[task].final for task in self._unstored[e])]:
+            try:
+                self.backend.cancel(elements)
+            except PickleSubmitError as error:
+                warn(f"Some tasks seem to have ended, but that could not be made sure of. {error}")
 
     def reject(self, task: int, record: Record) -> None:
         element = self.element_of[task]
@@ -150,16 +160,18 @@ class Watch:
 
     def _absorb(self) -> None:
         answer = self.backend.answer()
-        noted = self.notes.read_new() or not (self._asked_once or self._last_judged)
+        # After an error of the file system, what had been read until then has yet to be judged.
+        resumes, self._was_interrupted = self._was_interrupted, True
+        noted = self.notes.read_new() or resumes or not (self._asked_once or self._last_judged)
         news = self.ledger.read_new()
-        self._news_at.update(
-            dict.fromkeys(news, time.monotonic() if self._asked_once else self.curious_since)
-        )
+        now = time.monotonic() if self._asked_once else self.curious_since
+        self._news_at.update(dict.fromkeys(self._unstored if resumes else news, now))
         if self.submission.by_hand and not self.notes.jobs:
             self._adopt_job_from_markers(news)
         stale = self._unstored if answer is not self._answer else self._in_grace
         self._answer = answer
         self._judge({**dict.fromkeys(stale, ()), **news, **(self._unstored if noted else {})})
+        self._was_interrupted = False
 
     def _adopt_job_from_markers(self, elements: Collection[int]) -> None:
         for element in elements:

@@ -42,15 +42,17 @@ class Witness:
         elif end:  # A local supervisor writes to this machine's own view of the folder, so nothing is late.
             over_since = 0.0 if self._submission.backend == "local" else end.time
         log = self.job_log(attempt) if attempt and marker and (marker.ending or end) else ""
+        overdue = over_since is not None and time.time() - over_since > settings.grace
+        is_arriving = bool(attempt and (not attempt.caught_up or (attempt.has_gap and not overdue)))
         evidence = Evidence(
             marker=marker,
             raised=bool(attempt and attempt.errors),
-            damaged=bool(attempt and attempt.damaged_files()),
-            caught_up=attempt is None or attempt.caught_up,
-            logged_state=joblog.implied_state(log),
+            damaged=bool(attempt and attempt.damaged_files()) and not is_arriving,
+            caught_up=not is_arriving,
+            logged_state=_logged_state(attempt, log) if attempt else None,
             listing=listing,
             submitted=bool(marker or (listing and listing.job) or self._notes.job_of(element)),
-            overdue=over_since is not None and time.time() - over_since > settings.grace,
+            overdue=overdue,
         )
         is_news = end is not self._notes.ends.get(element) and not (marker and speaks_for_itself(marker))
         forgiven = self._forgiven(element, marker, listing)
@@ -61,6 +63,8 @@ class Witness:
         if failure and (facts := failure.facts)["attempt"] > forgiven:
             if facts.get("out_of_requeues"):
                 return Turn.OUT_OF_REQUEUES
+            if facts.get("out_of_memory"):
+                return Turn.OUT_OF_MEMORY
             return Turn.TIMED_OUT if facts.get("timed_out") else Turn.FAILED
         if task in self._notes.cancelled:
             return Turn.CANCELLED
@@ -95,6 +99,13 @@ class Witness:
         return max(
             (each.number for each in over if each.marker and each.marker.ending is Ending.FAILED), default=-1
         )
+
+
+def _logged_state(attempt: Attempt, log: str) -> str | None:
+    """A memory kill is not what ended a task that outlived it, to raise or to be stopped from outside."""
+    was_stopped = attempt.marker is not None and attempt.marker.ending is Ending.STOPPED
+    has_raised = attempt.errors and attempt.errors.keys() >= set(joblog.ranks_out_of_memory(log))
+    return joblog.implied_state(joblog.without_kernel_kills(log) if was_stopped or has_raised else log)
 
 
 def _overrules(live: Listing, noted: End) -> bool:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -107,6 +108,7 @@ def test_a_folder_that_the_node_cannot_see(slurm):
     sweep.folder.rename("hidden")
     slurm.run("scontrol", "release", slurm.live_jobs()[0])
     slurm._until(lambda: not slurm.live_jobs())
+    shutil.rmtree(sweep.folder, ignore_errors=True)  # From 23.02 on, Slurm makes the folder of its log.
     Path("hidden").rename(sweep.folder)
     with pytest.raises(ps.SetupFailed, match="must be on a file system that is shared"):
         sweep.results(PATIENCE)

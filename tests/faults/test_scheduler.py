@@ -100,6 +100,23 @@ def test_without_requeue_an_interruption_is_the_matching_error(slurm, event, err
         task.result(PATIENCE)
 
 
+def test_a_node_that_fails_under_no_kill_is_not_taken_for_a_crash(slurm):
+    (task,) = ps.submit_array(lambda: gated(ps.context().rank), [()], nodes=2, no_kill=True)
+    has_started(0), has_started(1)
+    slurm.run("scontrol", "update", "NodeName=cpu2", "State=DOWN", "Reason=test")
+    slurm.run("scontrol", "update", "NodeName=cpu2", "State=RESUME", check=False)
+    with pytest.raises(ps.TaskLost, match="node failed"):
+        task.result(PATIENCE)
+
+
+def test_a_full_queue_is_named(custom_slurm):
+    slurm = custom_slurm(MaxJobCount=5)
+    ps.settings.command_timeout = 3
+    with pytest.raises(ps.SubmitError, match="queue is full.*workers="):
+        ps.submit_array(abs, range(9))
+    assert (slurm.live_jobs(), ps.sweeps()) == ([], [])
+
+
 def test_our_own_files_answer_once_slurm_has_forgotten(custom_slurm):
     slurm = custom_slurm(MinJobAge=2)
     ps.settings.grace = 1
@@ -162,10 +179,10 @@ def test_broken_queries_declare_nothing_dead(slurm, wrap, fault):
         wrap(name, fault)
     with pytest.raises(TimeoutError):
         sweep.wait(5)
-    with pytest.raises(ps.PickleSubmitError, match="Could not cancel"):
-        sweep.cancel()
+    sweep[1].cancel()
+    assert slurm.live_jobs() == [sweep[0].job_id]
     open_gate()
-    assert sweep.results(PATIENCE) == ["a", "b"]
+    assert sweep[0].result(PATIENCE) == "a"
 
 
 def test_an_unknown_state_is_not_an_end(slurm, wrap):
@@ -179,7 +196,8 @@ def test_an_unknown_state_is_not_an_end(slurm, wrap):
     assert sweep.results(PATIENCE) == ["a"]
 
 
-def test_another_job_with_our_id_is_neither_believed_nor_cancelled(custom_slurm):
+@pytest.mark.parametrize("squeue", ['exec "$REAL" "$@"', "exit 1"], ids=["listed", "unlisted"])
+def test_another_job_with_our_id_is_neither_believed_nor_cancelled(custom_slurm, wrap, squeue):
     slurm = custom_slurm()
     old = ps.submit_array(abs, [1], hold=True)
     array = old.job_ids[0]
@@ -189,6 +207,7 @@ def test_another_job_with_our_id_is_neither_believed_nor_cancelled(custom_slurm)
     new = ps.submit_array(gated, ["a"])
     assert new.job_ids == [array]
     has_started("a")
+    wrap("squeue", squeue)
     ps.load(old.folder).cancel()
     open_gate()
     assert new.results(PATIENCE) == ["a"]

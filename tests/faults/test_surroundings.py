@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from cluster import NODES
 from helpers import PATIENCE, gated, only_file, open_gate, start_script, starts, until
 
 import picklesubmit as ps
@@ -59,6 +60,38 @@ def test_a_users_slurm_variables_are_defaults_at_most(slurm, monkeypatch):
     until(lambda: len(slurm.live_jobs()) == 1)
     open_gate()
     assert sweep[0].result(PATIENCE) == "a"
+
+
+def test_a_job_keeps_to_its_own_cluster(slurm, monkeypatch):
+    def task():
+        if ps.context().attempt == 0:
+            ps.context().requeue()
+        return os.getenv("SLURM_CLUSTERS")
+
+    monkeypatch.setenv("SLURM_CLUSTERS", "other")
+    assert ps.submit_array(task, [()], clusters="lab").results(PATIENCE) == [None]
+
+
+def test_slurm_hint_is_a_default_as_for_sbatch(custom_slurm, monkeypatch):
+    nodes = {name: f"Sockets=1 CoresPerSocket=2 ThreadsPerCore=2 {rest}" for name, rest in NODES.items()}
+    slurm = custom_slurm(nodes=nodes, SelectTypeParameters="CR_Core_Memory")
+    monkeypatch.setenv("SLURM_HINT", "nomultithread")
+    sweep = ps.submit_array(abs, [-1], cpus_per_task=2)
+    assert (sweep.results(PATIENCE), slurm.job(sweep[0].job_id)["NumCPUs"]) == ([1], "4")
+
+
+def test_gpus_of_other_makers_are_shared_out(custom_slurm):
+    gres = (
+        "NodeName=gpu1 Name=gpu Type=v100 File={folder}/gpu[0-1] Flags=amd_gpu_env\n"
+        "NodeName=gpu2 Name=gpu Type=a100 File={folder}/gpu[0-3] Flags=intel_gpu_env\n"
+        "NodeName=gpu2 Name=scratch Count=10 Flags=CountOnly\n"
+    )
+    slurm = custom_slurm(files={"gres.conf": gres})
+    makers = {"gpu1": "ROCR_VISIBLE_DEVICES", "gpu2": "ZE_AFFINITY_MASK"}
+    for node, variable in list(makers.items())[: 1 if slurm.release < (23, 2) else 2]:
+        options = {"partition": "gpu", "nodelist": node, "gpus": 2, "workers": 1, "tasks_at_once": 2}
+        sweep = ps.submit_array(lambda name: (ps.context().gpus, os.getenv(name)), [variable] * 2, **options)
+        assert sweep.results(PATIENCE) == [(["0"], "0"), (["1"], "1")]
 
 
 def test_awkward_text_stays_text(submit, backend, request, monkeypatch):

@@ -4,10 +4,12 @@
 - Opening a file looks it up anew, unless it is believed absent. Listing a folder ends such beliefs.
 - Writes reach the other hosts when the file is closed or synced, or else after SECONDS.
 - An append goes where this host believes the file to end.
+- While there is a file named REAL.fault, everything fails with the error whose number it holds.
 
 It runs on Debian's own Python, for python3-fusepy.
 """
 
+import contextlib
 import errno
 import os
 import sys
@@ -30,6 +32,11 @@ class View(fusepy.Operations):
         self._lock = threading.Lock()
 
     def __call__(self, operation, path, *arguments):
+        number = 0
+        with contextlib.suppress(FileNotFoundError), open(f"{self._real}.fault") as fault:
+            number = int(fault.read() or errno.EIO)
+        if number and operation != "release":
+            raise fusepy.FuseOSError(number)
         with self._lock:
             return super().__call__(operation, self._real + (path or ""), *arguments)
 

@@ -1,13 +1,9 @@
-"""Any Slurm release that Debian has, in place of the installed one.
-
-python -m lab.releases 24.11 26.05     fetches them ahead of the tests
-"""
+"""Any Slurm release that Debian has, in place of the installed one. It is fetched when first needed."""
 
 import fcntl
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -38,7 +34,7 @@ def use(release):
         raise Unavailable("needs root, and the Debian packages that .ci/run lists")
     if _name(in_use()) == release:
         return
-    root = fetch(release)
+    root = _fetch(release)
     for program in _programs(root):
         if (installed := Path("/", program.relative_to(root))).exists():
             mounts.cover(installed, program)
@@ -47,7 +43,7 @@ def use(release):
         raise Unavailable(f"Debian's {SUITES[release]} has moved on to Slurm {found}; update SUITES")
 
 
-def fetch(release):
+def _fetch(release):
     root = _CACHE / release
     _CACHE.mkdir(exist_ok=True)
     with open(_CACHE / f"{release}.lock", "w") as lock:
@@ -119,8 +115,3 @@ def _name(version):
 
 def _output(*command):
     return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
-
-
-if __name__ == "__main__":
-    for wanted in sys.argv[1:]:
-        fetch(wanted)

@@ -62,7 +62,13 @@ TABLE = [
     ("cancelled CANCELLED", {"listing": slurm(DROPPED)}),
     ("running", {"marker": STARTED, "listing": slurm(DROPPED)}),
     ("failed LOST", {"listing": slurm(ABSENT), "overdue": True}),
+    (
+        "failed NODE_FAILURE",
+        {"marker": ended("stopped", 0), "listing": slurm(ABSENT), "logged_state": "NODE_FAIL"},
+    ),
+    # The batch script could not start, or was killed.
     ("failed FOLDER_UNUSABLE", {"listing": slurm("FAILED", exit_code="0:53")}),
+    ("failed SCRIPT_KILLED", {"marker": STARTED, "listing": slurm("FAILED", exit_code="0:9")}),
 ]
 
 

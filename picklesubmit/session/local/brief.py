@@ -48,7 +48,11 @@ def is_alive(folder: SubmissionFolder, silence_allowed: float) -> bool:
     try:
         with folder.supervisor.open("rb") as file:
             heartbeat, announced = os.fstat(file.fileno()).st_mtime, json.load(file)
-    except (OSError, ValueError):
+    except FileNotFoundError:
+        if folder.supervisor.name in os.listdir(folder.path):  # Then the folder was only away for a moment.
+            raise
+        return False
+    except (PermissionError, ValueError):
         return False
     if announced.pop("host") == os.uname().nodename and announced["started"]:
         return bool(announced == _identity(announced["pid"]))

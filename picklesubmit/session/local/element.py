@@ -12,7 +12,7 @@ import time
 from ...picklerunner import processes, protocol
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.protocol import Ending, Marker
-from ...picklerunner.whereabouts import GPU_VARIABLE, share_of
+from ...picklerunner.whereabouts import gpu_variable, share_of
 from ..joblog import RankExit
 from .brief import Brief
 from .gpu_locks import SCOPE_VARIABLE
@@ -143,7 +143,7 @@ class RunningElement:
         if brief.tasks_at_once and brief.time_limit:
             variables[protocol.DEADLINE_VARIABLE] = time.time() + brief.time_limit
         if self.gpus:
-            variables[GPU_VARIABLE] = ",".join(share_of(self.gpus, node, brief.nodes))
+            variables[gpu_variable(os.environ)] = ",".join(share_of(self.gpus, node, brief.nodes))
             variables[SCOPE_VARIABLE] = self.job
         return {name: str(value) for name, value in variables.items()}
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...errors import warn
 from ...options.request import Request
-from ...picklerunner.whereabouts import GPU_VARIABLE, visible_gpus
+from ...picklerunner.whereabouts import gpu_variable, visible_gpus
 from .. import commands
 
 
@@ -40,7 +40,7 @@ def has_gpus_for(requests: list[Request]) -> bool:
 
 
 def _gpus() -> list[str]:
-    if GPU_VARIABLE in os.environ:
+    if gpu_variable(os.environ) in os.environ:
         return visible_gpus(os.environ)
     reply = commands.run(["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], os.environ)
     return [word for word in reply.stdout.split() if word.isdecimal()] if reply.ok else []

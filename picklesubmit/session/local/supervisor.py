@@ -18,8 +18,9 @@ from collections import defaultdict, deque
 from pathlib import Path
 
 from ...picklerunner import processes
-from ...picklerunner.layout import SubmissionFolder
+from ...picklerunner.layout import DELETED_PREFIX, SubmissionFolder
 from ...picklerunner.protocol import EXIT_CANNOT_WRITE, GROUP_NOTICE, RUNS_AGAIN, Ending
+from ...picklerunner.shared_disk import SECONDS_FOR_ERRORS, may_pass
 from ..notes import Notes, end_now
 from .awaited import Awaited
 from .brief import HEARTBEAT_SECONDS, Brief, announce
@@ -46,9 +47,10 @@ class Supervisor:
         wake_up = processes.wake_on_signals()
         signal.signal(signal.SIGTERM, self._quit)
         while True:
-            self._keep_in_touch()
-            self._reap()
-            self._start_what_fits()
+            # While the folder is away, an ended task would seem to have left no outcome.
+            if self._keep_in_touch() or self._quitting:
+                self._reap()
+                self._start_what_fits()
             if not self._pending and not self._running:
                 return
             if select.select([wake_up], [], [], _TICK_SECONDS)[0]:
@@ -57,16 +59,20 @@ class Supervisor:
     def _quit(self, *_: object) -> None:
         self._quitting = True
 
-    def _keep_in_touch(self) -> None:
+    def _keep_in_touch(self) -> bool:
+        """Returns ``False`` while the folder has an error that may pass."""
         try:
             self._notes.read_new()
+            self._folder.attempts.stat()
             if time.monotonic() - self._last_heartbeat > HEARTBEAT_SECONDS:
-                self._last_heartbeat = time.monotonic()
                 os.utime(self._folder.supervisor)
-        except FileNotFoundError:  # The sweep was deleted.
-            self._quit()
-        except OSError:
-            pass  # A file system's hiccup is no reason to end the tasks.
+                self._last_heartbeat = time.monotonic()
+        except OSError as error:  # A passing error is no reason to end the tasks.
+            is_long = time.monotonic() - self._last_heartbeat > SECONDS_FOR_ERRORS
+            if isinstance(error, FileNotFoundError) and (is_long or _folder_is_deleted()):
+                self._quit()
+            return is_long or not may_pass(error, self._folder.path)
+        return True
 
     def _is_cancelled(self, element: int) -> bool:
         end = self._notes.ends.get(element)
@@ -125,6 +131,14 @@ class Supervisor:
                 with folder.job_log(job).open("a") as log:
                     print(GROUP_NOTICE, failed, file=log)
                 notes.add_ends({role: end_now("CANCELLED", job, folder.next_attempt(role) + 1)})
+
+
+def _folder_is_deleted() -> bool:
+    """It is this process's working directory, which survives a move but not a deletion."""
+    try:
+        return SubmissionFolder(Path.cwd()).sweep.path.name.startswith(DELETED_PREFIX)
+    except FileNotFoundError:
+        return True
 
 
 def main() -> None:

@@ -50,7 +50,8 @@ def tagged_job(row: Row, submission: Submission, cluster: str | None) -> Job | N
     return Job(row.array, cluster, int(match[1]), int(match[2]), submission.is_component) if match else None
 
 
-def is_ours(row: Row, submission: Submission) -> bool:
+def is_ours(row: Row | str, submission: Submission) -> bool:
     """An id alone proves nothing, since Slurm reuses them. Some sites overwrite the comment."""
     # The folder's name is ASCII and unique, where the whole path may be neither.
-    return submission.tag in row.origin or submission.folder.sweep.path.name in row.origin
+    text = row if isinstance(row, str) else row.origin
+    return submission.tag in text or submission.folder.sweep.path.name in text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import time
 from collections.abc import Collection, Sequence
@@ -18,6 +19,9 @@ from .queue import Queue, Snapshot
 from .replies import Row
 from .submit import Submitter
 
+# Accounting may show these for an element that is about to run again, which only squeue would tell.
+_MAY_BE_REQUEUED = ("PREEMPTED", "NODE_FAIL")
+
 
 class SlurmBackend(Backend):
     def __init__(self, submission: Submission, notes: Notes) -> None:
@@ -25,8 +29,9 @@ class SlurmBackend(Backend):
         self._notes = notes
         self._watched: Collection[int] = ()
         self._snapshot: Snapshot | None = None
+        self._checked: Snapshot | None = None
         self._answer: Answer | None = None
-        self._warned_of_silence = False
+        self._warned_of: set[str] = set()
 
     def start(self, parts: Sequence[Part]) -> None:
         option = "remote_folder" if "host" in self._submission.options else "folder"
@@ -37,6 +42,9 @@ class SlurmBackend(Backend):
         snapshot = self._queue.latest
         if snapshot and snapshot is not self._snapshot:
             self._snapshot, self._answer = snapshot, self._interpret(snapshot)
+        if snapshot and self._watched and snapshot is not self._checked:
+            self._checked = snapshot
+            self._warn_of_gaps(snapshot)
         return self._answer
 
     def ask(self, elements: Collection[int], since: float, patience: float) -> None:
@@ -53,29 +61,61 @@ class SlurmBackend(Backend):
 
     def _warn_of_silence(self) -> None:
         trouble = self._queue.trouble
-        if trouble and time.monotonic() - trouble[1] > settings.grace and not self._warned_of_silence:
-            self._warned_of_silence = True
-            warn(
-                f"Slurm is not answering: {trouble[0]}\nResults still arrive, but a lost job would go unseen."
+        if trouble and time.monotonic() - trouble[1] > settings.grace:
+            self._warn_once("silence", f"Slurm is not answering: {trouble[0]}")
+
+    def _warn_of_gaps(self, snapshot: Snapshot) -> None:
+        if unread := self._lines_about_us(snapshot.unread_in_queue):
+            self._warn_once("squeue", replies.complaint("squeue", unread[0]))
+        elif snapshot.is_hidden:
+            self._warn_once(
+                "hidden", "squeue shows no jobs of this sweep's owner: the site hides them (PrivateData)"
             )
+        if unread := [
+            line for line in snapshot.unread_in_accounting if arrays.is_ours(line, self._submission)
+        ]:
+            self._warn_once("sacct", replies.complaint("sacct", unread[0]), "A job's end may go unexplained.")
+
+    def _warn_once(self, kind: str, what: str, effect: str = "A lost job would go unseen.") -> None:
+        if kind not in self._warned_of:
+            self._warned_of.add(kind)
+            warn(f"{what}\nResults still arrive. {effect}")
 
     def cancel(self, elements: Collection[int]) -> None:
-        # Only ids that the queue shows as ours: an old one may be another job's by now.
-        rows, reply = queue.list_jobs(self._submission.user, self._controller)
-        live: dict[Job, list[int]] = {}
-        for job, row in self._ours(rows or []):
-            if not Listing(row.state).ended:
-                live.setdefault(job, []).extend(replies.expand_indices(row.indices))
+        """Whatever the queue says of a job, scancel is sent; unless its id is seen to be another job's."""
+        rows, listing = queue.list_jobs(self._submission.user, self._controller)
+        shown = {job.id for job, _ in self._ours(rows or [])}
+        taken = {row.array for row in rows or ()} - shown
         targets = [
             job.id if job.heterogeneous else f"{job.id}_[{indices}]"
             # Later arrays first, or they would start in the places that the earlier ones free.
-            for job in sorted(live, key=lambda job: job.offset, reverse=True)
-            if (indices := replies.compress_indices(i for i in live[job] if job.offset + i in elements))
+            for job in sorted(self._notes.jobs.values(), key=lambda job: job.offset, reverse=True)
+            if (indices := replies.compress_indices(e - job.offset for e in elements if job.holds(e)))
+            and (job.id in shown or not (job.id in taken or self._is_another_job(job.id)))
         ]
-        if targets:
-            reply = self._controller.run("scancel", *targets)
-        if rows is None or not reply.ok:
-            raise PickleSubmitError(f"Could not cancel: {reply.words}\nThe tasks may still run. Try again.")
+        problem = None
+        if targets and not (reply := self._controller.run("scancel", *targets)).ok:
+            problem = reply.words
+        elif not all(map(self._notes.job_of, elements)):  # Only the queue could tell of a job that has them.
+            if rows is None:
+                problem = queue.why_no_list(listing)
+            elif unread := self._lines_about_us(replies.unread_lines(listing.stdout)):
+                problem = replies.complaint("squeue", unread[0])
+        if problem:
+            raise PickleSubmitError(f"Could not cancel: {problem}\nThe tasks may still run. Try again.")
+
+    def _is_another_job(self, job_id: str) -> bool:
+        """Slurm reuses ids. scancel's own filters will not do: on 22.05 they take the whole array."""
+        reply = self._controller.run("scontrol", "--oneliner", "show", "job", job_id)
+        return "JobId=" in reply.stdout and not arrays.is_ours(reply.stdout, self._submission)
+
+    def _lines_about_us(self, lines: list[str]) -> list[str]:
+        return [
+            line
+            for line in lines
+            if arrays.is_ours(line, self._submission)
+            or ((number := re.match(r"\W*(\d+)(?!\d| [a-z])", line)) and number[1] in self._notes.jobs)
+        ]
 
     @property
     def _controller(self) -> Controller:
@@ -125,13 +165,18 @@ class SlurmBackend(Backend):
         queued, accounted = self._listings(snapshot.queued), self._listings(snapshot.accounted)
         arrays_in_queue = {job.id for job, _ in self._ours(snapshot.queued)}
         ids_taken = {row.array for row in snapshot.queued} - arrays_in_queue
+        is_partial = snapshot.is_hidden or bool(self._lines_about_us(snapshot.unread_in_queue))
 
         def listing(element: int) -> Listing | None:
             job = self._notes.job_of(element)
-            if element in queued or job is None:
-                return queued.get(element, Listing(ABSENT))
-            if element in accounted and accounted[element].ended:
-                return accounted[element]
+            if element in queued:
+                return queued[element]
+            if (end := accounted.get(element)) and end.ended:
+                return None if is_partial and end.state in _MAY_BE_REQUEUED else end
+            if is_partial:
+                return None
+            if job is None:
+                return Listing(ABSENT)
             if job.id not in snapshot.looked_up | ids_taken:
                 return None
             # An element that is cancelled while pending leaves no trace, but for the gap in its array.

@@ -8,12 +8,14 @@ Queries run aside, so that a controller that hangs holds up no result and no tim
 from __future__ import annotations
 
 import os
+import re
 import threading
 import time
 import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ...errors import SubmitError
 from .. import commands
 from ..settings import settings
 from . import replies
@@ -29,6 +31,11 @@ class Snapshot(NamedTuple):
     accounted: list[Row]
     # The arrays that accounting was asked about, whether or not it answered.
     looked_up: frozenset[str]
+    # What each command printed that is no row.
+    unread_in_queue: list[str]
+    unread_in_accounting: list[str]
+    # The site shows this user's jobs to nobody else, and we are somebody else.
+    is_hidden: bool
 
 
 def list_jobs(
@@ -37,6 +44,13 @@ def list_jobs(
     arguments = ("--all", "--states=all", f"--user={user}", f"--Format={replies.SQUEUE_FORMAT}")
     reply = controller.run("squeue", *arguments, in_background=in_background)
     return (replies.parse_squeue(reply.stdout) if reply.ok else None), reply
+
+
+def why_no_list(reply: commands.Reply) -> str:
+    """For a reply from which ``list_jobs`` had no rows."""
+    if reply.ok and reply.stdout.strip():
+        return replies.complaint("squeue", reply.stdout.strip().splitlines()[-1])
+    return reply.words if reply.words.startswith("squeue") else f"squeue: {reply.words}"
 
 
 class Queue:
@@ -50,6 +64,7 @@ class Queue:
         self._controller = controller
         self._asked_at = -float("inf")
         self._has_accounting = True
+        self._is_private: bool | None = None
         self._query: threading.Thread | None = None
         self._wanted: weakref.WeakKeyDictionary[object, Mapping[str, set[int]]] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
@@ -81,11 +96,33 @@ class Queue:
     def _fetch(self, asked_at: float) -> None:
         queued, reply = list_jobs(self._user, self._controller, in_background=True)
         if queued is None:
-            self.trouble = (reply.words, self.trouble[1] if self.trouble else asked_at)
+            self.trouble = (why_no_list(reply), self.trouble[1] if self.trouble else asked_at)
             return
         missing = self._arrays_with_missing_elements(queued)
-        self.latest = Snapshot(asked_at, queued, self._look_up(missing), missing)
+        accounting = self._look_up(missing)
+        self.latest = Snapshot(
+            asked_at=asked_at,
+            queued=queued,
+            accounted=replies.parse_sacct(accounting) or [],
+            looked_up=missing,
+            unread_in_queue=replies.unread_lines(reply.stdout),
+            unread_in_accounting=replies.unread_lines(accounting),
+            is_hidden=not queued and self._may_be_private(),
+        )
         self.trouble = None
+
+    def _may_be_private(self) -> bool:
+        """Under PrivateData, squeue answers for another user's jobs just as for an empty queue."""
+        try:
+            if self._is_private is None and self._controller.host.facts().uid in (0, self._user):
+                self._is_private = False
+        except SubmitError:
+            return True
+        if self._is_private is None:
+            config = self._controller.run("scontrol", "show", "config", in_background=True).stdout
+            if match := re.search(r"^PrivateData\s*=(.*)", config, re.MULTILINE):
+                self._is_private = "jobs" in match[1]
+        return self._is_private is not False
 
     def _arrays_with_missing_elements(self, queued: list[Row]) -> frozenset[str]:
         missing: dict[str, set[int]] = {}
@@ -98,13 +135,13 @@ class Queue:
                 missing[row.array].difference_update(replies.expand_indices(row.indices))
         return frozenset(array for array, indices in missing.items() if indices)
 
-    def _look_up(self, arrays: frozenset[str]) -> list[Row]:
+    def _look_up(self, arrays: frozenset[str]) -> str:
         if not arrays or not self._has_accounting:
-            return []
+            return ""
         arguments = ("-X", "--parsable2", f"--format={replies.SACCT_FORMAT}", f"--jobs={','.join(arrays)}")
         reply = self._controller.run("sacct", *arguments, in_background=True)
         self._has_accounting = "accounting storage is disabled" not in reply.stderr
-        return (reply.ok and replies.parse_sacct(reply.stdout)) or []
+        return reply.stdout if reply.ok else ""
 
 
 _queues: dict[tuple[object, ...], Queue] = {}

@@ -1,4 +1,8 @@
-"""Parsing what Slurm's commands print, from 22.05 on. Lines that a site's wrapper adds are passed over."""
+"""Parsing what Slurm's commands print, from 22.05 on.
+
+A line that is no row may be a site's chatter, or a row in a form that we do not know. ``unread_lines`` gives
+them, so that a caller can see whether one concerns it.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +24,7 @@ _SACCT_HEADER = re.compile(r"^JobID\|", re.MULTILINE)
 _SACCT_ROW = re.compile(r"^(\d+)[_+]\[?([\d,:%-]+)\]?\|(\w+)[^|\n]*\|([\d:]*)\|(.*)$", re.MULTILINE)
 _SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-# What Slurm gives as the wait status of a script that it could not start; sacct shows it as 0:53.
-_LAUNCH_FAILURE = "JobLaunchFailure"
+_LONGEST_SAMPLE = 300
 
 
 class Row(NamedTuple):
@@ -49,7 +52,8 @@ def parse_squeue(text: str) -> list[Row] | None:
     rows = []
     for array, indices, leader, component, state, status, reason, origin in _SQUEUE_ROW.findall(text):
         where = (array, indices.replace("N/A", "0")) if leader == "N/A" else (leader, component)
-        rows.append(Row(*where, state, _exit_code(status, reason), _reason(reason), origin))
+        state = "RUNNING" if state == "SIGNALING" else state  # It shows for a moment at each warning.
+        rows.append(Row(*where, state, _exit_code(status), _reason(reason), origin))
     return rows
 
 
@@ -60,6 +64,17 @@ def parse_sacct(text: str) -> list[Row] | None:
         Row(array, indices, state, exit_code, None, origin)
         for array, indices, state, exit_code, origin in _SACCT_ROW.findall(text)
     ]
+
+
+def unread_lines(text: str) -> list[str]:
+    """Of squeue or sacct: the lines that are neither a header nor a row."""
+    known = (_SQUEUE_HEADER, _SQUEUE_ROW, _SACCT_HEADER, _SACCT_ROW)
+    lines = _COLOUR.sub("", text).split("\n")
+    return [line for line in lines if line.strip() and not any(pattern.match(line) for pattern in known)]
+
+
+def complaint(command: str, line: str) -> str:
+    return f"{command} prints rows that picklesubmit cannot read, such as {line[:_LONGEST_SAMPLE]!r}"
 
 
 def parse_sbatch(text: str) -> tuple[str, str | None] | None:
@@ -100,12 +115,10 @@ def runs_of(indices: Iterable[int]) -> list[list[int]]:
     return runs
 
 
-def _exit_code(text: str, reason: str) -> str:
+def _exit_code(text: str) -> str:
     """squeue prints ``code:signal`` from 23.02 on, and a raw wait status before that."""
     if ":" in text:
         return text
-    if reason.strip() == _LAUNCH_FAILURE:
-        return "0:53"
     status = int(text or 0)
     return f"{status >> 8}:{status & 0x7F}"
 

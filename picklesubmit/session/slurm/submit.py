@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 
 from ...errors import SubmitError, warn
-from ...picklerunner.whereabouts import GPU_VARIABLE
+from ...picklerunner.whereabouts import GPU_VARIABLES
 from .. import commands
 from ..backend import Part
 from ..notes import Job, Notes
@@ -18,10 +18,14 @@ from . import arrays, queue, replies, site
 from .controller import Controller
 
 # sbatch's flags beat its variables, but these have no opposite flag or act beside ours.
-_HARMFUL_VARIABLES = f"SBATCH_WAIT|{GPU_VARIABLE}|ROCR_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
+_HARMFUL_VARIABLES = "|".join(["SBATCH_WAIT", *GPU_VARIABLES])
 _GPU_DEFAULTS = "|SBATCH_GPUS.*|SBATCH_NTASKS_PER_GPU"
 _MAY_HAVE_ARRIVED = re.compile(r"timed out|Zero Bytes|Connection reset|receive failure", re.IGNORECASE)
-_SUBMIT_LIMIT = re.compile(r"MaxSubmitJob|GrpSubmitJob|MaxJobCount|Resource temporarily unavailable")
+_SUBMIT_LIMIT = re.compile(r"MaxSubmitJob|GrpSubmitJob")
+# sbatch says the first two at once, and the last two after it has tried for two minutes.
+_QUEUE_FULL = re.compile(
+    r"temporarily unable to accept job|job queue full|Resource temporarily unavailable|MaxJobCount"
+)
 _SECONDS_BETWEEN_LOOKS = 2.0
 
 
@@ -113,13 +117,15 @@ class Submitter:
                 job = arrays.tagged_job(row, self._submission, self._controller.cluster)
                 if job and job.offset == offset:
                     return job
-            looks_left -= rows is not None or not in_doubt
+            unread = [line for line in replies.unread_lines(look.stdout) if self._submission.tag in line]
+            looks_left -= not unread and (rows is not None or not in_doubt)
             if not looks_left:
                 return None
             if time.monotonic() > deadline:
+                why = replies.complaint("squeue", unread[0]) if unread else queue.why_no_list(look)
                 raise MaybeQueued(
                     f"sbatch gave no job id ({reply.words}), and squeue cannot tell whether the job arrived "
-                    f"({look.words}). Do not submit again yet: once Slurm answers, "
+                    f"({why}). Do not submit again yet: once Slurm answers, "
                     f"ps.load({str(self._submission.folder.sweep.path)!r}) shows whether it did."
                 )
             time.sleep(_SECONDS_BETWEEN_LOOKS)
@@ -127,7 +133,12 @@ class Submitter:
     def _explain(self, reply: commands.Reply) -> str:
         words = "\n".join(f"    {line}" for line in reply.words.splitlines())
         advice = "Change the options, or try the sweep here with dry_run=True."
-        if reply.status in (0, None) or "contact slurm controller" in reply.stderr:
+        if _QUEUE_FULL.search(reply.stderr):
+            advice = (
+                f"The cluster's queue is full (MaxJobCount), and each of the {len(self._elements)} elements "
+                "counts. Pack the tasks into fewer with workers=, or submit again later."
+            )
+        elif reply.status in (0, None) or "contact slurm controller" in reply.stderr:
             advice = "Check that Slurm is up (sinfo), then submit again."
         elif _SUBMIT_LIMIT.search(reply.stderr):
             advice = self._advice_on_limit()

@@ -188,9 +188,10 @@ def _run(command: List[str], environment: Dict[str, str], timeout: float) -> Tup
     with process:
         try:
             stdout, stderr = process.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
+        except subprocess.TimeoutExpired as expiry:
             os.killpg(process.pid, signal.SIGKILL)
-            return None, "", "{} timed out after {:g} s".format(command[0], timeout)
+            said = (expiry.stderr or b"").decode(errors="replace")
+            return None, "", "{}{} timed out after {:g} s".format(said, command[0], timeout)
     return process.returncode, stdout.decode(errors="replace"), stderr.decode(errors="replace")
 
 

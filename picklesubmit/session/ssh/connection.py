@@ -179,7 +179,9 @@ class Connection(Host):
     def _command(self) -> list[str]:
         """A ControlPath of the user's is kept, since their own login may be open on it."""
         command = ["ssh", *(f"-o{option}" for option in _REQUIRED), *self._options]
-        printed = commands.run([*command, "-G", "--", self.destination], os.environ).stdout
+        # In batch mode Debian's ssh has other defaults, which would be taken for the user's choices.
+        query = ["ssh", "-oBatchMode=no", *command[1:], "-G", "--", self.destination]
+        printed = commands.run(query, os.environ).stdout
         configured = dict(re.findall(r"^(\w+) (.*)$", printed, re.MULTILINE))
         ours = {
             name: value

@@ -1,0 +1,69 @@
+"""Living with a shared file system, which has passing errors and may deny a file that is there."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+SECONDS_FOR_ERRORS = 60.0
+# What is missing may really have been deleted, and nobody should wait long to hear that.
+SECONDS_FOR_MISSING = 10.0
+PAUSE_SECONDS = 0.2
+
+# What NFS, Lustre and FUSE give while a server restarts or fails over.
+_PASSING = {errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.ESHUTDOWN}
+# By file name. It keeps each of many tasks from waiting anew for a file that is gone for good.
+_given_up_at: dict[object, float] = {}
+
+
+def may_pass(error: OSError, within: Path) -> bool:
+    """A file that is missing outside ``within`` is one of the user's, and no fault of the file system."""
+    if error.errno == errno.ENOENT:
+        return str(error.filename).startswith(str(within))
+    return error.errno in _PASSING
+
+
+def patiently(action: Callable[[], T], within: Path) -> T:
+    """Repeat ``action`` for as long as its error may pass."""
+    first_failure = None
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            now = time.monotonic()
+            first_failure = first_failure or now
+            if (
+                not may_pass(error, within)
+                or now < _given_up_at.get(error.filename, -1e9) + SECONDS_FOR_ERRORS
+            ):
+                raise
+            limit = SECONDS_FOR_MISSING if error.errno == errno.ENOENT else SECONDS_FOR_ERRORS
+            if now > first_failure + limit:
+                _given_up_at[error.filename] = now
+                raise
+        time.sleep(PAUSE_SECONDS)
+
+
+def is_there(path: Path) -> bool:
+    """NFS goes on denying a name that was asked for too early, until the folder is listed."""
+    if path.exists():
+        return True
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        return path != path.parent and is_there(path.parent) and path.name in os.listdir(path.parent)
+    return False
+
+
+def send_output() -> None:
+    """NFS holds back what is written to an open file, until any descriptor of it is closed."""
+    for descriptor in (1, 2):
+        try:  # noqa: SIM105 (This runs for every task, and suppress() would double its cost.)
+            os.close(os.dup(descriptor))
+        except OSError:
+            pass
