@@ -1,18 +1,26 @@
 PYTHON ?= python3
 OLDEST ?= python3.10
-NEWEST ?= python3.13
+NEWEST ?= python3.14
 BIN := .venv/bin
 # Most tests wait on Slurm, so more of them than there are cores can run side by side.
 JOBS ?= 6
-LOCAL_TESTS = -n $(JOBS) --dist worksteal -m "not slurm and not install" $(ARGS)
+PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+LOCAL_TESTS = $(PYTEST) -m "not slurm and not install"
 
-.PHONY: demo test lint compatibility bench clean
+.PHONY: demo test releases site lint compatibility bench clean
 
 demo: .venv/installed-examples
 	$(BIN)/python examples/sweep.py
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+	$(BIN)/python $(PYTEST)
+
+releases: .venv/installed-test
+	$(BIN)/python $(PYTEST) --slurm 22.05 -m slurm tests/test_contract.py tests/faults
+	$(BIN)/python $(PYTEST) --slurm 26.05 -m slurm tests/test_contract.py tests/faults
+
+site: .venv/installed-test
+	$(BIN)/python $(PYTEST) --site -m slurm tests/test_contract.py tests/test_site.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -25,10 +33,10 @@ compatibility:
 	{ sed -n '/^\[project\]/,/^\[tool/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+' | sed 's/"//; s/>=/==/'; \
 		echo 'numpy<2'; } | tee .venv-oldest/lowest.txt
 	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/lowest.txt --editable '.[test]'
-	.venv-oldest/bin/python -m pytest $(LOCAL_TESTS)
+	.venv-oldest/bin/python $(LOCAL_TESTS)
 	$(NEWEST) -m venv --clear .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --editable '.[test]'
-	.venv-newest/bin/python -m pytest $(LOCAL_TESTS)
+	.venv-newest/bin/python $(LOCAL_TESTS)
 
 bench: .venv/installed-bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
