@@ -27,14 +27,14 @@ CASES = [
     ({"mem": "1.5G"}, {"MinMemoryNode": "1.50G"}),
     ({"memory_mb": 700}, {"MinMemoryNode": "700M"}),
     ({"mem_per_cpu": "1 gb", "cpus_per_task": 2}, {"MinMemoryCPU": "1G", "CPUs/Task": "2"}),
-    ({"mem_per_gpu": "2GiB", "gpus": 1, "partition": "gpu"}, {"MemPerTres": "gres:gpu:2048"}),
+    ({"mem_per_gpu": "2GiB", "gpus": 1, "partition": "gpu"}, {"MemPerTres": "gres/gpu:2048"}),
     ({"nodes": 2}, {"NumNodes": "2-2", "NumTasks": "2"}),
     ({"ntasks": 4, "ntasks_per_node": 2}, {"NumNodes": "2-2", "NtasksPerN:B:S:C": "2:0:*:*"}),
     (
         {"gpus": "a100:2", "gres": "scratch:3", "partition": "gpu"},
-        {"TresPerNode": "gres:gpu:a100:2,gres:scratch:3"},
+        {"TresPerNode": "gres/gpu:a100:2,gres/scratch:3"},
     ),
-    ({"gpus": 4, "nodes": 2, "partition": "gpu"}, {"TresPerNode": "gres:gpu:2"}),
+    ({"gpus": 4, "nodes": 2, "partition": "gpu"}, {"TresPerNode": "gres/gpu:2"}),
     (
         {"mail_user": "a@example.org", "mail_type": ["end", "FAIL"]},
         {"MailUser": "a@example.org", "MailType": "END,FAIL"},
@@ -58,7 +58,8 @@ def test_slurm_understands_the_options_as_submitted_and_as_written(slurm, option
     script = ps.to_array_batch_script("by-hand", abs, [1, 2], **options).script_path
     for job_id in (submitted, slurm.run("sbatch", "--parsable", script).strip()):
         job = slurm.job(job_id)
-        assert {name: job.get(name) for name in expected} == expected
+        # Slurm 22.05 writes gres:gpu where later releases write gres/gpu.
+        assert {name: job.get(name, "").replace("gres:", "gres/") for name in expected} == expected
 
 
 @settings(max_examples=25)

@@ -152,6 +152,7 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     gpus_per_node: Gpus
     gpus_per_task: Gpus
     gres: int | Words
+    gpu_flag: Literal["--gres", "--gpus"] | None
 
     # The warning before the time limit
     signal: Signals | int | Text
@@ -205,6 +206,16 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     container_flags: Words
 
 
+MEMORY_OPTIONS = ("mem", "mem_per_cpu", "mem_per_gpu")
+GPU_OPTIONS = ("gpus", "gpus_per_node", "gpus_per_task")
+# Ways of saying one thing, of which Slurm takes only one at a time.
+EITHER_OR = (
+    MEMORY_OPTIONS,
+    ("exclusive", "oversubscribe"),
+    ("cpus_per_task", "cpus_per_gpu"),
+    ("core_spec", "thread_spec"),
+    ("ntasks_per_node", "ntasks_per_gpu"),
+)
 ALIASES = {
     "job_name": "name",
     "memory_mb": "mem",

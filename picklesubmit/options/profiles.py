@@ -62,7 +62,9 @@ def merge_with_files(call: Layer) -> Merged:
     stack = _stack([*chosen, *_profile(tables, name)], call)
     merged = _merge([(FROM_DEFAULTS, layers.DEFAULTS), *stack])
     merged.options.pop("profile", None)
-    return merged
+    source = merged.sources["max_requeues"]
+    options = layers.asking_for_requeues(merged.options, is_count_given=source != FROM_DEFAULTS)
+    return Merged(options, merged.sources | dict.fromkeys(options.keys() - merged.options.keys(), source))
 
 
 def with_profile(call: Layer) -> Layer:
@@ -88,7 +90,10 @@ def _stack(chosen: list[tuple[_Table, Layer]], call: Layer) -> list[tuple[str, L
 def _merge(stack: list[tuple[str, Layer]]) -> Merged:
     options: Layer = {}
     sources: dict[str, str] = {}
-    for source, layer in stack:
+    for place, (source, layer) in enumerate(stack):
+        # Flags that a later list replaces must not hide the keywords below them.
+        if any("sbatch_flags" in later for _, later in stack[place + 1 :]):
+            layer = layers.without_flags(layer)
         options = layers.merge(options, layer)
         sources.update(dict.fromkeys(layer, source))
     return Merged(options, sources)

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..errors import OptionError, warn
-from . import containers, logs, shape, units
-from .keywords import PlainSbatchKwargs
-from .layers import MEMORY_OPTIONS, Layer
+from . import containers, logs, pasted, shape, units
+from .keywords import EITHER_OR, MEMORY_OPTIONS, PlainSbatchKwargs
+from .layers import Layer
 from .sbatch_flags import Flag
 from .shape import Shape
 
@@ -22,14 +22,8 @@ _HANDED_ON = (
     *("account", "partition", "qos", "constraint", "exclusive", "priority", "mail_user", "mail_type"),
     *PlainSbatchKwargs.__annotations__,
 )
-_INCOMPATIBLE = (
-    MEMORY_OPTIONS,
-    ("exclusive", "oversubscribe"),
-    ("cpus_per_task", "cpus_per_gpu"),
-    ("core_spec", "thread_spec"),
-    ("gpus_per_task", "ntasks_per_gpu"),
-    ("ntasks_per_node", "ntasks_per_gpu"),
-)
+_MAY_ASK_FOR_GPUS = ("sbatch_flags", "tres_per_task", "gpus_per_socket")
+_INCOMPATIBLE = (*EITHER_OR, ("gpus_per_task", "ntasks_per_gpu"))
 
 
 @dataclass(frozen=True)
@@ -89,7 +83,8 @@ def check(options: Layer) -> Shape:
     """Raises ``OptionError`` for options that cannot go together."""
     _refuse_incompatible(options)
     layout = shape.resolve(options)
-    if not layout.gpus_per_node and "mem_per_gpu" in options and not options.get("sbatch_flags"):
+    may_have_gpus = layout.gpus_per_node or any(map(options.get, _MAY_ASK_FOR_GPUS))
+    if "mem_per_gpu" in options and not may_have_gpus:
         size = units.slurm_size(options["mem_per_gpu"])
         raise OptionError(f"mem_per_gpu={size!r} needs GPUs. Add gpus=, or use mem= instead.")
     _check_packing(options, layout)
@@ -186,22 +181,42 @@ def _flags(options: Layer, layout: Shape, signal_delay: int) -> Iterator[Flag]:
     kill_on_invalid = options.get("kill_on_invalid_dep", True if "dependency" in options else None)
     if isinstance(kill_on_invalid, bool):
         kill_on_invalid = "yes" if kill_on_invalid else "no"
-    wanted = {
+    memory: Layer = {name: units.slurm_size(options[name]) for name in MEMORY_OPTIONS if name in options}
+    if layout.shares_a_gpu and "mem_per_gpu" in memory:
+        memory = {"mem": memory["mem_per_gpu"]}  # Slurm refuses --mem-per-gpu without a whole GPU.
+    wanted: Layer = {
         "job_name": options["name"],
         "time": units.slurm_duration(options["time"]) if "time" in options else None,
         "nodes": layout.nodes,
         "ntasks": layout.ranks,
         "ntasks_per_node": layout.ranks_per_node,
         "cpus_per_task": layout.cpus_per_rank,
-        **{name: units.slurm_size(options[name]) for name in MEMORY_OPTIONS if name in options},
-        "gres": layout.gres,
+        **memory,
+        **_resources(layout, options.get("gpu_flag", "--gres")),
         "signal": f"{options['signal']}@{signal_delay}" if "signal" in options else None,
         "requeue": options.get("requeue"),
         "no_requeue": options.get("requeue") is False,
         **{name: options.get(name) for name in _HANDED_ON},
+        **{name: units.slurm_moment(options[name]) for name in ("begin", "deadline") if name in options},
         "kill_on_invalid_dep": kill_on_invalid,
     }
     for name, value in wanted.items():
         if value is not None and value is not False:
             yield Flag(name.replace("_", "-"), None if value is True else str(value))
-    yield from (Flag(*flag) for flag in options.get("sbatch_flags", ()))
+    yield from pasted.handed_on(options)
+
+
+def _resources(layout: Shape, gpu_flag: str) -> dict[str, str | None]:
+    others = {"gres": ",".join(layout.other_gres) or None}
+    if not layout.needs_gpu_flag:
+        return others
+    if gpu_flag == "--gres":
+        return {"gres": layout.gres}
+    kind, each = f"{layout.gpu_type}:" if layout.gpu_type else "", layout.gpus_per_node
+    nodes = 1 if layout.ranks == 1 else layout.nodes
+    # Slurm gives every node at least one out of a total, but may spread the rest unevenly.
+    is_total_enough = nodes is not None and 1 in (nodes, each)
+    return others | {
+        "gpus": f"{kind}{each * nodes}" if nodes else None,
+        "gpus_per_node": None if is_total_enough else f"{kind}{each}",
+    }

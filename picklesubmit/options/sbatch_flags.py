@@ -1,12 +1,12 @@
-"""Reading ``sbatch_flags`` far enough to keep them from undoing our own."""
+"""Splitting ``sbatch_flags`` into sbatch's long options, each under its full name and given once."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from . import values
-from .keywords import SlurmJobKwargs
+from . import sbatch_names, values
 
 REFUSED = {
     "array": "the array comes from the list of arguments; array_parallelism limits it",
@@ -15,47 +15,9 @@ REFUSED = {
     "quiet": "it hides the job's id",
     "parsable": "picklesubmit reads sbatch's reply itself",
     "test-only": "it queues nothing; use dry_run=True or to_array_batch_script",
+    **dict.fromkeys(("help", "usage", "version"), "sbatch would only print it, and queue nothing"),
 }
-# We must know these values, so they count as the keyword of the same name.
-ADOPTED = ("comment", "output", "error", "nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "dependency")
-
-_SHORT_WITH_VALUE = {
-    "a": "array",
-    "A": "account",
-    "b": "begin",
-    "B": "extra-node-info",
-    "c": "cpus-per-task",
-    "C": "constraint",
-    "d": "dependency",
-    "D": "chdir",
-    "e": "error",
-    "F": "nodefile",
-    "G": "gpus",
-    "i": "input",
-    "J": "job-name",
-    "L": "licenses",
-    "m": "distribution",
-    "M": "clusters",
-    "n": "ntasks",
-    "N": "nodes",
-    "o": "output",
-    "p": "partition",
-    "q": "qos",
-    "S": "core-spec",
-    "t": "time",
-    "w": "nodelist",
-    "x": "exclude",
-}
-_SHORT_SWITCHES = {
-    "H": "hold",
-    "k": "no-kill",
-    "O": "overcommit",
-    "Q": "quiet",
-    "s": "oversubscribe",
-    "v": "verbose",
-    "W": "wait",
-}
-_KNOWN = {name.replace("_", "-") for name in SlurmJobKwargs.__annotations__}
+_ADD_UP = ("mail-type", "gres-flags")
 
 
 class Flag(NamedTuple):
@@ -71,8 +33,10 @@ class Flag(NamedTuple):
 def parse(value: object) -> list[Flag]:
     parsed: list[Flag] = []
     for word in map(values.line, values.flags(value)):
+        if word.startswith("#SBATCH"):
+            raise values.Expected("the flags alone, without #SBATCH")
         if match := re.fullmatch(r"--([\w-]+)(?:=(.*))?", word):
-            parsed.append(Flag(_spelt_out(match[1]), match[2]))
+            parsed.append(Flag(sbatch_names.spelt_out(match[1]), match[2]))
         elif re.match(r"-[A-Za-z]", word):
             parsed += _short_flags(word[1:])
         elif parsed and parsed[-1].value is None:
@@ -82,20 +46,26 @@ def parse(value: object) -> list[Flag]:
     for flag in parsed:
         if flag.name in REFUSED:
             raise values.Expected(f"no --{flag.name}: {REFUSED[flag.name]}")
-    return parsed
+        if flag.value is None and flag.name in sbatch_names.NEEDS_A_VALUE:
+            raise values.Expected(f"a value after --{flag.name}")
+    return without_repeats(parsed)
 
 
-def _spelt_out(name: str) -> str:
-    """sbatch takes any unambiguous beginning of an option's name."""
-    if name in _KNOWN:
-        return name
-    return next((full for full in (*REFUSED, *ADOPTED) if full.startswith(name)), name)
+def without_repeats(flags: Iterable[Flag]) -> list[Flag]:
+    """The last one counts, as with sbatch. Only its plugin knows what it means to repeat a site's own."""
+    kept: list[Flag] = []
+    for name, value in flags:
+        earlier = next((flag for flag in kept if flag.name == name and name in sbatch_names.NAMES), None)
+        if earlier:
+            kept.remove(earlier)
+        kept.append(Flag(name, f"{earlier.value},{value}" if earlier and name in _ADD_UP else value))
+    return kept
 
 
 def _short_flags(letters: str) -> list[Flag]:
-    first, rest = letters[0], letters[1:]
-    if first in _SHORT_WITH_VALUE:
-        return [Flag(_SHORT_WITH_VALUE[first], rest or None)]
-    if first in _SHORT_SWITCHES:
-        return [Flag(_SHORT_SWITCHES[first]), *(_short_flags(rest) if rest else [])]
-    raise values.Expected(f"the long form of -{first}")
+    name, rest = sbatch_names.LETTERS.get(letters[0]), letters[1:]
+    if name is None:
+        raise values.Expected(f"the long form of -{letters[0]}")
+    if name in sbatch_names.NEEDS_A_VALUE:
+        return [Flag(name, rest or None)]
+    return [Flag(name), *(_short_flags(rest) if rest else [])]

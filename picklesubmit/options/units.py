@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import re
+from datetime import datetime
 from fractions import Fraction
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 
+_EARLIEST_MOMENT = 1_000_000  # Slurm refuses fewer seconds since 1970.
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 _SECONDS_IN = {"d": DAY, "h": HOUR, "m": MINUTE, "s": 1}
 _DURATION = (
@@ -49,6 +51,17 @@ def slurm_duration(seconds: int) -> str:
     hours, minutes = divmod(-(-seconds // MINUTE), 60)
     days, hours = divmod(hours, 24)
     return f"{f'{days}-' if days else ''}{hours:02}:{minutes:02}:00"
+
+
+def slurm_moment(text: str) -> str:
+    """sbatch reads a date in its own zone and takes no offset, but "uts" means the same everywhere."""
+    try:
+        moment = datetime.fromisoformat(re.sub("Z$", "+00:00", text))
+    except ValueError:
+        return text
+    if moment.tzinfo is None or not re.match(r"[\d-]{10}[T ]", text):
+        return text
+    return f"uts{max(_EARLIEST_MOMENT, int(moment.timestamp()))}"
 
 
 def human_duration(seconds: int) -> str:

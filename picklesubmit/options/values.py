@@ -20,6 +20,8 @@ Check = Callable[[Any], Any]
 
 # The signals that Slurm can name, that can be caught, and that it does not use itself to stop a job.
 WARNING_SIGNALS = ("URG", "USR1", "USR2", "ALRM", "XCPU", "HUP", "INT", "QUIT")
+# Resources by which several jobs share one GPU.
+PARTS_OF_A_GPU = ("shard", "mps")
 # In the order in which they are looked for.
 CONTAINER_RUNTIMES = ("apptainer", "singularity", "podman")
 
@@ -221,8 +223,12 @@ def signal_delay(value: object) -> int:
 
 
 def moment(value: object) -> str:
+    """A ``datetime`` keeps its offset from UTC. If it has no zone, it is in this machine's."""
     if isinstance(value, datetime):
-        return value.astimezone().strftime("%Y-%m-%dT%H:%M:%S")
+        try:
+            return (value if value.tzinfo else value.astimezone()).isoformat(timespec="seconds")
+        except (OverflowError, ValueError):
+            raise Expected("a date that this machine's calendar has, or None to leave it out") from None
     if isinstance(value, timedelta):
         return f"now+{max(0, math.ceil(value.total_seconds()))}"
     return line(value)
@@ -265,13 +271,31 @@ def gpus(value: object) -> tuple[str | None, int]:
 
 def gres(value: object) -> list[str]:
     entries = [entry.strip() for entry in (comma_list(value) or "").split(",") if entry]
-    entries = [f"gpu:{entry}" if entry.isdecimal() else entry.removeprefix("gres:") for entry in entries]
+    entries = [re.sub("^gres[:/]", "", entry) for entry in entries if entry.lower() != "none"]
+    entries = [f"gpu:{entry}" if entry.isdecimal() else entry for entry in entries]
     if not all(re.fullmatch(r"[A-Za-z][\w./+-]*(:[\w.+-]+){0,2}", entry) for entry in entries):
         raise Expected("resources as name[:type][:count], such as 'gpu:a100:2' or ['gpu:1', 'nvme:100G']")
     return entries
 
 
+def is_on_a_gpu(gres_entry: str) -> bool:
+    return gres_entry.partition(":")[0] in ("gpu", *PARTS_OF_A_GPU)
+
+
+def gpu_flag(value: object) -> str:
+    if value not in ("--gres", "--gpus", "gres", "gpus"):
+        raise Expected("'--gres' or '--gpus'")
+    return f"--{str(value).lstrip('-')}"
+
+
+def without_batch_prefix(signal_text: str) -> str:
+    """sbatch's ``B:`` may be joined with its ``R:``, in either order."""
+    return re.sub(r"(?i)^(?:B:|(R)B(:)|B(R:))", r"\1\2\3", signal_text.strip())
+
+
 def warning_signal(value: object) -> str:
+    if isinstance(value, str) and value.upper().startswith("R:"):
+        raise Expected("no R: here; sbatch_flags takes it, as in ['--signal=R:USR1@60']")
     for name in WARNING_SIGNALS:
         by_name = isinstance(value, str) and value.strip().upper().removeprefix("SIG") == name
         if by_name or as_integer(value) == signal.Signals[f"SIG{name}"]:

@@ -57,7 +57,7 @@ def choose_backend(backend: str, dry_run: bool, options: Layer) -> str:
         return "local"
     if "host" in options or shutil.which("sbatch"):
         return "slurm"
-    given = placement.without_cluster(options)
+    given = layers.without_flags(placement.without_cluster(options))  # A local run does without them.
     named = [f"{name}={given[name]!r}" for name in _NAMES_A_CLUSTER if name in given]
     if backend == "slurm" or named:
         raise OptionError(
@@ -101,7 +101,7 @@ def prepare(
     node_root = asked["remote_folder"] if is_remote else None
     _check_paths(request, backend, "remote_folder" if is_remote else "folder", node_root or str(root))
     if backend == "local" and not dry_run:
-        _refuse_what_needs_a_queue(placed, request)
+        _refuse_what_needs_a_queue(layers.without_flags(placed), request)
     return Order(asked, placed, request, backend, dry_run, node_root, may_ask_slurm)
 
 

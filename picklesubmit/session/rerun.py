@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..errors import OptionError, SerializationError, warn
-from ..options import layers, profiles
+from ..options import layers, profiles, retrying
 from ..picklerunner import records
 from ..picklerunner.pickling import find_in_script
 from ..picklerunner.protocol import RunnerSettings
@@ -116,7 +116,9 @@ def _order(
         part for part in earlier.asked.get("dependency", ()) if os.path.isabs(part) and os.path.isdir(part)
     ]
     lapsed = {"hold": None, "begin": None, "dependency": sweeps or None}
-    options = layers.merge(where | earlier.asked, lapsed | changes)
+    fixed = layers.FIXED_IN_A_GROUP if tracker.roles else {}
+    options = retrying.changed(where | earlier.asked, lapsed | changes | fixed)
+    options.setdefault("name", tracker.manifest.name)
     needs_own_python = same_code and not (is_remote or "python" in options or "container" in options)
     order = ordering.prepare(
         options | ({"python": earlier.python} if needs_own_python else {}),

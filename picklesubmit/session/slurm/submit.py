@@ -22,6 +22,8 @@ _HARMFUL_VARIABLES = f"SBATCH_WAIT|{GPU_VARIABLE}|ROCR_VISIBLE_DEVICES|GPU_DEVIC
 _GPU_DEFAULTS = "|SBATCH_GPUS.*|SBATCH_NTASKS_PER_GPU"
 _MAY_HAVE_ARRIVED = re.compile(r"timed out|Zero Bytes|Connection reset|receive failure", re.IGNORECASE)
 _SUBMIT_LIMIT = re.compile(r"MaxSubmitJob|GrpSubmitJob|MaxJobCount|Resource temporarily unavailable")
+# A site's plugin refuses in words of its own, or in none.
+_MAY_BE_ABOUT_GRES = re.compile(r"(?i:\bgres\b|gpus)|GPU|cli_filter|Unspecified error|permission denied")
 _SECONDS_BETWEEN_LOOKS = 2.0
 
 
@@ -131,6 +133,13 @@ class Submitter:
             advice = "Check that Slurm is up (sinfo), then submit again."
         elif _SUBMIT_LIMIT.search(reply.stderr):
             advice = self._advice_on_limit()
+        elif _MAY_BE_ABOUT_GRES.search(reply.stderr) and any(
+            str(flag).startswith("--gres=gpu") for part in self._parts for flag in part.request.flags
+        ):
+            advice += (
+                ' If this site wants --gpus in place of --gres=gpu, set gpu_flag="--gpus" in your profile'
+                " or in the call."
+            )
         return f"Slurm did not take the job, so nothing was queued:\n{words}\n{advice}"
 
     def _advice_on_limit(self) -> str:
