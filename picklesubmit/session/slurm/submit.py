@@ -26,6 +26,8 @@ _SUBMIT_LIMIT = re.compile(r"MaxSubmitJob|GrpSubmitJob")
 _QUEUE_FULL = re.compile(
     r"temporarily unable to accept job|job queue full|Resource temporarily unavailable|MaxJobCount"
 )
+# A site's plugin refuses in words of its own, or in none.
+_MAY_BE_ABOUT_GRES = re.compile(r"(?i:\bgres\b|gpus)|GPU|cli_filter|Unspecified error|permission denied")
 _SECONDS_BETWEEN_LOOKS = 2.0
 
 
@@ -142,6 +144,13 @@ class Submitter:
             advice = "Check that Slurm is up (sinfo), then submit again."
         elif _SUBMIT_LIMIT.search(reply.stderr):
             advice = self._advice_on_limit()
+        elif _MAY_BE_ABOUT_GRES.search(reply.stderr) and any(
+            str(flag).startswith("--gres=gpu") for part in self._parts for flag in part.request.flags
+        ):
+            advice += (
+                ' If this site wants --gpus in place of --gres=gpu, set gpu_flag="--gpus" in your profile'
+                " or in the call."
+            )
         return f"Slurm did not take the job, so nothing was queued:\n{words}\n{advice}"
 
     def _advice_on_limit(self) -> str:
