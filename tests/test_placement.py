@@ -214,11 +214,11 @@ def test_a_plan_shows_everything_and_leaves_nothing(slurm):
         ({"gpu_memory": "40G", "gpus": 0}, {"Partition": "cpu"}),
         ({"alternatives": [{"qos": "nope"}, {"account": "nope"}, {"qos": "capped"}]}, {"QOS": "capped"}),
         ({"gpus": 1}, {"Partition": "gpu", "Features": "(null)"}),
-        ({"gpu_memory": "16G"}, {"Features": "(null)", "TresPerNode": "gres:gpu:1"}),
-        ({"gpu_memory": "40G", "gpus": 2}, {"Features": "gpu80g", "TresPerNode": "gres:gpu:2"}),
+        ({"gpu_memory": "16G"}, {"Features": "(null)", "TresPerNode": "gres/gpu:1"}),
+        ({"gpu_memory": "40G", "gpus": 2}, {"Features": "gpu80g", "TresPerNode": "gres/gpu:2"}),
         ({"gpu_memory": "40G", "constraint": "amd|intel"}, {"Features": "(amd|intel)&gpu80g"}),
         ({"gpu_memory": "20G", "gpu_memory_by_type": {"V100": "32G", "a100": "10G"}}, {"Features": "gpu16g"}),
-        ({"gpu_memory": "40G", "gpu_memory_pattern": r"none(\d)"}, {"TresPerNode": "gres:gpu:a100:1"}),
+        ({"gpu_memory": "40G", "gpu_memory_pattern": r"none(\d)"}, {"TresPerNode": "gres/gpu:a100:1"}),
         ({"time": 5, "preferred_partitions": ["urgent", "cpu"]}, {"Partition": "urgent"}),
         ({"time": 11, "preferred_partitions": ["urgent", "gpu"]}, {"Partition": "gpu"}),
         ({"disabled_partitions": "cpu"}, {"Partition": "graceful"}),
@@ -229,7 +229,7 @@ def test_a_plan_shows_everything_and_leaves_nothing(slurm):
                 "partition": "gpu",
                 "alternatives": [{"gpus": "h100:1"}, {"gpus": "v100:2", "time": 9}, {"gpus": 1}],
             },
-            {"TresPerNode": "gres:gpu:v100:2", "TimeLimit": "00:09:00"},
+            {"TresPerNode": "gres/gpu:v100:2", "TimeLimit": "00:09:00"},
         ),
         ({"alternatives": [{"partition": "nowhere"}, {"time": "3d"}]}, {"Partition": "graceful"}),
     ],
@@ -237,7 +237,8 @@ def test_a_plan_shows_everything_and_leaves_nothing(slurm):
 )
 def test_placement(slurm, options, wanted):
     job = queued(slurm, **{"partition": "auto", **options})
-    assert {name: job.get(name) for name in wanted} == wanted
+    # Older releases write gres:gpu.
+    assert {name: job[name].replace("gres:", "gres/") for name in wanted} == wanted
 
 
 def test_a_placed_task_runs_there_and_a_retry_is_placed_anew(slurm):

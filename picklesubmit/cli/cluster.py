@@ -13,9 +13,10 @@ import picklesubmit as ps
 
 from ..options import layers, profiles, units
 from ..options.layers import Layer
-from ..session.cluster import fitting, gpu_memory
+from ..session.cluster import accounts, fitting, gpu_memory
+from ..session.cluster.accounts import Accounting, Association, Qos
 from ..session.cluster.discovery import discover
-from ..session.cluster.inventory import Accounting, Inventory, Nodes, Partition
+from ..session.cluster.inventory import Inventory, Nodes, Partition
 from ..session.slurm.controller import Controller
 from .common import AsJson, Host, Others, Profile, console, keywords, plain
 
@@ -44,7 +45,7 @@ def cluster(
 
 def _rows(partition: Partition, options: Layer) -> Iterator[list[str]]:
     state = "" if partition.state == "UP" else f" ({partition.state.lower()})"
-    first = [partition.name + " (default)" * partition.is_default + state, _time(partition.max_time)]
+    first = [_marked(partition.name, partition.is_default) + state, _time(partition.max_time)]
     kinds: dict[tuple[str, ...], list[Nodes]] = {}
     for nodes in partition.nodes:
         memory = units.slurm_size(nodes.memory) if partition.tracks_memory else "not tracked"
@@ -52,7 +53,8 @@ def _rows(partition: Partition, options: Layer) -> Iterator[list[str]]:
         kinds.setdefault((str(nodes.cpus), memory, gpus, ",".join(nodes.features)), []).append(nodes)
     for kind, groups in kinds.items():
         down = sum(len(nodes.names) for nodes in groups if not nodes.in_service)
-        yield [*first, f"{sum(len(nodes.names) for nodes in groups)}" + f" ({down} down)" * bool(down), *kind]
+        count = sum(len(nodes.names) for nodes in groups)
+        yield [*first, f"{count} ({down} down)" if down else str(count), *kind]
         first = ["", ""]
 
 
@@ -66,9 +68,9 @@ def _print_accounting(accounting: Accounting | None) -> None:
         ("account", "partition", "QOS"),
         (
             [
-                each.account + " (default)" * (each.account == accounting.default_account),
+                _marked(each.account, each.account == accounting.default_account),
                 each.partition or "any",
-                ", ".join(name + " (default)" * (name == each.default_qos) for name in each.qos),
+                ", ".join(_marked(name, name == each.default_qos) for name in each.qos),
             ]
             for each in accounting.associations
         ),
@@ -82,7 +84,7 @@ def _print_accounting(accounting: Accounting | None) -> None:
                 name,
                 _time(qos.max_time),
                 "no limit" if qos.max_queued is None else str(qos.max_queued),
-                ",".join(f"{resource}={most}" for resource, most in qos.max_per_job.items()),
+                ",".join(f"{resource}={most}" for resource, most in accounts.max_per_job(qos).items()),
                 ",".join(qos.flags),
             ]
             for name, qos in accounting.qos.items()
@@ -99,6 +101,10 @@ def _print_table(headings: Iterable[str], rows: Iterable[list[str]]) -> None:
     console().print(table)
 
 
+def _marked(name: str, is_default: bool) -> str:
+    return f"{name} (default)" if is_default else name
+
+
 def _time(seconds: int | None) -> str:
     return units.human_duration(seconds) if seconds else "no limit"
 
@@ -109,7 +115,8 @@ def _describe(inventory: Inventory, options: Layer) -> dict[str, Any]:
             {"type": kind or None, "count": count, "memory": gpu_memory.of(nodes, kind, options)}
             for kind, count in nodes.gpus.items()
         ]
-        return {name: value for name, value in vars(nodes).items() if name != "gres"} | {"gpus": gpus}
+        shown = {name: value for name, value in vars(nodes).items() if name not in ("gres", "unconsumed")}
+        return shown | {"gpus": gpus}
 
     return {
         "name": inventory.name,
@@ -118,5 +125,15 @@ def _describe(inventory: Inventory, options: Layer) -> dict[str, Any]:
             vars(each) | {"nodes": list(map(nodes_as_json, each.nodes))}
             for each in inventory.partitions.values()
         ],
-        "accounting": inventory.accounting and dataclasses.asdict(inventory.accounting),
+        "accounting": inventory.accounting and _describe_accounting(inventory.accounting),
+    }
+
+
+def _describe_accounting(accounting: Accounting) -> dict[str, Any]:
+    def with_limits(holder: Qos | Association) -> dict[str, Any]:
+        return vars(holder) | {"max_per_job": accounts.max_per_job(holder)}
+
+    return dataclasses.asdict(accounting) | {
+        "associations": list(map(with_limits, accounting.associations)),
+        "qos": {name: with_limits(qos) for name, qos in accounting.qos.items()},
     }

@@ -56,7 +56,7 @@ def suitable_nodes(partition: Partition, need: Need) -> list[Nodes]:
     groups = [nodes for nodes in groups if nodes.names]
     if (count := _count(groups)) < need.nodes:
         left = " left by nodelist and exclude" if count < _count(partition.nodes) else ""
-        raise Misfit(f"has {count} node{'s' * (count != 1)}{left}, and {need.nodes} needed")
+        raise Misfit(f"has {count} node{'' if count == 1 else 's'}{left}, and {need.nodes} needed")
     for demand, holds, on_offer in _demands(partition, need):
         kept = [nodes for nodes in groups if holds(nodes)]
         if (count := _count(kept)) < need.nodes:
@@ -113,7 +113,7 @@ def _demands(partition: Partition, need: Need) -> Iterator[_Demand]:
     if count := layout.gpus_per_node:
         size = f" of {units.slurm_size(options['gpu_memory'])}" if "gpu_memory" in options else ""
         yield (
-            " ".join(filter(None, [str(count), layout.gpu_type, f"GPU{'s' * (count > 1)}{size}"])),
+            " ".join(filter(None, [str(count), layout.gpu_type, f"GPU{'s' if count > 1 else ''}{size}"])),
             lambda nodes: sum(nodes.gpus[kind] for kind in need.gpu_types(nodes)) >= count,
             lambda groups: (
                 f"GPUs: {_listed(text for nodes in groups for text in describe_gpus(nodes, options))}"
@@ -122,14 +122,14 @@ def _demands(partition: Partition, need: Need) -> Iterator[_Demand]:
     for entry in layout.other_gres:
         yield (
             f"gres={entry!r}",
-            lambda nodes, entry=entry: _has_gres(nodes, entry),  # type: ignore[misc]
+            lambda nodes, entry=entry: has_gres(nodes, entry),  # type: ignore[misc]
             lambda groups: (
                 f"others: {_listed(f'{name}:{n}' for g in groups for (name, _), n in g.gres.items())}"
             ),
         )
     if "overcommit" not in options:
         yield (
-            f"{need.cpus} CPUs" + ", counting mem_as_cpus" * bool(options.get("mem_as_cpus")),
+            f"{need.cpus} CPUs{', counting mem_as_cpus' if options.get('mem_as_cpus') else ''}",
             lambda nodes: _cpus(partition, nodes) >= need.cpus,
             lambda groups: f"the most is {max(_cpus(partition, nodes) for nodes in groups)}",
         )
@@ -170,7 +170,7 @@ def _allowed_part(nodes: Nodes, options: Layer) -> Nodes:
     return dataclasses.replace(nodes, names=tuple(names))
 
 
-def _has_gres(nodes: Nodes, entry: str) -> bool:
+def has_gres(nodes: Nodes, entry: str) -> bool:
     return all(
         sum(count for key, count in nodes.gres.items() if key[0] == name and kind in ("", key[1])) >= wanted
         for (name, kind), wanted in parse_gres(entry).items()

@@ -108,7 +108,4 @@ def _suited(options: Layer, inventory: Inventory) -> tuple[set[str], int]:
 
 
 def _partitions(options: Layer, inventory: Inventory) -> list[Partition]:
-    named = options["partition"].split(",") if "partition" in options else None
-    return [
-        each for each in inventory.partitions.values() if (each.name in named if named else each.is_default)
-    ]
+    return inventory.partitions_for(options.get("partition"))

@@ -1,21 +1,25 @@
-"""A cluster's partitions, nodes and limits, parsed from what Slurm prints. ``None`` is no limit."""
+"""A cluster's partitions and nodes, parsed from what Slurm prints. ``None`` is no limit."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from ...options import units
 from ...picklerunner.whereabouts import expand_hostlist
 from ..slurm.replies import ArrayLimits
+from . import fields
+from .accounts import Accounting, Amounts
 
 SINFO_FORMAT = "%R|%N|%c|%m|%f|%G|%T"
-QOS_FORMAT = "name,maxwall,flags,maxsubmitpu,mintres,maxtrespernode,maxtres,maxtrespu,grptres"
-ASSOCIATION_FORMAT = "account,partition,qos,defaultqos,maxwall,maxsubmit,maxtres,grptres"
 
-_SINFO_ROW = re.compile(r"^([^|\s]+)\|([^|\s]+)\|(\d+)\+?\|(\d+)\+?\|([^|\n]*)\|([^|\n]*)\|(\S+)\s*$", re.M)
+_SINFO_ROW = re.compile(
+    r"^([^|\s]+)\|([^|\s]+)\|(\d+)\+?\|(\d+)\+?\|([^|\n]*)\|(\(null\)|[\w./+-]*(?:[:,(][^|\n]*)?)\|([^|\s]+)\s*$",
+    re.MULTILINE,
+)
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|inval|unknown|future|\*")
-_MULTIPLES = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40, "P": 1 << 50}
+_GRES_COUNT = re.compile(r"(\d+)(?:([KMGTP])(B|IB)?)?")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Nodes:
     # Counts by name and type. The type is empty where there is none.
     gres: dict[tuple[str, str], int]
     in_service: bool
+    # The names of GRES that describe a node, and that jobs do not use up.
+    unconsumed: frozenset[str] = frozenset()
 
     @property
     def gpus(self) -> dict[str, int]:
@@ -58,52 +64,18 @@ class Partition:
     allowed_qos: list[str] | None
     denied_accounts: list[str]
     denied_qos: list[str]
+    # All that its nodes have.
+    totals: Amounts
 
     @property
     def tracks_memory(self) -> bool:
         return any(nodes.memory > 1 for nodes in self.nodes)
 
-    def admits(self, account: str | None, qos: str | None) -> bool:
-        rules = (
-            (account, self.allowed_accounts, self.denied_accounts),
-            (qos, self.allowed_qos, self.denied_qos),
-        )
-        return all(
-            name is None or (name not in denied if allowed is None else name in allowed)
-            for name, allowed, denied in rules
-        )
-
-
-@dataclass(frozen=True)
-class Qos:
-    name: str
-    max_time: int | None = None
-    flags: tuple[str, ...] = ()
-    # By Slurm's names: cpu, node, gres/gpu, and mem in MiB. A limit on all of a user's jobs also limits one.
-    max_per_job: dict[str, int] = field(default_factory=dict)
-    max_per_node: dict[str, int] = field(default_factory=dict)
-    min_per_job: dict[str, int] = field(default_factory=dict)
-    max_queued: int | None = None
-
-
-@dataclass(frozen=True)
-class Association:
-    """This user's right to one account."""
-
-    account: str
-    partition: str | None
-    qos: list[str]
-    default_qos: str
-    max_time: int | None
-    max_queued: int | None
-    max_per_job: dict[str, int]
-
-
-@dataclass(frozen=True)
-class Accounting:
-    default_account: str | None = None
-    associations: list[Association] = field(default_factory=list)
-    qos: dict[str, Qos] = field(default_factory=dict)
+    def admits(self, account: str | None, qos: str | None, above: Iterable[str] = ()) -> bool:
+        """``above`` has the accounts whose entries also cover this one."""
+        return (
+            account is None or _passes([account, *above], self.allowed_accounts, self.denied_accounts)
+        ) and (qos is None or _passes([qos], self.allowed_qos, self.denied_qos))
 
 
 @dataclass(frozen=True)
@@ -116,10 +88,30 @@ class Inventory:
     enforces_limits: bool
     # A site's plug-in may change the partition or QOS of a job that names none.
     rewrites_jobs: bool
+    # A partition that allows or denies an account does the same to those below it.
+    covers_sub_accounts: bool
+    # The GRES that a job may ask for.
+    gres_types: tuple[str, ...]
+
+    def partitions_for(self, names: str | None) -> list[Partition]:
+        """Those in a list as for --partition, or without one the default."""
+        named = names.split(",") if names else None
+        return [
+            each for each in self.partitions.values() if (each.name in named if named else each.is_default)
+        ]
 
 
 def parse_config(text: str) -> dict[str, str]:
     return dict(re.findall(r"^(\w+) *= (.*?)\s*$", text, re.MULTILINE))
+
+
+def release(config: dict[str, str]) -> tuple[int, ...]:
+    """The controller's, such as ``(24, 11)``."""
+    return tuple(map(int, re.findall(r"\d+", config.get("SLURM_VERSION", ""))[:2]))
+
+
+def covers_sub_accounts(config: dict[str, str]) -> bool:
+    return release(config) >= (23, 2)
 
 
 def parse_nodes(text: str) -> dict[str, list[Nodes]]:
@@ -130,108 +122,79 @@ def parse_nodes(text: str) -> dict[str, list[Nodes]]:
             names=tuple(expand_hostlist(names)),
             cpus=int(cpus),
             memory=int(memory),
-            features=tuple(_names(features)),
+            features=tuple(fields.names(features)),
             gres=parse_gres(gres),
             in_service=not _OUT_OF_SERVICE.search(state.lower()),
+            unconsumed=frozenset(re.findall(r"([^,:]+)(?::[^,:]+)?:no_consume", gres)),
         )
         found.setdefault(partition, []).append(nodes)
     return found
 
 
 def parse_gres(text: str) -> dict[tuple[str, str], int]:
-    """``gpu:a100:4(S:0,1),nvme:2T``"""
+    """``gpu:a100:4(S:0,1),nvme:2T``. As in Slurm, G and GiB are powers of 1024, and GB of 1000."""
     counts: dict[tuple[str, str], int] = {}
-    for entry in _names(re.sub(r"\([^)]*\)", "", text)):
+    for entry in fields.names(re.sub(r"\([^)]*\)", "", text)):
         name, *rest = (part for part in entry.split(":") if part != "no_consume")
-        amount = re.fullmatch(r"(\d+)([KMGTP]?)", rest[-1].upper()) if rest else None
+        amount = _GRES_COUNT.fullmatch(rest[-1].upper()) if rest else None
         key = name, ":".join(rest[:-1] if amount else rest)
-        counts[key] = counts.get(key, 0) + (int(amount[1]) * _MULTIPLES[amount[2]] if amount else 1)
+        counts[key] = counts.get(key, 0) + (_gres_count(*amount.groups()) if amount else 1)
     return counts
 
 
 def parse_partitions(
     text: str, nodes: dict[str, list[Nodes]], config: dict[str, str]
 ) -> dict[str, Partition]:
+    def accounts(text: str) -> str:
+        """Older releases compare letter by letter with an account's name, which has no capitals."""
+        exact = (name for name in text.split(",") if name in ("ALL", name.lower()))
+        return text if covers_sub_accounts(config) else ",".join(exact)
+
     partitions = {}
     for line in re.findall(r"^PartitionName=.*", text, re.MULTILINE):
-        fields = dict(re.findall(r"(?:^| )(\w+)=(\S*)", line))
-        name = fields["PartitionName"]
+        pairs = fields.pairs(line)
+        name = pairs["PartitionName"]
         per_cpu = (
-            _count(each.get(key)) for each in (fields, config) for key in ("DefMemPerCPU", "MaxMemPerCPU")
+            fields.count(each.get(key))
+            for each in (pairs, config)
+            for key in ("DefMemPerCPU", "MaxMemPerCPU")
         )
         partitions[name] = Partition(
             name=name,
             nodes=nodes.get(name, []),
-            is_default=fields.get("Default") == "YES",
-            state=fields.get("State", "UP"),
-            default_time=units.parse_duration(fields.get("DefaultTime", "")),
-            max_time=units.parse_duration(fields.get("MaxTime", "")),
-            min_nodes=_count(fields.get("MinNodes")) or 0,
-            max_nodes=_count(fields.get("MaxNodes")),
-            max_cpus_per_node=_count(fields.get("MaxCPUsPerNode")),
-            max_memory_per_node=_count(fields.get("MaxMemPerNode")) or None,
-            memory_per_node=_count(fields.get("DefMemPerNode")) or _count(config.get("DefMemPerNode")),
+            is_default=pairs.get("Default") == "YES",
+            state=pairs.get("State", "UP"),
+            default_time=units.parse_duration(pairs.get("DefaultTime", "")),
+            max_time=units.parse_duration(pairs.get("MaxTime", "")),
+            min_nodes=fields.count(pairs.get("MinNodes")) or 0,
+            max_nodes=fields.count(pairs.get("MaxNodes")),
+            max_cpus_per_node=fields.count(pairs.get("MaxCPUsPerNode")),
+            max_memory_per_node=fields.count(pairs.get("MaxMemPerNode")) or None,
+            memory_per_node=fields.count(pairs.get("DefMemPerNode"))
+            or fields.count(config.get("DefMemPerNode")),
             memory_per_cpu=next(filter(None, per_cpu), None),
-            tier=_count(fields.get("PriorityTier")) or 0,
-            needs_reservation=fields.get("ReqResv") == "YES",
-            qos=next(iter(_names(fields.get("QoS", ""))), None),
-            allowed_accounts=_allowed(fields.get("AllowAccounts", "ALL")),
-            allowed_qos=_allowed(fields.get("AllowQos", "ALL")),
-            denied_accounts=_names(fields.get("DenyAccounts", "")),
-            denied_qos=_names(fields.get("DenyQos", "")),
+            tier=fields.count(pairs.get("PriorityTier")) or 0,
+            needs_reservation=pairs.get("ReqResv") == "YES",
+            qos=next((name.lower() for name in fields.names(pairs.get("QoS", ""))), None),
+            allowed_accounts=_allowed(accounts(pairs.get("AllowAccounts", "ALL"))),
+            allowed_qos=_allowed(pairs.get("AllowQos", "ALL")),
+            denied_accounts=fields.names(accounts(pairs.get("DenyAccounts", ""))),
+            denied_qos=fields.names(pairs.get("DenyQos", "")),
+            totals=fields.amounts(pairs.get("TRES", "")),
         )
     return partitions
 
 
-def parse_accounting(default_account: str, associations: str, qos: str) -> Accounting:
-    return Accounting(
-        default_account=next((row[1] for row in _rows(default_account, 2)), None),
-        associations=[
-            Association(
-                account,
-                partition or None,
-                _names(allowed),
-                default or (allowed if len(_names(allowed)) == 1 else "normal"),
-                units.parse_duration(wall),
-                _count(queued),
-                _least(*most),
-            )
-            for account, partition, allowed, default, wall, queued, *most in _rows(associations, 8)
-        ],
-        qos={
-            name: Qos(
-                name=name,
-                max_time=units.parse_duration(wall),
-                flags=tuple(_names(flags)),
-                max_per_job=_least(*most),
-                max_per_node=_least(per_node),
-                min_per_job=_least(least),
-                max_queued=_count(queued),
-            )
-            for name, wall, flags, queued, least, per_node, *most in _rows(qos, 9)
-        },
-    )
+def _gres_count(digits: str, prefix: str | None, ending: str | None) -> int:
+    power = "KMGTP".index(prefix) + 1 if prefix else 0
+    return int(int(digits) * (1000 if ending == "B" else 1024) ** power)
 
 
-def _rows(text: str, width: int) -> list[list[str]]:
-    return [row for row in (line.strip().split("|") for line in text.splitlines()) if len(row) == width]
-
-
-def _least(*limits: str) -> dict[str, int]:
-    least: dict[str, int] = {}
-    for name, text in re.findall(r"([\w/:.-]+)=([^,]+)", ",".join(limits)):
-        if (amount := _count(text) if text.isdecimal() else units.parse_size(text)) is not None:
-            least[name] = min(amount, least.get(name, amount))
-    return least
-
-
-def _names(text: str) -> list[str]:
-    return [name for name in text.strip().split(",") if name not in ("", "(null)", "N/A")]
+def _passes(names: list[str], allowed: list[str] | None, denied: list[str]) -> bool:
+    listed = {name.lower() for name in (denied if allowed is None else allowed)}
+    is_listed = any(name.lower() in listed for name in names)
+    return not is_listed if allowed is None else is_listed
 
 
 def _allowed(text: str) -> list[str] | None:
-    return None if text == "ALL" else _names(text)
-
-
-def _count(text: str | None) -> int | None:
-    return int(text) if text and text.isdecimal() else None
+    return None if text == "ALL" else fields.names(text)

@@ -6,8 +6,12 @@ from typing import NamedTuple
 
 from ...options import units
 from ...options.layers import Layer
+from .accounts import SCOPES, Account, Accounting, Amounts, Association, Qos
 from .fitting import Misfit, Need
-from .inventory import Association, Inventory, Partition, Qos
+from .inventory import Inventory, Partition
+
+# Some limits, and words for whose they are.
+_Limits = tuple[Amounts, str]
 
 
 class Route(NamedTuple):
@@ -23,7 +27,8 @@ class Route(NamedTuple):
 
 def routes(inventory: Inventory, partition: Partition, options: Layer) -> list[Route]:
     """Those that the options leave open, the one that Slurm would take first."""
-    account, qos, accounting = options.get("account"), options.get("qos"), inventory.accounting
+    account, qos = (options[name].lower() if name in options else None for name in ("account", "qos"))
+    accounting = inventory.accounting
     found = [
         Route(
             each.account,
@@ -32,8 +37,8 @@ def routes(inventory: Inventory, partition: Partition, options: Layer) -> list[R
             each.account == (account or accounting.default_account),
             name == (qos or each.default_qos),
         )
-        for each in (accounting.associations if accounting else ())
-        if accounting and each.partition in (None, partition.name) and account in (None, each.account)
+        for each in (accounting.associations_in(partition.name) if accounting else ())
+        if accounting and account in (None, each.account)
         for name in ([qos] if qos else each.qos or [each.default_qos])
         if not qos or qos in each.qos
     ]
@@ -42,7 +47,7 @@ def routes(inventory: Inventory, partition: Partition, options: Layer) -> list[R
 
 
 def check_access(inventory: Inventory, partition: Partition, route: Route, options: Layer) -> None:
-    """Not sure enough for a refusal, since a site may admit an account through its parent."""
+    """For a choice among partitions. One that the user names is left to Slurm, as it may open later."""
     if partition.state != "UP":
         raise Misfit(f"is {partition.state.lower()}")
     if partition.needs_reservation and "reservation" not in options:
@@ -51,33 +56,77 @@ def check_access(inventory: Inventory, partition: Partition, route: Route, optio
     if knows_user and not route.association:
         named = [f"{name}={options[name]!r}" for name in ("account", "qos") if name in options]
         raise Misfit(f"is not open to you with {' and '.join(named) or 'any account'}")
-    if not partition.admits(route.account, None):
+    above = _accounts_above(inventory, route)
+    may_be_let_in = above is None and partition.allowed_accounts
+    if not (may_be_let_in or partition.admits(route.account, None, above or ())):
         raise Misfit(f"is closed to account {route.account!r}")
     if not partition.admits(None, route.qos):
         raise Misfit(f"is closed to QOS {route.qos!r}")
 
 
+def is_in_doubt(inventory: Inventory, partition: Partition, route: Route, need: Need) -> bool:
+    """Whether it passed the checks only because of what could not be seen."""
+    if inventory.accounting is None:
+        try:
+            _check_partition(partition, set(), need)
+        except Misfit:
+            return True
+        if route.qos is None and (partition.allowed_qos is not None or partition.denied_qos):
+            return True
+    if partition.allowed_accounts is None and not partition.denied_accounts:
+        return False
+    is_named = partition.allowed_accounts and route.account and partition.admits(route.account, None)
+    return not is_named and (route.account is None or _accounts_above(inventory, route) is None)
+
+
 def check_limits(inventory: Inventory, partition: Partition, route: Route, need: Need) -> None:
     if inventory.accounting is None:  # Any QOS might lift them.
         return
-    known = inventory.accounting.qos
-    ranked = [known[name] for name in (partition.qos, route.qos) if name and name in known]
-    if ranked and "OverPartQOS" in ranked[-1].flags:
-        ranked.reverse()
-    lifted = {flag for qos in ranked for flag in qos.flags}
+    ranked = _ranked_qos(inventory.accounting, partition, route)
+    _check_partition(partition, {flag for qos in ranked for flag in qos.flags}, need)
+    if inventory.enforces_limits:
+        if qos := next((qos for qos in ranked if qos.max_time), None):
+            _check_time(qos.max_time, f" under QOS {qos.name!r}", partition, need)
+        elif route.association:
+            _check_time(route.association.max_time, f" under account {route.account!r}", partition, need)
+        _check_resources(ranked, route.association, inventory.accounting.lineage(route.account or ""), need)
 
+
+def max_queued(inventory: Inventory, partition: Partition, options: Layer) -> int | None:
+    """The tightest limit on the count of jobs, where accounting tells."""
+    if (accounting := inventory.accounting) is None:
+        return None
+    route = routes(inventory, partition, options)[0]
+    found = [qos.max_queued for qos in _ranked_qos(accounting, partition, route)]
+    found += [account.max_queued for account in accounting.lineage(route.account or "")]
+    found += [route.association.max_queued] if route.association else []
+    return min((most for most in found if most is not None), default=None)
+
+
+def _ranked_qos(accounting: Accounting, partition: Partition, route: Route) -> list[Qos]:
+    """The partition's and the job's, the one that overrules first."""
+    ranked = [accounting.qos[name] for name in (partition.qos, route.qos) if name and name in accounting.qos]
+    return ranked[::-1] if ranked and "OverPartQOS" in ranked[-1].flags else ranked
+
+
+def _accounts_above(inventory: Inventory, route: Route) -> list[str] | None:
+    """Those through which a partition can allow or deny the account, or None if they cannot be seen."""
+    accounting = inventory.accounting
+    if not inventory.covers_sub_accounts or route.account is None or (accounting and not accounting.qos):
+        return []
+    if accounting and accounting.knows_all_above(route.account):
+        return [each.name for each in accounting.lineage(route.account)]
+    return None
+
+
+def _check_partition(partition: Partition, lifted: set[str], need: Need) -> None:
+    """``lifted`` has the flags of the job's QOS."""
     if "PartitionTimeLimit" not in lifted:
         _check_time(partition.max_time, "", partition, need)
     if partition.max_nodes and need.nodes > partition.max_nodes and "PartitionMaxNodes" not in lifted:
         raise Misfit(f"allows at most {partition.max_nodes} nodes a job, not {need.nodes}")
     if (need.shape.nodes or need.shape.ranks) < partition.min_nodes and "PartitionMinNodes" not in lifted:
         raise Misfit(f"takes only jobs of {partition.min_nodes} nodes or more")
-    if inventory.enforces_limits:
-        if qos := next((qos for qos in ranked if qos.max_time), None):
-            _check_time(qos.max_time, f" under QOS {qos.name!r}", partition, need)
-        elif route.association:
-            _check_time(route.association.max_time, f" under account {route.account!r}", partition, need)
-        _check_resources(ranked, route.association, need)
 
 
 def _check_time(limit: int | None, under: str, partition: Partition, need: Need) -> None:
@@ -92,24 +141,34 @@ def _check_time(limit: int | None, under: str, partition: Partition, need: Need)
         raise Misfit(f"allows at most {units.human_duration(limit)}{under}, not time={asked}{whose}")
 
 
-def _check_resources(ranked: list[Qos], association: Association | None, need: Need) -> None:
-    """Of several limits on one resource, the first counts."""
+def _check_resources(
+    ranked: list[Qos], association: Association | None, lineage: list[Account], need: Need
+) -> None:
     per_node = {"cpu": need.cpus, "gres/gpu": need.shape.gpus_per_node, "mem": need.memory}
     per_job = {name: amount * need.nodes for name, amount in per_node.items()}
     per_job |= {"cpu": need.shape.ranks * need.cpus_per_rank, "node": need.nodes}
-    own = [(association.max_per_job, f"account {association.account!r}")] if association else []
-    for what, asked, limits in (
-        ("job", per_job, [(qos.max_per_job, f"QOS {qos.name!r}") for qos in ranked] + own),
-        ("node", per_node, [(qos.max_per_node, f"QOS {qos.name!r}") for qos in ranked]),
-    ):
-        for name, amount in asked.items():
-            most, under = next(((most[name], under) for most, under in limits if name in most), (amount, ""))
-            if amount > most:
-                show = units.slurm_size if name == "mem" else str
-                raise Misfit(f"allows at most {name}={show(most)} a {what} under {under}, not {show(amount)}")
+    own = [association] if association else []
+    above = [(each.max_for_group, f"account {each.name!r}") for each in lineage]
+    for scope in SCOPES:
+        by_qos = [(qos.max_by_scope[scope], f"QOS {qos.name!r}") for qos in ranked]
+        by_user = [(each.max_by_scope.get(scope, {}), f"account {each.account!r}") for each in own]
+        _check_amounts(per_job, "job", by_qos, by_user + above if scope == "group" else by_user)
+    _check_amounts(per_node, "node", [(qos.max_per_node, f"QOS {qos.name!r}") for qos in ranked], [])
     # Slurm may round the others up, and sbatch_flags may ask for GPUs.
     qos = next((qos for qos in ranked if "gres/gpu" in qos.min_per_job), None)
-    if qos and not (
-        per_job["gres/gpu"] or {"exclusive", "sbatch_flags", "tres_per_task"} & need.options.keys()
+    if (
+        qos
+        and qos.min_per_job["gres/gpu"]
+        and not (per_job["gres/gpu"] or {"exclusive", "sbatch_flags", "tres_per_task"} & need.options.keys())
     ):
         raise Misfit(f"takes only jobs with GPUs under QOS {qos.name!r}")
+
+
+def _check_amounts(asked: Amounts, what: str, by_qos: list[_Limits], by_accounts: list[_Limits]) -> None:
+    """The first QOS that limits a resource overrules the rest. Without one, every account's limit binds."""
+    for name, amount in asked.items():
+        binding = [limits for limits in by_qos if name in limits[0]][:1] or by_accounts
+        most, under = min(((each.get(name, amount), under) for each, under in binding), default=(amount, ""))
+        if amount > most:
+            show = units.slurm_size if name == "mem" else str
+            raise Misfit(f"allows at most {name}={show(most)} a {what} under {under}, not {show(amount)}")

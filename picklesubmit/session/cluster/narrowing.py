@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Collection
 
 from ...errors import OptionError
 from ...options import layers, units, values
 from ...options.layers import GPU_OPTIONS, Layer
 from . import gpu_memory
-from .fitting import Need
+from .fitting import Need, has_gres
 from .inventory import Nodes
 
 
-def to_gpu_memory(options: Layer, groups: list[Nodes]) -> Layer:
-    """By features where they tell the nodes apart, else by the GPUs' type, else by excluding nodes."""
+def to_gpu_memory(options: Layer, groups: list[Nodes], gres_types: Collection[str] = ()) -> Layer:
+    """By the site's GRES for it, else by features, else by the GPUs' type, else by excluding nodes.
+
+    ``gres_types`` are those that Slurm takes.
+    """
     need = Need(options)
     kind = need.shape.gpu_type
     within_reach = [nodes for nodes in groups if (kind in nodes.gpus if kind else nodes.gpus)]
     good = [n for n in within_reach if len(need.gpu_types(n)) == (1 if kind else len(n.gpus))]
     bad = [nodes for nodes in within_reach if nodes not in good]
+    if entry := _telling_gres(good, bad, need, gres_types):
+        return options | {"gres": [*options.get("gres", ()), entry]}
     if good and not bad:
         return options
     with contextlib.suppress(values.Expected):  # Slurm cannot nest it in the user's own constraint.
@@ -41,6 +47,19 @@ def to_gpu_memory(options: Layer, groups: list[Nodes]) -> Layer:
     shape = {"nodes": typed.nodes, "ntasks": typed.ranks, "gres": (typed.gres or "").split(",")}
     too_small = [nodes for nodes in within_reach if kind in nodes.gpus and kind not in need.gpu_types(nodes)]
     return _excluding(layers.merge(options, dict.fromkeys(GPU_OPTIONS) | shape), too_small)
+
+
+def _telling_gres(good: list[Nodes], bad: list[Nodes], need: Need, gres_types: Collection[str]) -> str | None:
+    """The request for a GRES that states a GPU's memory, if each good node meets it and no bad node does."""
+    stated = (gpu_memory.published(nodes, kind) for nodes in good for kind in need.gpu_types(nodes))
+    gres = next(filter(None, stated), None)
+    taken = {entry.partition(":")[0] for entry in need.shape.other_gres}
+    if not gres or gres.name not in gres_types or gres.name in taken:
+        return None
+    size = need.options["gpu_memory"]
+    entry = f"{gres.name}:{units.slurm_size(size) if gres.unit == 1 else -(-(size << 20) // gres.unit)}"
+    is_telling = all(has_gres(nodes, entry) for nodes in good) and not any(has_gres(n, entry) for n in bad)
+    return entry if is_telling else None
 
 
 def _telling_features(good: list[Nodes], bad: list[Nodes], options: Layer) -> list[str]:

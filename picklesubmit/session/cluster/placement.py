@@ -38,6 +38,8 @@ class Fit(NamedTuple):
     nodes: list[Nodes]
     # With the memory as this partition takes it.
     options: Layer
+    # It fits only if what Slurm did not show is in its favour.
+    is_in_doubt: bool = False
 
 
 def place(options: Layer, controller: Controller) -> Layer:
@@ -174,13 +176,14 @@ class _Placer:
     def _survey(self, options: Layer) -> tuple[list[Fit], list[str]]:
         """Every partition that fits, the best first; and a line for each that does not."""
         fits, misfits = [], []
+        disabled_qos = [name.lower() for name in options.get("disabled_qos", ())]
         for partition in self._inventory.partitions.values():
             routes = [
                 route
                 for route in limits.routes(self._inventory, partition, options)
-                if "qos" in options or route.qos not in options.get("disabled_qos", ())
+                if "qos" in options or route.qos not in disabled_qos
             ]
-            routes.sort(key=lambda route: _place_in(options.get("preferred_qos", []), route.qos))
+            routes.sort(key=lambda route: _place_of_qos(route, options))
             try:
                 if partition.name in options.get("disabled_partitions", ()):
                     raise Misfit("is in disabled_partitions")
@@ -195,7 +198,7 @@ class _Placer:
         options = memory_rules.apply(partition, options)
         need = Need(options)
         nodes = fitting.suitable_nodes(partition, need)
-        closed, limited = [], []
+        fits, closed, limited = [], [], []
         for route in routes:
             try:
                 if strict:
@@ -205,9 +208,13 @@ class _Placer:
                 continue
             try:
                 limits.check_limits(self._inventory, partition, route, need)
-                return Fit(partition, route, nodes, options)
             except Misfit as misfit:
                 limited.append(misfit)
+                continue
+            is_in_doubt = limits.is_in_doubt(self._inventory, partition, route, need)
+            fits.append(Fit(partition, route, nodes, options, is_in_doubt))
+        if fits:
+            return min(fits, key=lambda fit: fit.is_in_doubt)
         raise (limited or closed)[0]
 
     def _unchecked(self, partition: Partition) -> Fit:
@@ -220,9 +227,10 @@ class _Placer:
         partition, options = fit.partition, self._options
         usual_tier = next((p.tier for p in self._inventory.partitions.values() if p.is_default), 0)
         return (
+            fit.is_in_doubt,
             not any(nodes.in_service for nodes in fit.nodes),
             _place_in(options.get("preferred_partitions", []), partition.name),
-            _place_in(options.get("preferred_qos", []), fit.route.qos),
+            _place_of_qos(fit.route, options),
             not Need(options).shape.gpus_per_node and all(nodes.gpus for nodes in fit.nodes),
             abs(partition.tier - usual_tier),
             len(_differences(fit.route)),
@@ -231,7 +239,8 @@ class _Placer:
         )
 
     def _is_alike(self, fit: Fit, best: Fit) -> bool:
-        same_request = (fit.route[:2], fit.options) == (best.route[:2], best.options)
+        """Slurm refuses a job whose partitions lead to different associations."""
+        same_request = (fit.route[:3], fit.options) == (best.route[:3], best.options)
         return same_request and self._rank(fit) == self._rank(best)
 
     def _finish(self, fits: list[Fit]) -> Layer:
@@ -252,7 +261,8 @@ class _Placer:
         options = layers.merge(self._options, changed)
         if "gpu_memory" not in options:
             return options
-        return narrowing.to_gpu_memory(options, [nodes for fit in fits for nodes in fit.partition.nodes])
+        groups = [nodes for fit in fits for nodes in fit.partition.nodes]
+        return narrowing.to_gpu_memory(options, groups, self._inventory.gres_types)
 
     def _where_else(self) -> str:
         skip = "" if self._strict else " check=False skips this check."
@@ -274,9 +284,15 @@ def _differences(route: Route) -> dict[str, str | None]:
 
 def _spelt_out(fit: Fit, given: Layer) -> str:
     route = {"account": fit.route.account, "qos": fit.route.qos}
-    replaced = {name: value for name, value in route.items() if given.get(name, value) != value}
+    replaced = {
+        name: value for name, value in route.items() if name in given and given[name].lower() != value
+    }
     changes = {"partition": fit.partition.name, **replaced, **_differences(fit.route)}
     return ", ".join(f"{name}={value!r}" for name, value in changes.items())
+
+
+def _place_of_qos(route: Route, options: Layer) -> int:
+    return _place_in([name.lower() for name in options.get("preferred_qos", ())], route.qos)
 
 
 def _place_in(ranking: list[str], name: str | None) -> int:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ...errors import warn
-from ..cluster.discovery import Undiscoverable, discover
+from ..cluster import limits
+from ..cluster.discovery import Undiscoverable, ask_config, discover
+from ..cluster.placement import as_slurm_sees
 from . import replies
 from .controller import Controller
 
@@ -17,30 +20,31 @@ _NODE_LOCAL_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm", "/run")
 
 
 def array_limits(controller: Controller) -> replies.ArrayLimits | None:
-    return replies.parse_array_limits(controller.run("scontrol", "show", "config").stdout)
+    try:
+        return replies.parse_array_limits(ask_config(controller))
+    except Undiscoverable:
+        return None
 
 
 def submit_limit(options: Mapping[str, Any], controller: Controller) -> int | None:
     """How many jobs this user may have queued, where accounting tells."""
     try:
-        accounting = discover(controller, not_before=time.monotonic()).accounting
+        inventory = discover(controller, not_before=time.monotonic())
     except Undiscoverable:
         return None
-    if accounting is None:
-        return None
-    account = options.get("account", accounting.default_account)
-    associations = [each for each in accounting.associations if account in (None, each.account)]
-    names = {options["qos"]} if "qos" in options else {each.default_qos for each in associations}
-    limits = [qos.max_queued for name, qos in accounting.qos.items() if name in names]
-    limits += [each.max_queued for each in associations]
-    return min((limit for limit in limits if limit is not None), default=None)
+    seen = as_slurm_sees(dict(options), controller.host.facts().defaults)
+    found = (
+        limits.max_queued(inventory, each, seen) for each in inventory.partitions_for(seen.get("partition"))
+    )
+    return min((limit for limit in found if limit is not None), default=None)
 
 
 def warn_if_folder_is_local(folder: Path, controller: Controller, option: str) -> None:
     local = (*_NODE_LOCAL_FOLDERS, os.environ.get("SLURM_TMPDIR", "/tmp"))
     if not any(folder.resolve().is_relative_to(Path(place).resolve()) for place in local):
         return
-    hosts = controller.run("sinfo", "--noheader", "--format=%n").stdout.split()
+    # The label tells the rows from whatever a site's wrapper adds.
+    hosts = re.findall(r"\bhost=([\w.-]+)", controller.run("sinfo", "--noheader", "--format=host=%n").stdout)
     here = controller.host.facts().name.partition(".")[0]
     if not {host.partition(".")[0] for host in hosts} <= {"localhost", here}:
         warn(
