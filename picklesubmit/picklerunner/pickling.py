@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
+from . import hints
 from .layout import SweepFolder
 from .records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, RecordReader
 
@@ -141,13 +142,29 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, _CachedFunction) and obj.__module__ == "__main__":
             parameters = obj.cache_parameters()
             return _rebuild_cached, (obj.__wrapped__, parameters["maxsize"], parameters["typed"])
-        reduced = super().reducer_override(obj)
+        if hints.is_forward_reference(obj):
+            return hints.reduce_forward_reference(obj)
+        reduced = self._reduce_definition(obj)
         if reduced is NotImplemented:
             return reduced
         self.by_value.add(id(obj))
         if isinstance(obj, type):
             _live_classes.add(obj)
         return _with_names(obj, *reduced)
+
+    def _reduce_definition(self, obj: Any) -> Any:
+        """cloudpickle's recipe for a function or class that travels by value, with its annotations."""
+        try:
+            reduced = super().reducer_override(obj)
+        except Exception:
+            if not (hints.ARE_LAZY and isinstance(obj, types.FunctionType)):
+                raise
+            # cloudpickle evaluates the annotations, which need not be possible.
+            return super().reducer_override(hints.settled_copy(obj))
+        if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) > 2:
+            attributes, _ = reduced[2]
+            hints.keep_in(attributes, obj)
+        return reduced
 
     def _would_call_custom_constructor(self, cls: type) -> bool:
         """Pickle calls ``cls(*exception.args)``, which few hand-written constructors expect."""

@@ -93,4 +93,5 @@ def changed_files(submission: Submission) -> list[str]:
 def listed(changes: list[str]) -> str:
     distinct = list(dict.fromkeys(changes))
     more = len(distinct) - _MOST_CHANGES_SHOWN
-    return ", ".join(distinct[:_MOST_CHANGES_SHOWN]) + f" and {more} more" * (more > 0)
+    shown = ", ".join(distinct[:_MOST_CHANGES_SHOWN])
+    return f"{shown} and {more} more" if more > 0 else shown

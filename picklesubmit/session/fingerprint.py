@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import Any
 
+from ..picklerunner import hints
 from ..picklerunner.pickling import name_in_script
 
 _LARGE = 1000
@@ -134,6 +135,8 @@ class Fingerprints:
             return self._join(kind.__name__, [value.__func__])
         if isinstance(value, property):
             return self._join("property", [value.fget, value.fset, value.fdel])
+        if hints.is_forward_reference(value):
+            return self._join("forward", hints.reduce_forward_reference(value)[1])
         return self._array(value) or self._reduced(value)
 
     def _array(self, value: Any) -> bytes | None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import OptionError
+from ..picklerunner import hints
 
 MOST_TASKS = 2_000_000
 
@@ -71,7 +72,7 @@ def check_calls(fn: Callable[..., Any], calls: Mapping[int, Call]) -> None:
     """Refuse calls that are sure to raise ``TypeError``."""
     try:
         # A decorator may supply arguments, so the wrapped function's signature proves nothing.
-        signature = inspect.signature(fn, follow_wrapped=False)
+        signature = inspect.signature(fn, follow_wrapped=False, **hints.unevaluated())
     except (TypeError, ValueError):
         return
     checked = set()
@@ -87,7 +88,7 @@ def check_calls(fn: Callable[..., Any], calls: Mapping[int, Call]) -> None:
 
 def positional_parameters(fn: Callable[..., Any]) -> list[str]:
     try:
-        parameters = inspect.signature(fn).parameters.values()
+        parameters = inspect.signature(fn, **hints.unevaluated()).parameters.values()
     except (TypeError, ValueError):
         return []
     return [
