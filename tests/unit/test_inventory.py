@@ -34,7 +34,14 @@ def test_partitions():
 
 
 def nodes(gres, *features, name="n"):
-    return inventory.Nodes((name,), 1, 1, features, inventory.parse_gres(gres), True)
+    return inventory.parse_nodes(f"p|{name}|1|1|{','.join(features)}|{gres}|idle")["p"][0]
+
+
+@pytest.mark.parametrize(
+    ("text", "count"), [("2", 2), ("2k", 2048), ("2KiB", 2048), ("2kb", 2000), ("3PB", 3 * 10**15)]
+)
+def test_gres_counts(text, count):
+    assert inventory.parse_gres(f"a:{text},b:80gb:{text}") == {("a", ""): count, ("b", "80gb"): count}
 
 
 @pytest.mark.parametrize(
@@ -50,6 +57,11 @@ def nodes(gres, *features, name="n"):
         ("gpu:4", ("GPU_MEM:48GB",), 48),
         ("gpu:4", ("ib100g", "6000", "h100"), 80),
         ("gpu:mystery:1", ("mem512g",), None),
+        ("gpu:a100:2,gpumem:no_consume:80G", ("gpu40g",), 80),
+        ("gpu:2,VRAM:no_consume:24", (), 24),
+        ("gpu:2,gpu_mem:no_consume:48K", (), 48),
+        ("gpu:a100:4,gpumem:320G", (), 80),
+        ("gpu:a100:4,gpumem:80G", (), 80),
     ],
 )
 def test_gpu_memory(gres, features, gigabytes):
@@ -71,6 +83,20 @@ def test_gpu_memory(gres, features, gigabytes):
 )
 def test_narrowing(groups, change):
     assert narrowing.to_gpu_memory({"gpu_memory": 40960}, groups) == {"gpu_memory": 40960} | change
+
+
+@pytest.mark.parametrize(
+    ("gres", "types", "change"),
+    [
+        (["gpumem:no_consume:80G", "gpumem:no_consume:16G"], ["gpumem"], {"gres": ["gpumem:40G"]}),
+        (["gpumem:no_consume:81920", "nvme:1"], ["gpumem"], {"gres": ["gpumem:40960"]}),
+        (["gpumem:no_consume:80G", "nvme:1"], [], {"exclude": "n1"}),
+        (["gpumem:160G", "gpumem:48G"], ["gpumem"], {"exclude": "n1"}),
+    ],
+)
+def test_narrowing_asks_for_a_gres_only_if_slurm_has_it_and_it_tells_the_nodes_apart(gres, types, change):
+    groups = [nodes(f"gpu:2,{entry}", name=f"n{number}") for number, entry in enumerate(gres)]
+    assert narrowing.to_gpu_memory({"gpu_memory": 40960}, groups, types) == {"gpu_memory": 40960} | change
 
 
 @pytest.mark.parametrize(
