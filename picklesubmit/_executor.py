@@ -66,7 +66,9 @@ class Executor(concurrent.futures.Executor):
         dry_run: bool = False,
         **options: Unpack[SlurmJobKwargs],
     ) -> None:
-        merged = profiles.merge_with_files(layers.normalise(options)).options
+        given = layers.normalise(options)
+        merged = profiles.merge_with_files(given).options
+        self._is_named = "name" in given
         self._most_at_once: float = merged.get("array_parallelism", 1 if dry_run else math.inf)
         self._workers: int | None = merged.get("workers")
         self.sweep: Sweep[Any] | None = None
@@ -207,7 +209,7 @@ class Executor(concurrent.futures.Executor):
         options: Any = {**self._options, "workers": self._workers or batch.workers}
         if self.sweep is not None:
             return self.sweep.extend(fn, calls, **options)
-        named = {} if "job_name" in options else {"name": items.name_of(batch.calls[0].fn)}
+        named = {} if self._is_named else {"name": items.name_of(batch.calls[0].fn)}
         self.sweep = self._submit_array(fn, calls, **named | options)
         return list(self.sweep)
 

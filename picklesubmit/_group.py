@@ -84,7 +84,7 @@ def submit_group(
 
     def prepare(name: str, **changes: object) -> Order:
         try:
-            return ordering.prepare(merged[name] | longest | changes, chosen, dry_run, root)
+            return ordering.prepare(layers.merge(merged[name], longest) | changes, chosen, dry_run, root)
         except OptionError as error:
             is_stretched = longest.get("time") != merged[name].get("time") and "not time=" in str(error)
             note = ", which has the longest time of any role" * is_stretched

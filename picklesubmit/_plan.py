@@ -95,9 +95,8 @@ def plan(
 
     limits = site.array_limits(Controller.of(order.options)) if chosen == "slurm" else None
     groups = arrays.split(elements, limits) if limits and 0 not in limits else [elements] * bool(elements)
-    placed = {name for name, value in order.options.items() if order.asked.get(name) != value} - {
-        "dependency"
-    }
+    placed = {name for name, value in order.options.items() if order.asked.get(name) != value}
+    placed -= {"dependency", "sbatch_flags"}
     return Plan(
         backend=chosen,
         script=script,

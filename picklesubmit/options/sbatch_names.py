@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..errors import warn
 from . import values
 
 _WITH_A_VALUE = """
@@ -69,6 +70,8 @@ LETTERS = {
     "W": "wait",
     "x": "exclude",
 }
+# Programs rely on an ambiguous beginning of one of these being taken for it, though sbatch would refuse.
+_GUESSED = ("comment", "output", "error", "nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "dependency")
 
 
 def meanings(name: str) -> list[str]:
@@ -81,6 +84,9 @@ def meanings(name: str) -> list[str]:
 def spelt_out(name: str) -> str:
     """A name that we do not know stays as it is, since a site's plugins add options of their own."""
     found = meanings(name)
+    if len(found) > 1 and (guess := next((full for full in _GUESSED if full in found), None)):
+        warn(f"--{name} could mean several of sbatch's options, and is taken as --{guess}. Spell it out.")
+        return guess
     if len(found) > 1:
         raise values.Expected(f"one of {', '.join(f'--{full}' for full in found)} in place of --{name}")
     if not found and len(hyphenated := meanings(name.replace("_", "-"))) == 1:

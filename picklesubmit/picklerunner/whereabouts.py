@@ -27,11 +27,14 @@ class Whereabouts(NamedTuple):
         local_rank = int(environment.get("SLURM_LOCALID", 0))
         ranks_by_node = expand_counts(environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
         ranks_here = ranks_by_node[int(environment.get("SLURM_NODEID", 0)) % len(ranks_by_node)]
+        gpus = visible_gpus(environment)
+        # With --gpus-per-task, Slurm shows each rank only its own.
+        is_shared_out = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] == str(len(gpus))
         return cls(
             rank=int(environment.get("SLURM_PROCID", 0)),
             local_rank=local_rank,
             hostnames=expand_hostlist(environment.get("SLURM_STEP_NODELIST", os.uname().nodename)),
-            gpus=share_of(visible_gpus(environment), local_rank, ranks_here),
+            gpus=gpus if is_shared_out else share_of(gpus, local_rank, ranks_here),
         )
 
 

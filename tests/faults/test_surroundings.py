@@ -80,6 +80,12 @@ def test_slurm_hint_is_a_default_as_for_sbatch(custom_slurm, monkeypatch):
     assert (sweep.results(PATIENCE), slurm.job(sweep[0].job_id)["NumCPUs"]) == ([1], "4")
 
 
+def test_gpus_that_slurm_has_shared_out_are_not_shared_again(slurm):
+    options = {"partition": "gpu", "nodelist": "gpu2", "ntasks": 2, "sbatch_flags": "--gpus-per-task=2"}
+    (task,) = ps.submit_array(lambda: ps.context().gpus, [()], **options)
+    assert task.rank_results(PATIENCE) == [["0", "1"], ["2", "3"]]
+
+
 def test_gpus_of_other_makers_are_shared_out(custom_slurm):
     gres = (
         "NodeName=gpu1 Name=gpu Type=v100 File={folder}/gpu[0-1] Flags=amd_gpu_env\n"

@@ -130,7 +130,7 @@ def test_a_datetime_without_a_zone_is_in_this_machines(monkeypatch):
         ({"requeue": True, "sbatch_flags": "--no-requeue"}, "same option"),
         ({"signal": "USR1@60", "signal_delay": 30}, "same option"),
         ({"mem": "1G", "sbatch_flags": "--mem-per-cpu=1G"}, "cannot combine"),
-        ({"sbatch_flags": "--cpus=2"}, "one of --cpus-per-gpu, --cpus-per-task in place of --cpus"),
+        ({"sbatch_flags": "--mem-per=2G"}, "one of --mem-per-cpu, --mem-per-gpu in place of --mem-per"),
         ({"sbatch_flags": "--cpus_per_task=2"}, "--cpus-per-task in place of --cpus_per_task"),
         ({"sbatch_flags": "--partition --time=5"}, "a value after --partition"),
         ({"sbatch_flags": "--exclusive #SBATCH --time=5"}, "without #SBATCH"),
@@ -234,3 +234,13 @@ def test_an_alternative_beats_a_flag_beside_it_and_may_ask_for_requeues():
 def test_a_local_run_does_without_the_flags_that_need_a_queue(without_slurm):
     plan = ps.plan(abs, [1], sbatch_flags="-H --begin=noon -p gpu -J pasted")
     assert (plan.backend, plan.options["name"], plan.sources["partition"]) == ("local", "pasted", "call")
+
+
+def test_an_ambiguous_beginning_that_programs_rely_on_still_works():
+    with pytest.warns(ps.PickleSubmitWarning, match="taken as --cpus-per-task"):
+        assert layers.normalise({"sbatch_flags": "--cpus=2"})["cpus_per_task"] == 2
+
+
+def test_a_name_among_the_flags_is_an_executors_name():
+    with ps.Executor(backend="local", sbatch_flags="-J pasted") as executor:
+        assert (executor.submit(abs, -1).result(), executor.sweep.name) == (1, "pasted")

@@ -144,7 +144,11 @@ def _check_time(limit: int | None, under: str, partition: Partition, need: Need)
 def _check_resources(
     ranked: list[Qos], association: Association | None, lineage: list[Account], need: Need
 ) -> None:
-    per_node = {"cpu": need.cpus, "gres/gpu": need.shape.gpus_per_node, "mem": need.memory}
+    per_node = {
+        "cpu": need.cpus,
+        "gres/gpu": 0 if need.shape.shares_a_gpu else need.shape.gpus_per_node,
+        "mem": need.memory,
+    }
     per_job = {name: amount * need.nodes for name, amount in per_node.items()}
     per_job |= {"cpu": need.shape.ranks * need.cpus_per_rank, "node": need.nodes}
     own = [association] if association else []

@@ -83,9 +83,6 @@ def as_slurm_sees(options: Layer, defaults: Mapping[str, str]) -> Layer:
     variables = {name: defaults.get(f"SBATCH_{name.upper()}") for name in _READ_FROM_ELSEWHERE}
     elsewhere = {name: value for name, value in variables.items() if value} | flags
     seen = {name: elsewhere[name] for name in _READ_FROM_ELSEWHERE if name in elsewhere}
-    for name in flags.keys() & {"time", "gres", "constraint"}:
-        with contextlib.suppress(OptionError):  # sbatch takes some forms that we do not.
-            seen |= layers.normalise({name: flags[name]})
     return seen | options
 
 
