@@ -31,7 +31,9 @@ def is_forward_reference(value: object) -> bool:
 def reduce_forward_reference(reference: Any) -> tuple[Any, ...]:
     """Only its text, where pickle would also take every global of the script."""
     where = {"module": reference.__forward_module__, "is_class": reference.__forward_is_class__}
-    return functools.partial(type(reference), **where), (reference.evaluate(format=_library.Format.STRING),)
+    return functools.partial(_library.ForwardRef, **where), (
+        reference.evaluate(format=_library.Format.STRING),
+    )
 
 
 def settled_copy(function: types.FunctionType) -> types.FunctionType:
