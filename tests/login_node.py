@@ -19,7 +19,8 @@ from helpers import until
 class LoginNode:
     def __init__(self, cluster):
         self.folder = folder = Path(tempfile.mkdtemp(prefix="login-", dir="/tmp"))
-        self.home = Path(tempfile.mkdtemp(prefix="home-", dir=cluster.work))
+        self.home = Path(tempfile.mkdtemp(dir=cluster.work), "home")
+        self.home.mkdir()
         venv.create(folder / "python", symlinks=True)
         self.python = folder / f"python/bin/python3.{sys.version_info.minor}"
         # As on many clusters, only a login shell has the right PATH.
@@ -99,7 +100,7 @@ class LoginNode:
 
     def remove(self):
         self.stop()
-        for folder in (self.folder, self.home):
+        for folder in (self.folder, self.home.parent):
             shutil.rmtree(folder, ignore_errors=True)
 
     def _listens(self):

@@ -67,7 +67,7 @@ def test_a_task_loads_only_what_it_needs(local):
     shared = only_file(sweep, "shared.rec")
     shared.write_bytes(shared.read_bytes()[:-1000])
     outcomes = sweep.retry(only=[0, 1]).results(PATIENCE, return_exceptions=True)
-    assert (outcomes[0], "shared.rec is missing, cut short or altered" in str(outcomes[1])) == (1, True)
+    assert (outcomes[0], "shared.rec is cut short or altered" in str(outcomes[1])) == (1, True)
 
 
 def test_submitting_does_not_copy_large_buffers():

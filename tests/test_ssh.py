@@ -115,6 +115,16 @@ def test_a_log_that_is_written_anew_is_fetched_anew(remote):
     assert (task.result(PATIENCE), task.stdout()) == (1, "attempt 1\n1 is waiting\n")
 
 
+def test_a_value_that_came_down_while_it_was_still_arriving_is_fetched_again(remote):
+    sweep = remote(lambda: b"x" * 500_000, [()]).wait(PATIENCE)
+    (here,) = sweep.folder.glob("submissions/0/attempts/0.0.0.rec")
+    with here.open("r+b") as file:
+        file.seek(200_000)
+        file.write(bytes(8192))
+    os.utime(here, (0, 0))
+    assert sweep.results(PATIENCE) == [b"x" * 500_000]
+
+
 def test_a_connection_that_is_killed_mid_wait_costs_nothing(ssh, remote):
     sweep = remote(gated, ["a", "b"])
     has_started("b")
@@ -208,7 +218,7 @@ def test_the_command_line_resume_and_the_check_work(ssh, slurm):
     with pytest.raises(ps.OptionError, match="at most 12h"):
         ps.submit_array(abs, [1], partition="gpu", time="24h")
     assert "a100:4" in cli("cluster")
-    assert cli("doctor").count("ok ") == 3
+    assert cli("doctor").count("ok ") == 5
     cli("clean", "--yes")
     assert (os.listdir(ssh.home / "scratch/my sweeps"), ps.sweeps()) == ([], [])
 

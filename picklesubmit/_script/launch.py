@@ -24,6 +24,7 @@ _LAUNCH = Script(r"""#!/usr/bin/env bash
 folder=@@folder
 ranks=@@ranks
 max_requeues=@@max_requeues
+no_contact="contact|timed out|Zero Bytes|Connection"
 
 # Slurm caps the index, so a long sweep is several arrays, each given its first element as $1.
 element=$((${SLURM_ARRAY_TASK_ID:?must name the element to run} + ${1:-0}))
@@ -32,10 +33,22 @@ stopped=""
 trap 'stopped=yes' TERM
 @@own_cluster
 @@guards@@rendezvous
-run_ranks() {
+start_step() {
     PICKLESUBMIT_ELEMENT=$element PICKLESUBMIT_ATTEMPT=$attempt \
         @@srun \
         @@helper
+}
+
+# srun gives up if the controller is away, as during its restart. That is no fault of the task.
+run_ranks() {
+    for _ in {1..60}; do
+        start_step
+        status=$?
+        [[ $status == 1 && ! $stopped && ! -s ${outcomes[0]} ]] || return
+        [[ $(tail -n 2 @@job_log 2>/dev/null) =~ srun:\ error:\ Unable\ to.*($no_contact) ]] || return
+        echo "picklesubmit: waiting for the controller"
+        sleep 5
+    done
 }
 
 ranks_that_wrote() { tail -q -c "$((${#1} + 1))" "${outcomes[@]}" 2>/dev/null | grep -caF "$1"; }
@@ -74,7 +87,7 @@ look_up_job() {
 
 # After a failed look-up. It is false where scontrol is missing or broken, which waiting would not mend.
 controller_is_away() {
-    [[ $trouble =~ contact|timed\ out|Zero\ Bytes|Connection ]] && ! timeout 60 sinfo &>/dev/null
+    [[ $trouble =~ $no_contact ]] && ! timeout 60 sinfo &>/dev/null
 }
 
 # A failure may be only Slurm ending the job, and a requeue would revive a cancelled one; so ask first.
@@ -150,7 +163,6 @@ while true; do
     fi
     echo "@@heading $attempt"
     run_ranks
-    status=$?
     await_files "${outcomes[@]}"
     sizes=$(exec wc -c "${outcomes[@]}" 2>/dev/null)
     [[ ${sizes##*$'\n'} =~ ^\ *([0-9]*) ]] && written=${BASH_REMATCH[1]}
@@ -308,6 +320,7 @@ def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Fl
         QUOTED_TEXT_CHECKS=QUOTED_TEXT_CHECKS,
         usage="To queue it again: sbatch launch.sh" if component is None else "group.sh starts it.",
         job=job,
+        job_log=f'"{names.job_log("$job")}"',
         own_cluster=OWN_CLUSTER,
         attempts=f'"{names.attempts}"',
         seconds_for_missing=int(SECONDS_FOR_MISSING),

@@ -29,7 +29,7 @@ class Whereabouts(NamedTuple):
         ranks_here = ranks_by_node[int(environment.get("SLURM_NODEID", 0)) % len(ranks_by_node)]
         gpus = visible_gpus(environment)
         # With --gpus-per-task, Slurm shows each rank only its own.
-        is_shared_out = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2] == str(len(gpus))
+        is_shared_out = "gpu:per_task:" in environment.get("SLURMD_TRES_BIND", "")
         return cls(
             rank=int(environment.get("SLURM_PROCID", 0)),
             local_rank=local_rank,

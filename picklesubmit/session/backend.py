@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ..options.request import Request
@@ -49,6 +50,10 @@ class Backend(Protocol):
         return
 
     def fetch_logs(self, element: int) -> None:
+        return
+
+    def fetch_again(self, outcomes: Path) -> None:
+        """For a file that may have been copied while a part of it was yet to arrive."""
         return
 
     def delete(self) -> None:

@@ -24,6 +24,8 @@ from .waiting import Wait
 
 R = TypeVar("R", covariant=True)
 
+_LONGEST_PAUSE = 5.0
+
 
 class Task(Generic[R]):
     """A view of one task of a sweep. It keeps nothing: each question is answered from the folder.
@@ -199,14 +201,17 @@ class Task(Generic[R]):
         return values, None
 
     def _load_value(self, record: Record) -> Any:
-        began = time.monotonic()
+        """A large value is checked only now, when a part of it may still be on its way."""
+        deadline, pause = time.monotonic() + settings.grace, 0.0
         while True:
             try:
                 return self._load(record, "value")
             except DamagedRecord:
-                if time.monotonic() > began + settings.grace or not may_be_arriving(record):
+                if pause and (time.monotonic() > deadline or not may_be_arriving(record)):
                     raise
-            time.sleep(PAUSE_SECONDS)
+            time.sleep(pause)
+            pause = min(max(PAUSE_SECONDS, 2 * pause), _LONGEST_PAUSE)
+            self._tracker.fetch_again(self._id, record)
 
     def _call(self) -> Call:
         self._tracker.require_trust()

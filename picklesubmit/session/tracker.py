@@ -151,6 +151,10 @@ class Tracker:
                 count += len(unfinished)
             return count
 
+    def fetch_again(self, task: int, record: Record) -> None:
+        with self._lock:
+            self._owners[task].backend.fetch_again(record.path)
+
     def reject(self, task: int, record: Record) -> None:
         with self._lock:
             self._owners[task].reject(task, record)

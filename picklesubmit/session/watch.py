@@ -9,7 +9,6 @@ all that it wrote; and an answer is not used for an element whose files have cha
 from __future__ import annotations
 
 import contextlib
-import re
 import time
 from collections.abc import Collection, Iterable, Mapping
 
@@ -20,6 +19,7 @@ from .backend import Answer, Backend
 from .ledger import Ledger
 from .local.backend import LocalBackend
 from .notes import End, Job, Notes, end_now
+from .pending_reasons import PendingReasons
 from .settings import settings
 from .slurm.backend import SlurmBackend
 from .ssh.backend import SshBackend
@@ -35,10 +35,6 @@ from .state import (
 from .stored import Submission
 from .witness import Witness
 
-_NEVER_STARTS = re.compile(
-    r"Partition(Config|TimeLimit|NodeLimit|Inactive|Down)|DependencyNeverSatisfied|BadConstraints|Invalid"
-    r"|NotAllowed|PerJob|PerNode|QOSMin|MaxMemPerLimit|launch.failed|JobHeldAdmin|not.permitted"
-)
 _DONE = decide(Evidence(stored=True))
 # Sweeps that are opened together can share one query, if it is this recent.
 _SECONDS_STILL_RECENT = 2.0
@@ -78,7 +74,7 @@ class Watch:
         self._unsubmitted: set[int] = set()
         self._news_at: dict[int, float] = {}
         self._new_ends: dict[int, End] = {}
-        self._reasons_warned_of: set[str] = set()
+        self._reasons = PendingReasons(submission.options)
 
     def refresh(self, patience: float) -> None:
         """``patience`` is how long to wait for the scheduler, if a query is due."""
@@ -192,16 +188,7 @@ class Watch:
         with contextlib.suppress(OSError):  # Someone else's folder, or a full disk: only memory suffers.
             ends, self._new_ends = self._new_ends, {}
             self.notes.add_ends(ends)
-        options = self.submission.options
-        if "time_min" in options or ("," in options.get("partition", "") and options.get("check", True)):
-            # Slurm may yet cut the time, or try the next partition.
-            reasons -= {"PartitionConfig", "PartitionTimeLimit", "PartitionNodeLimit", "BadConstraints"}
-        for reason in filter(_NEVER_STARTS.search, reasons - self._reasons_warned_of):
-            self._reasons_warned_of.add(reason)
-            warn(
-                f"Slurm accepted job {', '.join(self.notes.jobs)} but will not start it as it stands: "
-                f"{reason}. Cancel the sweep and ask for less, or for another partition."
-            )
+        self._reasons.warn_of(reasons, self.notes.jobs, any_has_started=bool(self.ledger.starts))
 
     def _judge_element(self, element: int, tasks: Iterable[int]) -> Verdict:
         self._in_grace.discard(element)

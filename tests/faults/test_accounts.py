@@ -247,3 +247,11 @@ def test_the_chatter_of_a_wrapper_is_harmless(slurm, wrap):
     with pytest.raises(ps.OptionError, match="at most 12h"):
         ps.submit_array(abs, [1], partition="gpu", time="13h")
     assert ps.submit_array(abs, [-1]).results(PATIENCE) == [1]
+
+
+def test_a_job_that_waits_on_an_accounts_limit_from_the_start_warns(site):
+    site.manage("add account small GrpTRES=cpu=1", "add user {user} account=small")
+    sweep = ps.submit_array(abs, [1], account="small", cpus_per_task=2, check=False, hold=True)
+    site.cluster.run("scontrol", "release", sweep.job_ids[0])
+    with pytest.warns(ps.PickleSubmitWarning, match="waits on a limit of its account.*AssocGrpCpuLimit"):
+        until(lambda: sweep[0].reason == "AssocGrpCpuLimit")

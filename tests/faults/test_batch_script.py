@@ -51,6 +51,13 @@ def test_a_node_without_a_working_scontrol_retries_at_once(slurm, wrap, fault):
     assert sweep.results(PATIENCE) == ["cpu1"]
 
 
+def test_a_controller_that_is_away_when_srun_starts_costs_no_attempt(slurm, wrap):
+    said = "srun: error: Unable to confirm allocation for job 1: Connection reset by peer"
+    wrap("srun", f'mkdir {os.getcwd()}/once 2>/dev/null && echo "{said}" >&2 && exit 1; exec "$REAL" "$@"')
+    (task,) = ps.submit_array(abs, [-1])
+    assert (task.result(PATIENCE), task.attempts, os.path.exists("once")) == (1, 1, True)
+
+
 def test_an_element_asks_the_controller_for_its_own_record_alone(slurm, wrap):
     on_the_node(wrap, "scontrol", f'echo "${{!#}}" >>{os.getcwd()}/asked; exec "$REAL" "$@"')
     sweep = ps.submit_array(lambda _: 1 / 0, range(3)).wait(PATIENCE)

@@ -62,7 +62,7 @@ def _ask(controller: Controller, *command: str) -> str:
     reply = controller.run(*command, timeout=min(_SECONDS_FOR_COMMAND, settings.command_timeout))
     if not reply.ok:
         raise Undiscoverable(f"Slurm did not describe the cluster: {reply.words}")
-    return legibility.without_colour(reply.stdout)
+    return replies.without_colour(reply.stdout)
 
 
 def _fetch(controller: Controller) -> Inventory:

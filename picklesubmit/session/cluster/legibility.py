@@ -13,7 +13,6 @@ from . import fields, inventory
 from .accounts import Row
 from .inventory import Nodes
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # Prose has few separators, and a banner's frame does not begin with a word.
 _LIKE_A_ROW = re.compile(r"\w(?:[^|;\t]*[|;\t]){4}")
 _LONGEST_SAMPLE = 200
@@ -39,10 +38,6 @@ class Illegible(Exception):
         shown = sample.strip()[:_LONGEST_SAMPLE]
         what = f"rows that cannot be read, such as {shown!r}" if shown else "none of the rows expected"
         super().__init__(f"`{command}` printed {what}.")
-
-
-def without_colour(text: str) -> str:
-    return _COLOUR.sub("", text)
 
 
 def check_config(text: str) -> None:

@@ -44,9 +44,13 @@ class ArrayLimits(NamedTuple):
     tasks: int
 
 
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
 def parse_squeue(text: str) -> list[Row] | None:
     """``None`` unless the text really is squeue's: no rows must never be mistaken for no jobs."""
-    text = _COLOUR.sub("", text)
+    text = without_colour(text)
     if not _SQUEUE_HEADER.search(text):
         return None
     rows = []
@@ -69,7 +73,7 @@ def parse_sacct(text: str) -> list[Row] | None:
 def unread_lines(text: str) -> list[str]:
     """Of squeue or sacct: the lines that are neither a header nor a row."""
     known = (_SQUEUE_HEADER, _SQUEUE_ROW, _SACCT_HEADER, _SACCT_ROW)
-    lines = _COLOUR.sub("", text).split("\n")
+    lines = without_colour(text).split("\n")
     return [line for line in lines if line.strip() and not any(pattern.match(line) for pattern in known)]
 
 
@@ -79,7 +83,7 @@ def complaint(command: str, line: str) -> str:
 
 def parse_sbatch(text: str) -> tuple[str, str | None] | None:
     """The array's id and its cluster, unless the text leaves them in doubt."""
-    found = set(_SUBMITTED.findall(_COLOUR.sub("", text)))
+    found = set(_SUBMITTED.findall(without_colour(text)))
     if len(found) != 1:
         return None
     array, cluster = found.pop()

@@ -10,6 +10,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from ...errors import PickleSubmitError, SubmitError, warn
 from ..backend import Answer, Part
@@ -68,6 +69,12 @@ class SshBackend(SlurmBackend):
             self._await_pull(self._pull_began + _SECONDS_FOR_LOGS)  # It may have begun before the output.
             self._begin_pull(self._vouched)
             self._await_pull(self._pull_began + _SECONDS_FOR_LOGS)
+
+    def fetch_again(self, outcomes: Path) -> None:
+        self._await_pull(time.monotonic() + settings.command_timeout)
+        self._mirror.doubt(outcomes)
+        self._begin_pull(self._vouched)
+        self._await_pull(time.monotonic() + settings.command_timeout)
 
     def cancel_packed(self, tasks: list[int]) -> None:
         self._mirror.send_note(cancel_note(tasks))

@@ -42,6 +42,8 @@ class Mirror:
         self._connection = connection_for(submission.options)
         # Elements that have ended for good and are here in full.
         self._settled: set[int] = set()
+        # Files that are to come down anew.
+        self._doubted: set[str] = set()
 
     def upload(self, submissions: Sequence[Submission]) -> None:
         """They are this one and the other roles of its group."""
@@ -87,6 +89,11 @@ class Mirror:
         )
         self._connection.request("put", upload=lambda: [note], root=str(folder.sweep.path), folders=[])
 
+    def doubt(self, outcomes: Path) -> None:
+        self._doubted.add(str(outcomes.relative_to(self._submission.folder.path)))
+        if parsed := parse_attempt_file(outcomes.name):
+            self._settled.discard(parsed[0])
+
     def pull(self, offsets: Mapping[str, int]) -> bool:
         """One round trip. Returns whether anything came. ``offsets`` has each job's first element."""
         root = self._submission.folder.path
@@ -104,9 +111,10 @@ class Mirror:
             on_frame=store,
             in_background=True,
             root=str(self._submission.node_folder.path),
-            have={name: _extent(root / name) for name in names},
+            have={name: _extent(root / name) for name in names if name not in self._doubted},
             **skipping,
         )
+        self._doubted.difference_update(received)
         elements = {
             parsed[0] for name in (*names, *received) if (parsed := parse_attempt_file(Path(name).name))
         }
