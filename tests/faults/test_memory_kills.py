@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from helpers import PATIENCE, gated, has_started, open_gate, until
@@ -52,7 +53,7 @@ def test_only_the_kernels_victim_in_a_packed_element_is_out_of_memory_from_first
     fates = [("child hogs", "c"), ("d", "kill itself")]
     side_by_side = ps.submit_array(make_task(), fates, workers=1, tasks_at_once=2, mem="200M")
     has_started("c")
-    until(lambda: side_by_side[0].stdout() and side_by_side[1].stdout())
+    time.sleep(2)  # Two deaths between the same two looks at the kernel's count cannot be told apart.
     open_gate("d")
     assert errors(side_by_side[1:]) == [ps.TaskCrashed]
 

@@ -38,8 +38,8 @@ def test_a_sites_chatter_does_not_hide_an_end(slurm, wrap):
 def test_accounting_that_cannot_be_read_is_named(slurm, wrap):
     ps.settings.grace = 0
     sweep = ps.submit_array(abs, [1], hold=True)
-    slurm.run("scancel", sweep.job_ids[0])
-    until(lambda: "CANCELLED" in slurm.run("sacct", f"--jobs={sweep.job_ids[0]}"))
+    slurm.run("scancel", array := sweep.job_ids[0])
+    until(lambda: "CANCELLED" in slurm.run("sacct", f"--jobs={array}"))
     wrap("sacct", GARBLE_ROWS)
     wrap("squeue", HEADER_ONLY)
     with pytest.warns(ps.PickleSubmitWarning, match="sacct prints rows.*;CANCELLED"):

@@ -23,7 +23,8 @@ def test_squeue():
 
 
 @pytest.mark.parametrize(
-    ("printed", "exit_code"), [("256", "1:0"), ("9", "0:9"), ("1:0", "1:0"), ("0:9", "0:9"), ("", "0:0")]
+    ("printed", "exit_code"),
+    [("256", "1:0"), ("9", "0:9"), ("4021", "0:53"), ("1:0", "1:0"), ("0:9", "0:9"), ("", "0:0")],
 )
 def test_squeues_exit_code_in_each_release(printed, exit_code):
     (row,) = replies.parse_squeue(f"ARRAY_JOB_ID|...\n7|0|N/A|N/A|FAILED|{printed}|None|tag|/x.sh\n")

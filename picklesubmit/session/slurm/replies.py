@@ -124,7 +124,7 @@ def _exit_code(text: str) -> str:
     if ":" in text:
         return text
     status = int(text or 0)
-    return f"{status >> 8}:{status & 0x7F}"
+    return f"0:{status & 0x7F}" if status & 0x7F else f"{status >> 8}:0"
 
 
 def _reason(text: str) -> str | None:
