@@ -21,21 +21,15 @@ releases: .venv/installed-test
 
 site: .venv/installed-test
 	$(BIN)/python $(PYTEST) --site -m slurm tests/test_contract.py tests/test_site.py
+	$(BIN)/python $(PYTEST) --site --slurm 26.05 tests/test_site.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-compatibility:
-	$(OLDEST) -m venv --clear .venv-oldest
-	@# Each lower bound in pyproject.toml becomes a pin. pandas 2.0 does not say that it needs NumPy 1.
-	{ sed -n '/^\[project\]/,/^\[tool/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+' | sed 's/"//; s/>=/==/'; \
-		echo 'numpy<2'; } | tee .venv-oldest/lowest.txt
-	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/lowest.txt --editable '.[test]'
+compatibility: .venv-oldest/installed .venv-newest/installed
 	.venv-oldest/bin/python $(LOCAL_TESTS)
-	$(NEWEST) -m venv --clear .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --editable '.[test]'
 	.venv-newest/bin/python $(LOCAL_TESTS)
 
 bench: .venv/installed-bench
@@ -49,4 +43,17 @@ $(BIN)/python:
 
 .venv/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv-oldest/installed: pyproject.toml
+	$(OLDEST) -m venv --clear .venv-oldest
+	@# Each lower bound in pyproject.toml becomes a pin. pandas 2.0 does not say that it needs NumPy 1.
+	{ sed -n '/^\[project\]/,/^\[tool/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+' | sed 's/"//; s/>=/==/'; \
+		echo 'numpy<2'; } | tee .venv-oldest/lowest.txt
+	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/lowest.txt --editable '.[test]'
+	touch $@
+
+.venv-newest/installed: pyproject.toml
+	$(NEWEST) -m venv --clear .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --editable '.[test]'
 	touch $@

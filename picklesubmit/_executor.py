@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 from typing_extensions import Unpack
 
 from ._submit import BackendName, submit_array
-from .errors import OptionError, PickleSubmitError, SerializationError, warn
+from .errors import FolderUnreadable, OptionError, PickleSubmitError, SerializationError, warn
 from .options import layers, profiles
 from .options.keywords import SlurmJobKwargs
 from .picklerunner.pickling import dump, invoke
@@ -221,6 +221,8 @@ class Executor(concurrent.futures.Executor):
                     self._start(future)
                 elif state != "pending":
                     self._collect(future, task)
+        except FolderUnreadable:
+            pass  # The tasks go on, so their futures do too.
         except Exception as error:  # The sweep was deleted, say. No future may be left waiting.
             for future in list(self._queued):
                 self._settle(future, error=error)

@@ -26,6 +26,10 @@ class SubmitError(PickleSubmitError):
     """The tasks could not be queued, or never were."""
 
 
+class FolderUnreadable(PickleSubmitError):
+    """The file system has been failing for a while. The tasks go on."""
+
+
 class TaskError(PickleSubmitError):
     """A task ended without a value or an exception of its own."""
 

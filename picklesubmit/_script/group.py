@@ -8,8 +8,9 @@ from ..options.sbatch_flags import Flag
 from ..picklerunner import protocol
 from ..picklerunner.layout import SubmissionFolder
 from ..picklerunner.whereabouts import GPU_VARIABLES
-from .launch import ADDRESS_OF, OWN_CLUSTER
+from .launch import OWN_CLUSTER
 from .quoting import QUOTED_TEXT_CHECKS, Script, directive, join, quote
+from .rendezvous import ADDRESS_OF
 
 _GROUP = Script(r"""#!/usr/bin/env bash
 # Runs the roles of a picklesubmit group side by side. To queue it again: sbatch group.sh

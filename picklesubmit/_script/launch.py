@@ -9,9 +9,10 @@ from ..options.request import Request
 from ..options.sbatch_flags import Flag
 from ..picklerunner import protocol
 from ..picklerunner.layout import SubmissionFolder
-from ..picklerunner.shared_disk import SECONDS_FOR_MISSING
+from ..picklerunner.shared_disk import SECONDS_FOR_ERRORS, SECONDS_FOR_MISSING
 from .helper import helper_command
 from .quoting import QUOTED_TEXT_CHECKS, Script, directive, join, quote
+from .rendezvous import rendezvous
 
 _SECONDS_FOR_RETRY_IN_PLACE = 60
 _SECONDS_TO_REQUEUE = 3
@@ -60,34 +61,44 @@ all_ranks_finished() {
     ((${#last} - ${#rest} == ranks * ${#line}))
 }
 attempts_that_ended() { tail -q -n 1 @@all_markers | grep -c " $1 "; }
-end_as() { echo "exit $status $1 $((written))" >>"$marker"; }
 
-# A shared folder may be away for a moment.
-# It is listed if a file seems absent, since NFS goes on denying a name that was asked for too early.
-await_files() {
-    local path
-    for _ in {1..@@seconds_for_missing}; do
-        [[ -d @@attempts || $stopped ]] && break
+end_as() {
+    local line="exit $status $1 $((written))"
+    echo "$line" >>"$marker" || { await_path "$marker" @@seconds_for_errors && echo "$line" >>"$marker"; }
+}
+
+# A shared folder may be away for a while. Opening asks the server, where a test may be answered from a cache.
+await_path() {
+    local end=$((SECONDS + $2))
+    until { true <"$1"; } 2>/dev/null; do
+        [[ ! $stopped ]] && ((SECONDS < end)) || return 1
         sleep 1
     done
-    for path; do [[ -e $path ]] || { : @@attempts/* && break; }; done
+}
+
+# NFS goes on denying a name that was asked for too early, until the folder is listed.
+look_for_outcomes() {
+    local path
+    for path in "${outcomes[@]}"; do [[ -e $path ]] || { : @@attempts/* && break; }; done
 }
 
 look_up_job() {
     local id=$job
-    # For ARRAYID_INDEX the controller sends the whole array. So it does for one element's raw id.
+    # ARRAYID_INDEX fetches the whole array's records. A raw id fetches one, unless it equals the array's id.
     [[ $job == *_* && ${SLURM_JOB_ID-} != "${job%_*}" ]] && id=${SLURM_JOB_ID:-$job}
     details=$(SLURM_TIME_FORMAT=%s timeout 60 scontrol --oneliner show job "$id" 2>&1)
     (($? == 124)) && details="It timed out."
     [[ $details == *" JobState="* ]] && return
-    echo @@scontrol_notice "$details"
     trouble=$details details=""
     return 1
 }
 
-# After a failed look-up. It is false where scontrol is missing or broken, which waiting would not mend.
+# For a failed look-up: whether to wait for the controller, as waiting would not mend a broken scontrol.
 controller_is_away() {
-    [[ $trouble =~ $no_contact ]] && ! timeout 60 sinfo &>/dev/null
+    [[ $trouble =~ $no_contact ]] || return 1
+    timeout 60 sinfo &>/dev/null || return 0
+    look_up_job # It may have come back this moment.
+    return 1
 }
 
 # A failure may be only Slurm ending the job, and a requeue would revive a cancelled one; so ask first.
@@ -106,6 +117,7 @@ still_running() {
 preempted() { [[ $details == *" PreemptTime="* && $details != *" PreemptTime=None"* ]]; }
 
 requeue_as() {
+    [[ $details || ! $job ]] || echo @@scontrol_notice "$trouble"
     [[ $details == *" Requeue=1 "* ]] || return 1
     end_as "$1" # First, because the requeue kills this script.
     trouble=$(timeout 60 scontrol requeue "$job" 2>&1) && return
@@ -153,7 +165,7 @@ claim_marker() {
 
 attempt=0
 while true; do
-    await_files
+    await_path @@attempts @@seconds_for_missing
     while [[ -e @@marker || -e @@first_outcomes ]]; do ((++attempt)); done
     marker=@@marker
     outcomes=(@@outcomes)
@@ -163,7 +175,8 @@ while true; do
     fi
     echo "@@heading $attempt"
     run_ranks
-    await_files "${outcomes[@]}"
+    await_path "$marker" @@seconds_for_errors
+    look_for_outcomes
     sizes=$(exec wc -c "${outcomes[@]}" 2>/dev/null)
     [[ ${sizes##*$'\n'} =~ ^\ *([0-9]*) ]] && written=${BASH_REMATCH[1]}
     settle && exit "$status"
@@ -171,38 +184,6 @@ done
 """)
 
 OWN_CLUSTER = "unset SLURM_CLUSTERS # It would send this job's srun, scontrol and scancel to another cluster."
-
-ADDRESS_OF = r"""# Of the first of some nodes. Slurm's name for a node need not be one that the network knows.
-address_of() {
-    local details
-    details=$(timeout 60 scontrol --oneliner show node "$1")
-    if [[ $details =~ \ NodeAddr=([^[:space:]]+) ]]; then
-        echo "${BASH_REMATCH[1]}"
-    elif [[ $1 =~ ^([^,[]*)(\[([0-9]+)[^]]*\]([^,[]*))? ]]; then
-        echo "${BASH_REMATCH[1]}${BASH_REMATCH[3]}${BASH_REMATCH[4]}"
-    fi
-}
-"""
-
-_RENDEZVOUS = Script(r"""
-@@address_of
-nodes=${@@nodes:-localhost}
-@@{find_rank_0}MASTER_ADDR=$(address_of "$nodes")
-# No two elements have one raw job id. The range lies below the ports that the kernel hands out.
-MASTER_PORT=$((20000 + (${SLURM_JOB_ID:-$$} + @@component) % 10000))
-while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp /proc/net/tcp6; do
-    MASTER_PORT=$((20000 + (MASTER_PORT + 4099) % 10000))
-done
-export MASTER_ADDR MASTER_PORT
-""")
-
-_FIND_RANK_0 = Script(r"""# From 26.05 on, ranks may follow the order of the network's topology.
-# Only a step can then tell where rank 0 will be.
-if [[ $nodes == *[,[]* ]]; then
-    found=$(@@srun sh -c '[ "$SLURM_PROCID" != 0 ] || echo "first node: $SLURMD_NODENAME"' </dev/null)
-    [[ $found =~ first\ node:\ ([^[:space:]]+) ]] && nodes=${BASH_REMATCH[1]}
-fi
-""")
 
 _GUARDS = Script(r"""
 # Slurm takes a single element that was cancelled while pending for a success, so see the proof.
@@ -244,18 +225,19 @@ follow_extensions() {
         ((known == 0)) || echo "$deadline" >@@extension
         known=$deadline seconds=$((deadline - @@margin - $(date +%s)))
         read -r -t "$((seconds > 0 ? seconds : 1))" # The input ends when this script does.
-        (($? > 128)) && look_up_job && read_deadline
+        (($? > 128)) && { look_up_job || look_up_job; } && read_deadline
     done
 }
 
 # The runner sees to each task's retries, and winds up in time for a requeue where one is to be had.
-if [[ $job ]] && look_up_job && [[ $details == *" Requeue=1 "* ]]; then
-    if read_deadline; then
+if [[ $job ]] && { look_up_job || ! controller_is_away; }; then
+    if [[ $details != *" Requeue=1 "* ]]; then
+        export @@no_requeue_variable=1
+    elif read_deadline; then
         export @@deadline_variable=$deadline
+        [[ ! -e @@extension ]] || : >@@extension # That was for an earlier allocation.
         exec 9> >(follow_extensions)
     fi
-elif [[ $job ]] && { [[ $details ]] || ! controller_is_away; }; then
-    export @@no_requeue_variable=1
 fi
 
 next_step() {
@@ -270,7 +252,7 @@ next_step() {
     fi
 }
 
-# If the limit was moved forward it came unforeseen, but the tasks that had no turn should still get one.
+# If the limit was shortened it came unforeseen, but the tasks that had no turn should still get one.
 end_as_stopped() {
     [[ $job && $wants != failed && $wants != requeue ]] && look_up_job &&
         [[ $details == *" Reason=TimeLimit "* ]] && requeue_as overran && return
@@ -286,19 +268,11 @@ def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Fl
         srun.append("--overlap")  # Otherwise a step that the task starts would wait for this one to end.
     if shape.cpus_per_rank:
         srun.append(f"--cpus-per-task={shape.cpus_per_rank}")  # srun 22.05 and 23.02 do not inherit it.
-    job, nodes = "${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}", "SLURM_JOB_NODELIST"
+    job = "${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}"
     if component is not None:
         srun.append(f"--het-group={component}")
-        job, nodes = f"$SLURM_JOB_ID+{component}", f"{nodes}_HET_GROUP_{component}"
+        job = f"$SLURM_JOB_ID+{component}"
     step = join([*srun, *request.srun_flags])
-    # With a rank on each node, the layout always starts at the first.
-    is_layout_open = shape.nodes not in (1, shape.ranks)
-    rendezvous = _RENDEZVOUS.substitute(
-        address_of=ADDRESS_OF,
-        nodes=nodes,
-        find_rank_0=_FIND_RANK_0.substitute(srun=step) if is_layout_open else "",
-        component=component or 0,
-    )
     guards = _GUARDS.substitute(awaited=join(request.awaited), patience=request.patience_for_awaited)
     names = SubmissionFolder(Path("$folder"))
     writers = request.tasks_at_once or shape.ranks
@@ -324,9 +298,10 @@ def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Fl
         own_cluster=OWN_CLUSTER,
         attempts=f'"{names.attempts}"',
         seconds_for_missing=int(SECONDS_FOR_MISSING),
+        seconds_for_errors=int(SECONDS_FOR_ERRORS),
         scontrol_notice=quote(protocol.SCONTROL_NOTICE),
         guards=guards if request.awaited else "",
-        rendezvous=rendezvous if shape.ranks > 1 else "",
+        rendezvous=rendezvous(request, step),
         directives="\n".join(map(directive, flags)),
         folder=quote(str(folder.path)),
         ranks=shape.ranks,

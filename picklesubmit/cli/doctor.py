@@ -94,7 +94,7 @@ def _await_state(controller: Controller, job: str, unlike: str) -> str:
         rows, reply = queue.list_jobs(controller.host.facts().uid, controller)
         if rows is None:
             return queue.why_no_list(reply)
-        lines = (line for line in replies.unread_lines(reply.stdout) if re.match(rf"\D*{job}\b", line))
+        lines = (line for line in replies.unread_lines(reply.stdout) if replies.begins_with_id(line, [job]))
         unread = [replies.complaint("squeue", line) for line in lines]
         state = next(iter([*(row.state for row in rows if row.array == job), *unread]), _NOT_LISTED)
         if state != unlike or time.monotonic() > deadline:

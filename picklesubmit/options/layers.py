@@ -11,9 +11,7 @@ from deepmerge.merger import Merger
 
 from ..errors import OptionError, warn
 from . import advice, checks, pasted, units, values
-from .keywords import ALIASES, EITHER_OR
-from .keywords import GPU_OPTIONS as GPU_OPTIONS
-from .keywords import MEMORY_OPTIONS as MEMORY_OPTIONS
+from .keywords import ALIASES, EITHER_OR, GPU_OPTIONS, MEMORY_OPTIONS
 from .sbatch_flags import Flag
 
 Layer = dict[str, Any]
@@ -49,10 +47,13 @@ def normalise(keywords: Mapping[str, object], *, false_removes: bool = False) ->
     layer: Layer = {}
     spellings: dict[str, str] = {}
 
-    def add(options: Layer, value: object, spelling: str) -> None:
+    def add(options: Layer, value: object, spelling: str, *, is_flag: bool = False) -> None:
         for name in options:
-            # A --signal that names no delay has taken on the keyword's.
-            if name in spellings and not (name == "signal_delay" and layer[name] in (None, options[name])):
+            differs = name in spellings and not (is_flag and layer[name] == options[name])
+            if differs and is_flag and name == "signal_delay":
+                if layer[name] is not None:
+                    warn(f"{spelling} has a delay of its own, so {spellings[name]} is ignored.")
+            elif differs:
                 raise OptionError(f"{spellings[name]} and {spelling} are the same option. Give only one.")
             spellings[name] = spelling
             if 0 < (values.as_integer(value) or 0) < _SUSPICIOUS_MEBIBYTES.get(name, 0):
@@ -73,11 +74,11 @@ def normalise(keywords: Mapping[str, object], *, false_removes: bool = False) ->
                 raise OptionError(f"{spelling} is not valid. Expected {expected}.") from None
             add({name: None}, value, spelling)
     if layer.get("sbatch_flags"):
-        flags = pasted.settled(layer["sbatch_flags"], layer.get("signal_delay"))
+        flags = pasted.last_of_each(layer["sbatch_flags"], layer.get("signal_delay"))
         for flag in flags:
             spelling = f"{flag} in sbatch_flags"
             try:
-                add(pasted.checked_meaning(flag), flag.value, spelling)
+                add(pasted.checked_meaning(flag), flag.value, spelling, is_flag=True)
             except values.Expected as expected:
                 raise OptionError(f"{spelling} is not valid. Expected {expected}.") from None
         layer["sbatch_flags"] = [flag for flag in flags if flag.name not in pasted.BECOME_KEYWORDS]
@@ -86,8 +87,9 @@ def normalise(keywords: Mapping[str, object], *, false_removes: bool = False) ->
 
 def merge(lower: Layer, upper: Layer) -> Layer:
     """Mappings merge, lists replace and ``None`` removes."""
-    uncovered = {name: DEFAULTS[name] for name in _set_by_flags(lower) & DEFAULTS.keys()}
-    return _without_none(uncovered | overlay(lower, upper))
+    # A default that a flag had replaced comes back if the flag goes.
+    restored_defaults = {name: DEFAULTS[name] for name in _set_by_flags(lower) & DEFAULTS.keys()}
+    return _without_none(restored_defaults | overlay(lower, upper))
 
 
 def overlay(lower: Layer, upper: Layer) -> Layer:

@@ -48,7 +48,7 @@ def flags_of(layer: Mapping[str, Any]) -> list[Flag]:
     return [Flag(*flag) for flag in layer.get("sbatch_flags") or ()]
 
 
-def settled(flags: Iterable[Flag], signal_delay: int | None) -> list[Flag]:
+def last_of_each(flags: Iterable[Flag], signal_delay: int | None) -> list[Flag]:
     """The last flag for each keyword, as it is to be kept."""
     last = {keyword_of(flag.name) or place: flag for place, flag in enumerate(flags)}
     return [_for_the_task(flag, signal_delay) if flag.name == "signal" else flag for flag in last.values()]
@@ -101,7 +101,7 @@ def _read(flag: Flag) -> dict[str, Any]:
 
 
 def _for_the_task(flag: Flag, delay: int | None) -> Flag:
-    """With its delay spelt out, and not aimed at the batch script. Any but a warning would kill the task."""
+    """With its delay spelt out and no B:. One that we do not catch keeps its B:, and is refused later."""
     text = values.without_batch_prefix(flag.value or "")
     aimed = Flag(flag.name, text if "@" in text else f"{text}@{delay or _SBATCH_SIGNAL_DELAY}")
     return aimed if is_read(aimed) else flag

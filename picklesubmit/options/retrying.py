@@ -29,7 +29,7 @@ def with_flags_read(stored: Layer) -> Layer:
     named = sbatch_flags.without_repeats(map(_under_its_full_name, pasted.flags_of(stored)))
     flags = [
         flag
-        for flag in pasted.settled(named, None)
+        for flag in pasted.last_of_each(named, None)
         if flag.name not in _HAD_NO_EFFECT or pasted.meaning(flag).items() <= stored.items()
     ]
     unread = {

@@ -88,7 +88,9 @@ def spelt_out(name: str) -> str:
         warn(f"--{name} could mean several of sbatch's options, and is taken as --{guess}. Spell it out.")
         return guess
     if len(found) > 1:
-        raise values.Expected(f"one of {', '.join(f'--{full}' for full in found)} in place of --{name}")
+        choices = ", ".join(f"--{full}" for full in found)
+        warn(f"sbatch refuses --{name}, unless this site has added it. Write one of {choices}.")
+        return name
     if not found and len(hyphenated := meanings(name.replace("_", "-"))) == 1:
         raise values.Expected(f"--{hyphenated[0]} in place of --{name}")
     return found[0] if found else name

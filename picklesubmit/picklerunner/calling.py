@@ -56,7 +56,7 @@ class Caller:
             fault = Fault.UNPICKLABLE_VALUE
             payload = pickling.dump(value)
             fault = Fault.UNWRITABLE
-            shared_disk.send_output()
+            shared_disk.flush_logs()
             self._store("done", task.number, payload, peak_memory=_peak_memory())
         except context.RequeueRequested:
             raise
@@ -118,7 +118,7 @@ class Caller:
                 payload = pickling.dump(error)
             except BaseException as problem:
                 facts["unpicklable"] = _shorten(repr(problem))
-        shared_disk.send_output()
+        shared_disk.flush_logs()
         self._store("error", task, payload, **facts)
 
 

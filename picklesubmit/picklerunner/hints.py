@@ -36,7 +36,7 @@ def reduce_forward_reference(reference: Any) -> tuple[Any, ...]:
     )
 
 
-def settled_copy(function: types.FunctionType) -> types.FunctionType:
+def with_evaluated_annotations(function: types.FunctionType) -> types.FunctionType:
     """The same function, with annotations that can be read without an error."""
     parts = function.__code__, function.__globals__, function.__name__, function.__defaults__
     copy = types.FunctionType(*parts, function.__closure__)

@@ -18,7 +18,7 @@ class MemoryKills:
         self._counter = _open_counter()
         self._count = self._read()
 
-    def look(self, children: Iterable[int | None]) -> None:
+    def note_victims(self, children: Iterable[int | None]) -> None:
         """Call it often, and before reaping: a new kill is put down to the children that are dying now."""
         before, self._count = self._count, self._read()
         if self._count > before:

@@ -183,7 +183,7 @@ class Packer:
     def _collect(self, lane: Lane, has_replied: bool) -> None:
         reply = os.read(lane.replies, 1) if has_replied else b""
         status, pid, was_signalled = None, lane.pid, lane in self._kill_at
-        self._memory_kills.look(each.pid for each in self._lanes)
+        self._memory_kills.note_victims(each.pid for each in self._lanes)
         if not reply or was_signalled:
             if reply:
                 lane.send(signal.SIGKILL)  # It has been sent a TERM that must not hit the next task.

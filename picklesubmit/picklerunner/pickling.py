@@ -162,7 +162,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if not (hints.ARE_LAZY and isinstance(obj, types.FunctionType)):
                 raise
             # cloudpickle evaluates the annotations, which need not be possible.
-            return super().reducer_override(hints.settled_copy(obj))
+            return super().reducer_override(hints.with_evaluated_annotations(obj))
         if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) > 2:
             attributes, _ = reduced[2]
             hints.keep_in(attributes, obj)

@@ -132,7 +132,8 @@ class RecordReader:
                         records.append(record)
                     elif not (past_damage and self.corrupt and self._skip_to_next_line(file)):
                         break
-        except OSError:
+        except OSError as error:
+            error.filename = str(self.path)
             self.offset, self.size = before  # The caller has not had these records, so they must come again.
             raise
         return records

@@ -18,14 +18,16 @@ SECONDS_FOR_MISSING = 10.0
 PAUSE_SECONDS = 0.2
 
 # What NFS, Lustre and FUSE give while a server restarts or fails over.
-_PASSING = {errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.ESHUTDOWN}
+_PASSING = {errno.ESTALE, errno.EIO, errno.ESHUTDOWN}
+# The user's own code has these too, as for a socket or a file that does not exist.
+_PASSING_FOR_OUR_FILES = {errno.ENOENT, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN}
 # By file name. It keeps each of many tasks from waiting anew for a file that is gone for good.
 _given_up_at: dict[object, float] = {}
 
 
 def may_pass(error: OSError, within: Path) -> bool:
-    """A file that is missing outside ``within`` is one of the user's, and no fault of the file system."""
-    if error.errno == errno.ENOENT:
+    """``within`` is a file or folder of ours."""
+    if error.errno in _PASSING_FOR_OUR_FILES:
         return str(error.filename).startswith(str(within))
     return error.errno in _PASSING
 
@@ -60,7 +62,7 @@ def is_there(path: Path) -> bool:
     return False
 
 
-def send_output() -> None:
+def flush_logs() -> None:
     """NFS holds back what is written to an open file, until any descriptor of it is closed."""
     for descriptor in (1, 2):
         try:  # noqa: SIM105 (This runs for every task, and suppress() would double its cost.)

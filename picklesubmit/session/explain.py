@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .. import errors
 from ..options import units
-from ..options.layers import MEMORY_OPTIONS
+from ..options.keywords import MEMORY_OPTIONS
 from ..picklerunner import pickling
 from ..picklerunner.protocol import EXIT_CANNOT_WRITE, SCONTROL_NOTICE, Fault
 from ..picklerunner.records import Record
@@ -174,7 +174,7 @@ class Failure:
         if self._status() == EXIT_CANNOT_WRITE:
             return self._folder_unusable()
         if self._status() == -signal.SIGKILL:
-            # The log speaks of a whole element, so it counts only where the runner could not tell.
+            # The log speaks of a whole element, so it counts only if the runner did not see the task die.
             if (
                 "out_of_memory" not in self._verdict
                 and joblog.implied_state(self._job_log) == "OUT_OF_MEMORY"

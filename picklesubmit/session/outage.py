@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..errors import PickleSubmitError, warn
+from ..errors import FolderUnreadable, PickleSubmitError, warn
 from ..picklerunner import shared_disk
 from .settings import settings
 
@@ -30,12 +30,16 @@ class Outages:
             PickleSubmitError: The trouble has lasted too long.
         """
         while True:
+            began = time.monotonic()
             try:
                 read()
             except OSError as error:
                 if not shared_disk.may_pass(error, self._sweep):
                     raise
-                self._bear(error, may_skip)
+                if began > self._last_failure + _SECONDS_BETWEEN_OUTAGES:
+                    self._first_failure, self._has_warned = began, False
+                self._last_failure = time.monotonic()
+                self._complain_if_too_long(error, may_skip)
                 if may_skip:
                     return
                 time.sleep(shared_disk.PAUSE_SECONDS)
@@ -43,11 +47,8 @@ class Outages:
                 self.is_deleted, self._last_failure = False, -float("inf")
                 return
 
-    def _bear(self, error: OSError, may_skip: bool) -> None:
-        now = time.monotonic()
-        if now > self._last_failure + _SECONDS_BETWEEN_OUTAGES:
-            self._first_failure, self._has_warned = now, False
-        self._last_failure, seconds = now, now - self._first_failure
+    def _complain_if_too_long(self, error: OSError, may_skip: bool) -> None:
+        seconds = self._last_failure - self._first_failure
         is_missing = isinstance(error, FileNotFoundError)
         looks_deleted = is_missing and os.path.isdir(self._sweep.parent) and not os.path.isdir(self._sweep)
         patience = max(shared_disk.SECONDS_FOR_MISSING, 0.0 if looks_deleted else settings.grace)
@@ -59,7 +60,7 @@ class Outages:
         if seconds > patience:
             trouble = f"{self._sweep} has not been readable for {patience:g} s: {error}\nThe tasks go on."
             if not may_skip:
-                raise PickleSubmitError(f"{trouble} Ask again once the file system is back.") from None
+                raise FolderUnreadable(f"{trouble} Ask again once the file system is back.") from None
             if not self._has_warned:
                 self._has_warned = True
                 warn(f"{trouble} So does this wait.")

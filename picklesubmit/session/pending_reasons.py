@@ -25,11 +25,11 @@ class PendingReasons:
         has_choice = "time_min" in options or (
             "," in options.get("partition", "") and options.get("check", True)
         )
-        self._settled = set(_OF_ONE_PARTITION) if has_choice else set()
+        self._not_to_warn_of = set(_OF_ONE_PARTITION) if has_choice else set()
 
     def warn_of(self, reasons: set[str], job_ids: Iterable[str], *, any_has_started: bool) -> None:
-        for reason in reasons - self._settled:
-            self._settled.add(reason)
+        for reason in reasons - self._not_to_warn_of:
+            self._not_to_warn_of.add(reason)
             if _NEVER_STARTS.search(reason):
                 warn(
                     f"Slurm accepted job {', '.join(job_ids)} but will not start it as it stands: "

@@ -107,7 +107,7 @@ class Tracker:
         with self._lock:
             folders = {number: self.folder.submission(number) for number in submission_numbers(self.folder)}
             whole = [number for number, folder in folders.items() if is_there(folder.description)]
-            self._doubt_absence(self.watches.keys() - whole - set(withdrawn))
+            self._raise_if_only_away(self.watches.keys() - whole - set(withdrawn))
             if whole == list(self.watches):
                 return
             self.watches = {n: self.watches.get(n) or Watch(Submission.read(folders[n])) for n in whole}
@@ -116,8 +116,8 @@ class Tracker:
             self.rows = next((rows for rows in orders if rows is not None), [])
             self._fresh_until = 0.0
 
-    def _doubt_absence(self, numbers: Collection[int]) -> None:
-        """A submission that Slurm has taken is seldom withdrawn, so its folder may only be away."""
+    def _raise_if_only_away(self, numbers: Collection[int]) -> None:
+        """For submissions that have vanished. The first is never withdrawn, and one that has jobs seldom."""
         now = time.monotonic()
         self._missing_since = {number: self._missing_since.get(number, now) for number in numbers}
         for number, since in self._missing_since.items():
@@ -142,7 +142,7 @@ class Tracker:
     def cancel(self, tasks: Iterable[int]) -> int:
         """Returns how many of the tasks had not ended yet."""
         with self._lock:
-            self.refresh()
+            self.refresh(may_skip=True)  # Jobs can be ended even while their folder is away.
             count = 0
             for watch, owned in self.by_owner(tasks).items():
                 unfinished = [task for task in owned if not watch.verdicts[task].final]

@@ -133,10 +133,15 @@ class Watch:
             self.backend.cancel(whole)
         # One more attempt than is known, since one may have been starting at that moment.
         ends = {e: end_now("CANCELLED", self.job_id(e), self.ledger.attempt_count(e) + 1) for e in whole}
-        self.notes.add_ends(ends, patient=True)
-        if singly := [task for task in tasks if self.element_of[task] not in whole]:
-            self.backend.cancel_packed(singly)
-            self.notes.add_cancelled(singly)
+        try:
+            self.notes.add_ends(ends, patient=True)
+            if singly := [task for task in tasks if self.element_of[task] not in whole]:
+                self.backend.cancel_packed(singly)
+                self.notes.add_cancelled(singly)
+        except OSError as error:
+            raise PickleSubmitError(
+                f"Could not note the cancellation: {error}\nSome tasks may still run. Try again."
+            ) from None
         self._judge({element: self._unstored[element] for element in touched})
 
     def cancel_presumed_ended(self, tasks: Iterable[int], causes: Collection[Cause]) -> None:

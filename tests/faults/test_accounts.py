@@ -223,7 +223,7 @@ def test_a_row_that_cannot_be_read_refuses_nothing_and_misplaces_nothing(
 ):
     wrap(command, f'echo Welcome; "$REAL" "$@" | sed \'{damage}\'')
     wanted = {"gpus": 4, "time": 20, "account": "science", "qos": "capped", "hold": True}
-    with pytest.warns(ps.PickleSubmitWarning, match=f"`{command}.*{re.escape(sample)}"):
+    with pytest.warns(ps.PickleSubmitWarning, match=f"{command}.*{re.escape(sample)}"):
         sweep = ps.submit_array(abs, [1], partition="gpu", **wanted)
     assert slurm.job(sweep[0].job_id)["Partition"] == "gpu"
     with warnings.catch_warnings():
@@ -232,7 +232,7 @@ def test_a_row_that_cannot_be_read_refuses_nothing_and_misplaces_nothing(
             sweep = ps.submit_array(abs, [1], partition="auto", time=20, preferred_partitions="urgent")
             assert slurm.job(sweep[0].job_id)["Partition"] in ("cpu", "graceful", "cpu,graceful")
         else:
-            with pytest.raises(ps.SubmitError, match=f"did not describe the cluster: `{command}"):
+            with pytest.raises(ps.SubmitError, match=f"did not describe the cluster: {command}"):
                 ps.submit_array(abs, [1], partition="auto", **wanted)
 
 

@@ -51,6 +51,15 @@ def test_a_node_without_a_working_scontrol_retries_at_once(slurm, wrap, fault):
     assert sweep.results(PATIENCE) == ["cpu1"]
 
 
+def test_a_controller_that_comes_back_at_once_costs_no_requeue(slurm, wrap):
+    away = "echo 'Unable to contact slurm controller' >&2 && exit 1"
+    on_the_node(
+        wrap, "scontrol", f'mkdir {os.getcwd()}/$SLURM_JOB_ID 2>/dev/null && {away}; exec "$REAL" "$@"'
+    )
+    sweeps = [ps.submit_array(requeue_once(), [()], workers=workers) for workers in (None, 1)]
+    assert [sweep.results(PATIENCE) for sweep in sweeps] == [[1], [1]]
+
+
 def test_a_controller_that_is_away_when_srun_starts_costs_no_attempt(slurm, wrap):
     said = "srun: error: Unable to confirm allocation for job 1: Connection reset by peer"
     wrap("srun", f'mkdir {os.getcwd()}/once 2>/dev/null && echo "{said}" >&2 && exit 1; exec "$REAL" "$@"')

@@ -3,7 +3,6 @@
 import errno
 import os
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -121,18 +120,27 @@ def test_a_result_later_than_the_grace_period_says_how_to_wait_longer(slurm):
         ps.load(folder).results(PATIENCE)
 
 
-def test_a_long_outage_is_named_and_the_wait_goes_on(custom_slurm):
+def test_a_long_outage_is_named_and_nothing_is_given_up(custom_slurm, tmp_path):
     slurm = custom_slurm(lag=LAG)
+    os.chdir(tmp_path)
     ps.settings.grace = 0
-    sweep = ps.submit_array(abs, [-1], hold=True)
-    began = time.monotonic()
-    slurm.fail_folder(errno.EIO, seconds=15)
-    with (
-        pytest.warns(ps.PickleSubmitWarning, match="not been readable for 10 s"),
-        pytest.raises(TimeoutError),
-    ):
-        sweep.wait(12)
-    with pytest.raises(ps.PickleSubmitError, match="Input/output error"):
-        sweep.status()
-    time.sleep(max(0, began + 16 - time.monotonic()))
-    assert sweep.status() == {"pending": 1}
+    sweep, doomed = (ps.submit_array(abs, [-1], hold=True, folder=slurm.work) for _ in range(2))
+    doomed_job = doomed[0].job_id
+    with ps.Executor(folder=slurm.work, setup_commands="exec >/dev/null") as executor:
+        future = executor.submit(gated, "a")
+        has_started("a")
+        slurm.fail_folder(errno.EIO, seconds=18)
+        open_gate()
+        cancelling = threading.Thread(target=doomed.cancel)
+        cancelling.start()
+        with (
+            pytest.warns(ps.PickleSubmitWarning, match="not been readable for 10 s"),
+            pytest.raises(TimeoutError),
+        ):
+            sweep.wait(12)
+        with pytest.raises(ps.PickleSubmitError, match="Input/output error"):
+            sweep.status()
+        assert doomed_job not in slurm.live_jobs()
+        assert future.result(PATIENCE) == "a"
+    cancelling.join()
+    assert (sweep.status(), doomed.status()) == ({"pending": 1}, {"cancelled": 1})

@@ -130,7 +130,6 @@ def test_a_datetime_without_a_zone_is_in_this_machines(monkeypatch):
         ({"requeue": True, "sbatch_flags": "--no-requeue"}, "same option"),
         ({"signal": "USR1@60", "signal_delay": 30}, "same option"),
         ({"mem": "1G", "sbatch_flags": "--mem-per-cpu=1G"}, "cannot combine"),
-        ({"sbatch_flags": "--mem-per=2G"}, "one of --mem-per-cpu, --mem-per-gpu in place of --mem-per"),
         ({"sbatch_flags": "--cpus_per_task=2"}, "--cpus-per-task in place of --cpus_per_task"),
         ({"sbatch_flags": "--partition --time=5"}, "a value after --partition"),
         ({"sbatch_flags": "--exclusive #SBATCH --time=5"}, "without #SBATCH"),
@@ -244,3 +243,16 @@ def test_an_ambiguous_beginning_that_programs_rely_on_still_works():
 def test_a_name_among_the_flags_is_an_executors_name():
     with ps.Executor(backend="local", sbatch_flags="-J pasted") as executor:
         assert (executor.submit(abs, -1).result(), executor.sweep.name) == (1, "pasted")
+
+
+def test_an_ambiguous_beginning_may_be_a_sites_own_option():
+    with pytest.warns(ps.PickleSubmitWarning, match="one of --mem-per-cpu, --mem-per-gpu"):
+        assert layers.normalise({"sbatch_flags": "--mem-per=2G"}) == {"sbatch_flags": [("mem-per", "2G")]}
+
+
+def test_a_flag_beside_its_keyword_may_agree_with_it_or_bring_its_own_delay():
+    assert layers.normalise({"requeue": False, "sbatch_flags": "--no-requeue"})["requeue"] is False
+    with pytest.warns(ps.PickleSubmitWarning, match="signal_delay=30 is ignored"):
+        assert (
+            layers.normalise({"signal_delay": 30, "sbatch_flags": "--signal=USR1@60"})["signal_delay"] == 60
+        )

@@ -60,7 +60,7 @@ def in_order_of_choice(roles: Mapping[str, Layer], inventory: Inventory) -> list
 def without_inheritance(options: Layer, earlier: Sequence[Layer], inventory: Inventory) -> Layer:
     """Spells out what the role would get by itself, wherever an earlier role's choice would reach it."""
     inherited = {name for each in earlier for name in each} - options.keys()
-    partition = next(iter(_partitions(options, inventory)), None)
+    partition = next(iter(inventory.partitions_for(options.get("partition"))), None)
     usual: Layer = {"exclude": "", "signal": layers.DEFAULTS["signal"]}
     if partition:
         route = limits.routes(inventory, partition, options)[0]
@@ -81,7 +81,10 @@ def warn_of_early_end(roles: Mapping[str, Layer], inventory: Inventory) -> None:
     """The batch script, and with it every role, ends at the first component's limit."""
     seconds = {
         name: min(
-            (each.default_time or each.max_time or math.inf for each in _partitions(options, inventory)),
+            (
+                each.default_time or each.max_time or math.inf
+                for each in inventory.partitions_for(options.get("partition"))
+            ),
             default=0,
         )
         for name, options in roles.items()
@@ -99,13 +102,11 @@ def _suited(options: Layer, inventory: Inventory) -> tuple[set[str], int]:
     """The nodes that would do, or none where that cannot be told; and how many of them it takes."""
     names, counts, need = set[str](), [], Need(options)
     is_open = "partition" not in options and inventory.rewrites_jobs
-    for partition in inventory.partitions.values() if is_open else _partitions(options, inventory):
+    for partition in (
+        inventory.partitions.values() if is_open else inventory.partitions_for(options.get("partition"))
+    ):
         with contextlib.suppress(Misfit):
             groups = fitting.suitable_nodes(partition, need)
             names.update(name for nodes in groups for name in nodes.names)
             counts.append(fitting.fewest_nodes(partition, groups, need))
     return names, min(counts, default=0)
-
-
-def _partitions(options: Layer, inventory: Inventory) -> list[Partition]:
-    return inventory.partitions_for(options.get("partition"))

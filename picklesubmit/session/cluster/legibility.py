@@ -9,13 +9,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...options import units
+from ..slurm import replies
 from . import fields, inventory
 from .accounts import Row
 from .inventory import Nodes
 
 # Prose has few separators, and a banner's frame does not begin with a word.
 _LIKE_A_ROW = re.compile(r"\w(?:[^|;\t]*[|;\t]){4}")
-_LONGEST_SAMPLE = 200
 
 _SETTINGS_ALWAYS_SHOWN = ("ClusterName", "SLURM_VERSION")
 _SETTINGS_USED = ("AccountingStorageType", "AccountingStorageEnforce", "JobSubmitPlugins", "MaxArraySize")
@@ -35,9 +35,8 @@ class Illegible(Exception):
     """The argument names the command and gives a sample of what it printed."""
 
     def __init__(self, command: str, sample: str) -> None:
-        shown = sample.strip()[:_LONGEST_SAMPLE]
-        what = f"rows that cannot be read, such as {shown!r}" if shown else "none of the rows expected"
-        super().__init__(f"`{command}` printed {what}.")
+        nothing = f"{command} prints none of the rows expected"
+        super().__init__(f"{replies.complaint(command, sample.strip()) if sample.strip() else nothing}.")
 
 
 def check_config(text: str) -> None:

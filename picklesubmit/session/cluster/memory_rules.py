@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from ...options import layers
-from ...options.layers import MEMORY_OPTIONS, Layer
+from ...options.keywords import MEMORY_OPTIONS
+from ...options.layers import Layer
 from .fitting import Need
 from .inventory import Partition
 

@@ -8,7 +8,8 @@ from collections.abc import Collection
 
 from ...errors import OptionError
 from ...options import layers, units, values
-from ...options.layers import GPU_OPTIONS, Layer
+from ...options.keywords import GPU_OPTIONS
+from ...options.layers import Layer
 from . import gpu_memory
 from .fitting import Need, has_gres
 from .inventory import Nodes

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ...errors import OptionError, warn
 from ...options import layers, shape, units
-from ...options.layers import GPU_OPTIONS, MEMORY_OPTIONS, Layer
+from ...options.keywords import GPU_OPTIONS, MEMORY_OPTIONS
+from ...options.layers import Layer
 from ..slurm.controller import Controller
 from . import fitting, limits, memory_rules, narrowing
 from .discovery import Undiscoverable, discover

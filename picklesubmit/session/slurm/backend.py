@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 import time
 from collections.abc import Collection, Sequence
@@ -113,8 +112,7 @@ class SlurmBackend(Backend):
         return [
             line
             for line in lines
-            if arrays.is_ours(line, self._submission)
-            or ((number := re.match(r"\W*(\d+)(?!\d| [a-z])", line)) and number[1] in self._notes.jobs)
+            if arrays.is_ours(line, self._submission) or replies.begins_with_id(line, self._notes.jobs)
         ]
 
     @property

@@ -7,7 +7,7 @@ them, so that a caller can see whether one concerns it.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 SQUEUE_FORMAT = (
@@ -75,6 +75,12 @@ def unread_lines(text: str) -> list[str]:
     known = (_SQUEUE_HEADER, _SQUEUE_ROW, _SACCT_HEADER, _SACCT_ROW)
     lines = without_colour(text).split("\n")
     return [line for line in lines if line.strip() and not any(pattern.match(line) for pattern in known)]
+
+
+def begins_with_id(line: str, job_ids: Collection[str]) -> bool:
+    """As a row does, and not as a count at the start of a sentence."""
+    number = re.match(r"\W*(\d+)(?!\d| [a-z])", line)
+    return number is not None and number[1] in job_ids
 
 
 def complaint(command: str, line: str) -> str:

@@ -72,7 +72,7 @@ class SshBackend(SlurmBackend):
 
     def fetch_again(self, outcomes: Path) -> None:
         self._await_pull(time.monotonic() + settings.command_timeout)
-        self._mirror.doubt(outcomes)
+        self._mirror.mark_for_refetch(outcomes)
         self._begin_pull(self._vouched)
         self._await_pull(time.monotonic() + settings.command_timeout)
 

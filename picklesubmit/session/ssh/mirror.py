@@ -43,7 +43,7 @@ class Mirror:
         # Elements that have ended for good and are here in full.
         self._settled: set[int] = set()
         # Files that are to come down anew.
-        self._doubted: set[str] = set()
+        self._to_refetch: set[str] = set()
 
     def upload(self, submissions: Sequence[Submission]) -> None:
         """They are this one and the other roles of its group."""
@@ -89,8 +89,8 @@ class Mirror:
         )
         self._connection.request("put", upload=lambda: [note], root=str(folder.sweep.path), folders=[])
 
-    def doubt(self, outcomes: Path) -> None:
-        self._doubted.add(str(outcomes.relative_to(self._submission.folder.path)))
+    def mark_for_refetch(self, outcomes: Path) -> None:
+        self._to_refetch.add(str(outcomes.relative_to(self._submission.folder.path)))
         if parsed := parse_attempt_file(outcomes.name):
             self._settled.discard(parsed[0])
 
@@ -111,10 +111,10 @@ class Mirror:
             on_frame=store,
             in_background=True,
             root=str(self._submission.node_folder.path),
-            have={name: _extent(root / name) for name in names if name not in self._doubted},
+            have={name: _extent(root / name) for name in names if name not in self._to_refetch},
             **skipping,
         )
-        self._doubted.difference_update(received)
+        self._to_refetch.difference_update(received)
         elements = {
             parsed[0] for name in (*names, *received) if (parsed := parse_attempt_file(Path(name).name))
         }

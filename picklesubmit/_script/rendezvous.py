@@ -1,0 +1,52 @@
+"""The part of the batch scripts that tells ranks and roles where to find one another."""
+
+from __future__ import annotations
+
+from ..options.request import Request
+from .quoting import Script
+
+ADDRESS_OF = r"""# Of the first of some nodes. Slurm's name for a node need not be one that the network knows.
+address_of() {
+    local details
+    details=$(timeout 60 scontrol --oneliner show node "$1")
+    if [[ $details =~ \ NodeAddr=([^[:space:]]+) ]]; then
+        echo "${BASH_REMATCH[1]}"
+    elif [[ $1 =~ ^([^,[]*)(\[([0-9]+)[^]]*\]([^,[]*))? ]]; then
+        echo "${BASH_REMATCH[1]}${BASH_REMATCH[3]}${BASH_REMATCH[4]}"
+    fi
+}
+"""
+
+_RENDEZVOUS = Script(r"""
+@@address_of
+nodes=${@@nodes:-localhost}
+@@{find_rank_0}MASTER_ADDR=$(address_of "$nodes")
+# No two elements have one raw job id. The range lies below the ports that the kernel hands out.
+MASTER_PORT=$((20000 + (${SLURM_JOB_ID:-$$} + @@component) % 10000))
+while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp /proc/net/tcp6; do
+    MASTER_PORT=$((20000 + (MASTER_PORT + 4099) % 10000))
+done
+export MASTER_ADDR MASTER_PORT
+""")
+
+_FIND_RANK_0 = Script(r"""# From 26.05 on, ranks may follow the order of the network's topology.
+# Only a step can then tell where rank 0 will be.
+if [[ $nodes == *[,[]* ]]; then
+    found=$(@@srun sh -c '[ "$SLURM_PROCID" != 0 ] || echo "first node: $SLURMD_NODENAME"' </dev/null)
+    [[ $found =~ first\ node:\ ([^[:space:]]+) ]] && nodes=${BASH_REMATCH[1]}
+fi
+""")
+
+
+def rendezvous(request: Request, srun: str) -> str:
+    """Exports torch's address and port. ``srun`` is the command that starts the ranks."""
+    shape, component = request.shape, request.component
+    if shape.ranks == 1:
+        return ""
+    rank_0_may_be_anywhere = shape.nodes not in (1, shape.ranks)
+    return _RENDEZVOUS.substitute(
+        address_of=ADDRESS_OF,
+        nodes="SLURM_JOB_NODELIST" if component is None else f"SLURM_JOB_NODELIST_HET_GROUP_{component}",
+        find_rank_0=_FIND_RANK_0.substitute(srun=srun) if rank_0_may_be_anywhere else "",
+        component=component or 0,
+    )
