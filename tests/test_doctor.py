@@ -17,7 +17,7 @@ def test_the_doctor_finds_a_sound_cluster_sound(slurm):
         ("ok", "warning"),
     ]
     assert ps.sweeps() == []
-    until(lambda: not slurm.live_jobs(), timeout=30)
+    until(lambda: not slurm.live_jobs(), timeout=45)
 
 
 def test_the_doctor_names_what_is_wrong(slurm, wrap):

@@ -30,7 +30,7 @@ no_contact="contact|timed out|Zero Bytes|Connection"
 # Slurm caps the index, so a long sweep is several arrays, each given its first element as $1.
 element=$((${SLURM_ARRAY_TASK_ID:?must name the element to run} + ${1:-0}))
 job=@@job
-stopped=""
+stopped="" given_up=""
 trap 'stopped=yes' TERM
 @@own_cluster
 @@guards@@rendezvous
@@ -64,14 +64,17 @@ attempts_that_ended() { tail -q -n 1 @@all_markers | grep -c " $1 "; }
 
 end_as() {
     local line="exit $status $1 $((written))"
-    echo "$line" >>"$marker" || { await_path "$marker" @@seconds_for_errors && echo "$line" >>"$marker"; }
+    echo "$line" >>"$marker" || { await_path "$marker" && echo "$line" >>"$marker"; }
 }
 
 # A shared folder may be away for a while. Opening asks the server, where a test may be answered from a cache.
 await_path() {
-    local end=$((SECONDS + $2))
+    local began=$SECONDS patience
     until { true <"$1"; } 2>/dev/null; do
-        [[ ! $stopped ]] && ((SECONDS < end)) || return 1
+        patience=@@seconds_for_errors
+        # What is missing may really have been deleted, and the allocation should not be held for that.
+        [[ $(LC_ALL=C ls -d "$1" 2>&1) == *"No such file"* ]] && patience=@@seconds_for_missing
+        [[ $stopped || $given_up ]] || ((SECONDS - began >= patience)) && given_up=yes && return 1
         sleep 1
     done
 }
@@ -165,7 +168,7 @@ claim_marker() {
 
 attempt=0
 while true; do
-    await_path @@attempts @@seconds_for_missing
+    await_path @@attempts
     while [[ -e @@marker || -e @@first_outcomes ]]; do ((++attempt)); done
     marker=@@marker
     outcomes=(@@outcomes)
@@ -175,7 +178,7 @@ while true; do
     fi
     echo "@@heading $attempt"
     run_ranks
-    await_path "$marker" @@seconds_for_errors
+    await_path "$marker"
     look_for_outcomes
     sizes=$(exec wc -c "${outcomes[@]}" 2>/dev/null)
     [[ ${sizes##*$'\n'} =~ ^\ *([0-9]*) ]] && written=${BASH_REMATCH[1]}
