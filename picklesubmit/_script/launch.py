@@ -40,14 +40,18 @@ start_step() {
         @@helper
 }
 
-# srun gives up if the controller is away, as during its restart. That is no fault of the task.
+# A step cannot start while the controller or the folder is away. That is no fault of the task.
 run_ranks() {
+    local hindrance="srun: error: Unable to.*($no_contact)|Stale file handle|Input/output error" was_away
     for _ in {1..60}; do
         start_step
-        status=$?
-        [[ $status == 1 && ! $stopped && ! -s ${outcomes[0]} ]] || return
-        [[ $(tail -n 2 @@job_log 2>/dev/null) =~ srun:\ error:\ Unable\ to.*($no_contact) ]] || return
-        echo "picklesubmit: waiting for the controller"
+        status=$? was_away=""
+        { true <"$marker"; } 2>/dev/null || was_away=yes
+        await_path "$marker" || return
+        look_for_outcomes
+        [[ $status != 0 && ! $stopped && ! -s ${outcomes[0]} ]] || return
+        [[ $was_away || $(tail -n 2 @@job_log 2>/dev/null) =~ $hindrance ]] || return
+        printf 'picklesubmit: the step could not start.\npicklesubmit: trying again in a moment.\n'
         sleep 5
     done
 }
@@ -89,7 +93,7 @@ look_up_job() {
     local id=$job
     # ARRAYID_INDEX fetches the whole array's records. A raw id fetches one, unless it equals the array's id.
     [[ $job == *_* && ${SLURM_JOB_ID-} != "${job%_*}" ]] && id=${SLURM_JOB_ID:-$job}
-    details=$(SLURM_TIME_FORMAT=%s timeout 60 scontrol --oneliner show job "$id" 2>&1)
+    details=$(SLURM_TIME_FORMAT=%s timeout 20 scontrol --oneliner show job "$id" 2>&1)
     (($? == 124)) && details="It timed out."
     [[ $details == *" JobState="* ]] && return
     trouble=$details details=""
@@ -178,8 +182,6 @@ while true; do
     fi
     echo "@@heading $attempt"
     run_ranks
-    await_path "$marker"
-    look_for_outcomes
     sizes=$(exec wc -c "${outcomes[@]}" 2>/dev/null)
     [[ ${sizes##*$'\n'} =~ ^\ *([0-9]*) ]] && written=${BASH_REMATCH[1]}
     settle && exit "$status"

@@ -28,6 +28,7 @@ _PROBE = {"name": "doctor", "time": "2m", "signal_delay": 75, "workers": None, "
 _SECONDS_FOR_SIGNAL = 90
 _SECONDS_FOR_QUEUE = 10
 _NOT_LISTED = "squeue does not list it"
+_NOT_RECOGNISED = "its row in squeue names neither its script nor its log"
 _MARKS = {True: ("ok     ", "green"), False: ("FAILED ", "bold red"), None: ("unknown", "yellow")}
 
 
@@ -68,7 +69,7 @@ def _findings_of_queue(held: ps.Sweep[Any], controller: Controller) -> Iterator[
     """The queue is asked directly, since a sweep takes its own cancellation on trust."""
     job, problem = held.job_ids[0], None
     try:
-        before = _await_state(controller, job, unlike=_NOT_LISTED)
+        before = _await_state(controller, job, held.folder.name, unlike=_NOT_LISTED)
     finally:
         try:
             held.cancel()
@@ -76,7 +77,9 @@ def _findings_of_queue(held: ps.Sweep[Any], controller: Controller) -> Iterator[
             problem = str(error)
     is_seen = before == "PENDING"
     yield is_seen, _QUEUE, f"job {job} is pending" if is_seen else f"job {job} was queued, but {before}"
-    after = _await_state(controller, job, unlike="PENDING") if is_seen and not problem else before
+    after = before
+    if is_seen and not problem:
+        after = _await_state(controller, job, held.folder.name, unlike="PENDING")
     if problem or after == "PENDING":
         yield False, _CANCEL, f"{problem or 'it is still pending.'} Remove it with: scancel {job}"
         return
@@ -87,8 +90,8 @@ def _findings_of_queue(held: ps.Sweep[Any], controller: Controller) -> Iterator[
     held.delete()
 
 
-def _await_state(controller: Controller, job: str, unlike: str) -> str:
-    """The job's state in Slurm's words, or else a sentence that says why there is none."""
+def _await_state(controller: Controller, job: str, name: str, unlike: str) -> str:
+    """The job's state, or else a sentence that says why there is none. ``name`` is its folder's."""
     deadline = time.monotonic() + _SECONDS_FOR_QUEUE
     while True:
         rows, reply = queue.list_jobs(controller.host.facts().uid, controller)
@@ -96,7 +99,8 @@ def _await_state(controller: Controller, job: str, unlike: str) -> str:
             return queue.why_no_list(reply)
         lines = (line for line in replies.unread_lines(reply.stdout) if replies.begins_with_id(line, [job]))
         unread = [replies.complaint("squeue", line) for line in lines]
-        state = next(iter([*(row.state for row in rows if row.array == job), *unread]), _NOT_LISTED)
+        states = [row.state if name in row.origin else _NOT_RECOGNISED for row in rows if row.array == job]
+        state = next(iter([*states, *unread]), _NOT_LISTED)
         if state != unlike or time.monotonic() > deadline:
             return state
         time.sleep(1)

@@ -12,7 +12,7 @@ from typing import Any
 from . import pickling, records
 from .layout import SweepFolder
 from .protocol import WARNED_VARIABLE, RunnerSettings
-from .shared_disk import is_there, patiently
+from .shared_disk import exists, is_there, patiently
 from .whereabouts import Whereabouts, find_roles, visible_gpus
 
 
@@ -114,7 +114,7 @@ class TaskContext(Context):
 
     def _find_checkpoint(self) -> Path | None:
         # The thorough look lists folders, so it is kept for when another node may have written one.
-        look = is_there if self.attempt or self.world_size > 1 else Path.exists
+        look = is_there if self.attempt or self.world_size > 1 else exists
         path = next(filter(look, (self._sweep.checkpoint(self._task, rank) for rank in (self.rank, 0))), None)
         if path is None:
             self._sweep.path.stat()  # While the whole folder is away, a checkpoint would only seem absent.

@@ -53,9 +53,24 @@ def patiently(action: Callable[[], T], within: Path) -> T:
         time.sleep(PAUSE_SECONDS)
 
 
+def exists(path: Path) -> bool:
+    """Unlike the standard library's, it never takes a passing error for absence."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        if error.errno != errno.ENOENT and may_pass(error, path):
+            raise
+        return False
+    return True
+
+
+def surely_exists(path: Path) -> bool:
+    return patiently(lambda: exists(path), path)
+
+
 def is_there(path: Path) -> bool:
     """NFS goes on denying a name that was asked for too early, until the folder is listed."""
-    if path.exists():
+    if exists(path):
         return True
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         return path != path.parent and is_there(path.parent) and path.name in os.listdir(path.parent)

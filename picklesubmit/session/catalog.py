@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import OptionError, PickleSubmitError, warn
 from ..picklerunner.layout import DEFAULT_FOLDER, SweepFolder
+from ..picklerunner.shared_disk import exists, patiently, surely_exists
 from .stored import Manifest, NewerFormat
 from .sweep import Sweep
 from .tracker import Tracker
@@ -60,7 +61,7 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
     fitting = [(found, manifest) for found, manifest in stored if name in (manifest.name, found.path.name)]
     if not fitting:
         path = root_folder(name)
-        if os.path.isfile(SweepFolder(path).manifest):
+        if surely_exists(SweepFolder(path).manifest):
             return SweepFolder(path)
         fitting = _scan(path)
     if fitting:
@@ -81,9 +82,9 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
 def _scan(root: Path, wanted: str | None = None) -> list[tuple[SweepFolder, Manifest]]:
     """A newer sweep of the ``wanted`` name is never passed over, or an older one would be taken for it."""
     found = []
-    for path in root.iterdir() if os.path.isdir(root) else ():
+    for path in patiently(lambda: list(root.iterdir()) if exists(root) and root.is_dir() else [], root):
         folder = SweepFolder(path)
-        if not path.name.startswith(".") and os.path.isfile(folder.manifest):
+        if not path.name.startswith(".") and surely_exists(folder.manifest):
             try:
                 found.append((folder, Manifest.read(folder)))
             except PickleSubmitError as error:

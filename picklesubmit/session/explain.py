@@ -212,9 +212,10 @@ class Failure:
         limit = (
             f"time={units.human_duration(seconds)}" if seconds else "the partition's, as no time was given"
         )
+        is_unstarted = self._watch.submission.packed and self._task not in self._watch.ledger.starts
         return self._error(
             errors.TaskTimedOut,
-            f"reached its time limit ({limit})",
+            f"{'never had its turn: its element ' if is_unstarted else ''}reached its time limit ({limit})",
             "Ask for more with sweep.retry(time=...), or checkpoint and requeue through ps.context().",
         )
 

@@ -33,7 +33,7 @@ class PendingReasons:
             if _NEVER_STARTS.search(reason):
                 warn(
                     f"Slurm accepted job {', '.join(job_ids)} but will not start it as it stands: "
-                    f"{reason}. Cancel the sweep and ask for less, or for another partition."
+                    f"{reason}. Cancel the sweep, and change the request or the partition."
                 )
             elif _ACCOUNT_LIMIT.match(reason) and not any_has_started:
                 warn(

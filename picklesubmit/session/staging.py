@@ -20,7 +20,7 @@ from ..options.request import Request
 from ..picklerunner import records
 from ..picklerunner.layout import DEFAULT_FOLDER, SubmissionFolder, SweepFolder
 from ..picklerunner.protocol import RunnerSettings
-from ..picklerunner.shared_disk import patiently
+from ..picklerunner.shared_disk import exists, patiently, surely_exists
 from . import freezing, shipping, staleness
 from .backend import Part
 from .items import positional_parameters
@@ -52,28 +52,33 @@ class _Code(NamedTuple):
 
 @contextlib.contextmanager
 def new_sweep(root: Path, name: str) -> Iterator[SweepFolder]:
-    """An empty sweep folder. Unless it has a submission when the block is left, no trace of it stays."""
+    """An empty sweep folder. If the block fails and leaves it no submission, no trace of it stays."""
     slug = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-.")[:60] or "sweep"
     folder = SweepFolder(root / f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
     made = [path for path in (root, *root.parents) if not os.path.exists(path)]
     # A folder of the user's own choice may hold other things, which git should go on seeing.
     ignore_file = (root if root.name == DEFAULT_FOLDER else folder.path) / ".gitignore"
+
+    def make() -> None:
+        root.mkdir(parents=True, exist_ok=True)
+        folder.path.mkdir(mode=0o700, exist_ok=True)
+        folder.submissions.mkdir(exist_ok=True)
+        if not exists(ignore_file):
+            ignore_file.write_text("*\n")
+
     try:
         with _explaining_os_errors(root):
-            root.mkdir(parents=True, exist_ok=True)
-            folder.path.mkdir(mode=0o700)
-            folder.submissions.mkdir()
-            if not ignore_file.exists():
-                ignore_file.write_text("*\n")
+            patiently(make, folder.path)
             yield folder
-    finally:
-        if not os.path.exists(folder.submission(0).description):
+    except BaseException:
+        if not surely_exists(folder.submission(0).description):
             shutil.rmtree(folder.path, ignore_errors=True)
             with contextlib.suppress(OSError):  # Another sweep has moved in.
                 if made and os.listdir(root) == [".gitignore"]:
                     ignore_file.unlink()
                 for path in made:
                     path.rmdir()
+        raise
 
 
 def stage(sweep: SweepFolder, orders: Sequence[Order], works: Sequence[Work]) -> list[Part]:

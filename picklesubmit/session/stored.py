@@ -27,7 +27,8 @@ class Manifest:
     dry_run: bool
 
     def write(self, folder: SweepFolder) -> None:
-        records.publish_json(folder.manifest, {"format": FORMAT_VERSION, **vars(self)})
+        content = {"format": FORMAT_VERSION, **vars(self)}
+        patiently(lambda: records.publish_json(folder.manifest, content), folder.path)
 
     @classmethod
     def read(cls, folder: SweepFolder) -> Manifest:

@@ -17,6 +17,7 @@ from typing_extensions import Self, Unpack
 from ..errors import TaskCancelled
 from ..options.keywords import SlurmJobKwargs
 from ..picklerunner.layout import DELETED_PREFIX, SweepFolder
+from ..picklerunner.shared_disk import patiently, surely_exists
 from . import report, rerun
 from .display import frame, html, plot
 from .display.overview import Overview
@@ -75,13 +76,13 @@ class Sweep(Sequence[Task[R]]):
                 yield task
 
     def __repr__(self) -> str:
-        if not self.folder.exists():
+        if not surely_exists(self.folder):
             return f"<Sweep {self.name!r}: deleted>"
         counts = ", ".join(f"{count} {state}" for state, count in self.status().items()) or "no tasks"
         return f"<Sweep {self.name!r}{' (dry run)' * self.dry_run}: {counts}>"
 
     def _repr_html_(self) -> str | None:
-        if not self.folder.exists():
+        if not surely_exists(self.folder):
             return None
         self._tracker.refresh()
         return html.render(Overview.of(self._tracker))
@@ -117,7 +118,7 @@ class Sweep(Sequence[Task[R]]):
             if watch.element_of:
                 folder = watch.submission.folder
                 script = folder.group_script if watch.submission.is_component else folder.launch_script
-                return script.read_text(errors="replace")
+                return patiently(script.read_bytes, script).decode(errors="replace")
         return ""
 
     def status(self) -> Counter[str]:
@@ -243,7 +244,7 @@ class Sweep(Sequence[Task[R]]):
 
     def delete(self) -> None:
         """Cancel what has not ended, and remove the folder with its results and logs."""
-        if not self.folder.exists():
+        if not surely_exists(self.folder):
             return
         self.cancel()
         elsewhere = {

@@ -8,9 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import PickleSubmitError
+from ..picklerunner.shared_disk import patiently
 
 
 def require_trust(folder: Path) -> None:
+    patiently(lambda: _check(folder), folder)
+
+
+def _check(folder: Path) -> None:
     for path in _reachable_by_others(folder):
         details = path.stat()
         if details.st_uid != os.getuid():

@@ -73,6 +73,25 @@ def test_errors_on_every_host_end_no_wait_no_packer_and_no_future(custom_slurm, 
             os.remove(name)
 
 
+def test_errors_while_a_sweep_is_submitted_started_or_looked_up(custom_slurm, tmp_path, wrap):
+    slurm = custom_slurm(lag=LAG)
+    os.chdir(tmp_path)
+    fault, once = slurm.folder / "export.fault", tmp_path / "once"
+    outage = f"echo {errno.ESTALE} >{fault}; (sleep 3; rm {fault}) &"
+    wrap("srun", f'if mkdir {once}; then {outage} fi; "$REAL" "$@"')
+    slurm.fail_folder(errno.EIO, seconds=1)
+    sweep = ps.submit_array(abs, [-1], folder=slurm.work / "sweeps")
+    assert (sweep.results(PATIENCE), once.exists()) == ([1], True)
+    looks = {
+        1: lambda: len(ps.sweeps(slurm.work / "sweeps")),
+        "abs": lambda: ps.load(sweep.folder).name,
+        "<Sweep 'abs': 1 done>": lambda: repr(sweep),
+    }
+    for expected, look in looks.items():
+        slurm.fail_folder(errno.ESTALE, seconds=0.5)
+        assert look() == expected
+
+
 @pytest.mark.parametrize("part", ["", "submissions/0", "submissions/0/attempts", "submissions/0/notes"])
 def test_a_folder_that_is_away_for_a_moment(submit, part):
     sweep = submit(gated, ["a", "b", "c"], workers=1)

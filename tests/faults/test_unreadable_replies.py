@@ -10,8 +10,13 @@ HEADER_ONLY = '"$REAL" "$@" | head -n 1'
 
 @pytest.mark.parametrize(
     "fault",
-    [GARBLE_ROWS, '"$REAL" "$@" | sed "/^[0-9]/s/^/job /"', '"$REAL" "$@" | cut -d "|" -f 1,2,5'],
-    ids=["separator", "prefix", "columns"],
+    [
+        GARBLE_ROWS,
+        '"$REAL" "$@" | sed "/^[0-9]/s/^/job /"',
+        '"$REAL" "$@" | cut -d "|" -f 1,2,5',
+        '"$REAL" "$@" | sed -E "/^[0-9]/s/(picklesubmit:..).*/\\1/"',
+    ],
+    ids=["separator", "prefix", "columns", "cut short"],
 )
 def test_rows_that_cannot_be_read_are_not_an_empty_queue(slurm, wrap, fault):
     ps.settings.grace = 0
@@ -26,6 +31,28 @@ def test_rows_that_cannot_be_read_are_not_an_empty_queue(slurm, wrap, fault):
     assert slurm.live_jobs() == [sweep[0].job_id]
     open_gate()
     assert (sweep[0].result(PATIENCE), len(starts("a"))) == ("a", 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [(HEADER_ONLY, "squeue leaves out job"), (f"{HEADER_ONLY}; echo Socket timed out >&2", "squeue: Socket")],
+    ids=["silent", "with an error"],
+)
+def test_a_header_alone_is_not_an_empty_queue(slurm, wrap, fault, words):
+    ps.settings.grace = 0
+    sweep = ps.submit_array(gated, ["a"])
+    until(lambda: "RUNNING" in slurm.run("sacct", f"--jobs={sweep.job_ids[0]}"))
+    wrap("squeue", fault)
+    with pytest.warns(ps.PickleSubmitWarning, match=words), pytest.raises(TimeoutError):
+        sweep.wait(6)
+
+
+def test_a_job_is_known_by_its_log_where_a_site_replaces_its_comment_and_script(slurm, wrap):
+    wrap("sbatch", 'cp "${@: -2:1}" copy.sh; exec "$REAL" "${@:1:$#-2}" --comment=billing copy.sh "${!#}"')
+    sweep = ps.submit_array(abs, [1], hold=True)
+    assert sweep[0].reason == "JobHeldUser"
+    sweep.cancel()
+    assert slurm.live_jobs() == []
 
 
 def test_a_sites_chatter_does_not_hide_an_end(slurm, wrap):
@@ -62,6 +89,7 @@ def test_a_job_that_is_wrongly_thought_lost_is_ended_all_the_same(slurm, wrap, a
     has_started("a")
     job = sweep[0].job_id
     wrap("squeue", HEADER_ONLY)
+    wrap("sacct", HEADER_ONLY)
     assert isinstance(sweep[0].exception(PATIENCE), ps.TaskLost)
     getattr(sweep, action)()
     until(lambda: job not in slurm.live_jobs(), timeout=30)

@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from ... import _script
 from ...errors import SubmitError
 from ...picklerunner import protocol
+from ...picklerunner.shared_disk import surely_exists
 from .. import commands
 from ..backend import Answer, Backend, Part
 from ..notes import Job, Notes, end_now
@@ -103,7 +104,7 @@ def _supervise(part: Part, group: list[str], variables: dict[str, str]) -> None:
     }
     command = [sys.executable, "-c", _START_SUPERVISOR, *_supervisor_import_path()]
     reply = commands.run(command, environment, stdin=json.dumps(brief._asdict()))
-    if not submission.folder.supervisor.exists():
+    if not surely_exists(submission.folder.supervisor):
         raise SubmitError(f"The local supervisor did not start, so nothing runs:\n{reply.words}")
     Notes(submission.folder).add_job(Job(brief.job, None, 0, brief.elements[-1]))
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from ...picklerunner import processes
 from ...picklerunner.layout import DELETED_PREFIX, SubmissionFolder
 from ...picklerunner.protocol import EXIT_CANNOT_WRITE, GROUP_NOTICE, RUNS_AGAIN, Ending
-from ...picklerunner.shared_disk import SECONDS_FOR_ERRORS, may_pass
+from ...picklerunner.shared_disk import SECONDS_FOR_ERRORS, may_pass, patiently
 from ..notes import Notes, end_now
 from .awaited import Awaited
 from .brief import HEARTBEAT_SECONDS, Brief, announce
@@ -148,13 +148,14 @@ def main() -> None:
     if os.fork():
         os._exit(0)
     os.setsid()
-    os.chdir(folder.path)
-    announce(folder)
+    patiently(lambda: os.chdir(folder.path), folder.path)
+    log = patiently(lambda: folder.job_log(brief.job).open("ab"), folder.path)
+    patiently(lambda: announce(folder), folder.path)
     # Whatever the client ignored or blocked, the tasks start with the defaults.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    with open(os.devnull, "rb") as nothing, folder.job_log(brief.job).open("ab") as log:
+    with open(os.devnull, "rb") as nothing, log:
         for source, descriptor in ((nothing, 0), (log, 1), (log, 2)):
             os.dup2(source.fileno(), descriptor)
     Supervisor(brief).run()

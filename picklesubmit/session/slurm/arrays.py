@@ -51,7 +51,12 @@ def tagged_job(row: Row, submission: Submission, cluster: str | None) -> Job | N
 
 
 def is_ours(row: Row | str, submission: Submission) -> bool:
-    """An id alone proves nothing, since Slurm reuses them. Some sites overwrite the comment."""
+    """An id alone proves nothing, since Slurm reuses them. A site may replace the comment or the script."""
     # The folder's name is ASCII and unique, where the whole path may be neither.
     text = row if isinstance(row, str) else row.origin
     return submission.tag in text or submission.folder.sweep.path.name in text
+
+
+def is_foreign(row: Row, submission: Submission) -> bool:
+    """For a row of squeue. One that is cut short, or names no file, could be anybody's."""
+    return not is_ours(row, submission) and "|/" in row.origin and row.origin.rstrip().endswith("|")

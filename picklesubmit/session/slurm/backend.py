@@ -64,16 +64,27 @@ class SlurmBackend(Backend):
             self._warn_once("silence", f"Slurm is not answering: {trouble[0]}")
 
     def _warn_of_gaps(self, snapshot: Snapshot) -> None:
-        if unread := self._lines_about_us(snapshot.unread_in_queue):
-            self._warn_once("squeue", replies.complaint("squeue", unread[0]))
-        elif snapshot.is_hidden:
-            self._warn_once(
-                "hidden", "squeue shows no jobs of this sweep's owner: the site hides them (PrivateData)"
-            )
+        if gap := self._gap_in(snapshot):
+            self._warn_once("squeue", gap)
         if unread := [
             line for line in snapshot.unread_in_accounting if arrays.is_ours(line, self._submission)
         ]:
             self._warn_once("sacct", replies.complaint("sacct", unread[0]), "A job's end may go unexplained.")
+
+    def _gap_in(self, snapshot: Snapshot) -> str | None:
+        """Why an element's absence from the queue would prove nothing, if so."""
+        unclear = [
+            "|".join(map(str, row))
+            for row in snapshot.queued
+            if row.array in self._notes.jobs
+            and not (arrays.is_ours(row, self._submission) or arrays.is_foreign(row, self._submission))
+        ]
+        if unread := self._lines_about_us(snapshot.unread_in_queue) or unclear:
+            return replies.complaint("squeue", unread[0])
+        if snapshot.is_hidden:
+            return "squeue shows no jobs of this sweep's owner: the site hides them (PrivateData)"
+        left_out = [job.id for job, _ in self._ours(snapshot.accounted) if job.id in snapshot.left_out]
+        return f"squeue leaves out job {left_out[0]}, which sacct and scontrol show" if left_out else None
 
     def _warn_once(self, kind: str, what: str, effect: str = "A lost job would go unseen.") -> None:
         if kind not in self._warned_of:
@@ -84,7 +95,7 @@ class SlurmBackend(Backend):
         """Whatever the queue says of a job, scancel is sent; unless its id is seen to be another job's."""
         rows, listing = queue.list_jobs(self._submission.user, self._controller)
         shown = {job.id for job, _ in self._ours(rows or [])}
-        taken = {row.array for row in rows or ()} - shown
+        taken = {row.array for row in rows or () if arrays.is_foreign(row, self._submission)}
         targets = [
             job.id if job.heterogeneous else f"{job.id}_[{indices}]"
             # Later arrays first, or they would start in the places that the earlier ones free.
@@ -163,7 +174,7 @@ class SlurmBackend(Backend):
         queued, accounted = self._listings(snapshot.queued), self._listings(snapshot.accounted)
         arrays_in_queue = {job.id for job, _ in self._ours(snapshot.queued)}
         ids_taken = {row.array for row in snapshot.queued} - arrays_in_queue
-        is_partial = snapshot.is_hidden or bool(self._lines_about_us(snapshot.unread_in_queue))
+        is_partial = self._gap_in(snapshot) is not None
 
         def listing(element: int) -> Listing | None:
             job = self._notes.job_of(element)

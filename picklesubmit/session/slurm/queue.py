@@ -23,6 +23,9 @@ from .controller import Controller
 from .replies import Row
 
 _SHORTEST_GAP = 0.5
+_LIVE = ("PENDING", "RUNNING")
+# A site's wrapper may lose squeue's exit status, and still print the header.
+_QUERY_FAILED = re.compile(r"slurm_load_jobs error|timed out|Unable to contact")
 
 
 class Snapshot(NamedTuple):
@@ -36,6 +39,8 @@ class Snapshot(NamedTuple):
     unread_in_accounting: list[str]
     # The site shows this user's jobs to nobody else, and we are somebody else.
     is_hidden: bool
+    # Arrays that squeue left out, though accounting and the controller both know them as live.
+    left_out: frozenset[str]
 
 
 def list_jobs(
@@ -43,12 +48,13 @@ def list_jobs(
 ) -> tuple[list[Row] | None, commands.Reply]:
     arguments = ("--all", "--states=all", f"--user={user}", f"--Format={replies.SQUEUE_FORMAT}")
     reply = controller.run("squeue", *arguments, in_background=in_background)
-    return (replies.parse_squeue(reply.stdout) if reply.ok else None), reply
+    has_worked = reply.ok and not _QUERY_FAILED.search(reply.stderr)
+    return (replies.parse_squeue(reply.stdout) if has_worked else None), reply
 
 
 def why_no_list(reply: commands.Reply) -> str:
     """For a reply from which ``list_jobs`` had no rows."""
-    if reply.ok and reply.stdout.strip():
+    if reply.ok and reply.stdout.strip() and not _QUERY_FAILED.search(reply.stderr):
         return replies.complaint("squeue", reply.stdout.strip().splitlines()[-1])
     return reply.words if reply.words.startswith("squeue") else f"squeue: {reply.words}"
 
@@ -100,16 +106,26 @@ class Queue:
             return
         missing = self._arrays_with_missing_elements(queued)
         accounting = self._look_up(missing)
+        accounted = replies.parse_sacct(accounting) or []
+        unlisted = {row.array for row in accounted if row.state in _LIVE} - {row.array for row in queued}
         self.latest = Snapshot(
             asked_at=asked_at,
             queued=queued,
-            accounted=replies.parse_sacct(accounting) or [],
+            accounted=accounted,
             looked_up=missing,
             unread_in_queue=replies.unread_lines(reply.stdout),
             unread_in_accounting=replies.unread_lines(accounting),
             is_hidden=not queued and self._may_be_private(),
+            left_out=frozenset(filter(self._is_live, unlisted)),
         )
         self.trouble = None
+
+    def _is_live(self, array: str) -> bool:
+        """Accounting alone will not do, as it may call a job running for ever."""
+        shown = self._controller.run(
+            "scontrol", "--oneliner", "show", "job", array, in_background=True
+        ).stdout
+        return any(f" JobState={state} " in shown for state in _LIVE)
 
     def _may_be_private(self) -> bool:
         """Under PrivateData, squeue answers for another user's jobs just as for an empty queue."""

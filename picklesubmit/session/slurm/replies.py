@@ -11,7 +11,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 SQUEUE_FORMAT = (
-    "ArrayJobID:|,ArrayTaskID:|,HetJobID:|,HetJobOffset:|,State:|,exit_code:|,Reason:|,Comment:|,Command:"
+    "ArrayJobID:|,ArrayTaskID:|,HetJobID:|,HetJobOffset:|,State:|,exit_code:|,Reason:|"
+    ",Comment:|,Command:|,StdOut:|"
 )
 SACCT_FORMAT = "JobID,State,ExitCode,SubmitLine"
 
@@ -35,7 +36,7 @@ class Row(NamedTuple):
     state: str
     exit_code: str
     reason: str | None
-    # Free text in which a job's tag or script can be looked for.
+    # Free text in which a job's tag, script or log can be looked for.
     origin: str
 
 
@@ -62,6 +63,7 @@ def parse_squeue(text: str) -> list[Row] | None:
 
 
 def parse_sacct(text: str) -> list[Row] | None:
+    text = without_colour(text)
     if not _SACCT_HEADER.search(text):
         return None
     return [
