@@ -359,6 +359,25 @@ def test_files_from_the_far_side_stay_inside_the_sweep(remote, monkeypatch, tmp_
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and path.read_bytes() == b"planted"]
 
 
+def test_the_host_of_a_folder_that_others_could_write_is_not_reached(ssh, remote):
+    sweep = remote(abs, [1], hold=True)
+    path = sweep.folder / "submissions/0/submission.json"
+    stored = json.loads(path.read_text())
+    stored["options"]["ssh_options"] = ["-oProxyCommand=touch proof"]
+    path.write_text(json.dumps(stored))
+    sweep.folder.chmod(0o770)
+    assert "1 pending" in cli("list")
+    (listed,) = ps.sweeps()
+    with pytest.warns(ps.PickleSubmitWarning, match="without asking its host"):
+        assert listed[0].stdout() == ""
+    for action in (listed.cancel, listed.delete):
+        with pytest.raises(ps.PickleSubmitError, match="trust=True"):
+            action()
+    assert not Path("proof").exists()
+    ps.load(sweep.folder, trust=True).status()
+    until(Path("proof").exists)
+
+
 def test_a_dry_run_leaves_the_host_and_its_paths_alone(ssh):
     ssh.make_default(python="/their/python", chdir="/their/home")
     assert ps.submit_array(os.getcwd, [()], dry_run=True).results(PATIENCE) == [os.getcwd()]

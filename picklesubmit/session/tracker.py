@@ -110,7 +110,10 @@ class Tracker:
             self._raise_if_only_away(self.watches.keys() - whole - set(withdrawn))
             if whole == list(self.watches):
                 return
-            self.watches = {n: self.watches.get(n) or Watch(Submission.read(folders[n])) for n in whole}
+            self.watches = {
+                n: self.watches.get(n) or Watch(Submission.read(folders[n]), self.require_trust)
+                for n in whole
+            }
             self._owners = {task: watch for watch in self.watches.values() for task in watch.element_of}
             orders = (watch.submission.rows for watch in reversed(self.watches.values()))
             self.rows = next((rows for rows in orders if rows is not None), [])

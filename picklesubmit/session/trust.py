@@ -1,4 +1,4 @@
-"""A pickle is code, so a folder is unpickled only if nobody else could have written it."""
+"""A pickle is code, as are ssh's options. So both are used only if nobody else could have written them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _check(folder: Path) -> None:
         else:
             continue
         raise PickleSubmitError(
-            f"{path} {problem}, and loading a pickle can run any code. "
+            f"{path} {problem}, and what it holds can run any code. "
             f"If you trust them, use ps.load({str(folder)!r}, trust=True)."
         )
 

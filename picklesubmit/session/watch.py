@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ..errors import PickleSubmitError, warn
 from ..picklerunner.protocol import BY_HAND
@@ -23,6 +23,7 @@ from .pending_reasons import PendingReasons
 from .settings import settings
 from .slurm.backend import SlurmBackend
 from .ssh.backend import SshBackend
+from .ssh.untrusted import UntrustedBackend
 from .state import (
     NOT_SUBMITTED,
     Cause,
@@ -46,15 +47,24 @@ def backend_for(submission: Submission, notes: Notes) -> Backend:
     return (SshBackend if "host" in submission.options else SlurmBackend)(submission, notes)
 
 
+def _guarded_backend(submission: Submission, notes: Notes, require_trust: Callable[[], None]) -> Backend:
+    if submission.backend != "local" and "host" in submission.options:
+        try:
+            require_trust()
+        except PickleSubmitError as refusal:
+            return UntrustedBackend(refusal)
+    return backend_for(submission, notes)
+
+
 class Watch:
     """Not thread-safe: the tracker that owns it holds a lock."""
 
-    def __init__(self, submission: Submission) -> None:
+    def __init__(self, submission: Submission, require_trust: Callable[[], None]) -> None:
         self.submission = submission
         self.notes = Notes(submission.folder)
         self.ledger = Ledger(submission)
         self.witness = Witness(submission, self.ledger, self.notes)
-        self.backend = backend_for(submission, self.notes)
+        self.backend = _guarded_backend(submission, self.notes, require_trust)
         self.element_of = {
             t: element for element, tasks in submission.tasks_by_element.items() for t in tasks
         }
