@@ -24,18 +24,21 @@ def create(needs):
             copy.flush()
             os.chmod(copy.name, 0o644)
             mounts.cover(name, copy.name)
-    _lead_to([Path(folder).resolve() for folder in needs])
+    _lead_to([path for folder in needs for path in Path(folder).resolve().iterdir()])
+    os.environ["TMPDIR"] = tempfile.tempdir = "/tmp"  # Root's own may be closed.
 
 
-def _lead_to(folders):
+def _lead_to(paths):
     """A closed folder on the way is covered by an open one, which holds nothing but these."""
-    handles = {folder: os.open(folder, os.O_PATH) for folder in sorted(folders)}
-    for folder, handle in handles.items():
-        if closed := [above for above in folder.parents if above.exists() and not above.stat().st_mode & 1]:
+    handles = {path: os.open(path, os.O_PATH) for path in sorted(set(paths)) if path.exists()}
+    for path, handle in handles.items():
+        if closed := [above for above in path.parents if above.exists() and not above.stat().st_mode & 1]:
             mounts.mount("--types=tmpfs", "--options=mode=755", "none", closed[-1])
-        if not folder.exists():
-            folder.mkdir(parents=True)
-            mounts.mount("--bind", "--no-canonicalize", f"/proc/{os.getpid()}/fd/{handle}", folder)
+        if not path.exists():
+            source = f"/proc/{os.getpid()}/fd/{handle}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.mkdir() if os.path.isdir(source) else path.touch()
+            mounts.mount("--bind", "--no-canonicalize", source, path)
         os.close(handle)
 
 
