@@ -17,6 +17,7 @@ from lab import Unavailable, cgroups, mounts, releases, user
 from login_node import LoginNode
 
 import picklesubmit as ps
+from picklesubmit.session.slurm import queue
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -131,6 +132,7 @@ def isolated(tmp_path, monkeypatch):
     for field in dataclasses.fields(ps.settings):
         monkeypatch.setattr(ps.settings, field.name, field.default)
     monkeypatch.setattr(ps.settings, "poll_interval", 2.0)
+    monkeypatch.setattr(queue, "_queues", {})  # Or a reply that an earlier test spoilt would be the latest.
     yield
     for supervisor in tmp_path.glob("**/submissions/*/supervisor.json"):
         with contextlib.suppress(ps.PickleSubmitError), warnings.catch_warnings():
