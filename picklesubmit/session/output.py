@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ..picklerunner.shared_disk import is_there, patiently
+from ..picklerunner.shared_disk import exists, is_there, patiently
 from .ledger import Ledger, Start
 from .stored import Submission
 
@@ -23,7 +23,7 @@ class Stretch(NamedTuple):
 
         def read_once() -> bytes:
             # A log with a name of the user's is a link, and either end may have been looked for too early.
-            if not (is_there(self.path) and is_there(self.path.resolve())):
+            if not (exists(self.path) or (is_there(self.path) and is_there(self.path.resolve()))):
                 return b""
             with self.path.open("rb") as file:
                 end = os.fstat(file.fileno()).st_size if self.end is None else self.end
