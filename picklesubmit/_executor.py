@@ -23,10 +23,11 @@ from .errors import FolderUnreadable, OptionError, PickleSubmitError, Serializat
 from .options import layers, profiles
 from .options.keywords import SlurmJobKwargs
 from .picklerunner.pickling import dump, invoke
-from .session import items, unpicklable
+from .session import items
 from .session.catalog import PathName, root_folder
 from .session.sweep import Sweep
 from .session.task import Task
+from .session.usercode import unpicklable
 
 R = TypeVar("R")
 

@@ -10,16 +10,16 @@ from typing import Any
 from typing_extensions import Unpack
 
 from ._submit import BackendName, merge_options, start_sweep
-from .errors import OptionError
+from .errors import OptionError, TooFewNodes
 from .options import layers
 from .options.keywords import SlurmJobKwargs
-from .session import items, ordering
+from .session import items
 from .session.catalog import PathName, root_folder
-from .session.cluster.grouping import TooFewNodes
-from .session.cluster.placement import AUTO
-from .session.ordering import Order
+from .session.placement.placer import AUTO
+from .session.submitting import spec
+from .session.submitting.batch import Input, Work
+from .session.submitting.spec import Order
 from .session.sweep import Sweep
-from .session.work import Input, Work
 
 _FOR_THE_WHOLE_GROUP = ("name", "dependency", "hold", "begin", "deadline")
 
@@ -80,11 +80,11 @@ def submit_group(
     limits = [each["time"] for each in merged.values() if "time" in each]
     longest = {"time": 0 if 0 in limits else max(limits)} if limits else {}
     # Whichever role needs Slurm decides for all.
-    chosen = ordering.choose_backend(backend, dry_run, dict(ChainMap(*merged.values())))
+    chosen = spec.choose_backend(backend, dry_run, dict(ChainMap(*merged.values())))
 
     def prepare(name: str, **changes: object) -> Order:
         try:
-            return ordering.prepare(layers.merge(merged[name], longest) | changes, chosen, dry_run, root)
+            return spec.prepare(layers.merge(merged[name], longest) | changes, chosen, dry_run, root)
         except OptionError as error:
             is_stretched = longest.get("time") != merged[name].get("time") and "not time=" in str(error)
             note = ", which has the longest time of any role" * is_stretched
@@ -102,7 +102,7 @@ def submit_group(
 def _spread(orders: dict[str, Order], prepare: Callable[..., Order]) -> dict[str, Order]:
     """Where the nodes do not go round, a role with partition="auto" moves on to its next choice."""
     try:
-        return ordering.as_group(orders, may_reorder=True)
+        return spec.as_group(orders, may_reorder=True)
     except TooFewNodes as refusal:
         for name in reversed(refusal.rivals):
             asked, placed = orders[name].asked, orders[name].options

@@ -14,10 +14,12 @@ from ._submit import BackendName, first_work, merge_options
 from .errors import collecting_warnings
 from .options import layers
 from .options.keywords import SlurmJobKwargs
-from .session import items, ordering, staging
+from .session import items
+from .session.backends.slurm import arrays
 from .session.catalog import PathName, root_folder
-from .session.slurm import arrays, site
-from .session.slurm.controller import Controller
+from .session.scheduler import site
+from .session.scheduler.controller import Controller
+from .session.submitting import spec, staging
 
 _FROM_PLACEMENT = "placement"
 
@@ -83,8 +85,8 @@ def plan(
     root = root_folder(folder)
     with collecting_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
         merged, sources = merge_options(fn, layers.normalise(options), backend)
-        chosen = ordering.choose_backend(backend, dry_run, merged)
-        order = ordering.prepare(merged, chosen, dry_run, root, lenient=True)
+        chosen = spec.choose_backend(backend, dry_run, merged)
+        order = spec.prepare(merged, chosen, dry_run, root, lenient=True)
         order = order._replace(node_root=order.node_root or str(root))
         calls = items.checked_calls(fn, args_list)
         with staging.new_sweep(Path(scratch), order.request.name) as sweep:

@@ -15,15 +15,16 @@ from .errors import OptionError
 from .options import layers, profiles
 from .options.keywords import SlurmJobKwargs
 from .picklerunner.layout import SweepFolder
-from .session import items, launch, ordering, staging
-from .session import resume as resuming
-from .session.backend import Part
+from .session import items
+from .session.backends.base import Part
 from .session.catalog import PathName, newest, root_folder
-from .session.ordering import Order
-from .session.stored import Manifest
+from .session.store.descriptions import Manifest
+from .session.submitting import pipeline, spec, staging
+from .session.submitting import resume as resuming
+from .session.submitting.batch import Input, Work
+from .session.submitting.spec import Order
 from .session.sweep import Sweep
-from .session.tracker import Tracker
-from .session.work import Input, Work
+from .session.tracking.sweep_tracker import Tracker
 
 BackendName = Literal["auto", "slurm", "local"]
 R = TypeVar("R")
@@ -74,7 +75,7 @@ def submit_array(
     root = root_folder(folder)
     merged = merge_options(fn, layers.normalise(options), backend).options
     wants_to_resume = _wants_to_resume(resume, options)
-    order = ordering.prepare(merged, ordering.choose_backend(backend, dry_run, merged), dry_run, root)
+    order = spec.prepare(merged, spec.choose_backend(backend, dry_run, merged), dry_run, root)
     calls = items.checked_calls(fn, args_list)
     if wants_to_resume and (earlier := newest(root, order.request.name, dry_run)):
         tracker = Tracker(earlier, trusted=False)
@@ -100,7 +101,7 @@ def to_array_batch_script(
             f"host={merged['host']!r} cannot be used here, as the script is for this machine. "
             "Pass host=None, or use submit_array."
         )
-    order = ordering.prepare(merged, "slurm", False, root)._replace(by_hand=True)
+    order = spec.prepare(merged, "slurm", False, root)._replace(by_hand=True)
     calls = items.checked_calls(fn, args_list)
     if not calls:
         raise OptionError("args_list is empty, and Slurm has no empty arrays. Give at least one item.")
@@ -138,7 +139,7 @@ def start_sweep(root: Path, orders: Sequence[Order], works: Sequence[Work]) -> S
     with staging.new_sweep(root, orders[0].request.name) as sweep:
         parts = _write(sweep, orders, works)
         tracker = Tracker(sweep, trusted=True)
-        launch.start(tracker, parts, planned_beside=set())
+        pipeline.start(tracker, parts, planned_beside=set())
     return Sweep(tracker)
 
 

@@ -7,7 +7,7 @@ import contextvars
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 
 class PickleSubmitError(Exception):
@@ -24,10 +24,6 @@ class SerializationError(PickleSubmitError):
 
 class SubmitError(PickleSubmitError):
     """The tasks could not be queued, or never were."""
-
-
-class FolderUnreadable(PickleSubmitError):
-    """The file system has been failing for a while. The tasks go on."""
 
 
 class TaskError(PickleSubmitError):
@@ -68,6 +64,49 @@ class RemoteTraceback(Exception):
 
 class PickleSubmitWarning(UserWarning):
     """Something that is allowed but is probably not what was meant."""
+
+
+# The next errors are not public. They stand here because a task that submits can store them in a pickle.
+
+
+class FolderUnreadable(PickleSubmitError):
+    """The file system has been failing for a while. The tasks go on."""
+
+
+class MaybeQueued(SubmitError):
+    """Slurm may hold jobs of this submission, so its files must stay."""
+
+
+class Undiscoverable(SubmitError):
+    """Slurm did not tell what it has."""
+
+
+class Unreachable(SubmitError):
+    """The connection could not be made, or it broke."""
+
+    def __init__(self, message: str, may_pass: bool = True) -> None:
+        super().__init__(message)
+        self.may_pass = may_pass
+
+
+class Diverged(SubmitError):
+    """The far side has a submission of its own, which must be neither overwritten nor removed."""
+
+
+class NewerFormat(PickleSubmitError):
+    """A later release wrote the sweep, with something that this one cannot do without."""
+
+    name = ""
+
+
+class TooFewNodes(OptionError):
+    """The roles of a group cannot each have nodes of their own."""
+
+    rivals: Sequence[str] = ()
+
+
+class NoFit(OptionError):
+    """The request can never run as it stands."""
 
 
 _collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("collected", default=None)

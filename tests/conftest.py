@@ -17,7 +17,7 @@ from lab import Unavailable, cgroups, mounts, releases, user
 from login_node import LoginNode
 
 import picklesubmit as ps
-from picklesubmit.session.slurm import queue
+from picklesubmit.session.scheduler import queue
 
 hypothesis.settings.register_profile(
     "seeded",

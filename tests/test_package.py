@@ -12,18 +12,17 @@ from helpers import PATIENCE, REPOSITORY
 import picklesubmit as ps
 
 PACKAGE = REPOSITORY / "picklesubmit"
+# From the bottom up. A module may import only from its own layer and from those before it.
+SESSION_LAYERS = """
+    settings state items store usercode hosts scheduler placement
+    backends.base backends.local backends.slurm backends.ssh
+    tracking supervisor task report submitting display sweep catalog
+""".split()  # noqa: SIM905
 LAYERS = [
-    "picklerunner",
-    "errors",
-    "options",
-    "_script",
-    "session",
-    "_submit",
-    "_group",
-    "_plan",
-    "_executor",
+    *("picklerunner", "errors", "options", "_script"),
+    *(f"session.{layer}" for layer in SESSION_LAYERS),
+    *("_submit", "_group", "_plan", "_executor", "joblib", "cli"),
 ]
-LAYERS += ["joblib", "cli"]
 
 
 def imports(path):
@@ -36,15 +35,27 @@ def imports(path):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_point_one_way():
-    for rank, layer in enumerate(LAYERS):
-        for path in [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]:
-            reached = {name.split(".")[1] for name in imports(path) if name.startswith("picklesubmit.")}
-            assert reached <= {*LAYERS[: rank + 1], "__version__"}, path
+def rank_of(name):
+    (rank,) = (rank for rank, layer in enumerate(LAYERS) if f"{name}.".startswith(f"picklesubmit.{layer}."))
+    return rank
 
 
-def test_every_module_is_in_a_layer_and_the_runner_imports_no_library_but_cloudpickle():
-    assert {path.stem for path in PACKAGE.iterdir()} - {"__init__", "__pycache__", "py"} == set(LAYERS)
+def test_every_module_is_in_a_layer_and_imports_point_one_way():
+    """Imports in functions and under TYPE_CHECKING count too."""
+    for path in PACKAGE.rglob("*.py"):
+        module = ".".join(path.relative_to(REPOSITORY).with_suffix("").parts)
+        reached = {name for name in imports(path) if name.startswith("picklesubmit.")}
+        if module != "picklesubmit.__init__":
+            upward = [n for n in reached - {"picklesubmit.__version__"} if rank_of(n) > rank_of(module)]
+            assert upward == [], module
+
+
+def test_the_top_of_session_stays_small_and_its_folders_import_nothing_by_themselves():
+    assert len(list(PACKAGE.glob("session/*.py"))) <= 12
+    assert [name for path in PACKAGE.glob("session/**/__init__.py") for name in imports(path)] == []
+
+
+def test_the_runner_imports_no_library_but_cloudpickle():
     reached = {name.split(".")[0] for path in PACKAGE.glob("picklerunner/*.py") for name in imports(path)}
     assert reached - sys.stdlib_module_names == {"cloudpickle", "picklesubmit"}
 

@@ -12,7 +12,7 @@ from helpers import PATIENCE, gated, has_started, is_running, only_file, open_ga
 
 import picklesubmit as ps
 from picklesubmit.picklerunner.records import RecordReader
-from picklesubmit.session.work import deal
+from picklesubmit.session.submitting.batch import deal
 
 
 def kinds(sweep):

@@ -9,7 +9,7 @@ import pytest
 from helpers import PATIENCE, gated, has_started, open_gate, run_script, starts
 
 import picklesubmit as ps
-from picklesubmit.session.fingerprint import Fingerprints
+from picklesubmit.session.usercode.fingerprint import Fingerprints
 
 
 def test_only_the_rest_is_submitted_and_rows_follow_the_new_list(submit):

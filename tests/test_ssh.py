@@ -16,7 +16,7 @@ import pytest
 from helpers import PATIENCE, cli, gated, has_started, open_gate, run_script, starts, until
 
 import picklesubmit as ps
-from picklesubmit.session.ssh import agent, channel, connection
+from picklesubmit.session.hosts import agent, channel, connection
 
 
 @pytest.fixture

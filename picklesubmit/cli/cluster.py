@@ -13,11 +13,12 @@ import picklesubmit as ps
 
 from ..options import layers, profiles, units
 from ..options.layers import Layer
-from ..session.cluster import accounts, fitting, gpu_memory
-from ..session.cluster.accounts import Accounting, Association, Qos
-from ..session.cluster.discovery import discover
-from ..session.cluster.inventory import Inventory, Nodes, Partition
-from ..session.slurm.controller import Controller
+from ..session.placement import fitting, gpu_memory
+from ..session.scheduler import accounts
+from ..session.scheduler.accounts import Accounting, Association, Qos
+from ..session.scheduler.controller import Controller
+from ..session.scheduler.discovery import discover
+from ..session.scheduler.inventory import Inventory, Nodes, Partition
 from .common import AsJson, Host, Others, Profile, console, keywords, plain
 
 

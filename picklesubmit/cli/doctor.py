@@ -14,8 +14,8 @@ from rich.text import Text
 import picklesubmit as ps
 
 from ..errors import collecting_warnings
-from ..session.slurm import queue, replies
-from ..session.slurm.controller import Controller
+from ..session.scheduler import queue, replies
+from ..session.scheduler.controller import Controller
 from .common import EXIT_NEGATIVE, Folder, Host, Others, Profile, console, keywords, plain
 
 # Whether it holds, or None if that could not be told; then what was checked, and what was seen.

@@ -29,6 +29,14 @@ WHOLE = -1
 # There we keep the name under which the script had the definition, if it had.
 MAKERS = {"_make_function": 2, "_make_skeleton_class": -1, "_make_skeleton_enum": -1}
 
+# Stored pickles may name these modules, whose errors are now in picklesubmit.errors.
+_FORMER_HOMES_OF_ERRORS = (
+    "picklesubmit.session.cluster.",
+    "picklesubmit.session.slurm.",
+    "picklesubmit.session.ssh.",
+    "picklesubmit.session.stored",
+)
+
 _SCALARS = {int, float, bool, type(None)}
 _CachedFunction: Any = type(functools.cache(id))
 # Classes that travel by value and are complete in this process.
@@ -253,6 +261,8 @@ class _Unpickler(pickle.Unpickler):
         return self._loader.resolve(reference)
 
     def find_class(self, module: str, name: str) -> Any:
+        if module.startswith(_FORMER_HOMES_OF_ERRORS):
+            module = "picklesubmit.errors"
         found = super().find_class(module, name)
         return self._loader.adapt(name, found) if module.startswith("cloudpickle") else found
 

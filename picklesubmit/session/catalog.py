@@ -7,12 +7,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..errors import OptionError, PickleSubmitError, warn
+from ..errors import NewerFormat, OptionError, PickleSubmitError, warn
 from ..picklerunner.layout import DEFAULT_FOLDER, SweepFolder
 from ..picklerunner.shared_disk import exists, patiently, surely_exists
-from .stored import Manifest, NewerFormat
+from .store.descriptions import Manifest
 from .sweep import Sweep
-from .tracker import Tracker
+from .tracking.sweep_tracker import Tracker
 
 PathName = str | os.PathLike[str]
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from ..picklerunner.pickling import Loader
 from ..picklerunner.records import DamagedRecord
-from .explain import Failure
-from .ledger import may_be_arriving
 from .state import State
-from .tracker import Tracker
+from .store.attempt_log import may_be_arriving
+from .tracking.explain import Failure
+from .tracking.sweep_tracker import Tracker
 
 _OWN_COLUMNS = ("state", "error", "seconds", "peak_memory_mb", "node", "attempts")
 _MOST_INDICES_SHOWN = 12

@@ -18,14 +18,15 @@ from ..errors import TaskCancelled
 from ..options.keywords import SlurmJobKwargs
 from ..picklerunner.layout import DELETED_PREFIX, SweepFolder
 from ..picklerunner.shared_disk import patiently, surely_exists
-from . import report, rerun
+from . import report
 from .display import frame, html, plot
 from .display.overview import Overview
 from .display.progress import Progress
 from .state import State
+from .submitting import rerun
 from .task import Task
-from .tracker import Tracker
-from .waiting import Wait
+from .tracking.sweep_tracker import Tracker
+from .tracking.waiting import Wait
 
 R = TypeVar("R", covariant=True)
 

@@ -13,14 +13,14 @@ from ..picklerunner import context, frozen, pickling, records
 from ..picklerunner.protocol import RunnerSettings
 from ..picklerunner.records import DamagedRecord, Record
 from ..picklerunner.shared_disk import PAUSE_SECONDS
-from .definitions import AsOfToday
-from .explain import Failure
 from .items import Call
-from .ledger import may_be_arriving
 from .settings import settings
 from .state import State, Verdict
-from .tracker import Tracker
-from .waiting import Wait
+from .store.attempt_log import may_be_arriving
+from .tracking.explain import Failure
+from .tracking.sweep_tracker import Tracker
+from .tracking.waiting import Wait
+from .usercode.definitions import AsOfToday
 
 R = TypeVar("R", covariant=True)
 

@@ -11,7 +11,7 @@ from cluster import NODES
 from helpers import PATIENCE, cli, until
 
 import picklesubmit as ps
-from picklesubmit.session.cluster import discovery
+from picklesubmit.session.scheduler import discovery
 
 
 @pytest.fixture(autouse=True)

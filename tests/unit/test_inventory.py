@@ -2,7 +2,8 @@
 
 import pytest
 
-from picklesubmit.session.cluster import fitting, gpu_memory, inventory, narrowing
+from picklesubmit.session.placement import fitting, gpu_memory, narrowing
+from picklesubmit.session.scheduler import inventory
 
 SINFO = """\
 CLUSTER: big

@@ -3,8 +3,8 @@
 import pytest
 
 from picklesubmit.picklerunner.whereabouts import Whereabouts
-from picklesubmit.session import joblog
-from picklesubmit.session.slurm import replies
+from picklesubmit.session.scheduler import replies
+from picklesubmit.session.tracking import joblog
 
 
 def test_squeue():

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from picklesubmit._script import quote
 from picklesubmit.options import units, values
-from picklesubmit.session.slurm import arrays, replies
+from picklesubmit.session.backends.slurm import arrays
+from picklesubmit.session.scheduler import replies
 
 amounts = st.integers(0, 500)
 awkward_text = st.text(

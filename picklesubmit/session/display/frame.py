@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import report
-from ..tracker import Tracker
+from ..tracking.sweep_tracker import Tracker
 from .extras import require
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...options import units
 from ..state import State
-from ..tracker import Tracker
+from ..tracking.sweep_tracker import Tracker
 
 # In the order shown. They stay apart for the common kinds of colour blindness.
 COLOURS = {

@@ -8,8 +8,8 @@ from typing import Any
 from ...options import shape
 from .. import report
 from ..state import State
-from ..stored import Submission
-from ..tracker import Tracker
+from ..store.descriptions import Submission
+from ..tracking.sweep_tracker import Tracker
 from .extras import require
 from .overview import COLOURS, Overview
 

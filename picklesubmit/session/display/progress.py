@@ -9,7 +9,7 @@ import time
 from typing import Any, Protocol
 
 from ..state import State
-from ..tracker import Tracker
+from ..tracking.sweep_tracker import Tracker
 from . import html
 from .overview import COLOURS, Overview, rough_duration
 

@@ -1,0 +1,61 @@
+"""What a back end owes the client."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from ...options.request import Request
+from ..state import Listing
+from ..store.descriptions import Submission
+
+
+class Part(NamedTuple):
+    """A written submission. The roles of a group are the parts of one job; any other job has one."""
+
+    submission: Submission
+    request: Request
+
+
+class Answer(NamedTuple):
+    # On the monotonic clock. The answer knows of everything that happened before this.
+    asked_at: float
+    # None where this answer has nothing to say of an element.
+    listing: Callable[[int], Listing | None]
+
+
+class Backend(Protocol):
+    """Made for one submission, from that ``Submission`` and its ``Notes``."""
+
+    def start(self, parts: Sequence[Part]) -> None:
+        """Have every element run, or raise ``SubmitError``. The first part is this back end's own."""
+
+    def answer(self) -> Answer | None:
+        """The latest word on the elements. It never blocks, and is the same object until there is news."""
+
+    def ask(self, elements: Collection[int], since: float, patience: float) -> None:
+        """Have a new answer fetched if one is due, and wait up to ``patience`` seconds for it.
+
+        One is due at once if the last was asked before ``since``, and from then on less and less often.
+        """
+
+    def cancel(self, elements: Collection[int]) -> None:
+        """End the elements, or raise ``PickleSubmitError``."""
+
+    # The rest have something to do only where the nodes do not see this machine's folder.
+
+    def cancel_packed(self, tasks: list[int]) -> None:
+        """Let the runner know of tasks that are cancelled one by one."""
+        return
+
+    def fetch_logs(self, element: int) -> None:
+        return
+
+    def fetch_again(self, outcomes: Path) -> None:
+        """For a file that may have been copied while a part of it was yet to arrive."""
+        return
+
+    def delete(self) -> None:
+        """Remove the nodes' copy of the sweep."""
+        return

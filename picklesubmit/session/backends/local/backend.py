@@ -1,0 +1,115 @@
+"""Starting and watching one submission on this machine."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from collections.abc import Collection, Sequence
+
+from .... import _script
+from ....errors import SubmitError
+from ....picklerunner import protocol
+from ....picklerunner.shared_disk import surely_exists
+from ...hosts import commands
+from ...settings import settings
+from ...state import ABSENT, Listing
+from ...store.descriptions import Submission
+from ...store.scheduler_log import Job, Notes, end_now
+from ...store.shipping import PACKAGE
+from ..base import Answer, Backend, Part
+from . import machine
+from .config import Brief, is_alive
+from .gpu_locks import SCOPE_VARIABLE
+
+_START_SUPERVISOR = (
+    "import sys; sys.path[:] = sys.argv[1:]; from picklesubmit.session.supervisor.loop import main; main()"
+)
+
+
+class LocalBackend(Backend):
+    def __init__(self, submission: Submission, notes: Notes) -> None:
+        self._submission = submission
+        self._notes = notes
+        self._answer: Answer | None = None
+        self._alive: bool | None = None
+
+    def start(self, parts: Sequence[Part]) -> None:
+        group = [str(part.submission.folder.path) for part in parts if part.submission.roles]
+        nodes = (",".join([os.uname().nodename] * (part.request.shape.nodes or 1)) for part in parts)
+        variables = {protocol.ROLE_NODES_VARIABLE: " ".join(nodes)} if group else {}
+        # Roles must run at the same time, so they share GPUs that do not go round.
+        must_share = len(parts) > 1 and not machine.has_gpus_for([part.request for part in parts])
+        for place, part in enumerate(parts):
+            scope = {SCOPE_VARIABLE: f"{part.submission.local_job}_{place}"} if must_share else {}
+            try:
+                _supervise(part, group, variables | scope)
+            except SubmitError:
+                for role, started in enumerate(parts[:place]):
+                    Notes(started.submission.folder).add_ends({role: end_now("CANCELLED", None, 1)})
+                raise
+
+    def answer(self) -> Answer | None:
+        return self._answer
+
+    def ask(self, elements: Collection[int], since: float, patience: float) -> None:
+        now = time.monotonic()
+        alive = is_alive(self._submission.folder, settings.grace)
+        if self._answer is None or alive != self._alive or self._answer.asked_at < since:
+            self._alive = alive
+            self._answer = Answer(now, self._in_hand if alive else self._abandoned)
+
+    def cancel(self, elements: Collection[int]) -> None:
+        """The note that the caller then leaves is the request: the supervisor follows the notes."""
+
+    def _in_hand(self, element: int) -> Listing:
+        """The markers say whether the element waits or runs."""
+        return Listing("SUPERVISED", f"{self._submission.local_job}_{element}", "Resources")
+
+    def _abandoned(self, element: int) -> Listing:
+        started = self._submission.folder.supervisor.exists()
+        return Listing(ABSENT, f"{self._submission.local_job}_{element}" if started else None)
+
+
+def _supervise(part: Part, group: list[str], variables: dict[str, str]) -> None:
+    (submission, request), shape = part, part.request.shape
+    brief = Brief(
+        folder=str(submission.folder.path),
+        job=submission.local_job,
+        elements=sorted(submission.tasks_by_element),
+        command=_script.helper_command(request, submission.folder),
+        ranks=shape.ranks,
+        tasks_at_once=request.tasks_at_once,
+        nodes=shape.nodes or 1,
+        time_limit=request.time_limit,
+        signal=request.signal,
+        signal_delay=request.signal_delay,
+        may_requeue=request.may_requeue,
+        max_requeues=request.max_requeues,
+        requeue_exit_code=request.requeue_exit_code,
+        retries=request.retries,
+        working_directory=request.working_directory,
+        after_sweeps=list(request.after_sweeps),
+        group=group,
+        **machine.capacity(request)._asdict(),
+    )
+    cores = str(shape.cpus_per_rank or 1)
+    # Numerical libraries would otherwise start a thread for every core, in every task.
+    environment = {
+        "OMP_NUM_THREADS": cores,
+        **commands.environment_outside_job(),
+        "SLURM_CPUS_PER_TASK": cores,
+        **variables,
+    }
+    command = [sys.executable, "-c", _START_SUPERVISOR, *_supervisor_import_path()]
+    reply = commands.run(command, environment, stdin=json.dumps(brief._asdict()))
+    if not surely_exists(submission.folder.supervisor):
+        raise SubmitError(f"The local supervisor did not start, so nothing runs:\n{reply.words}")
+    Notes(submission.folder).add_job(Job(brief.job, None, 0, brief.elements[-1]))
+
+
+def _supervisor_import_path() -> list[str]:
+    """Ours, with the standard library first, so that a user's ``random.py`` cannot get in its way."""
+    entries = [entry for entry in sys.path if isinstance(entry, str) and entry]
+    return [*sorted(entries, key=lambda entry: not entry.startswith(sys.base_prefix)), str(PACKAGE.parent)]

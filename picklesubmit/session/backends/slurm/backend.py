@@ -1,0 +1,195 @@
+"""Starting, watching and cancelling one submission on Slurm."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Collection, Sequence
+
+from ....errors import PickleSubmitError, warn
+from ...scheduler import queue, replies, site
+from ...scheduler.controller import Controller
+from ...scheduler.queue import Queue, Snapshot
+from ...scheduler.replies import Row
+from ...settings import settings
+from ...state import ABSENT, DROPPED, Listing
+from ...store.descriptions import Submission
+from ...store.scheduler_log import Job, Notes
+from ..base import Answer, Backend, Part
+from . import arrays
+from .submit import Submitter
+
+# Accounting may show these for an element that is about to run again, which only squeue would tell.
+_MAY_BE_REQUEUED = ("PREEMPTED", "NODE_FAIL")
+
+
+class SlurmBackend(Backend):
+    def __init__(self, submission: Submission, notes: Notes) -> None:
+        self._submission = submission
+        self._notes = notes
+        self._watched: Collection[int] = ()
+        self._snapshot: Snapshot | None = None
+        self._checked: Snapshot | None = None
+        self._answer: Answer | None = None
+        self._warned_of: set[str] = set()
+
+    def start(self, parts: Sequence[Part]) -> None:
+        option = "remote_folder" if "host" in self._submission.options else "folder"
+        site.warn_if_folder_is_local(self._submission.node_folder.sweep.path, self._controller, option)
+        Submitter(parts).submit()
+
+    def answer(self) -> Answer | None:
+        snapshot = self._queue.latest
+        if snapshot and snapshot is not self._snapshot:
+            self._snapshot, self._answer = snapshot, self._interpret(snapshot)
+        if snapshot and self._watched and snapshot is not self._checked:
+            self._checked = snapshot
+            self._warn_of_gaps(snapshot)
+        return self._answer
+
+    def ask(self, elements: Collection[int], since: float, patience: float) -> None:
+        if not (self._notes.jobs or "host" in self._submission.options or shutil.which("squeue")):
+            # It cannot have been queued here.
+            self._answer = Answer(time.monotonic(), lambda _: Listing(ABSENT))
+            return
+        if elements is not self._watched:
+            self._watched = elements
+            wanted = self._indices_by_job(elements)
+            self._queue.want(self, {job.id: indices for job, indices in wanted.items()})
+        self._queue.ask(since, patience)
+        self._warn_of_silence()
+
+    def _warn_of_silence(self) -> None:
+        trouble = self._queue.trouble
+        if trouble and time.monotonic() - trouble[1] > settings.grace:
+            self._warn_once("silence", f"Slurm is not answering: {trouble[0]}")
+
+    def _warn_of_gaps(self, snapshot: Snapshot) -> None:
+        if gap := self._gap_in(snapshot):
+            self._warn_once("squeue", gap)
+        if unread := [
+            line for line in snapshot.unread_in_accounting if arrays.is_ours(line, self._submission)
+        ]:
+            self._warn_once("sacct", replies.complaint("sacct", unread[0]), "A job's end may go unexplained.")
+
+    def _gap_in(self, snapshot: Snapshot) -> str | None:
+        """Why an element's absence from the queue would prove nothing, if so."""
+        unclear = [
+            "|".join(map(str, row))
+            for row in snapshot.queued
+            if row.array in self._notes.jobs
+            and not (arrays.is_ours(row, self._submission) or arrays.is_foreign(row, self._submission))
+        ]
+        if unread := self._lines_about_us(snapshot.unread_in_queue) or unclear:
+            return replies.complaint("squeue", unread[0])
+        if snapshot.is_hidden:
+            return "squeue shows no jobs of this sweep's owner: the site hides them (PrivateData)"
+        left_out = [job.id for job, _ in self._ours(snapshot.accounted) if job.id in snapshot.left_out]
+        return f"squeue leaves out job {left_out[0]}, which sacct and scontrol show" if left_out else None
+
+    def _warn_once(self, kind: str, what: str, effect: str = "A lost job would go unseen.") -> None:
+        if kind not in self._warned_of:
+            self._warned_of.add(kind)
+            warn(f"{what}\nResults still arrive. {effect}")
+
+    def cancel(self, elements: Collection[int]) -> None:
+        """Whatever the queue says of a job, scancel is sent; unless its id is seen to be another job's."""
+        rows, listing = queue.list_jobs(self._submission.user, self._controller)
+        shown = {job.id for job, _ in self._ours(rows or [])}
+        taken = {row.array for row in rows or () if arrays.is_foreign(row, self._submission)}
+        targets = [
+            job.id if job.heterogeneous else f"{job.id}_[{indices}]"
+            # Later arrays first, or they would start in the places that the earlier ones free.
+            for job in sorted(self._notes.jobs.values(), key=lambda job: job.offset, reverse=True)
+            if (indices := replies.compress_indices(e - job.offset for e in elements if job.holds(e)))
+            and (job.id in shown or not (job.id in taken or self._is_another_job(job.id)))
+        ]
+        problem = None
+        if targets and not (reply := self._controller.run("scancel", *targets)).ok:
+            problem = reply.words
+        elif not all(map(self._notes.job_of, elements)):  # Only the queue could tell of a job that has them.
+            if rows is None:
+                problem = queue.why_no_list(listing)
+            elif unread := self._lines_about_us(replies.unread_lines(listing.stdout)):
+                problem = replies.complaint("squeue", unread[0])
+        if problem:
+            raise PickleSubmitError(f"Could not cancel: {problem}\nThe tasks may still run. Try again.")
+
+    def _is_another_job(self, job_id: str) -> bool:
+        """Slurm reuses ids. scancel's own filters will not do: on 22.05 they take the whole array."""
+        reply = self._controller.run("scontrol", "--oneliner", "show", "job", job_id)
+        return "JobId=" in reply.stdout and not arrays.is_ours(reply.stdout, self._submission)
+
+    def _lines_about_us(self, lines: list[str]) -> list[str]:
+        return [
+            line
+            for line in lines
+            if arrays.is_ours(line, self._submission) or replies.begins_with_id(line, self._notes.jobs)
+        ]
+
+    @property
+    def _controller(self) -> Controller:
+        usual = Controller.of(self._submission.options)
+        named = (job.cluster for job in self._notes.jobs.values())
+        return usual._replace(cluster=next(named, None) or usual.cluster)
+
+    @property
+    def _queue(self) -> Queue:
+        return queue.shared(self._submission.user, self._controller)
+
+    def _indices_by_job(self, elements: Collection[int]) -> dict[Job, set[int]]:
+        indices: dict[Job, set[int]] = {}
+        for element in elements:
+            if job := self._notes.job_of(element):
+                indices.setdefault(job, set()).add(element - job.offset)
+        return indices
+
+    def _ours(self, rows: list[Row]) -> list[tuple[Job, Row]]:
+        """Also adopts jobs that carry our tag but that nobody has noted."""
+        ours, cluster = [], self._controller.cluster
+        for row in rows:
+            if arrays.is_ours(row, self._submission):
+                job = self._notes.jobs.get(row.array) or arrays.tagged_job(row, self._submission, cluster)
+                if job:
+                    self._notes.add_job(job)
+                    ours.append((job, row))
+        return ours
+
+    def _listings(self, rows: list[Row]) -> dict[int, Listing]:
+        listings: dict[int, Listing] = {}
+        # Where a script was queued twice, a live job counts before an ended one, then the later.
+        for job, row in sorted(self._ours(rows), key=lambda p: (not Listing(p[1].state).ended, int(p[0].id))):
+            for index in replies.expand_indices(row.indices):
+                element = job.offset + index
+                listings[element] = Listing(row.state, job.id_of(element), row.reason, row.exit_code)
+        leader = listings.get(0)
+        if self._submission.is_component and leader and leader.state not in ("FAILED", "COMPLETED"):
+            # When the first component is ended, the others are killed and are said to have failed.
+            return {
+                e: own._replace(state=leader.state) if own.state == "FAILED" else own
+                for e, own in listings.items()
+            }
+        return listings
+
+    def _interpret(self, snapshot: Snapshot) -> Answer:
+        queued, accounted = self._listings(snapshot.queued), self._listings(snapshot.accounted)
+        arrays_in_queue = {job.id for job, _ in self._ours(snapshot.queued)}
+        ids_taken = {row.array for row in snapshot.queued} - arrays_in_queue
+        is_partial = self._gap_in(snapshot) is not None
+
+        def listing(element: int) -> Listing | None:
+            job = self._notes.job_of(element)
+            if element in queued:
+                return queued[element]
+            if (end := accounted.get(element)) and end.ended:
+                return None if is_partial and end.state in _MAY_BE_REQUEUED else end
+            if is_partial:
+                return None
+            if job is None:
+                return Listing(ABSENT)
+            if job.id not in snapshot.looked_up | ids_taken:
+                return None
+            # An element that is cancelled while pending leaves no trace, but for the gap in its array.
+            return Listing(DROPPED if job.id in arrays_in_queue else ABSENT, job.id_of(element))
+
+        return Answer(snapshot.asked_at, listing)

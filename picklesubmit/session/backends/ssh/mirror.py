@@ -1,0 +1,179 @@
+"""Keeping a submission's folder here in step with the one on the far side.
+
+Inputs go up once. Outcomes, logs and notes come down as they grow, and what is here is the only cursor, so
+any process can carry on where another stopped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ....errors import Diverged, SubmitError
+from ....picklerunner import records
+from ....picklerunner.layout import parse_attempt_file
+from ....picklerunner.protocol import Marker
+from ...hosts import agent
+from ...hosts.connection import Frame, connection_for
+from ...scheduler.replies import runs_of
+from ...state import speaks_for_itself
+from ...store.descriptions import Submission, submission_numbers
+
+# Nothing else is written, whatever the far side sends.
+_ACCEPTED = re.compile(
+    r"attempts/\d+\.\d+\.(marker|\d+\.rec)|logs/(\d+\.\d+\.(out|err)|job-[\w+]+\.log)|notes/[\w-]+\.rec",
+    re.ASCII,
+)
+
+
+class Mirror:
+    def __init__(self, submission: Submission) -> None:
+        self._submission = submission
+        self._connection = connection_for(submission.options)
+        # Elements that have ended for good and are here in full.
+        self._settled: set[int] = set()
+        # Files that are to come down anew.
+        self._to_refetch: set[str] = set()
+
+    def upload(self, submissions: Sequence[Submission]) -> None:
+        """They are this one and the other roles of its group."""
+        sweep, root = self._submission.folder.sweep, str(self._submission.node_folder.sweep.path)
+
+        def name_of(path: Path) -> str:
+            return str(path.relative_to(sweep.path))
+
+        runner, own = sweep.runner(self._submission.runner), {each.number for each in submissions}
+        every = {number: sweep.submission(number) for number in submission_numbers(sweep)}
+        # The far side has these from earlier submissions, unless its scratch space has been purged.
+        earlier = (path for n, each in every.items() if n not in own for path in (each.shared, each.code))
+        needed = [path for path in (runner.archive, runner.entry, *earlier) if path.exists()]
+        signs = [path for each in every.values() for path in (each.path, each.upload_stamp)]
+        asked = {name_of(path): path for path in (*needed, *signs)}
+        names = self._connection.request("missing", root=root, names=list(asked)) if 0 not in own else asked
+        missing = {path for name, path in asked.items() if name in names}
+        if any(each.path not in missing and each.upload_stamp in missing for each in every.values()):
+            raise Diverged(
+                f"{root} was retried or added to on the cluster itself, which this copy does not follow. "
+                "Nothing was queued. Carry on with it there, or submit a new sweep."
+            )
+        files = [sweep.manifest, *(path for path in needed if path in missing)]
+        for each in submissions:
+            files += sorted(path for path in each.folder.path.rglob("*") if path.is_file())
+
+        def frames() -> Iterator[Frame]:
+            yield _whole(".gitignore", b"*\n")
+            yield from (_whole(name_of(each.folder.upload_stamp), b"") for each in submissions)
+            for path in files:
+                if path.name != self._submission.folder.description.name:
+                    yield from _blocks(name_of(path), path)
+            for each in submissions:
+                yield _whole(name_of(each.folder.description), _as_seen_there(each).to_json())
+
+        folders = [name_of(path) for each in submissions for path in each.folder.subfolders]
+        self._connection.request("put", upload=frames, root=root, folders=folders)
+
+    def send_note(self, chunks: records.Chunks) -> None:
+        folder = self._submission.node_folder
+        note = _whole(
+            str(folder.notes_of(os.urandom(8).hex()).relative_to(folder.sweep.path)), b"".join(chunks)
+        )
+        self._connection.request("put", upload=lambda: [note], root=str(folder.sweep.path), folders=[])
+
+    def mark_for_refetch(self, outcomes: Path) -> None:
+        self._to_refetch.add(str(outcomes.relative_to(self._submission.folder.path)))
+        if parsed := parse_attempt_file(outcomes.name):
+            self._settled.discard(parsed[0])
+
+    def pull(self, offsets: Mapping[str, int]) -> bool:
+        """One round trip. Returns whether anything came. ``offsets`` has each job's first element."""
+        root = self._submission.folder.path
+        skipping: dict[str, Any] = {"settled": runs_of(self._settled), "offsets": dict(offsets)}
+        names = [n for folder in agent.MIRRORED for n in agent.unsettled_files(str(root), folder, **skipping)]
+        received: list[str] = []
+
+        def store(header: dict[str, Any], data: bytes) -> None:
+            if isinstance(header["name"], str) and _ACCEPTED.fullmatch(header["name"]):
+                _store(root / header["name"], int(header["offset"]), data)
+                received.append(header["name"])
+
+        self._connection.request(
+            "pull",
+            on_frame=store,
+            in_background=True,
+            root=str(self._submission.node_folder.path),
+            have={name: _extent(root / name) for name in names if name not in self._to_refetch},
+            **skipping,
+        )
+        self._to_refetch.difference_update(received)
+        elements = {
+            parsed[0] for name in (*names, *received) if (parsed := parse_attempt_file(Path(name).name))
+        }
+        self._settled.update(filter(self.is_settled, elements))
+        return bool(received)
+
+    def is_settled(self, element: int) -> bool:
+        folder = self._submission.folder
+        attempt = folder.next_attempt(element) - 1
+        marker = Marker.read(folder.marker(element, attempt))
+        if not (marker and speaks_for_itself(marker)):
+            return False
+        # On NFS, the login node may see the marker before the outcomes.
+        writers = range(self._submission.options.get("tasks_at_once") or self._submission.ranks)
+        paths = [folder.outcomes(element, attempt, writer) for writer in writers]
+        return sum(path.stat().st_size for path in paths if path.exists()) >= marker.written
+
+    def remove(self, *, whole_sweep: bool) -> None:
+        folder = self._submission.node_folder
+        self._connection.request("remove", path=str(folder.sweep.path if whole_sweep else folder.path))
+
+    def discard(self, *, whole_sweep: bool) -> None:
+        """After a refusal, which is the error that matters."""
+        with contextlib.suppress(SubmitError):
+            self.remove(whole_sweep=whole_sweep)
+
+
+def _as_seen_there(submission: Submission) -> Submission:
+    """So that ``load`` works on the cluster too."""
+    options, asked = (
+        {name: value for name, value in each.items() if name != "host"}
+        for each in (submission.options, submission.asked)
+    )
+    return dataclasses.replace(submission, options=options, asked=asked, node_root=None)
+
+
+def _whole(name: str, content: bytes) -> Frame:
+    return {"name": name, "offset": 0, "last": True, "mode": 0o600}, content
+
+
+def _blocks(name: str, path: Path) -> Iterator[Frame]:
+    details = path.stat()
+    with path.open("rb") as file:
+        for offset in range(0, max(details.st_size, 1), agent.BLOCK):
+            last, mode = offset + agent.BLOCK >= details.st_size, details.st_mode & stat.S_IRWXU
+            yield {"name": name, "offset": offset, "last": last, "mode": mode}, file.read(agent.BLOCK)
+
+
+def _extent(path: Path) -> list[int]:
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        return [size, agent.tail_checksum(file, size)]
+
+
+def _store(path: Path, offset: int, data: bytes) -> None:
+    """Two processes that pull at once write the same bytes to the same places."""
+    if path.suffix == ".marker":
+        records.publish(path, [data])
+        return
+    descriptor = os.open(
+        path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (0 if offset else os.O_TRUNC), 0o600
+    )
+    with open(descriptor, "wb") as file:
+        if offset <= os.fstat(descriptor).st_size:  # Never a hole: the next pull sends the rest again.
+            file.seek(offset)
+            file.write(data)

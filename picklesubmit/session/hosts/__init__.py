@@ -1,0 +1,1 @@
+"""Running commands, on this machine or over SSH."""

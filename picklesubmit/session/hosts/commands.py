@@ -1,0 +1,136 @@
+"""Running external commands, and the environment that they get."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+import re
+import shutil
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ...picklerunner import protocol
+from ..settings import settings
+
+# A job's variables would be read as options by the srun of a job that is submitted from inside it.
+_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_JOBID")
+_CLIENT_SETTINGS = {
+    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_SOCKET"),
+    *("SLURM_HINT", "SLURM_MPI_TYPE", "SLURM_UMASK", "SLURM_HOME", "SLURM_ROOT"),
+}
+_OUR_JOB_VARIABLES = {
+    protocol.ELEMENT_VARIABLE,
+    protocol.ATTEMPT_VARIABLE,
+    protocol.WARNED_VARIABLE,
+    protocol.DEADLINE_VARIABLE,
+    protocol.NO_REQUEUE_VARIABLE,
+    protocol.TURN_VARIABLE,
+    protocol.ROLE_NODES_VARIABLE,
+    protocol.ROLE_ADDRESSES_VARIABLE,
+}
+
+
+class Reply(NamedTuple):
+    """``status`` is ``None`` if the command was cut off, in which case it may yet have had its effect."""
+
+    status: int | None
+    stdout: str
+    stderr: str
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 0
+
+    @property
+    def words(self) -> str:
+        """What the command had to say for itself."""
+        return self.stderr.strip() or self.stdout.strip() or f"no output; exit status {self.status}"
+
+
+class Facts(NamedTuple):
+    """Of a host, and of the user there."""
+
+    uid: int
+    user: str
+    home: str
+    name: str
+    has_slurm: bool
+    # The SBATCH_* variables.
+    defaults: dict[str, str]
+
+
+class Host:
+    """Where Slurm's commands run. This class is this machine, and ``ssh.Connection`` is another."""
+
+    def facts(self) -> Facts:
+        try:
+            user = pwd.getpwuid(os.getuid()).pw_name
+        except KeyError:
+            user = os.environ.get("USER", "")
+        defaults = {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}
+        home, has_slurm = os.path.expanduser("~"), bool(shutil.which("sbatch"))
+        return Facts(os.getuid(), user, home, os.uname().nodename, has_slurm, defaults)
+
+    def run(
+        self,
+        command: Sequence[str],
+        *,
+        without: str = "",
+        adding: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        once: Path | None = None,
+        in_background: bool = False,
+    ) -> Reply:
+        """Run a command in the user's environment, ``without`` the variables that match that pattern.
+
+        The last two matter where a connection can drop. ``once`` is a file there that keeps the command from
+        being run twice, and a command ``in_background`` is not tried again.
+        """
+        kept = {
+            name: text for name, text in environment_outside_job().items() if not re.fullmatch(without, name)
+        }
+        return run(command, {**kept, **(adding or {})}, timeout=timeout)
+
+
+THIS_HOST = Host()
+
+
+def run(
+    command: Sequence[str], environment: Mapping[str, str], stdin: str = "", timeout: float | None = None
+) -> Reply:
+    """Run a command to its end, or to the time-out. Failure is part of the reply and is never raised."""
+    pipe, timeout = subprocess.PIPE, timeout or settings.command_timeout
+    try:
+        # In a session of its own, it is out of Ctrl-C's way and can be ended along with its children.
+        process = subprocess.Popen(
+            command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        )
+    except OSError as error:
+        return Reply(127, "", f"cannot run {command[0]}: {error.strerror}")
+    with process:
+        try:
+            output = process.communicate(stdin.encode(), timeout=timeout)
+        except subprocess.TimeoutExpired as expiry:
+            said = (expiry.stderr or b"").decode(errors="replace")  # It may tell what the command waits for.
+            return Reply(None, "", f"{said}{command[0]} timed out after {timeout:g} s")
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+    stdout, stderr = (stream.decode(errors="replace") for stream in output)
+    return Reply(process.returncode, stdout, stderr)
+
+
+def environment_outside_job() -> dict[str, str]:
+    """This process's environment, less whatever describes a job that it may itself be part of."""
+    in_task = protocol.ELEMENT_VARIABLE in os.environ
+    ours = {*_OUR_JOB_VARIABLES, *(protocol.DISTRIBUTED_VARIABLES if in_task else ())}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _CLIENT_SETTINGS or not (name.startswith(_JOB_PREFIXES) or name in ours)
+    }

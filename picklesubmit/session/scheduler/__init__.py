@@ -1,0 +1,1 @@
+"""Asking Slurm about its queue and its cluster, and reading its replies."""

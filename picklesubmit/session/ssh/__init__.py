@@ -1,1 +1,0 @@
-"""Slurm on another host: one SSH connection, an agent at its far end, and a mirror of the folder here."""

@@ -1,0 +1,74 @@
+"""The copy of picklesubmit and cloudpickle that goes with each sweep.
+
+The nodes then need neither, and queued tasks are safe from an upgrade of either.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import io
+import marshal
+import pkgutil
+import zipfile
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+import cloudpickle
+
+from ...picklerunner import records
+from ...picklerunner.layout import SweepFolder
+
+PACKAGE = Path(__file__).parents[2]
+# A worker imports these, and cannot cache the bytecode of an archive.
+_COMPILED = ("cloudpickle/", "picklesubmit/picklerunner/", "picklesubmit/__init__.py")
+# Bytecode that is not checked against its source: see PEP 552.
+_BYTECODE_HEADER = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
+
+
+def ship_runner(sweep: SweepFolder) -> str:
+    """Returns the copy's version. Submissions of one version share it."""
+    entry, archive = _files()
+    version = _version()
+    folder = sweep.runner(version)
+    if not folder.entry.exists():
+        folder.path.mkdir(parents=True, exist_ok=True)
+        records.publish(folder.archive, [archive])
+        records.publish(folder.entry, [entry])
+    return version
+
+
+def source_of(name: str) -> bytes:
+    """Of one of our own files, also where this process runs from an archive."""
+    return pkgutil.get_data(PACKAGE.name, name) or b""
+
+
+@functools.cache
+def _files() -> tuple[bytes, bytes]:
+    return source_of("picklerunner/start.py"), _archive()
+
+
+@functools.cache
+def _version() -> str:
+    """It goes by the sources, as the same bytecode is not always written the same way."""
+    with zipfile.ZipFile(io.BytesIO(_files()[1])) as archive:
+        checksums = [
+            (each.filename, each.CRC) for each in archive.infolist() if each.filename.endswith(".py")
+        ]
+    return hashlib.sha256(repr(checksums).encode()).hexdigest()[:8]
+
+
+def _archive() -> bytes:
+    if PACKAGE.parent.is_file():  # This process is a task, submitting more.
+        return PACKAGE.parent.read_bytes()
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for package in (PACKAGE, Path(cloudpickle.__file__).parent):
+            for path in sorted(package.rglob("*.py")):
+                name = path.relative_to(package.parent).as_posix()
+                archive.writestr(name, path.read_bytes())
+                if name.startswith(_COMPILED):
+                    code = SourceFileLoader(name, str(path)).get_code(name)
+                    archive.writestr(f"{name}c", _BYTECODE_HEADER + marshal.dumps(code))
+    return content.getvalue()

@@ -1,0 +1,1 @@
+"""Preparing, writing and starting submissions. ``pipeline`` is the one way to submit."""

@@ -1,0 +1,85 @@
+"""What a submission is to run: dealing its tasks to elements, and writing their pickles."""
+
+from __future__ import annotations
+
+import random
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ...picklerunner import records
+from ...picklerunner.layout import SubmissionFolder
+from ...picklerunner.records import Chunks
+from ..items import Call, name_of
+from ..store.descriptions import Submission
+from ..usercode import unpicklable
+from ..usercode.sharing import Sharing
+
+
+class Input(NamedTuple):
+    task: int
+    row: int
+    # As bytes, it is a pickle that an earlier submission made.
+    call: Call | bytes
+    earlier_attempts: int = 0
+
+
+class Work(NamedTuple):
+    """What a submission is to run."""
+
+    # A submission stands for its own function and frozen code.
+    function: Callable[..., Any] | Submission
+    inputs: list[Input]
+    rows: list[int] | None = None
+    # The script's functions and classes as of a resume, for the next resume to compare with.
+    definitions: Sequence[object] = ()
+
+
+def deal(tasks: list[int], workers: int) -> dict[int, list[int]]:
+    """Each round goes to the elements in a new order; a fixed one would fall in step with a grid's axis."""
+    elements = list(range(min(workers, len(tasks))))
+    hands: dict[int, list[int]] = {element: [] for element in elements}
+    dice = random.Random(0)
+    for first in range(0, len(tasks), workers):
+        for element, task in zip(elements, tasks[first : first + workers], strict=False):
+            hands[element].append(task)
+        dice.shuffle(elements)
+    return hands
+
+
+def write_pickles(folder: SubmissionFolder, work: Work, tasks_by_element: dict[int, list[int]]) -> set[str]:
+    """Returns the files and cells that the functions in them come from."""
+    calls = [(index, call) for _, index, call, _ in work.inputs if isinstance(call, Call)]
+
+    def explain(place: int, error: Exception) -> Exception:
+        if place == 0:
+            return unpicklable.explain(error, {name_of(work.function): work.function})
+        index, call = calls[place - 1]
+        return unpicklable.explain(
+            error, {f"item {index} -> args": call.args, f"item {index} -> kwargs": call.kwargs}
+        )
+
+    sharing = Sharing(folder)
+    if isinstance(work.function, Submission):
+        shutil.copyfile(work.function.folder.function, folder.function)
+        pickles: Iterator[Chunks] = iter(())
+    else:
+        pickles = sharing.dump_all(work.function, [(call.args, call.kwargs) for _, call in calls], explain)
+        records.append(folder.function, records.encode("function", 0, next(pickles)))
+    if work.definitions:
+        records.append(folder.function, records.encode("definitions", 0, sharing.dump(work.definitions)))
+
+    element_of = {task: element for element, tasks in tasks_by_element.items() for task in tasks}
+    unwritten: dict[int, list[bytes | memoryview]] = {}
+    for task, index, call, earlier_attempts in work.inputs:
+        pickled = [call] if isinstance(call, bytes) else next(pickles)
+        facts = (
+            {"earlier_attempts": earlier_attempts, "index": index}
+            if earlier_attempts or index != task
+            else {}
+        )
+        element = element_of[task]
+        unwritten.setdefault(element, []).extend(records.encode("input", task, pickled, **facts))
+        if task == tasks_by_element[element][-1] or records.size_of(pickled) > records.SMALL_PAYLOAD:
+            records.append(folder.input(element), unwritten.pop(element))
+    return sharing.source_files

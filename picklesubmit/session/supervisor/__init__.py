@@ -1,0 +1,1 @@
+"""A detached process that does on this machine what Slurm does on a cluster."""

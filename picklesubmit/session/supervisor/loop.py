@@ -1,0 +1,161 @@
+"""The detached process that runs one submission's elements, and ends when they have.
+
+    brief on stdin -> detach -> loop: start what fits, reap, keep time -> markers and notes in the folder
+
+A client cancels by leaving a note, which works from any machine that sees the folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import sys
+import time
+from collections import defaultdict, deque
+from pathlib import Path
+
+from ...picklerunner import processes
+from ...picklerunner.layout import DELETED_PREFIX, SubmissionFolder
+from ...picklerunner.protocol import EXIT_CANNOT_WRITE, GROUP_NOTICE, RUNS_AGAIN, Ending
+from ...picklerunner.shared_disk import SECONDS_FOR_ERRORS, may_pass, patiently
+from ..backends.local.config import HEARTBEAT_SECONDS, Brief, announce
+from ..backends.local.gpu_locks import GpuPool
+from ..store.scheduler_log import Notes, end_now
+from .awaited import Awaited
+from .element import RunningElement
+
+_TICK_SECONDS = 0.1
+
+
+class Supervisor:
+    def __init__(self, brief: Brief) -> None:
+        self._brief = brief
+        self._folder = SubmissionFolder(Path(brief.folder))
+        self._notes = Notes(self._folder)
+        self._gpus = GpuPool(brief.gpus)
+        self._pending = deque(brief.elements)
+        self._running: list[RunningElement] = []
+        self._endings: defaultdict[int, list[Ending]] = defaultdict(list)
+        self._last_heartbeat = time.monotonic()
+        self._quitting = False
+        self._awaited = Awaited(brief.after_sweeps)
+
+    def run(self) -> None:
+        wake_up = processes.wake_on_signals()
+        signal.signal(signal.SIGTERM, self._quit)
+        while True:
+            # While the folder is away, an ended task would seem to have left no outcome.
+            if self._keep_in_touch() or self._quitting:
+                self._reap()
+                self._start_what_fits()
+            if not self._pending and not self._running:
+                return
+            if select.select([wake_up], [], [], _TICK_SECONDS)[0]:
+                os.read(wake_up, 4096)
+
+    def _quit(self, *_: object) -> None:
+        self._quitting = True
+
+    def _keep_in_touch(self) -> bool:
+        """Returns ``False`` while the folder has an error that may pass."""
+        try:
+            self._notes.read_new()
+            self._folder.attempts.stat()
+            if time.monotonic() - self._last_heartbeat > HEARTBEAT_SECONDS:
+                os.utime(self._folder.supervisor)
+                self._last_heartbeat = time.monotonic()
+        except OSError as error:  # A passing error is no reason to end the tasks.
+            is_long = time.monotonic() - self._last_heartbeat > SECONDS_FOR_ERRORS
+            if isinstance(error, FileNotFoundError) and (is_long or _folder_is_deleted()):
+                self._quit()
+            return is_long or not may_pass(error, self._folder.path)
+        return True
+
+    def _is_cancelled(self, element: int) -> bool:
+        end = self._notes.ends.get(element)
+        return self._quitting or (end is not None and end.state == "CANCELLED")
+
+    def _reap(self) -> None:
+        for running in list(self._running):
+            if self._is_cancelled(running.element):
+                running.stop("CANCELLED")
+            if not running.advance():
+                self._running.remove(running)
+                self._gpus.give_back(running.gpus)
+                self._settle(running)
+
+    def _settle(self, running: RunningElement) -> None:
+        element = running.element
+        marker = running.conclude(self._endings[element])
+        # Before the note, which would otherwise tell of an end that the files do not explain.
+        with contextlib.suppress(OSError):
+            marker.write(self._folder.marker(element, running.attempt))
+        if marker.ending and marker.ending in RUNS_AGAIN:
+            self._endings[element].append(marker.ending)
+            self._pending.append(element)
+        elif marker.ending is not Ending.DONE:
+            self._note_end(element, running.stopped_as or "FAILED", f"{marker.status}:0")
+
+    def _start_what_fits(self) -> None:
+        may_start = self._awaited.have_succeeded()
+        while self._pending:
+            if may_start is False or self._is_cancelled(self._pending[0]):
+                self._note_end(self._pending.popleft(), "CANCELLED")
+                continue
+            if not may_start or len(self._running) >= self._brief.elements_at_once:
+                return
+            if (gpus := self._gpus.take(self._brief.gpus_per_element)) is None:
+                return
+            running = RunningElement(self._brief, self._folder, self._pending.popleft(), gpus)
+            try:
+                running.start()
+                self._running.append(running)
+            except OSError:
+                self._gpus.give_back(gpus)
+                self._note_end(running.element, "FAILED", f"{EXIT_CANNOT_WRITE}:0")
+
+    def _note_end(self, element: int, state: str, exit_code: str = "") -> None:
+        end = end_now(state, f"{self._brief.job}_{element}", self._folder.next_attempt(element), exit_code)
+        with contextlib.suppress(OSError):
+            self._notes.add_ends({element: end})
+            self._end_other_roles(element)
+
+    def _end_other_roles(self, failed: int) -> None:
+        for role, path in enumerate(self._brief.group):
+            folder, job = SubmissionFolder(Path(path)), f"{self._brief.job}_{role}"
+            (notes := Notes(folder)).read_new()
+            if role not in notes.ends:
+                with folder.job_log(job).open("a") as log:
+                    print(GROUP_NOTICE, failed, file=log)
+                notes.add_ends({role: end_now("CANCELLED", job, folder.next_attempt(role) + 1)})
+
+
+def _folder_is_deleted() -> bool:
+    """It is this process's working directory, which survives a move but not a deletion."""
+    try:
+        return SubmissionFolder(Path.cwd()).sweep.path.name.startswith(DELETED_PREFIX)
+    except FileNotFoundError:
+        return True
+
+
+def main() -> None:
+    brief = Brief(**json.load(sys.stdin))
+    folder = SubmissionFolder(Path(brief.folder))
+    # The client waits for this process's pipes, which the child closes once it has announced itself.
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    patiently(lambda: os.chdir(folder.path), folder.path)
+    log = patiently(lambda: folder.job_log(brief.job).open("ab"), folder.path)
+    patiently(lambda: announce(folder), folder.path)
+    # Whatever the client ignored or blocked, the tasks start with the defaults.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    with open(os.devnull, "rb") as nothing, log:
+        for source, descriptor in ((nothing, 0), (log, 1), (log, 2)):
+            os.dup2(source.fileno(), descriptor)
+    Supervisor(brief).run()

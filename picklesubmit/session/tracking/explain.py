@@ -1,0 +1,371 @@
+"""The exception for a task that did not succeed: its own, or one of ours with the cause and the next step."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import textwrap
+from typing import NamedTuple
+
+from ... import errors
+from ...options import units
+from ...options.keywords import MEMORY_OPTIONS
+from ...picklerunner import pickling
+from ...picklerunner.protocol import EXIT_CANNOT_WRITE, SCONTROL_NOTICE, Fault
+from ...picklerunner.records import Record
+from ...picklerunner.shared_disk import is_there, patiently
+from ..settings import settings
+from ..state import ABSENT, DROPPED, Cause, signal_in
+from ..store.output import Stretch, stretches
+from . import joblog
+from .joblog import RankExit
+from .submission_tracker import Watch
+
+_TAIL_LINES = 20
+_LONGEST_LINE = 400
+_RETRY = "Run it again with sweep.retry()."
+
+
+class Summary(NamedTuple):
+    type: str
+    line: str
+    # What failures of one kind have in common: the place of the raise, or the words of our own error.
+    origin: str
+    detail: str
+
+
+class Failure:
+    """One failed or cancelled task."""
+
+    def __init__(self, watch: Watch, task: int, title: str) -> None:
+        self._watch = watch
+        self._task = task
+        self._title = title
+        self._options = watch.submission.options
+        self._element = watch.element_of[task]
+        self._attempt = watch.ledger.latest(self._element)
+        # The runner's word on a packed task that failed by itself, perhaps some attempts ago.
+        self._verdict = watch.ledger.failures[task].facts if task in watch.ledger.failures else {}
+        for attempt in watch.ledger.attempts(self._element):
+            if attempt.number == self._verdict.get("attempt"):
+                self._attempt = attempt
+        self._marker = self._attempt.marker if self._attempt else None
+        self._job_log = watch.witness.job_log(self._attempt) if self._attempt else ""
+        if self._verdict:
+            crashed = "status" in self._verdict
+            self._first_exit = RankExit(0, self._verdict["status"]) if crashed else None
+            self._rank, self._record = 0, None if crashed else watch.ledger.errors.get(task)
+        else:
+            self._first_exit = joblog.first_exit(self._job_log)
+            self._rank, self._record = self._first_to_fail()
+
+    def exception(self) -> BaseException:
+        cause = self._watch.verdicts[self._task].cause
+        assert cause is not None
+        return {
+            Cause.OWN: self._own,
+            Cause.SETUP: self._setup,
+            Cause.OUT_OF_MEMORY: self._out_of_memory,
+            Cause.TIME_LIMIT: self._time_limit,
+            Cause.DEADLINE: self._deadline,
+            Cause.PREEMPTED: self._preempted,
+            Cause.NODE_FAILURE: self._node_failure,
+            Cause.CANCELLED: self._cancelled,
+            Cause.OUT_OF_REQUEUES: self._out_of_requeues,
+            Cause.REQUEUE_REFUSED: self._requeue_refused,
+            Cause.FOLDER_UNUSABLE: self._folder_unusable,
+            Cause.SCRIPT_KILLED: self._script_killed,
+            Cause.DAMAGED: self._damaged,
+            Cause.LOST: self._lost,
+        }[cause]()
+
+    def summary(self) -> Summary:
+        """Nothing is unpickled for it."""
+        facts = self._record.facts if self._record else {}
+        if self._watch.verdicts[self._task].cause is Cause.OWN and facts.get("fault") == Fault.RAISED:
+            places = re.findall(r'^  File ".*', facts["traceback"], re.MULTILINE) or [facts["summary"]]
+            # A syntax error is preceded by the place where it is.
+            line = next(line for line in facts["summary"].splitlines() if not line.startswith(" "))
+            return Summary(facts["type"], line[:_LONGEST_LINE], places[-1], facts["traceback"].rstrip())
+        error = self.exception()
+        what = str(error).removeprefix(f"{self._subject()} ").partition("\n")[0].rstrip(".")
+        detail = "\n".join(filter(None, [facts.get("traceback", "").rstrip(), str(error)]))
+        kind = type(error).__name__
+        return Summary(kind, f"{kind}: {what}"[:_LONGEST_LINE], re.sub(r"/\S+", "", what), detail)
+
+    def _first_to_fail(self) -> tuple[int, Record | None]:
+        """Ranks often raise only because a neighbour has died."""
+        by_rank = self._attempt.errors if self._attempt else {}
+        if killed := [rank for rank in joblog.ranks_out_of_memory(self._job_log) if rank not in by_rank]:
+            return killed[0], None
+        first = self._first_exit
+        if first and (not by_rank or (first.rank not in by_rank and first.status != -signal.SIGTERM)):
+            return first.rank, None
+        return min(by_rank.items(), key=lambda item: item[1].facts["time"], default=(0, None))
+
+    def _own(self) -> BaseException:
+        if self._record is None:
+            return self._crashed()
+        facts = self._record.facts
+        fault = Fault(facts["fault"])
+        error = (
+            self._raised(self._record) if fault is Fault.RAISED else self._faulted(fault, facts["summary"])
+        )
+        lines = [f"{self._subject()} failed. Log: {self._log_path()}", "", facts["traceback"].rstrip()]
+        if not self._verdict and joblog.ranks_out_of_memory(self._job_log):
+            lines.append(
+                "\nBefore that, the kernel killed one of its processes for exceeding the memory limit."
+            )
+        error.__cause__ = errors.RemoteTraceback("\n".join(lines))
+        return error
+
+    def _raised(self, record: Record) -> BaseException:
+        problem = f"could not be pickled: {record.facts.get('unpicklable')}"
+        if record.payload_size:
+            try:
+                error = pickling.Loader(self._watch.submission.folder.sweep).load(record)
+                if isinstance(error, BaseException):
+                    return error
+                problem = f"was loaded as a {type(error).__name__}"
+            except Exception as trouble:
+                problem = f"cannot be loaded here from {record.path}: {trouble!r}"
+        return self._error(
+            errors.SerializationError,
+            f"raised {record.facts['summary']}\nThat exception {problem}",
+            "Its traceback is this error's cause.",
+            output=False,
+        )
+
+    def _faulted(self, fault: Fault, summary: str) -> BaseException:
+        kind, what, advice = {
+            Fault.EXITED: (
+                errors.TaskCrashed,
+                "crashed: it called sys.exit",
+                "Return a value or raise an exception instead.",
+            ),
+            Fault.MISSING_MODULE: (
+                errors.SetupFailed,
+                "could not import what it needs on the node",
+                "Install it for the node's Python, or set python= or setup_commands=.",
+            ),
+            Fault.UNLOADABLE_INPUT: (
+                errors.SerializationError,
+                "could not load its function or arguments on the node",
+                "Check that the node has the same library versions, or pass plainer arguments.",
+            ),
+            Fault.UNPICKLABLE_VALUE: (
+                errors.SerializationError,
+                "returned a value that cannot be pickled",
+                "Return plain data, or save the object to a file and return its path.",
+            ),
+            Fault.UNWRITABLE: (
+                errors.TaskLost,
+                "could not store its value",
+                f"Free some space or quota. {_RETRY}",
+            ),
+        }[fault]
+        return self._error(kind, f"{what}: {summary}", advice, output=False)
+
+    def _crashed(self) -> BaseException:
+        advice = "It left no exception, so the log is the place to look."
+        if self._status() == EXIT_CANNOT_WRITE:
+            return self._folder_unusable()
+        if self._status() == -signal.SIGKILL:
+            # The log speaks of a whole element, so it counts only if the runner did not see the task die.
+            if (
+                "out_of_memory" not in self._verdict
+                and joblog.implied_state(self._job_log) == "OUT_OF_MEMORY"
+            ):
+                return self._out_of_memory()
+            advice = "That is often the kernel's answer to a lack of memory. Try sweep.retry(mem=...)."
+        return self._error(errors.TaskCrashed, f"crashed: it {_how_it_exited(self._status())}", advice)
+
+    def _setup(self) -> BaseException:
+        advice = "Mend the step that is named above: a set-up command, python=, chdir=, a log or a flag."
+        if "container" in self._options:
+            advice = (
+                "Check the set-up commands, container= and its options, and that python= is in the image."
+            )
+        elif self._status() == 127:
+            advice = "A program is missing on the node. Check python=, command_prefix= and command_template=."
+        how = _how_it_exited(self._status())
+        return self._error(errors.SetupFailed, f"never started: its set-up {how}", advice)
+
+    def _out_of_memory(self) -> BaseException:
+        asked = [
+            f"{name}={units.slurm_size(self._options[name])}"
+            for name in MEMORY_OPTIONS
+            if name in self._options
+        ]
+        limit = asked[0] if asked else "the cluster's default, as no mem was given"
+        return self._error(
+            errors.TaskOutOfMemory,
+            f"exceeded its memory limit ({limit})",
+            "Ask for more: sweep.retry(mem=...).",
+        )
+
+    def _time_limit(self) -> BaseException:
+        seconds = self._options.get("time")
+        limit = (
+            f"time={units.human_duration(seconds)}" if seconds else "the partition's, as no time was given"
+        )
+        is_unstarted = self._watch.submission.packed and self._task not in self._watch.ledger.starts
+        return self._error(
+            errors.TaskTimedOut,
+            f"{'never had its turn: its element ' if is_unstarted else ''}reached its time limit ({limit})",
+            "Ask for more with sweep.retry(time=...), or checkpoint and requeue through ps.context().",
+        )
+
+    def _deadline(self) -> BaseException:
+        deadline = self._options.get("deadline")
+        return self._error(
+            errors.TaskTimedOut, f"could not end by deadline={deadline}", "Retry with a later one."
+        )
+
+    def _preempted(self) -> BaseException:
+        advice = "With requeue=True, Slurm would have run it again, where the site allows that."
+        return self._error(errors.TaskPreempted, "was preempted and not requeued", f"{advice} {_RETRY}")
+
+    def _node_failure(self) -> BaseException:
+        return self._error(errors.TaskLost, "was lost when its node failed, and was not requeued", _RETRY)
+
+    def _cancelled(self) -> BaseException:
+        submission = self._watch.submission
+        what = "was cancelled" if self._marker else "was cancelled before it started"
+        if (role := joblog.role_that_ended_the_group(self._job_log)) is not None:
+            what += f", because role {submission.roles[role]!r} failed or was cancelled"
+        elif "dependency" in submission.options and not self._marker:
+            named = ",".join(map(os.path.basename, submission.asked["dependency"]))
+            what += f", by someone or because dependency={named!r} could no longer be met"
+        return self._error(errors.TaskCancelled, what, _RETRY, output=False)
+
+    def _out_of_requeues(self) -> BaseException:
+        return self._error(
+            errors.TaskError,
+            f"asked to be requeued once more than max_requeues={self._options.get('max_requeues', 0)} allows",
+            "Any checkpoint is kept: go on with sweep.retry(max_requeues=...).",
+        )
+
+    def _requeue_refused(self) -> BaseException:
+        if self._watch.submission.roles:
+            what = "asked to be requeued, which a group never is"
+            return self._error(errors.TaskError, what, f"Any checkpoint is kept. {_RETRY}")
+        asked, way_on = self._options.get("requeue"), "sweep.retry(requeue=True), or with more time"
+        if asked is False:
+            why = "which requeue=False forbids"
+        elif SCONTROL_NOTICE in self._job_log:
+            said = self._job_log.rpartition(SCONTROL_NOTICE)[2].strip().partition("\n")[0]
+            why, way_on = f"but scontrol failed on its node: {said or 'it said nothing'}", "sweep.retry()"
+        elif asked:
+            why, way_on = "which this site forbids", "sweep.retry()"
+        else:
+            why = "but on this site requeues are off by default"
+        return self._error(
+            errors.TaskError, f"asked to be requeued, {why}", f"Any checkpoint is kept: go on with {way_on}."
+        )
+
+    def _script_killed(self) -> BaseException:
+        end = self._watch.notes.ends.get(self._element)
+        how = _how_it_exited(-signal_in(end.exit_code)) if end else "was killed"
+        return self._error(errors.TaskLost, f"was lost: its batch script {how}", _RETRY)
+
+    def _folder_unusable(self) -> BaseException:
+        folder = self._watch.submission.node_folder.sweep.path
+        option = "remote_folder" if "host" in self._options else "folder"
+        if self._status() == EXIT_CANNOT_WRITE:
+            return self._error(
+                errors.TaskLost,
+                f"could not store its outcome in {folder}",
+                f"Free some space or quota. {_RETRY}",
+            )
+        return self._error(
+            errors.SetupFailed,
+            f"could not write to {folder} from its node",
+            "The folder must be on a file system that is shared with the nodes, "
+            f"and has space and quota left. Pass {option}= to put it elsewhere.",
+        )
+
+    def _damaged(self) -> BaseException:
+        rejected = self._watch.ledger.rejected.get(self._task)
+        damaged = [rejected] if rejected else self._attempt.damaged_files() if self._attempt else []
+        files = ", ".join(str(source.path) for source in damaged)
+        return self._error(
+            errors.TaskLost, f"has a damaged outcome: {files} was cut short or altered", _RETRY, output=False
+        )
+
+    def _lost(self) -> BaseException:
+        folder, end = self._watch.submission.folder, self._watch.notes.ends.get(self._element)
+        if self._attempt and self._marker and self._marker.ending and not self._attempt.caught_up:
+            path = folder.outcomes(self._element, self._attempt.number, self._rank)
+            what = f"ended, but {path} is missing or cut short"
+        elif self._watch.submission.backend == "local":
+            what = (
+                "was lost: the local supervisor is gone, perhaps killed or ended by a restart of the machine"
+            )
+        else:
+            known = end and end.state not in (ABSENT, DROPPED)
+            job = (
+                f"its job ended as {end.state} ({end.exit_code})"
+                if end and known
+                else "Slurm has forgotten it"
+            )
+            what = f"was lost: {job}, and no outcome appeared within {settings.grace:g} s"
+        if patiently(lambda: shutil.disk_usage(folder.path), folder.path).free == 0:
+            what += f". The disk of {folder.sweep.path} has no space left, so nothing could be written"
+        elif not self._marker and self._watch.submission.backend != "local":
+            there = self._watch.submission.node_folder.sweep.path
+            what += f". It left no trace in {there}, which must be shared with the nodes"
+        advice = f"A result that appears late still counts. {_RETRY}"
+        if self._watch.submission.backend != "local":
+            advice = f"The shared folder may lag: to wait longer, raise ps.settings.grace (seconds). {advice}"
+        return self._error(errors.TaskLost, what, advice)
+
+    def _status(self) -> int:
+        status = (self._marker.status if self._marker else None) or 0
+        first = self._first_exit or RankExit(0, 128 - status if 128 < status < 160 else status)
+        return first.status
+
+    def _subject(self) -> str:
+        job = self._marker.job if self._marker else self._watch.job_id(self._element)
+        details = [f"job {job}"] if job else []
+        details += [f"rank {self._rank}"] if self._watch.submission.ranks > 1 and self._marker else []
+        return f"{self._title} ({', '.join(details)})" if details else self._title
+
+    def _stderr(self) -> Stretch:
+        """A packed task that never had its turn has the element's, where the set-up commands write."""
+        watch = self._watch
+        own = stretches(watch.submission, watch.ledger, self._element, self._task, "stderr", self._rank)
+        return own[-1] if own else Stretch(watch.submission.folder.stderr(self._element, 0))
+
+    def _log_path(self) -> str | None:
+        folder = self._watch.submission.folder
+        if not self._marker:
+            return None
+        stderr = self._stderr().path
+        return str(stderr.resolve() if is_there(stderr) else folder.job_log(self._marker.job))
+
+    def _error(self, kind: type[Exception], what: str, advice: str, *, output: bool = True) -> Exception:
+        lines = [f"{self._subject()} {what.rstrip('.')}."]
+        if output and self._marker:
+            stderr = self._stderr().read(joblog.TAIL_BYTES).decode(errors="replace")
+            lines += _quoted("The end of its stderr", stderr) or _quoted("The launcher said", self._job_log)
+        if path := self._log_path():
+            lines.append(f"Log: {path}")
+        return kind("\n".join([*lines, advice]))
+
+
+def _how_it_exited(status: int) -> str:
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with code {status}"
+
+
+def _quoted(heading: str, text: str) -> list[str]:
+    # faulthandler puts the innermost frame first, and ends with a long list of extension modules.
+    _, fatal, stack = text.rpartition("Fatal Python error")
+    lines = (fatal + stack).splitlines()[:_TAIL_LINES] if fatal else text.strip().splitlines()[-_TAIL_LINES:]
+    shown = [line[-_LONGEST_LINE:] for line in lines if not line.startswith("Extension modules:")]
+    return [f"{heading}:", textwrap.indent("\n".join(shown).strip("\n"), "    ")] if shown else []

@@ -1,0 +1,97 @@
+"""The code inside a stored submission, set against the code that this process has now."""
+
+from __future__ import annotations
+
+import os
+import sys
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...picklerunner.frozen import Archive
+from ...picklerunner.layout import SweepFolder
+from ...picklerunner.pickling import MAKERS, Loader, find_in_script
+from ..store.descriptions import Submission
+from .fingerprint import Fingerprints
+
+_MOST_CHANGES_SHOWN = 8
+
+
+class AsStored(Loader):
+    """Makes each class anew from the pickle, even if the class that was pickled still lives here."""
+
+    def __init__(self, sweep: SweepFolder) -> None:
+        super().__init__(sweep)
+        self._classes: dict[str, type] = {}
+        self._names: dict[int, tuple[str, object]] = {}
+
+    def fingerprints(self) -> Fingerprints:
+        """For what this loader loads, whose names in the script are those of the time."""
+        return Fingerprints(lambda definition: self._names.get(id(definition), (None,))[0])
+
+    def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
+        def make(*args: Any) -> Any:
+            if name == "_make_function":
+                made = helper(*args)
+            elif (made := self._classes.get(args[-2])) is None:
+                # The last but one is the id by which cloudpickle would find the live class.
+                made = self._classes[args[-2]] = helper(*args[:-2], None, args[-1])
+            if name_in_script := args[MAKERS[name]]:
+                self._names[id(made)] = name_in_script, made
+            return made
+
+        return make if name in MAKERS else super().adapt(name, helper)
+
+
+class AsOfToday(Loader):
+    """Puts today's class or function in the place of each stored one that the script had under its name."""
+
+    def __init__(self, sweep: SweepFolder) -> None:
+        super().__init__(sweep)
+        self._todays: set[int] = set()
+
+    def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
+        usual = super().adapt(name, helper)
+
+        def make(*args: Any) -> Any:
+            today = find_in_script(args[MAKERS[name]] or "")
+            if not callable(today) or isinstance(today, type) == (name == "_make_function"):
+                return usual(*args)
+            self._todays.add(id(today))
+            return today
+
+        def set_state(obj: Any, state: Any) -> None:
+            if id(obj) not in self._todays:
+                usual(obj, state)
+
+        if name in ("_class_setstate", "_function_setstate"):
+            return set_state
+        return make if name in MAKERS else usual
+
+
+def differences(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:
+    """A name that only one side has comes with a change to whatever uses it."""
+    return [name for name, digest in new.items() if old.get(name, digest) != digest]
+
+
+def changed_files(submission: Submission) -> list[str]:
+    """Of the user's files, as they were when the submission's function was given."""
+    origin = submission.folder.sweep.submission(submission.code_from)
+    frozen = Archive(origin).files if origin.code.exists() else {}
+    checksums = {path: entry.checksum for path, entry in frozen.items()} | submission.unfrozen
+    # What matters in the calling script is compared by definition; the rest of it is the grid.
+    script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)
+    return [
+        f"file {path}"
+        for path, checksum in checksums.items()
+        if os.path.realpath(path) != script
+        and not (os.path.isfile(path) and zlib.crc32(Path(path).read_bytes()) == checksum)
+    ]
+
+
+def listed(changes: list[str]) -> str:
+    distinct = list(dict.fromkeys(changes))
+    more = len(distinct) - _MOST_CHANGES_SHOWN
+    shown = ", ".join(distinct[:_MOST_CHANGES_SHOWN])
+    return f"{shown} and {more} more" if more > 0 else shown

@@ -1,0 +1,248 @@
+"""Digests of values and code that agree between processes, as pickles do not.
+
+A function or class that the script has under its own name counts by that name, and what it is goes to
+``definitions``, as do the globals that it reads. So editing it is a change of code, not of arguments.
+Any other, such as a lambda or one of several from a loop, counts by its content.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import dataclasses
+import dis
+import enum
+import functools
+import hashlib
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
+from typing import Any
+
+from ...picklerunner import hints
+from ...picklerunner.pickling import name_in_script
+
+_LARGE = 1000
+# These are derived from the rest, or tell only where in its file a class stands.
+_CLASS_BOOKKEEPING = {
+    *("__dict__", "__weakref__", "__module__", "__doc__", "__slotnames__", "__firstlineno__", "_abc_impl"),
+    *(
+        "__dataclass_fields__",
+        "__dataclass_params__",
+        "__annotations__",
+        "__static_attributes__",
+        "__slots__",
+    ),
+    *("__annotate_func__", "__annotations_cache__", "__orig_bases__", "__parameters__"),
+}
+
+
+def code_digest(code: types.CodeType) -> bytes:
+    """What the code does, whichever file and lines it stands in."""
+    return Fingerprints().of(code)
+
+
+def globals_read(code: types.CodeType) -> Iterator[str]:
+    yield from (
+        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    )
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from globals_read(constant)
+
+
+class Fingerprints:
+    def __init__(self, name_of: Callable[[Any], str | None] = name_in_script) -> None:
+        """``name_of`` gives the name under which the script has, or had, a function or class."""
+        self.definitions: dict[str, bytes] = {}
+        # Every function and class that was met and that travels by value.
+        self.met: list[Any] = []
+        self._name_of = name_of
+        self._postponed: deque[tuple[str, Callable[[], bytes]]] = deque()
+        self._known: dict[tuple[int, bool], tuple[bytes, object]] = {}
+        self._open: dict[int, int] = {}
+        self._in_code = False
+        self._steps = self._cycles = 0
+
+    def of(self, value: Any) -> bytes:
+        digest = self._of(value)
+        # Each from a clean slate, so that it does not matter by which way it was reached.
+        self._in_code = True
+        try:
+            while self._postponed:
+                name, compute = self._postponed.popleft()
+                if name not in self.definitions:
+                    self.definitions[name] = compute()
+        finally:
+            self._in_code = False
+        return digest
+
+    def _of(self, value: Any) -> bytes:
+        kind = type(value)
+        if value is None or kind in (bool, float, complex) or (kind is str and len(value) < _LARGE):
+            return _digest(repr(value).encode())
+        if kind is int:
+            return _digest(hex(value).encode())
+        if known := self._known.get((id(value), self._in_code)):
+            return known[0]
+        if id(value) in self._open:
+            self._cycles += 1
+            return _digest(b"cycle %d" % (len(self._open) - self._open[id(value)]))
+        self._open[id(value)], steps, cycles = len(self._open), self._steps, self._cycles
+        try:
+            digest = self._compound(value)
+        finally:
+            del self._open[id(value)]
+        is_costly = self._steps - steps >= _LARGE or isinstance(value, type | types.FunctionType)
+        if is_costly and self._cycles == cycles:  # Tasks often share it.
+            self._known[id(value), self._in_code] = digest, value
+        return digest
+
+    def _join(self, label: str, parts: Iterable[Any], *, ordered: bool = True) -> bytes:
+        digests = [self._of(part) for part in parts]
+        self._steps += len(digests)
+        return _digest(label.encode(), *(digests if ordered else sorted(digests)))
+
+    def _buffer(self, data: Any) -> bytes:
+        self._steps += len(data)
+        return _digest(b"bytes", data)
+
+    def _compound(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind in (bytes, bytearray, str):
+            return self._buffer(repr(value).encode() if kind is str else value)
+        if kind in (tuple, list):
+            return self._join(kind.__name__, value)
+        if isinstance(value, set | frozenset):
+            return self._join("set", value, ordered=False)
+        if kind in (dict, types.MappingProxyType):
+            return self._join("dict", value.items(), ordered=self._in_code)
+        if isinstance(value, type | types.FunctionType):
+            return self._definition(value)
+        if isinstance(value, types.CodeType):
+            return self._code(value, None)
+        if isinstance(value, types.ModuleType):
+            return self._join("module", [value.__name__])
+        if isinstance(value, PurePath):
+            return self._join("path", [str(value)])
+        if isinstance(value, enum.Enum):
+            return self._join("member", [kind, value.name, value.value])
+        if dataclasses.is_dataclass(value):
+            fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+            return self._join("dataclass", [kind, fields | getattr(value, "__dict__", {})])
+        if isinstance(value, classmethod | staticmethod):
+            return self._join(kind.__name__, [value.__func__])
+        if isinstance(value, property):
+            return self._join("property", [value.fget, value.fset, value.fdel])
+        if hints.is_forward_reference(value):
+            return self._join("forward", hints.reduce_forward_reference(value)[1])
+        return self._array(value) or self._reduced(value)
+
+    def _array(self, value: Any) -> bytes | None:
+        numpy, pandas, torch = map(sys.modules.get, ("numpy", "pandas", "torch"))
+        if numpy and type(value) in (numpy.bool_, numpy.int64, numpy.float64, numpy.str_):
+            return self._of(value.item())  # A grid from numpy.arange is the same as one from range.
+        if numpy and type(value) is numpy.ndarray:
+            plain = not value.dtype.hasobject
+            content = self._buffer(value.ravel().view("uint8").data) if plain else value.tolist()
+            return self._join("array", [str(value.dtype), value.shape, content])
+        if pandas and isinstance(value, pandas.DataFrame):
+            return self._join("frame", [value.index, *(column for _, column in value.items())])
+        if pandas and isinstance(value, pandas.Series | pandas.Index):
+            index = value.index if isinstance(value, pandas.Series) else None
+            categories = [getattr(value.dtype, name, None) for name in ("categories", "ordered")]
+            return self._join("series", [value.name, index, str(value.dtype), categories, value.to_numpy()])
+        if torch and isinstance(value, torch.Tensor):
+            flat = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+            return self._join("tensor", [str(value.dtype), tuple(value.shape), flat.numpy()])
+        return None
+
+    def _reduced(self, value: Any) -> bytes:
+        """Any other object is what pickle would rebuild it from."""
+        try:
+            reduce = copyreg.dispatch_table.get(type(value))
+            recipe = reduce(value) if reduce else value.__reduce_ex__(4)
+        except Exception:  # cloudpickle has its own way with it, as with descriptors.
+            return self._join("opaque", [type(value), getattr(value, "func", None)])
+        if isinstance(recipe, str):
+            module = getattr(value, "__module__", None)
+            return self._join(
+                "named",
+                [module, recipe, getattr(value, "__wrapped__", None) if module == "__main__" else None],
+            )
+        return self._join("object", [list(part) if isinstance(part, Iterator) else part for part in recipe])
+
+    def _definition(self, value: Any) -> bytes:
+        if not _travels_by_value(value):
+            return self._join("import", [value.__module__, value.__qualname__])
+        self.met.append(value)
+        kind, content = ("class", self._class) if isinstance(value, type) else ("function", self._function)
+        if (name := self._name_of(value)) is None:
+            return content(value)
+        self._postponed.append((f"{kind} {name}", lambda: content(value)))
+        return self._join(kind, [name])
+
+    def _code(self, code: types.CodeType, doc: str | None) -> bytes:
+        constants = code.co_consts
+        if doc is not None and constants[:1] == (doc,):
+            constants = (None, *constants[1:])
+        shape = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_varnames)
+        handlers = getattr(code, "co_exceptiontable", b"")
+        return self._join("code", [code.co_code, constants, code.co_names, shape, handlers])
+
+    def _function(self, function: Any) -> bytes:
+        # A decorator from a library reads that library's globals, whose names could hide the script's.
+        namespace = function.__globals__
+        prefix = "" if namespace.get("__name__") == "__main__" else f"{namespace.get('__name__')}."
+        for name in globals_read(function.__code__):
+            if name in namespace:
+                self._postponed.append(
+                    (f"global {prefix}{name}", functools.partial(self._of, namespace[name]))
+                )
+        cells = [_contents(cell) for cell in function.__closure__ or ()]
+        defaults = [function.__defaults__, function.__kwdefaults__]
+        return self._join(
+            "function", [self._code(function.__code__, function.__doc__), defaults, cells, vars(function)]
+        )
+
+    def _class(self, cls: Any) -> bytes:
+        members = [
+            (name, member.value if isinstance(member, enum.Enum) and type(member) is cls else member)
+            for name, member in {**vars(cls), **getattr(cls, "_member_map_", {})}.items()
+            if name not in _CLASS_BOOKKEEPING and not _is_generated(cls, name, member)
+        ]
+        return self._join(
+            "class", [cls.__qualname__, cls.__bases__, sorted(members, key=lambda pair: pair[0])]
+        )
+
+
+def _travels_by_value(definition: Any) -> bool:
+    module = definition.__module__
+    if module == "__main__" or module not in sys.modules:
+        return True
+    return "<" in definition.__qualname__ and module.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _is_generated(cls: type, name: str, member: object) -> bool:
+    """What Python adds to a class differs a little between one that was defined and one that was loaded."""
+    if isinstance(member, types.MemberDescriptorType | types.GetSetDescriptorType):
+        return True
+    if issubclass(cls, enum.Enum) and name.startswith("_") and not isinstance(member, types.FunctionType):
+        return True
+    generated = dataclasses.is_dataclass(cls) and name in ("__repr__", "__replace__", "__match_args__")
+    return generated or any(name in vars(base) and vars(base)[name] is member for base in cls.__mro__[1:])
+
+
+def _contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _digest(*parts: Any) -> bytes:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.digest()[:16]
