@@ -184,7 +184,7 @@ class Executor(concurrent.futures.Executor):
                 self._ready[-1].calls.extend(self._waiting)
                 self._waiting = []
             for batch in self._ready:
-                batch.calls[:] = [each for each in batch.calls if not self._settle_if_cancelled(each.future)]
+                batch.calls[:] = [each for each in batch.calls if not self._finish_if_cancelled(each.future)]
             # Slurm throttles each array alone, so one that might exceed the limit waits for the others.
             if self._ready and (
                 not self._queued or len(self._queued) + len(self._ready[0].calls) <= self._most_at_once
@@ -202,7 +202,7 @@ class Executor(concurrent.futures.Executor):
             faults = list(map(_why_unpicklable, calls)) if isinstance(error, SerializationError) else []
             for pending, fault in zip(calls, faults if any(faults) else [error] * len(calls), strict=True):
                 if fault:
-                    self._settle(pending.future, error=fault)
+                    self._finish_future(pending.future, error=fault)
             self._queue(batch._replace(calls=[each for each in calls if each.future in self._unfinished]))
 
     def _submit(self, batch: _Batch) -> list[Task[Any]]:
@@ -226,7 +226,7 @@ class Executor(concurrent.futures.Executor):
             pass  # The tasks go on, so their futures do too.
         except Exception as error:  # The sweep was deleted, say. No future may be left waiting.
             for future in list(self._queued):
-                self._settle(future, error=error)
+                self._finish_future(future, error=error)
 
     def _pass_on_cancellations(self) -> None:
         if self.sweep is not None and (cancelled := [f for f in self._queued if f.cancelled()]):
@@ -235,11 +235,11 @@ class Executor(concurrent.futures.Executor):
             except PickleSubmitError as error:
                 warn(str(error))
             for future in cancelled:
-                self._settle(future)
+                self._finish_future(future)
 
-    def _settle_if_cancelled(self, future: Future[Any]) -> bool:
+    def _finish_if_cancelled(self, future: Future[Any]) -> bool:
         if cancelled := future.cancelled():
-            self._settle(future)
+            self._finish_future(future)
         return cancelled
 
     def _start(self, future: Future[Any]) -> bool:
@@ -253,11 +253,13 @@ class Executor(concurrent.futures.Executor):
         try:
             value = task.result()
         except BaseException as error:
-            self._settle(future, error=error)
+            self._finish_future(future, error=error)
         else:
-            self._settle(future, value)
+            self._finish_future(future, value)
 
-    def _settle(self, future: Future[Any], value: Any = None, error: BaseException | None = None) -> None:
+    def _finish_future(
+        self, future: Future[Any], value: Any = None, error: BaseException | None = None
+    ) -> None:
         self._queued.pop(future, None)
         if self._start(future) and not future.done():
             with contextlib.suppress(SystemExit):  # From a callback, which must not end this thread.

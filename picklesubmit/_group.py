@@ -17,8 +17,8 @@ from .session import items
 from .session.catalog import PathName, root_folder
 from .session.placement.placer import AUTO
 from .session.submitting import spec
-from .session.submitting.batch import Input, Work
-from .session.submitting.spec import Order
+from .session.submitting.batch import Input, TaskBatch
+from .session.submitting.spec import SubmissionSpec
 from .session.sweep import Sweep
 
 _FOR_THE_WHOLE_GROUP = ("name", "dependency", "hold", "begin", "deadline")
@@ -82,7 +82,7 @@ def submit_group(
     # Whichever role needs Slurm decides for all.
     chosen = spec.choose_backend(backend, dry_run, dict(ChainMap(*merged.values())))
 
-    def prepare(name: str, **changes: object) -> Order:
+    def prepare(name: str, **changes: object) -> SubmissionSpec:
         try:
             return spec.prepare(layers.merge(merged[name], longest) | changes, chosen, dry_run, root)
         except OptionError as error:
@@ -92,14 +92,16 @@ def submit_group(
 
     orders = _spread({name: prepare(name) for name in roles}, prepare)
     rows = [orders[name].request.role for name in roles]
-    works = [
-        Work(roles[name]._fn, [Input(task, rows.index(task), roles[name]._call)], rows)
+    batches = [
+        TaskBatch(roles[name]._fn, [Input(task, rows.index(task), roles[name]._call)], rows)
         for task, name in enumerate(orders)
     ]
-    return start_sweep(root, list(orders.values()), works)
+    return start_sweep(root, list(orders.values()), batches)
 
 
-def _spread(orders: dict[str, Order], prepare: Callable[..., Order]) -> dict[str, Order]:
+def _spread(
+    orders: dict[str, SubmissionSpec], prepare: Callable[..., SubmissionSpec]
+) -> dict[str, SubmissionSpec]:
     """Where the nodes do not go round, a role with partition="auto" moves on to its next choice."""
     try:
         return spec.as_group(orders, may_reorder=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from ._submit import BackendName, first_work, merge_options
+from ._submit import BackendName, first_batch, merge_options
 from .errors import collecting_warnings
 from .options import layers
 from .options.keywords import SlurmJobKwargs
@@ -90,7 +90,7 @@ def plan(
         order = order._replace(node_root=order.node_root or str(root))
         calls = items.checked_calls(fn, args_list)
         with staging.new_sweep(Path(scratch), order.request.name) as sweep:
-            [(submission, _)] = staging.stage(sweep, [order], [first_work(fn, calls)])
+            [(submission, _)] = staging.stage(sweep, [order], [first_batch(fn, calls)])
         elements = sorted(submission.tasks_by_element)
         script = submission.folder.launch_script.read_text(errors="replace") if elements else ""
         payload = sum(path.stat().st_size for path in submission.folder.path.rglob("*.rec"))

@@ -16,15 +16,15 @@ from .options import layers, profiles
 from .options.keywords import SlurmJobKwargs
 from .picklerunner.layout import SweepFolder
 from .session import items
-from .session.backends.base import Part
+from .session.backends.base import StagedSubmission
 from .session.catalog import PathName, newest, root_folder
 from .session.store.descriptions import Manifest
 from .session.submitting import pipeline, spec, staging
 from .session.submitting import resume as resuming
-from .session.submitting.batch import Input, Work
-from .session.submitting.spec import Order
+from .session.submitting.batch import Input, TaskBatch
+from .session.submitting.spec import SubmissionSpec
 from .session.sweep import Sweep
-from .session.tracking.sweep_tracker import Tracker
+from .session.tracking.sweep_tracker import SweepTracker
 
 BackendName = Literal["auto", "slurm", "local"]
 R = TypeVar("R")
@@ -78,10 +78,10 @@ def submit_array(
     order = spec.prepare(merged, spec.choose_backend(backend, dry_run, merged), dry_run, root)
     calls = items.checked_calls(fn, args_list)
     if wants_to_resume and (earlier := newest(root, order.request.name, dry_run)):
-        tracker = Tracker(earlier, trusted=False)
+        tracker = SweepTracker(earlier, trusted=False)
         resuming.resume(tracker, order, fn, calls, anyway=resume == "anyway")
         return Sweep(tracker)
-    return start_sweep(root, [order], [first_work(fn, calls)])
+    return start_sweep(root, [order], [first_batch(fn, calls)])
 
 
 def to_array_batch_script(
@@ -106,7 +106,7 @@ def to_array_batch_script(
     if not calls:
         raise OptionError("args_list is empty, and Slurm has no empty arrays. Give at least one item.")
     with staging.new_sweep(root, order.request.name) as sweep:
-        script = _write(sweep, [order], [first_work(fn, calls)])[0].submission.folder.launch_script
+        script = _write(sweep, [order], [first_batch(fn, calls)])[0].submission.folder.launch_script
     return SubmitOutput(["sbatch", str(script)], script)
 
 
@@ -131,19 +131,21 @@ def merge_options(fn: Callable[..., Any], call: layers.Layer, backend: str) -> p
     return merged
 
 
-def first_work(fn: Callable[..., Any], calls: Mapping[int, items.Call]) -> Work:
-    return Work(fn, [Input(task, task, call) for task, call in calls.items()], rows=list(calls))
+def first_batch(fn: Callable[..., Any], calls: Mapping[int, items.Call]) -> TaskBatch:
+    return TaskBatch(fn, [Input(task, task, call) for task, call in calls.items()], rows=list(calls))
 
 
-def start_sweep(root: Path, orders: Sequence[Order], works: Sequence[Work]) -> Sweep[Any]:
+def start_sweep(root: Path, orders: Sequence[SubmissionSpec], batches: Sequence[TaskBatch]) -> Sweep[Any]:
     with staging.new_sweep(root, orders[0].request.name) as sweep:
-        parts = _write(sweep, orders, works)
-        tracker = Tracker(sweep, trusted=True)
+        parts = _write(sweep, orders, batches)
+        tracker = SweepTracker(sweep, trusted=True)
         pipeline.start(tracker, parts, planned_beside=set())
     return Sweep(tracker)
 
 
-def _write(sweep: SweepFolder, orders: Sequence[Order], works: Sequence[Work]) -> list[Part]:
-    parts = staging.stage(sweep, orders, works)
+def _write(
+    sweep: SweepFolder, orders: Sequence[SubmissionSpec], batches: Sequence[TaskBatch]
+) -> list[StagedSubmission]:
+    parts = staging.stage(sweep, orders, batches)
     Manifest(orders[0].request.name, time.time(), orders[0].dry_run).write(sweep)
     return parts

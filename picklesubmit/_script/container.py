@@ -9,7 +9,7 @@ from ..options.containers import Container
 from ..options.request import Request
 from ..picklerunner import protocol
 from ..picklerunner.layout import SubmissionFolder
-from ..picklerunner.whereabouts import GPU_VARIABLES
+from ..picklerunner.rank_info import GPU_VARIABLES
 from .quoting import Script, join, quote
 
 _RUN = Script(r"""trap - ERR

@@ -134,7 +134,7 @@ requeue_as() {
 
 @@policy
 # Records how the attempt ended. Fails if the next attempt is to start right here.
-settle() {
+record_ending() {
     if all_ranks_finished; then
         status=0
         end_as "done"
@@ -184,7 +184,7 @@ while true; do
     run_ranks
     sizes=$(exec wc -c "${outcomes[@]}" 2>/dev/null)
     [[ ${sizes##*$'\n'} =~ ^\ *([0-9]*) ]] && written=${BASH_REMATCH[1]}
-    settle && exit "$status"
+    record_ending && exit "$status"
 done
 """)
 

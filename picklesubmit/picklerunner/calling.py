@@ -15,8 +15,8 @@ from typing import Any
 from . import context, pickling, records, shared_disk
 from .layout import SubmissionFolder
 from .protocol import Fault, RunnerSettings
+from .rank_info import RankInfo
 from .records import Chunks, Record
-from .whereabouts import Whereabouts
 
 _LONGEST_TEXT = 50_000
 
@@ -25,12 +25,12 @@ class Caller:
     """Belongs to one process, and appends to that process's file of outcomes."""
 
     def __init__(
-        self, folder: SubmissionFolder, settings: RunnerSettings, whereabouts: Whereabouts, outcomes: Path
+        self, folder: SubmissionFolder, settings: RunnerSettings, rank_info: RankInfo, outcomes: Path
     ) -> None:
         self._folder = folder
         self._sweep = folder.sweep
         self._settings = settings
-        self._whereabouts = whereabouts
+        self._rank_info = rank_info
         self._outcomes = outcomes
         self._function: Record | None = None
         self._loader = pickling.Loader(self._sweep, self._define)
@@ -78,7 +78,7 @@ class Caller:
         attempt += facts.get("earlier_attempts", 0)
         index = facts.get("index", task.number)
         context.enter(
-            context.TaskContext(self._sweep, task.number, index, attempt, self._settings, self._whereabouts)
+            context.TaskContext(self._sweep, task.number, index, attempt, self._settings, self._rank_info)
         )
         self._function = self._function or records.read_all(self._folder.function)[0]
         self._loader.forget()

@@ -12,8 +12,8 @@ from typing import Any
 from . import pickling, records
 from .layout import SweepFolder
 from .protocol import WARNED_VARIABLE, RunnerSettings
+from .rank_info import RankInfo, find_roles, visible_gpus
 from .shared_disk import exists, is_there, patiently
-from .whereabouts import Whereabouts, find_roles, visible_gpus
 
 
 class RequeueRequested(BaseException):
@@ -84,13 +84,13 @@ class TaskContext(Context):
         index: int,
         attempt: int,
         settings: RunnerSettings,
-        whereabouts: Whereabouts,
+        rank_info: RankInfo,
     ) -> None:
         self.index = index
         self._task = task
         self.attempt = attempt
         self.world_size = settings.ranks
-        self.rank, self.local_rank, self.hostnames, self.gpus = whereabouts
+        self.rank, self.local_rank, self.hostnames, self.gpus = rank_info
         self.role = settings.roles[task] if settings.roles else None
         self.roles, self.addresses = find_roles(settings.roles, self.hostnames, os.environ)
         self._sweep = sweep

@@ -22,9 +22,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 from . import context, processes, protocol, records, shutdown
 from .calling import Caller, log
+from .rank_info import gpu_variable, share_of
 from .records import Record
 from .shared_disk import patiently
-from .whereabouts import gpu_variable, share_of
 
 if TYPE_CHECKING:
     from .worker import Worker
@@ -142,8 +142,8 @@ class Lane:
             signal.signal(number, signal.SIG_DFL)
         if self.number and not worker.by_hand:
             self._open_own_logs()
-        whereabouts = worker.whereabouts._replace(gpus=self._take_share())
-        caller = Caller(worker.folder, worker.settings, whereabouts, self.outcomes)
+        rank_info = worker.rank_info._replace(gpus=self._take_share())
+        caller = Caller(worker.folder, worker.settings, rank_info, self.outcomes)
         while message := os.read(requests, _BEGAN.size + MOST_TURNS * _TURN.size):
             (began,) = _BEGAN.unpack_from(message)
             for place, turn in enumerate(_TURN.iter_unpack(message[_BEGAN.size :])):
@@ -172,7 +172,7 @@ class Lane:
     def _take_share(self) -> list[str]:
         """Narrow this process to its part of the element's CPUs and GPUs. Returns those GPUs."""
         lanes = self._worker.settings.tasks_at_once or 1
-        gpus = share_of(self._worker.whereabouts.gpus, self.number, lanes)
+        gpus = share_of(self._worker.rank_info.gpus, self.number, lanes)
         if lanes > 1:
             cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
             for name in _THREAD_VARIABLES:

@@ -20,9 +20,9 @@ from . import context, frozen, protocol, records, shutdown
 from .calling import Caller, log
 from .layout import SubmissionFolder
 from .protocol import Ending, Marker, RunnerSettings
+from .rank_info import GPU_VARIABLES, RankInfo
 from .records import DamagedRecord, Record
 from .shared_disk import is_there, patiently
-from .whereabouts import GPU_VARIABLES, Whereabouts
 
 _SECONDS_FOR_OTHER_RANKS = 20.0
 _ALLOCATION_VARIABLES = (
@@ -41,12 +41,12 @@ class Worker:
     def __init__(self, path: str) -> None:
         self.folder = SubmissionFolder(Path(path))
         self.settings = RunnerSettings.read(self.folder.runner_settings)
-        self.whereabouts = Whereabouts.from_environment(os.environ)
+        self.rank_info = RankInfo.from_environment(os.environ)
         self.element = int(os.environ[protocol.ELEMENT_VARIABLE])
         attempt = os.environ.get(protocol.ATTEMPT_VARIABLE)
         self.by_hand = attempt is None
         self.attempt = self.folder.next_attempt(self.element) if attempt is None else int(attempt)
-        self.outcomes = self.folder.outcomes(self.element, self.attempt, self.whereabouts.rank)
+        self.outcomes = self.folder.outcomes(self.element, self.attempt, self.rank_info.rank)
 
     def main(self) -> NoReturn:
         if self.settings.warning_signal:
@@ -77,7 +77,7 @@ class Worker:
         tasks = records.read_all(self.folder.input(self.element))
         self._use_frozen_code()
         position, attempt = map(int, os.environ.get(protocol.TURN_VARIABLE, f"0 {self.attempt}").split())
-        caller = Caller(self.folder, self.settings, self.whereabouts, self.outcomes)
+        caller = Caller(self.folder, self.settings, self.rank_info, self.outcomes)
         caller.script = namespace
         caller.load(tasks[position], attempt)
 
@@ -98,7 +98,7 @@ class Worker:
 
         if not self.by_hand:
             logs = (self.folder.stdout, self.folder.stderr)
-            lifeline.write_directly_to([name(self.element, self.whereabouts.rank) for name in logs])
+            lifeline.write_directly_to([name(self.element, self.rank_info.rank) for name in logs])
         lifeline.fork_task(self.settings.warning_signal)
 
     def _use_frozen_code(self) -> None:
@@ -123,7 +123,7 @@ class Worker:
             log(f"picklesubmit: task {task.number} has a result already; not run again")
         else:
             try:
-                status = Caller(self.folder, self.settings, self.whereabouts, self.outcomes).run(
+                status = Caller(self.folder, self.settings, self.rank_info, self.outcomes).run(
                     task, self.attempt
                 )
             except context.RequeueRequested:

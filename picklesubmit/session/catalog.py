@@ -12,7 +12,7 @@ from ..picklerunner.layout import DEFAULT_FOLDER, SweepFolder
 from ..picklerunner.shared_disk import exists, patiently, surely_exists
 from .store.descriptions import Manifest
 from .sweep import Sweep
-from .tracking.sweep_tracker import Tracker
+from .tracking.sweep_tracker import SweepTracker
 
 PathName = str | os.PathLike[str]
 
@@ -25,7 +25,7 @@ def root_folder(folder: PathName | None) -> Path:
 
 def sweeps(folder: PathName | None = None) -> list[Sweep[Any]]:
     """Every sweep in ``folder``, oldest first. Nothing is unpickled."""
-    return [Sweep(Tracker(found, trusted=False)) for found, _ in _scan(root_folder(folder))]
+    return [Sweep(SweepTracker(found, trusted=False)) for found, _ in _scan(root_folder(folder))]
 
 
 def load(name_or_path: PathName, *, folder: PathName | None = None, trust: bool = False) -> Sweep[Any]:
@@ -40,7 +40,7 @@ def load(name_or_path: PathName, *, folder: PathName | None = None, trust: bool 
     Raises:
         PickleSubmitError: There is no such sweep, or it is not trusted.
     """
-    tracker = Tracker(_find(name_or_path, root_folder(folder)), trusted=trust)
+    tracker = SweepTracker(_find(name_or_path, root_folder(folder)), trusted=trust)
     tracker.require_trust()
     return Sweep(tracker)
 

@@ -13,7 +13,7 @@ from ..picklerunner.records import DamagedRecord
 from .state import State
 from .store.attempt_log import may_be_arriving
 from .tracking.explain import Failure
-from .tracking.sweep_tracker import Tracker
+from .tracking.sweep_tracker import SweepTracker
 
 _OWN_COLUMNS = ("state", "error", "seconds", "peak_memory_mb", "node", "attempts")
 _MOST_INDICES_SHOWN = 12
@@ -70,7 +70,7 @@ class Failures(list[FailureGroup]):
         return "".join(sections) or "No failures."
 
 
-def failures(tracker: Tracker) -> Failures:
+def failures(tracker: SweepTracker) -> Failures:
     tracker.refresh()
     groups: dict[tuple[str, str], FailureGroup] = {}
     for index, task in enumerate(tracker.rows):
@@ -81,16 +81,16 @@ def failures(tracker: Tracker) -> Failures:
     return Failures(sorted(groups.values(), key=lambda group: -len(group.indices)))
 
 
-def timing(tracker: Tracker, task: int) -> Timing:
+def timing(tracker: SweepTracker, task: int) -> Timing:
     watch = tracker.owner(task)
-    ledger, state = watch.ledger, tracker.verdict(task).state
-    start = ledger.starts.get(task)
+    attempt_log, state = watch.attempt_log, tracker.verdict(task).state
+    start = attempt_log.starts.get(task)
     if start is None or state is State.PENDING:
         return Timing(watch.submission.created)
     began = start.record.facts
-    last = ledger.values.get(task) or [
-        ledger.errors.get(task),
-        ledger.failures.get(task),
+    last = attempt_log.values.get(task) or [
+        attempt_log.errors.get(task),
+        attempt_log.failures.get(task),
         *start.attempt.errors.values(),
     ]
     ends = [facts for facts in (record.facts for record in last if record) if facts["time"] >= began["time"]]
@@ -103,7 +103,7 @@ def timing(tracker: Tracker, task: int) -> Timing:
     )
 
 
-def table(tracker: Tracker) -> dict[str, list[Any]]:
+def table(tracker: SweepTracker) -> dict[str, list[Any]]:
     """Columns by name: arguments, results, then our own. ``None`` stands for what is not there."""
     tracker.require_trust()
     tracker.refresh()
@@ -134,7 +134,7 @@ def table(tracker: Tracker) -> dict[str, list[Any]]:
 _WHOLE = object()
 
 
-def _arguments(tracker: Tracker, task: int, loader: Loader) -> dict[Any, Any]:
+def _arguments(tracker: SweepTracker, task: int, loader: Loader) -> dict[Any, Any]:
     watch = tracker.owner(task)
     try:
         args, kwargs = loader.load(watch.input(task))
@@ -147,9 +147,11 @@ def _arguments(tracker: Tracker, task: int, loader: Loader) -> dict[Any, Any]:
     return named | {f"kwargs.{name}" if name in named else name: value for name, value in kwargs.items()}
 
 
-def _result(tracker: Tracker, index: int, task: int, loader: Loader) -> tuple[Mapping[Any, Any], str | None]:
+def _result(
+    tracker: SweepTracker, index: int, task: int, loader: Loader
+) -> tuple[Mapping[Any, Any], str | None]:
     watch = tracker.owner(task)
-    if stored := watch.ledger.values.get(task):
+    if stored := watch.attempt_log.values.get(task):
         try:
             return _spread(loader.load(stored[0])), None
         except DamagedRecord:

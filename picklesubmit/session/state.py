@@ -52,7 +52,7 @@ class Cause(Enum):
     LOST = auto()
 
 
-class Turn(Enum):
+class PackedTaskState(Enum):
     """How far a packed task has come inside its element."""
 
     WAITING = auto()
@@ -64,7 +64,7 @@ class Turn(Enum):
     CANCELLED = auto()
 
 
-class Listing(NamedTuple):
+class ElementStatus(NamedTuple):
     """What a scheduler says of one element, in Slurm's words."""
 
     state: str
@@ -88,7 +88,7 @@ class Evidence:
     caught_up: bool = True
     logged_state: str | None = None
     # The scheduler's word, if it is newer than the files or is its last.
-    listing: Listing | None = None
+    listing: ElementStatus | None = None
     submitted: bool = True
     # The grace period for late files has passed.
     overdue: bool = False
@@ -120,11 +120,11 @@ _CAUSE_BY_ENDING = {
     Ending.REQUEUE_REFUSED: Cause.REQUEUE_REFUSED,
 }
 _CAUSE_BY_TURN = {
-    Turn.FAILED: Cause.OWN,
-    Turn.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY,
-    Turn.TIMED_OUT: Cause.TIME_LIMIT,
-    Turn.OUT_OF_REQUEUES: Cause.OUT_OF_REQUEUES,
-    Turn.CANCELLED: Cause.CANCELLED,
+    PackedTaskState.FAILED: Cause.OWN,
+    PackedTaskState.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY,
+    PackedTaskState.TIMED_OUT: Cause.TIME_LIMIT,
+    PackedTaskState.OUT_OF_REQUEUES: Cause.OUT_OF_REQUEUES,
+    PackedTaskState.CANCELLED: Cause.CANCELLED,
 }
 _WAITING = {
     "PENDING",
@@ -158,11 +158,11 @@ def decide(evidence: Evidence) -> Verdict:
     return Verdict(State.RUNNING, provisional=marker.ending is not None)
 
 
-def decide_packed(element: Verdict, turn: Turn) -> Verdict:
+def decide_packed(element: Verdict, turn: PackedTaskState) -> Verdict:
     """A packed task without a value shares its element's fate, unless it has met one of its own."""
     if turn in _CAUSE_BY_TURN:
         return _failure(_CAUSE_BY_TURN[turn])
-    if element.state is State.RUNNING and turn is Turn.WAITING:
+    if element.state is State.RUNNING and turn is PackedTaskState.WAITING:
         return Verdict(State.PENDING, reason=WAITS_ITS_TURN)
     return element
 
@@ -190,7 +190,7 @@ def _from_files(evidence: Evidence, marker: Marker) -> Verdict:
     return _failure(Cause.OWN if marker.written else Cause.SETUP)
 
 
-def _from_end(evidence: Evidence, listing: Listing) -> Verdict:
+def _from_end(evidence: Evidence, listing: ElementStatus) -> Verdict:
     marker = evidence.marker
     # A log's reason is stale once the element has been requeued.
     logged = None if marker and marker.ending in RUNS_AGAIN else evidence.logged_state

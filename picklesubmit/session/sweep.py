@@ -25,7 +25,7 @@ from .display.progress import Progress
 from .state import State
 from .submitting import rerun
 from .task import Task
-from .tracking.sweep_tracker import Tracker
+from .tracking.sweep_tracker import SweepTracker
 from .tracking.waiting import Wait
 
 R = TypeVar("R", covariant=True)
@@ -38,7 +38,7 @@ class Sweep(Sequence[Task[R]]):
     the tasks running.
     """
 
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: SweepTracker) -> None:
         self._tracker = tracker
 
     def __len__(self) -> int:
@@ -264,7 +264,7 @@ class Sweep(Sequence[Task[R]]):
 def _reopen(*paths: str) -> Sweep[Any]:
     """Stored pickles name this function: it must stay importable from here."""
     path = next(filter(os.path.isdir, paths), paths[0])
-    return Sweep(Tracker(SweepFolder(Path(path)), trusted=False))
+    return Sweep(SweepTracker(SweepFolder(Path(path)), trusted=False))
 
 
 class _InOrder:

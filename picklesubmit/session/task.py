@@ -18,7 +18,7 @@ from .settings import settings
 from .state import State, Verdict
 from .store.attempt_log import may_be_arriving
 from .tracking.explain import Failure
-from .tracking.sweep_tracker import Tracker
+from .tracking.sweep_tracker import SweepTracker
 from .tracking.waiting import Wait
 from .usercode.definitions import AsOfToday
 
@@ -34,7 +34,7 @@ class Task(Generic[R]):
         index: The task's place in its sweep, from 0.
     """
 
-    def __init__(self, tracker: Tracker, index: int, task_id: int | None = None) -> None:
+    def __init__(self, tracker: SweepTracker, index: int, task_id: int | None = None) -> None:
         self.index = index
         self._tracker = tracker
         self._id = tracker.rows[index] if task_id is None else task_id
@@ -185,7 +185,7 @@ class Task(Generic[R]):
         """The values or the error of a task that has ended."""
         self._tracker.require_trust()
         watch = self._tracker.owner(self._id)
-        stored = watch.ledger.values.get(self._id)
+        stored = watch.attempt_log.values.get(self._id)
         if stored is None:
             return [], Failure(watch, self._id, self._title).exception()
         values = []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from picklesubmit.picklerunner.whereabouts import Whereabouts
+from picklesubmit.picklerunner.rank_info import RankInfo
 from picklesubmit.session.scheduler import replies
 from picklesubmit.session.tracking import joblog
 
@@ -70,7 +70,7 @@ def test_the_job_log(line, state):
     assert joblog.implied_state(line) == state
 
 
-def test_whereabouts():
+def test_rank_info():
     variables = {
         "SLURM_PROCID": "4",
         "SLURM_LOCALID": "1",
@@ -80,4 +80,4 @@ def test_whereabouts():
         "CUDA_VISIBLE_DEVICES": "1,2,5,GPU-ab",
     }
     hosts = ["r1n09", "r1n10", "r2n09", "r2n10", "big.example"]
-    assert Whereabouts.from_environment(variables) == (4, 1, hosts, ["5", "GPU-ab"])
+    assert RankInfo.from_environment(variables) == (4, 1, hosts, ["5", "GPU-ab"])

@@ -1,7 +1,7 @@
 import pytest
 
 from picklesubmit.picklerunner.protocol import Ending, Marker
-from picklesubmit.session.state import ABSENT, DROPPED, Evidence, Listing, decide
+from picklesubmit.session.state import ABSENT, DROPPED, ElementStatus, Evidence, decide
 
 STARTED = Marker("7_0")
 
@@ -11,7 +11,7 @@ def ended(ending, status=1, written=100):
 
 
 def slurm(state, job="7_0", **more):
-    return Listing(state, job, **more)
+    return ElementStatus(state, job, **more)
 
 
 TABLE = [

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ...options.request import Request
-from ..state import Listing
+from ..state import ElementStatus
 from ..store.descriptions import Submission
 
 
-class Part(NamedTuple):
+class StagedSubmission(NamedTuple):
     """A written submission. The roles of a group are the parts of one job; any other job has one."""
 
     submission: Submission
@@ -22,13 +22,13 @@ class Answer(NamedTuple):
     # On the monotonic clock. The answer knows of everything that happened before this.
     asked_at: float
     # None where this answer has nothing to say of an element.
-    listing: Callable[[int], Listing | None]
+    listing: Callable[[int], ElementStatus | None]
 
 
 class Backend(Protocol):
-    """Made for one submission, from that ``Submission`` and its ``Notes``."""
+    """Made for one submission, from that ``Submission`` and its ``SchedulerLog``."""
 
-    def start(self, parts: Sequence[Part]) -> None:
+    def start(self, parts: Sequence[StagedSubmission]) -> None:
         """Have every element run, or raise ``SubmitError``. The first part is this back end's own."""
 
     def answer(self) -> Answer | None:

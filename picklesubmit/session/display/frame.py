@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from .. import report
-from ..tracking.sweep_tracker import Tracker
+from ..tracking.sweep_tracker import SweepTracker
 from .extras import require
 
 
-def to_frame(tracker: Tracker) -> Any:
+def to_frame(tracker: SweepTracker) -> Any:
     pandas = require("pandas", "pandas", "to_frame()")
 
     def series(values: list[Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...options import units
 from ..state import State
-from ..tracking.sweep_tracker import Tracker
+from ..tracking.sweep_tracker import SweepTracker
 
 # In the order shown. They stay apart for the common kinds of colour blindness.
 COLOURS = {
@@ -28,7 +28,7 @@ class Overview(NamedTuple):
     reason: str | None
 
     @classmethod
-    def of(cls, tracker: Tracker) -> Overview:
+    def of(cls, tracker: SweepTracker) -> Overview:
         verdicts = tracker.verdicts()
         distinct = Counter(verdicts)
         counts: Counter[State] = Counter()

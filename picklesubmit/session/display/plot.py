@@ -9,12 +9,12 @@ from ...options import shape
 from .. import report
 from ..state import State
 from ..store.descriptions import Submission
-from ..tracking.sweep_tracker import Tracker
+from ..tracking.sweep_tracker import SweepTracker
 from .extras import require
 from .overview import COLOURS, Overview
 
 
-def plot(tracker: Tracker) -> Any:
+def plot(tracker: SweepTracker) -> Any:
     pyplot = require("matplotlib.pyplot", "plot", "plot()")
     tracker.refresh()
     overview, now = Overview.of(tracker), time.time()

@@ -9,7 +9,7 @@ import time
 from typing import Any, Protocol
 
 from ..state import State
-from ..tracking.sweep_tracker import Tracker
+from ..tracking.sweep_tracker import SweepTracker
 from . import html
 from .overview import COLOURS, Overview, rough_duration
 
@@ -27,7 +27,7 @@ class Screen(Protocol):
 class Progress:
     """Shows nothing unless there is something to wait for."""
 
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: SweepTracker) -> None:
         self._tracker = tracker
         self._screen: Screen | None = None
         self._started = time.monotonic()

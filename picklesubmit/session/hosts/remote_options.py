@@ -14,7 +14,7 @@ _DESCRIBE = "import sys; print('picklesubmit-python %d.%d %s' % (sys.version_inf
 _found: dict[tuple[Connection, str], tuple[str, str]] = {}
 
 
-def settle(options: Layer, version: str) -> Layer:
+def resolve_remote_options(options: Layer, version: str) -> Layer:
     """The options with absolute paths on their host, and with a Python there that is of ``version``."""
     connection = connection_for(options)
     facts = connection.facts()
@@ -23,10 +23,10 @@ def settle(options: Layer, version: str) -> Layer:
             f"host={options['host']!r} has no sbatch on its PATH, even in a login shell. "
             "Name the cluster's login node, or add Slurm's folder to PATH in ~/.bash_profile there."
         )
-    settled = paths.anchor({"chdir": "~", "remote_folder": DEFAULT_FOLDER} | options, facts.home, facts.home)
-    if "container" not in settled:
-        settled["python"] = _python(connection, settled, version)
-    return settled
+    resolved = paths.anchor({"chdir": "~", "remote_folder": DEFAULT_FOLDER} | options, facts.home, facts.home)
+    if "container" not in resolved:
+        resolved["python"] = _python(connection, resolved, version)
+    return resolved
 
 
 def _python(connection: Connection, options: Layer, version: str) -> str:

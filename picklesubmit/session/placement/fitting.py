@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 from ...options import shape, units
 from ...options.layers import Layer
-from ...picklerunner.whereabouts import expand_hostlist
+from ...picklerunner.rank_info import expand_hostlist
 from ..scheduler.inventory import Nodes, Partition, parse_gres
 from . import gpu_memory
 

@@ -28,7 +28,7 @@ _LIVE = ("PENDING", "RUNNING")
 _QUERY_FAILED = re.compile(r"slurm_load_jobs error|timed out|Unable to contact")
 
 
-class Snapshot(NamedTuple):
+class QueueSnapshot(NamedTuple):
     asked_at: float
     queued: list[Row]
     accounted: list[Row]
@@ -63,7 +63,7 @@ class Queue:
     """One user's jobs on one cluster."""
 
     def __init__(self, user: int, controller: Controller) -> None:
-        self.latest: Snapshot | None = None
+        self.latest: QueueSnapshot | None = None
         # Why queries fail, and since when they have.
         self.trouble: tuple[str, float] | None = None
         self._user = user
@@ -108,7 +108,7 @@ class Queue:
         accounting = self._look_up(missing)
         accounted = replies.parse_sacct(accounting) or []
         unlisted = {row.array for row in accounted if row.state in _LIVE} - {row.array for row in queued}
-        self.latest = Snapshot(
+        self.latest = QueueSnapshot(
             asked_at=asked_at,
             queued=queued,
             accounted=accounted,

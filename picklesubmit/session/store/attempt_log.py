@@ -71,7 +71,7 @@ def may_be_arriving(record: Record) -> bool:
         return False
 
 
-class Ledger:
+class AttemptLog:
     def __init__(self, submission: Submission) -> None:
         # By task. A value is here once every rank has stored its own.
         self.values: dict[int, tuple[Record, ...]] = {}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ...picklerunner.shared_disk import exists, is_there, patiently
-from .attempt_log import Ledger, Start
+from .attempt_log import AttemptLog, Start
 from .descriptions import Submission
 
 Stream = Literal["stdout", "stderr"]
@@ -35,23 +35,23 @@ class Stretch(NamedTuple):
 
 
 def stretches(
-    submission: Submission, ledger: Ledger, element: int, task: int, stream: Stream, rank: int = 0
+    submission: Submission, attempt_log: AttemptLog, element: int, task: int, stream: Stream, rank: int = 0
 ) -> list[Stretch]:
     """One for each start of a packed task, oldest first. The last may be open-ended."""
     name = submission.folder.stdout if stream == "stdout" else submission.folder.stderr
     if not submission.packed:
-        return [Stretch(name(element, rank))] if ledger.attempt_count(element) else []
+        return [Stretch(name(element, rank))] if attempt_log.attempt_count(element) else []
     side = 0 if stream == "stdout" else 1
-    starts = sorted(ledger.starts_of(task), key=lambda start: start.record.facts["time"])
+    starts = sorted(attempt_log.starts_of(task), key=lambda start: start.record.facts["time"])
     return [
-        Stretch(name(element, start.lane), offsets[side], _next_offset(ledger, start, side))
+        Stretch(name(element, start.lane), offsets[side], _next_offset(attempt_log, start, side))
         for start in starts
         if rank == 0 and (offsets := start.record.facts["logs"])
     ]
 
 
-def _next_offset(ledger: Ledger, start: Start, side: int) -> int | None:
-    for attempt in ledger.attempts(start.attempt.element):
+def _next_offset(attempt_log: AttemptLog, start: Start, side: int) -> int | None:
+    for attempt in attempt_log.attempts(start.attempt.element):
         if attempt.number >= start.attempt.number:
             place = start.place + 1 if attempt is start.attempt else 0
             for record in attempt.starts.get(start.lane, [])[place : place + 1]:

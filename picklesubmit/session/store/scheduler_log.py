@@ -41,7 +41,7 @@ class End(NamedTuple):
     exit_code: str = ""
 
 
-class Notes:
+class SchedulerLog:
     """Every writer appends to a file of its own, and reads those of all."""
 
     def __init__(self, folder: SubmissionFolder) -> None:

@@ -24,7 +24,7 @@ class Input(NamedTuple):
     earlier_attempts: int = 0
 
 
-class Work(NamedTuple):
+class TaskBatch(NamedTuple):
     """What a submission is to run."""
 
     # A submission stands for its own function and frozen code.
@@ -47,31 +47,33 @@ def deal(tasks: list[int], workers: int) -> dict[int, list[int]]:
     return hands
 
 
-def write_pickles(folder: SubmissionFolder, work: Work, tasks_by_element: dict[int, list[int]]) -> set[str]:
+def write_pickles(
+    folder: SubmissionFolder, batch: TaskBatch, tasks_by_element: dict[int, list[int]]
+) -> set[str]:
     """Returns the files and cells that the functions in them come from."""
-    calls = [(index, call) for _, index, call, _ in work.inputs if isinstance(call, Call)]
+    calls = [(index, call) for _, index, call, _ in batch.inputs if isinstance(call, Call)]
 
     def explain(place: int, error: Exception) -> Exception:
         if place == 0:
-            return unpicklable.explain(error, {name_of(work.function): work.function})
+            return unpicklable.explain(error, {name_of(batch.function): batch.function})
         index, call = calls[place - 1]
         return unpicklable.explain(
             error, {f"item {index} -> args": call.args, f"item {index} -> kwargs": call.kwargs}
         )
 
     sharing = Sharing(folder)
-    if isinstance(work.function, Submission):
-        shutil.copyfile(work.function.folder.function, folder.function)
+    if isinstance(batch.function, Submission):
+        shutil.copyfile(batch.function.folder.function, folder.function)
         pickles: Iterator[Chunks] = iter(())
     else:
-        pickles = sharing.dump_all(work.function, [(call.args, call.kwargs) for _, call in calls], explain)
+        pickles = sharing.dump_all(batch.function, [(call.args, call.kwargs) for _, call in calls], explain)
         records.append(folder.function, records.encode("function", 0, next(pickles)))
-    if work.definitions:
-        records.append(folder.function, records.encode("definitions", 0, sharing.dump(work.definitions)))
+    if batch.definitions:
+        records.append(folder.function, records.encode("definitions", 0, sharing.dump(batch.definitions)))
 
     element_of = {task: element for element, tasks in tasks_by_element.items() for task in tasks}
     unwritten: dict[int, list[bytes | memoryview]] = {}
-    for task, index, call, earlier_attempts in work.inputs:
+    for task, index, call, earlier_attempts in batch.inputs:
         pickled = [call] if isinstance(call, bytes) else next(pickles)
         facts = (
             {"earlier_attempts": earlier_attempts, "index": index}

@@ -9,8 +9,8 @@ from ...errors import OptionError, SubmitError
 from ...options import layers
 from ...options.layers import Layer
 from ...picklerunner.layout import SweepFolder
-from ..tracking.submission_tracker import Watch
-from ..tracking.sweep_tracker import Tracker
+from ..tracking.submission_tracker import SubmissionTracker
+from ..tracking.sweep_tracker import SweepTracker
 
 
 def resolve(options: Layer, backend: str) -> tuple[Layer, list[str]]:
@@ -23,7 +23,7 @@ def resolve(options: Layer, backend: str) -> tuple[Layer, list[str]]:
     for part in options.get("dependency", ()):
         if not os.path.isabs(part):
             parts.append(part)
-        elif unfinished := _unfinished(tracker := Tracker(SweepFolder(Path(part)), trusted=False)):
+        elif unfinished := _unfinished(tracker := SweepTracker(SweepFolder(Path(part)), trusted=False)):
             if backend == "local":  # The supervisor watches the sweep itself.
                 parts.append(part)
                 continue
@@ -39,7 +39,7 @@ def resolve(options: Layer, backend: str) -> tuple[Layer, list[str]]:
     return layers.merge(options, {"dependency": parts or None}), awaited
 
 
-def _unfinished(tracker: Tracker) -> list[int]:
+def _unfinished(tracker: SweepTracker) -> list[int]:
     if tracker.has_succeeded() is False:
         index, verdict = next((i, v) for i, v in enumerate(tracker.verdicts()) if v.cause)
         raise OptionError(
@@ -49,7 +49,7 @@ def _unfinished(tracker: Tracker) -> list[int]:
     return [task for task in tracker.rows if not tracker.verdict(task).final]
 
 
-def _require_same_queue(tracker: Tracker, watch: Watch, options: Layer) -> None:
+def _require_same_queue(tracker: SweepTracker, watch: SubmissionTracker, options: Layer) -> None:
     theirs, name = watch.submission, tracker.manifest.name
     if theirs.backend != "slurm" or any(
         theirs.options.get(n) != options.get(n) for n in ("host", "clusters")
@@ -62,13 +62,15 @@ def _require_same_queue(tracker: Tracker, watch: Watch, options: Layer) -> None:
         raise SubmitError(f"Slurm does not tell how sweep {name!r} stands, so nothing was queued. Try again.")
 
 
-def _jobs(tracker: Tracker, watch: Watch, unfinished: list[int]) -> tuple[list[str], list[int]]:
+def _jobs(
+    tracker: SweepTracker, watch: SubmissionTracker, unfinished: list[int]
+) -> tuple[list[str], list[int]]:
     """Whole arrays, but single elements of one that has tasks which were since retried or hidden."""
     shown = set(tracker.rows)
     spoilt = {
         watch.notes.job_of(element)
         for task, element in watch.element_of.items()
-        if (task not in shown or tracker.owner(task) is not watch) and task not in watch.ledger.values
+        if (task not in shown or tracker.owner(task) is not watch) and task not in watch.attempt_log.values
     }
     jobs, single = [], []
     for element in sorted({watch.element_of[task] for task in unfinished}):

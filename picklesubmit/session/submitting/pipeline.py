@@ -7,18 +7,18 @@ import time
 from collections.abc import Sequence
 
 from ...errors import MaybeQueued, SubmitError
-from ..backends.base import Part
+from ..backends.base import StagedSubmission
 from ..state import Cause, State, Verdict
-from ..store.scheduler_log import Notes
-from ..tracking.submission_tracker import Watch, backend_for
-from ..tracking.sweep_tracker import Tracker
+from ..store.scheduler_log import SchedulerLog
+from ..tracking.submission_tracker import SubmissionTracker, backend_for
+from ..tracking.sweep_tracker import SweepTracker
 from . import staging
 
 # By default Slurm may put off its first look at a new job for three seconds.
 _SECONDS_FOR_FIRST_REASON = 4.5
 
 
-def start(tracker: Tracker, parts: Sequence[Part], planned_beside: set[int]) -> None:
+def start(tracker: SweepTracker, parts: Sequence[StagedSubmission], planned_beside: set[int]) -> None:
     """Submissions that are refused are removed again.
 
     ``planned_beside`` has the submissions that there were when these ones' tasks were chosen.
@@ -26,7 +26,9 @@ def start(tracker: Tracker, parts: Sequence[Part], planned_beside: set[int]) -> 
     submissions = [part.submission for part in parts]
     if tracker.manifest.dry_run:  # This may well be a login node.
         parts = [
-            Part(submission, dataclasses.replace(request, array_parallelism=request.array_parallelism or 1))
+            StagedSubmission(
+                submission, dataclasses.replace(request, array_parallelism=request.array_parallelism or 1)
+            )
             for submission, request in parts
         ]
     try:
@@ -40,7 +42,7 @@ def start(tracker: Tracker, parts: Sequence[Part], planned_beside: set[int]) -> 
         for earlier in (tracker.watches[number] for number in planned_beside & tracker.watches.keys()):
             earlier.cancel_presumed_ended(earlier.element_of.keys() & again, [Cause.LOST])
         if submissions[0].tasks_by_element:
-            backend_for(submissions[0], Notes(submissions[0].folder)).start(parts)
+            backend_for(submissions[0], SchedulerLog(submissions[0].folder)).start(parts)
     except MaybeQueued:
         raise
     except SubmitError:
@@ -54,7 +56,7 @@ def start(tracker: Tracker, parts: Sequence[Part], planned_beside: set[int]) -> 
         _await_first_reason(tracker, tracker.watches[submissions[0].number])
 
 
-def _await_first_reason(tracker: Tracker, watch: Watch) -> None:
+def _await_first_reason(tracker: SweepTracker, watch: SubmissionTracker) -> None:
     """Where the check is skipped, only Slurm's reason can warn; and from 24.11 on, it has none at first."""
     deadline = time.monotonic() + _SECONDS_FOR_FIRST_REASON
     while set(watch.verdicts.values()) == {Verdict(State.PENDING)} and time.monotonic() < deadline:

@@ -20,18 +20,18 @@ from ..items import Call
 from ..state import State
 from ..store.descriptions import Submission
 from ..task import Task
-from ..tracking.submission_tracker import Watch
-from ..tracking.sweep_tracker import Tracker
+from ..tracking.submission_tracker import SubmissionTracker
+from ..tracking.sweep_tracker import SweepTracker
 from ..usercode.definitions import AsOfToday, AsStored, changed_files, differences, listed
 from ..usercode.fingerprint import Fingerprints
 from . import pipeline, spec, staging
-from .batch import Input, Work
+from .batch import Input, TaskBatch
 
 Selector = int | type[BaseException]
 
 
 def retry(
-    tracker: Tracker,
+    tracker: SweepTracker,
     fn: Callable[..., Any] | None,
     only: Selector | Iterable[Selector] | None,
     options: Mapping[str, object],
@@ -56,24 +56,24 @@ def retry(
         items.check_calls(
             fn, {index_of[task]: call for task, call in calls.items() if isinstance(call, Call)}
         )
-    works = [
-        Work(
+    batches = [
+        TaskBatch(
             watch.submission if fn is None else fn,
             [Input(task, index_of[task], calls[task], tracker.attempts(task)) for task in tasks],
         )
         for watch, tasks in owned.items()
     ]
-    jobs = [([order], [work]) for order, work in zip(orders, works, strict=True)]
+    jobs = [([order], [batch]) for order, batch in zip(orders, batches, strict=True)]
     if tracker.roles and chosen:
         by_role = dict(zip(tracker.roles, orders, strict=True))
-        jobs = [(list(spec.as_group(by_role, may_reorder=False).values()), works)]
+        jobs = [(list(spec.as_group(by_role, may_reorder=False).values()), batches)]
     for job in jobs:
         pipeline.start(tracker, parts := staging.stage(tracker.folder, *job), planned_beside=known)
         known.update(part.submission.number for part in parts)
 
 
 def extend(
-    tracker: Tracker, fn: Callable[..., Any], args_list: Iterable[Any], options: Mapping[str, object]
+    tracker: SweepTracker, fn: Callable[..., Any], args_list: Iterable[Any], options: Mapping[str, object]
 ) -> range:
     """Returns the new rows."""
     tracker.require_trust()
@@ -86,12 +86,12 @@ def extend(
     order = _order(tracker, tracker.watches[max(known)].submission, changes, same_code=False)
     inputs = [Input(first_id + place, first_row + place, call) for place, call in calls.items()]
     if inputs:
-        work = Work(fn, inputs, [*tracker.rows, *(each.task for each in inputs)])
-        pipeline.start(tracker, staging.stage(tracker.folder, [order], [work]), planned_beside=known)
+        batch = TaskBatch(fn, inputs, [*tracker.rows, *(each.task for each in inputs)])
+        pipeline.start(tracker, staging.stage(tracker.folder, [order], [batch]), planned_beside=known)
     return range(first_row, first_row + len(inputs))
 
 
-def _whole_group(tracker: Tracker, fn: object, changes: layers.Layer) -> list[Task[Any]]:
+def _whole_group(tracker: SweepTracker, fn: object, changes: layers.Layer) -> list[Task[Any]]:
     """The roles may need one another, so they run again together."""
     if fn is not None and len(tracker.roles) > 1:
         raise OptionError(
@@ -101,7 +101,9 @@ def _whole_group(tracker: Tracker, fn: object, changes: layers.Layer) -> list[Ta
     return sorted(_choose(tracker, range(len(tracker.roles))), key=lambda task: tracker.rows[task.index])
 
 
-def _order(tracker: Tracker, earlier: Submission, changes: layers.Layer, *, same_code: bool) -> spec.Order:
+def _order(
+    tracker: SweepTracker, earlier: Submission, changes: layers.Layer, *, same_code: bool
+) -> spec.SubmissionSpec:
     if same_code and "snapshot" in changes:
         raise OptionError(
             "snapshot= chooses today's code, which needs today's function: retry(fn, snapshot=...)."
@@ -132,7 +134,7 @@ def _order(tracker: Tracker, earlier: Submission, changes: layers.Layer, *, same
 
 
 def _todays_calls(
-    tracker: Tracker, inputs: dict[int, Record], fn: Callable[..., Any]
+    tracker: SweepTracker, inputs: dict[int, Record], fn: Callable[..., Any]
 ) -> dict[int, Call | bytes]:
     """The arguments hold their classes by value, so as they are they would bring the old methods along."""
     items.check_function(fn)
@@ -172,7 +174,7 @@ def _warn_of_old_classes(calls: Iterable[Call], fn: Callable[..., Any]) -> None:
 
 
 def _stored_calls(
-    tracker: Tracker, inputs: dict[int, Record], watches: Iterable[Watch]
+    tracker: SweepTracker, inputs: dict[int, Record], watches: Iterable[SubmissionTracker]
 ) -> dict[int, Call | bytes]:
     loader = AsStored(tracker.folder)
     old, new, script = loader.fingerprints(), Fingerprints(), vars(sys.modules["__main__"])
@@ -193,7 +195,7 @@ def _stored_calls(
     return {task: record.read() for task, record in inputs.items()}
 
 
-def _choose(tracker: Tracker, only: Selector | Iterable[Selector] | None) -> list[Task[Any]]:
+def _choose(tracker: SweepTracker, only: Selector | Iterable[Selector] | None) -> list[Task[Any]]:
     count = len(tracker.rows)
     states = [tracker.verdict(task).state for task in tracker.rows]
     unsuccessful = [index for index, state in enumerate(states) if state in (State.FAILED, State.CANCELLED)]

@@ -12,18 +12,23 @@ from ...picklerunner import records
 from ...picklerunner.pickling import name_in_script
 from ..items import Call, name_of
 from ..state import NOT_SUBMITTED, State
-from ..tracking.sweep_tracker import Tracker
+from ..tracking.sweep_tracker import SweepTracker
 from ..usercode.definitions import AsStored, changed_files, differences, listed
 from ..usercode.fingerprint import Fingerprints
 from . import pipeline, staging
-from .batch import Input, Work
-from .spec import Order
+from .batch import Input, TaskBatch
+from .spec import SubmissionSpec
 
 _MAY_AFFECT_RESULTS = ("environment", "setup_commands")
 
 
 def resume(
-    tracker: Tracker, order: Order, fn: Callable[..., Any], calls: Mapping[int, Call], *, anyway: bool
+    tracker: SweepTracker,
+    order: SubmissionSpec,
+    fn: Callable[..., Any],
+    calls: Mapping[int, Call],
+    *,
+    anyway: bool,
 ) -> None:
     tracker.require_trust()
     if tracker.roles:
@@ -60,11 +65,13 @@ def resume(
         if not _is_kept(tracker, task)
     ]
     if inputs or changes or rows != tracker.rows:
-        work = Work(fn, inputs, rows, list(filter(name_in_script, new.met)))
-        pipeline.start(tracker, staging.stage(tracker.folder, [order], [work]), planned_beside=known)
+        batch = TaskBatch(fn, inputs, rows, list(filter(name_in_script, new.met)))
+        pipeline.start(tracker, staging.stage(tracker.folder, [order], [batch]), planned_beside=known)
 
 
-def _stored_tasks(tracker: Tracker, loader: AsStored, fingerprints: Fingerprints) -> dict[bytes, deque[int]]:
+def _stored_tasks(
+    tracker: SweepTracker, loader: AsStored, fingerprints: Fingerprints
+) -> dict[bytes, deque[int]]:
     """By the value of their arguments. Hidden tasks count too; among equals, those that stay come first."""
     stored: dict[bytes, deque[int]] = defaultdict(deque)
     # The newest submissions first, since the first definition of each name is the one that is compared.
@@ -79,7 +86,7 @@ def _stored_tasks(tracker: Tracker, loader: AsStored, fingerprints: Fingerprints
     return stored
 
 
-def _is_kept(tracker: Tracker, task: int) -> bool:
+def _is_kept(tracker: SweepTracker, task: int) -> bool:
     if task not in tracker.tasks:
         return False
     verdict = tracker.verdict(task)
@@ -89,7 +96,7 @@ def _is_kept(tracker: Tracker, task: int) -> bool:
 
 
 def _changes(
-    tracker: Tracker, fn: Callable[..., Any], in_items: Fingerprints, new: Fingerprints
+    tracker: SweepTracker, fn: Callable[..., Any], in_items: Fingerprints, new: Fingerprints
 ) -> list[str]:
     """Since the user last gave a function: by doing so they accepted what had changed before."""
     submissions = (watch.submission for watch in reversed(tracker.watches.values()))

@@ -33,7 +33,7 @@ _WOULD_BE_REFUSED = "On the cluster, this would be refused."
 _NEEDS_A_QUEUE = ("hold", "begin")
 
 
-class Order(NamedTuple):
+class SubmissionSpec(NamedTuple):
     """How a submission is to run."""
 
     # Before placement, for a retry to be placed anew; and after it.
@@ -78,13 +78,13 @@ def prepare(
     version: str = PYTHON_VERSION,
     *,
     lenient: bool = False,
-) -> Order:
+) -> SubmissionSpec:
     """``version`` is that of the pickles' Python. If ``lenient``, a request that fits nowhere only warns."""
     requests.check(placer.without_cluster(options))
     is_remote = "host" in options and backend == "slurm"
     may_ask_slurm = backend == "slurm" or (dry_run and "host" not in options and bool(shutil.which("sbatch")))
     asked = (
-        remote_options.settle(options, version)
+        remote_options.resolve_remote_options(options, version)
         if is_remote
         else paths.anchor(_for_this_host(options), os.getcwd())
     )
@@ -102,10 +102,10 @@ def prepare(
     _check_paths(request, backend, "remote_folder" if is_remote else "folder", node_root or str(root))
     if backend == "local" and not dry_run:
         _refuse_what_needs_a_queue(layers.without_flags(placed), request)
-    return Order(asked, placed, request, backend, dry_run, node_root, may_ask_slurm)
+    return SubmissionSpec(asked, placed, request, backend, dry_run, node_root, may_ask_slurm)
 
 
-def as_group(orders: Mapping[str, Order], *, may_reorder: bool) -> dict[str, Order]:
+def as_group(orders: Mapping[str, SubmissionSpec], *, may_reorder: bool) -> dict[str, SubmissionSpec]:
     """By role, in the order of the job's components."""
     first, *others = orders.values()
     for option in ("host", "ssh_options", "remote_folder", "clusters"):
@@ -127,7 +127,7 @@ def as_group(orders: Mapping[str, Order], *, may_reorder: bool) -> dict[str, Ord
             if not first.dry_run:
                 raise
             warn(f"{_WOULD_BE_REFUSED} {refusal}")
-    group: dict[str, Order] = {}
+    group: dict[str, SubmissionSpec] = {}
     for place, name in enumerate(names):
         request = dataclasses.replace(orders[name].request, roles=tuple(names), role=place)
         if inventory:

@@ -21,15 +21,15 @@ from ...picklerunner import records
 from ...picklerunner.layout import DEFAULT_FOLDER, SubmissionFolder, SweepFolder
 from ...picklerunner.protocol import RunnerSettings
 from ...picklerunner.shared_disk import exists, patiently, surely_exists
-from ..backends.base import Part
+from ..backends.base import StagedSubmission
 from ..backends.slurm import arrays
 from ..hosts.connection import host_for
 from ..items import positional_parameters
 from ..store import shipping
 from ..store.descriptions import Submission, submission_numbers
 from ..usercode import freezing, staleness
-from .batch import Work, deal, write_pickles
-from .spec import PYTHON_VERSION, Order
+from .batch import TaskBatch, deal, write_pickles
+from .spec import PYTHON_VERSION, SubmissionSpec
 
 
 class _Origin(NamedTuple):
@@ -82,19 +82,23 @@ def new_sweep(root: Path, name: str) -> Iterator[SweepFolder]:
         raise
 
 
-def stage(sweep: SweepFolder, orders: Sequence[Order], works: Sequence[Work]) -> list[Part]:
+def stage(
+    sweep: SweepFolder, orders: Sequence[SubmissionSpec], batches: Sequence[TaskBatch]
+) -> list[StagedSubmission]:
     """Write the submissions of one job, all or none. Only a group has several."""
     with _explaining_os_errors(sweep.path):
-        return patiently(lambda: _stage_once(sweep, orders, works), sweep.path)
+        return patiently(lambda: _stage_once(sweep, orders, batches), sweep.path)
 
 
-def _stage_once(sweep: SweepFolder, orders: Sequence[Order], works: Sequence[Work]) -> list[Part]:
+def _stage_once(
+    sweep: SweepFolder, orders: Sequence[SubmissionSpec], batches: Sequence[TaskBatch]
+) -> list[StagedSubmission]:
     folders: list[SubmissionFolder] = []
     parts, tag = [], os.urandom(8).hex()
     try:
-        for order, work in zip(orders, works, strict=True):
+        for order, batch in zip(orders, batches, strict=True):
             folders.append(_claim(sweep))
-            parts.append(Part(_fill(folders[-1], order, work, tag), order.request))
+            parts.append(StagedSubmission(_fill(folders[-1], order, batch, tag), order.request))
         if len(parts) > 1:
             flags = [arrays.flags(request, each, [request.role]) for each, request in parts]
             script = _script.group_script([each.node_folder for each, _ in parts], flags)
@@ -123,12 +127,12 @@ def _claim(sweep: SweepFolder) -> SubmissionFolder:
             return folder
 
 
-def _fill(folder: SubmissionFolder, order: Order, work: Work, tag: str) -> Submission:
+def _fill(folder: SubmissionFolder, order: SubmissionSpec, batch: TaskBatch, tag: str) -> Submission:
     request = order.request
     for subfolder in folder.subfolders:
         subfolder.mkdir()
-    if isinstance(work.function, Submission):
-        earlier, settings = work.function, RunnerSettings.read(work.function.folder.runner_settings)
+    if isinstance(batch.function, Submission):
+        earlier, settings = batch.function, RunnerSettings.read(batch.function.folder.runner_settings)
         origin = _Origin(
             earlier.code_from, earlier.python, earlier.python_version, earlier.parameters, earlier.unfrozen
         )
@@ -138,13 +142,13 @@ def _fill(folder: SubmissionFolder, order: Order, work: Work, tag: str) -> Submi
         if snapshot.files:
             staleness.warn_of_changes(snapshot.write(folder.code))
         origin = _Origin(
-            number, sys.executable, PYTHON_VERSION, positional_parameters(work.function), snapshot.unfrozen()
+            number, sys.executable, PYTHON_VERSION, positional_parameters(batch.function), snapshot.unfrozen()
         )
         path = snapshot.import_path_elsewhere() if "host" in order.options else freezing.import_path()
         code = _Code(*path, number if snapshot.files else None, {})
-    tasks = [each.task for each in work.inputs]
+    tasks = [each.task for each in batch.inputs]
     tasks_by_element = deal(tasks, request.workers) if request.workers else {task: [task] for task in tasks}
-    for name in write_pickles(folder, work, tasks_by_element):
+    for name in write_pickles(folder, batch, tasks_by_element):
         if text := "".join(linecache.getlines(name)):
             code.sources[name] = text
     submission = Submission(
@@ -162,7 +166,7 @@ def _fill(folder: SubmissionFolder, order: Order, work: Work, tag: str) -> Submi
         asked=order.asked,
         options=order.options,
         tasks_by_element=tasks_by_element,
-        rows=work.rows,
+        rows=batch.rows,
         **origin._asdict(),
     )
     records.publish_json(folder.runner_settings, _runner_settings(request, code)._asdict())

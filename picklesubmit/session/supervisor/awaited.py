@@ -17,10 +17,10 @@ class Awaited:
         """``None`` until a task of theirs fails or all succeed."""
         for folder in list(self._trackers):
             # Few runs need the tracker, and every run would pay for importing it.
-            from ..tracking.sweep_tracker import Tracker
+            from ..tracking.sweep_tracker import SweepTracker
 
             try:
-                tracker = self._trackers[folder] or Tracker(SweepFolder(Path(folder)), trusted=False)
+                tracker = self._trackers[folder] or SweepTracker(SweepFolder(Path(folder)), trusted=False)
                 self._trackers[folder] = tracker
                 if not (outcome := tracker.has_succeeded()):
                     return outcome

@@ -12,8 +12,8 @@ import time
 from ...picklerunner import processes, protocol
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.protocol import Ending, Marker
-from ...picklerunner.whereabouts import gpu_variable, share_of
-from ..backends.local.config import Brief
+from ...picklerunner.rank_info import gpu_variable, share_of
+from ..backends.local.config import SupervisorConfig
 from ..backends.local.gpu_locks import SCOPE_VARIABLE
 from ..tracking.joblog import RankExit
 
@@ -23,19 +23,21 @@ _LAST_LINES = (protocol.FINISHED, protocol.CONCLUDED, protocol.WANTS_REQUEUE, pr
 
 
 class RunningElement:
-    def __init__(self, brief: Brief, folder: SubmissionFolder, element: int, gpus: list[str]) -> None:
+    def __init__(
+        self, config: SupervisorConfig, folder: SubmissionFolder, element: int, gpus: list[str]
+    ) -> None:
         self.element = element
         self.gpus = gpus
         self.attempt = folder.next_attempt(element)
-        self.job = f"{brief.job}_{element}"
+        self.job = f"{config.job}_{element}"
         # In Slurm's words, why the supervisor is ending it.
         self.stopped_as: str | None = None
-        self._brief = brief
+        self._config = config
         self._folder = folder
         self._first_failure: RankExit | None = None
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._rendezvous = (
-            {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port()} if brief.ranks > 1 else {}
+            {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port()} if config.ranks > 1 else {}
         )
         self._started = time.monotonic()
         self._warned = False
@@ -45,12 +47,12 @@ class RunningElement:
         """Raises ``OSError`` if the folder cannot be written."""
         Marker(self.job).write(self._folder.marker(self.element, self.attempt))
         self._log(f"{protocol.ATTEMPT_HEADING} {self.attempt}")
-        directory = self._brief.working_directory
+        directory = self._config.working_directory
         with self._folder.job_log(self.job).open("ab") as log:
-            for rank in range(self._brief.ranks):
+            for rank in range(self._config.ranks):
                 try:
                     self._processes[rank] = subprocess.Popen(
-                        self._brief.command,
+                        self._config.command,
                         env={**os.environ, **self._variables(rank)},
                         cwd=directory if os.path.isdir(directory) else None,  # The helper will say so.
                         stdout=log,
@@ -75,45 +77,45 @@ class RunningElement:
                 processes.signal_group(process.pid, signal.SIGKILL)  # Whatever it left behind.
                 if status:
                     self._fail(RankExit(rank, status))
-        if self._processes and self._brief.time_limit:
-            self._keep_time(self._brief.time_limit)
+        if self._processes and self._config.time_limit:
+            self._keep_time(self._config.time_limit)
         if self._kill_at and time.monotonic() > self._kill_at:
             for process in self._processes.values():
                 processes.signal_group(process.pid, signal.SIGKILL)
         return bool(self._processes)
 
     def conclude(self, earlier: list[Ending]) -> Marker:
-        """The marker for this attempt. The rules are those of ``settle`` in the batch script."""
-        brief = self._brief
+        """The marker for this attempt. The rules are those of ``record_ending`` in the batch script."""
+        config = self._config
         status = self._first_failure.status if self._first_failure else 0
         written, last_lines = self._outcomes()
-        if last_lines.count(protocol.FINISHED) == brief.ranks:
+        if last_lines.count(protocol.FINISHED) == config.ranks:
             ending, status = Ending.DONE, 0
         elif self.stopped_as:
             ending = Ending.STOPPED
         elif (ending := self._next_step(status, written, last_lines, earlier)) in _REQUEUES:
-            if ending is Ending.REQUEUE and earlier.count(ending) >= brief.max_requeues:
+            if ending is Ending.REQUEUE and earlier.count(ending) >= config.max_requeues:
                 ending = Ending.OUT_OF_REQUEUES
-            elif not brief.may_requeue:
+            elif not config.may_requeue:
                 ending = Ending.REQUEUE_REFUSED
         return Marker(self.job, status if status >= 0 else 128 - status, ending, written)
 
     def _next_step(self, status: int, written: int, last_lines: list[bytes], earlier: list[Ending]) -> Ending:
-        brief = self._brief
+        config = self._config
         if protocol.WANTS_TO_CONTINUE in last_lines:
             return Ending.CONTINUE
-        if protocol.WANTS_REQUEUE in last_lines or status == brief.requeue_exit_code:
+        if protocol.WANTS_REQUEUE in last_lines or status == config.requeue_exit_code:
             return Ending.REQUEUE
-        if brief.tasks_at_once:
+        if config.tasks_at_once:
             may_retry = status != protocol.EXIT_CANNOT_WRITE and protocol.CONCLUDED not in last_lines
         else:
-            may_retry = earlier.count(Ending.RETRY) < brief.retries
+            may_retry = earlier.count(Ending.RETRY) < config.retries
         return Ending.RETRY if written and may_retry else Ending.FAILED
 
     def _outcomes(self) -> tuple[int, list[bytes]]:
         written = 0
         last_lines: list[bytes] = []
-        for rank in range(self._brief.tasks_at_once or self._brief.ranks):
+        for rank in range(self._config.tasks_at_once or self._config.ranks):
             path = self._folder.outcomes(self.element, self.attempt, rank)
             with contextlib.suppress(OSError), path.open("rb") as file:
                 size = file.seek(0, os.SEEK_END)
@@ -124,38 +126,42 @@ class RunningElement:
         return written, last_lines
 
     def _variables(self, rank: int) -> dict[str, str]:
-        brief = self._brief
-        ranks_by_node = [share_of(list(range(brief.ranks)), n, brief.nodes) for n in range(brief.nodes)]
+        config = self._config
+        ranks_by_node = [share_of(list(range(config.ranks)), n, config.nodes) for n in range(config.nodes)]
         node = next(node for node, ranks in enumerate(ranks_by_node) if rank in ranks)
         variables = {
             protocol.ELEMENT_VARIABLE: self.element,
             protocol.ATTEMPT_VARIABLE: self.attempt,
             "SLURM_ARRAY_TASK_ID": self.element,
-            "SLURM_NTASKS": brief.ranks,
+            "SLURM_NTASKS": config.ranks,
             "SLURM_PROCID": rank,
             "SLURM_NODEID": node,
             "SLURM_LOCALID": ranks_by_node[node].index(rank),
-            "SLURM_STEP_NODELIST": ",".join([os.uname().nodename] * brief.nodes),
+            "SLURM_STEP_NODELIST": ",".join([os.uname().nodename] * config.nodes),
             "SLURM_STEP_TASKS_PER_NODE": ",".join(str(len(ranks)) for ranks in ranks_by_node),
             **self._rendezvous,
             **({"SLURM_RESTART_COUNT": self.attempt} if self.attempt else {}),
         }
-        if brief.tasks_at_once and brief.time_limit:
-            variables[protocol.DEADLINE_VARIABLE] = time.time() + brief.time_limit
+        if config.tasks_at_once and config.time_limit:
+            variables[protocol.DEADLINE_VARIABLE] = time.time() + config.time_limit
         if self.gpus:
-            variables[gpu_variable(os.environ)] = ",".join(share_of(self.gpus, node, brief.nodes))
+            variables[gpu_variable(os.environ)] = ",".join(share_of(self.gpus, node, config.nodes))
             variables[SCOPE_VARIABLE] = self.job
         return {name: str(value) for name, value in variables.items()}
 
     def _keep_time(self, limit: int) -> None:
         elapsed = time.monotonic() - self._started
         # Never at the very start, when nothing listens yet.
-        if self._brief.signal and not self._warned and elapsed >= max(limit - self._brief.signal_delay, 0.5):
+        if (
+            self._config.signal
+            and not self._warned
+            and elapsed >= max(limit - self._config.signal_delay, 0.5)
+        ):
             self._warned = True
             for process in self._processes.values():
-                process.send_signal(signal.Signals[f"SIG{self._brief.signal}"])
+                process.send_signal(signal.Signals[f"SIG{self._config.signal}"])
         # A packed element keeps its own time where it can requeue, and needs a moment to wind up.
-        leeway = _SECONDS_BEFORE_KILL if self._brief.tasks_at_once and self._brief.may_requeue else 0
+        leeway = _SECONDS_BEFORE_KILL if self._config.tasks_at_once and self._config.may_requeue else 0
         if elapsed >= limit + leeway and not self._kill_at:
             self.stop("TIMEOUT")
 

@@ -1,6 +1,6 @@
 """The detached process that runs one submission's elements, and ends when they have.
 
-    brief on stdin -> detach -> loop: start what fits, reap, keep time -> markers and notes in the folder
+    config on stdin -> detach -> loop: start what fits, reap, keep time -> markers and notes in the folder
 
 A client cancels by leaving a note, which works from any machine that sees the folder.
 """
@@ -21,9 +21,9 @@ from ...picklerunner import processes
 from ...picklerunner.layout import DELETED_PREFIX, SubmissionFolder
 from ...picklerunner.protocol import EXIT_CANNOT_WRITE, GROUP_NOTICE, RUNS_AGAIN, Ending
 from ...picklerunner.shared_disk import SECONDS_FOR_ERRORS, may_pass, patiently
-from ..backends.local.config import HEARTBEAT_SECONDS, Brief, announce
+from ..backends.local.config import HEARTBEAT_SECONDS, SupervisorConfig, announce
 from ..backends.local.gpu_locks import GpuPool
-from ..store.scheduler_log import Notes, end_now
+from ..store.scheduler_log import SchedulerLog, end_now
 from .awaited import Awaited
 from .element import RunningElement
 
@@ -31,17 +31,17 @@ _TICK_SECONDS = 0.1
 
 
 class Supervisor:
-    def __init__(self, brief: Brief) -> None:
-        self._brief = brief
-        self._folder = SubmissionFolder(Path(brief.folder))
-        self._notes = Notes(self._folder)
-        self._gpus = GpuPool(brief.gpus)
-        self._pending = deque(brief.elements)
+    def __init__(self, config: SupervisorConfig) -> None:
+        self._config = config
+        self._folder = SubmissionFolder(Path(config.folder))
+        self._notes = SchedulerLog(self._folder)
+        self._gpus = GpuPool(config.gpus)
+        self._pending = deque(config.elements)
         self._running: list[RunningElement] = []
         self._endings: defaultdict[int, list[Ending]] = defaultdict(list)
         self._last_heartbeat = time.monotonic()
         self._quitting = False
-        self._awaited = Awaited(brief.after_sweeps)
+        self._awaited = Awaited(config.after_sweeps)
 
     def run(self) -> None:
         wake_up = processes.wake_on_signals()
@@ -85,9 +85,9 @@ class Supervisor:
             if not running.advance():
                 self._running.remove(running)
                 self._gpus.give_back(running.gpus)
-                self._settle(running)
+                self._record_ending(running)
 
-    def _settle(self, running: RunningElement) -> None:
+    def _record_ending(self, running: RunningElement) -> None:
         element = running.element
         marker = running.conclude(self._endings[element])
         # Before the note, which would otherwise tell of an end that the files do not explain.
@@ -105,11 +105,11 @@ class Supervisor:
             if may_start is False or self._is_cancelled(self._pending[0]):
                 self._note_end(self._pending.popleft(), "CANCELLED")
                 continue
-            if not may_start or len(self._running) >= self._brief.elements_at_once:
+            if not may_start or len(self._running) >= self._config.elements_at_once:
                 return
-            if (gpus := self._gpus.take(self._brief.gpus_per_element)) is None:
+            if (gpus := self._gpus.take(self._config.gpus_per_element)) is None:
                 return
-            running = RunningElement(self._brief, self._folder, self._pending.popleft(), gpus)
+            running = RunningElement(self._config, self._folder, self._pending.popleft(), gpus)
             try:
                 running.start()
                 self._running.append(running)
@@ -118,15 +118,15 @@ class Supervisor:
                 self._note_end(running.element, "FAILED", f"{EXIT_CANNOT_WRITE}:0")
 
     def _note_end(self, element: int, state: str, exit_code: str = "") -> None:
-        end = end_now(state, f"{self._brief.job}_{element}", self._folder.next_attempt(element), exit_code)
+        end = end_now(state, f"{self._config.job}_{element}", self._folder.next_attempt(element), exit_code)
         with contextlib.suppress(OSError):
             self._notes.add_ends({element: end})
             self._end_other_roles(element)
 
     def _end_other_roles(self, failed: int) -> None:
-        for role, path in enumerate(self._brief.group):
-            folder, job = SubmissionFolder(Path(path)), f"{self._brief.job}_{role}"
-            (notes := Notes(folder)).read_new()
+        for role, path in enumerate(self._config.group):
+            folder, job = SubmissionFolder(Path(path)), f"{self._config.job}_{role}"
+            (notes := SchedulerLog(folder)).read_new()
             if role not in notes.ends:
                 with folder.job_log(job).open("a") as log:
                     print(GROUP_NOTICE, failed, file=log)
@@ -142,14 +142,14 @@ def _folder_is_deleted() -> bool:
 
 
 def main() -> None:
-    brief = Brief(**json.load(sys.stdin))
-    folder = SubmissionFolder(Path(brief.folder))
+    config = SupervisorConfig(**json.load(sys.stdin))
+    folder = SubmissionFolder(Path(config.folder))
     # The client waits for this process's pipes, which the child closes once it has announced itself.
     if os.fork():
         os._exit(0)
     os.setsid()
     patiently(lambda: os.chdir(folder.path), folder.path)
-    log = patiently(lambda: folder.job_log(brief.job).open("ab"), folder.path)
+    log = patiently(lambda: folder.job_log(config.job).open("ab"), folder.path)
     patiently(lambda: announce(folder), folder.path)
     # Whatever the client ignored or blocked, the tasks start with the defaults.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
@@ -158,4 +158,4 @@ def main() -> None:
     with open(os.devnull, "rb") as nothing, log:
         for source, descriptor in ((nothing, 0), (log, 1), (log, 2)):
             os.dup2(source.fileno(), descriptor)
-    Supervisor(brief).run()
+    Supervisor(config).run()

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from ...picklerunner.protocol import BY_HAND, Ending, Marker
 from ..backends.base import Answer
 from ..settings import settings
-from ..state import ABSENT, DROPPED, Evidence, Listing, Turn, speaks_for_itself
-from ..store.attempt_log import Attempt, Ledger
+from ..state import ABSENT, DROPPED, ElementStatus, Evidence, PackedTaskState, speaks_for_itself
+from ..store.attempt_log import Attempt, AttemptLog
 from ..store.descriptions import Submission
-from ..store.scheduler_log import End, Notes, end_now
+from ..store.scheduler_log import End, SchedulerLog, end_now
 from . import joblog
 
 
@@ -26,14 +26,14 @@ class Testimony(NamedTuple):
 
 
 class Witness:
-    def __init__(self, submission: Submission, ledger: Ledger, notes: Notes) -> None:
+    def __init__(self, submission: Submission, attempt_log: AttemptLog, notes: SchedulerLog) -> None:
         self._submission = submission
-        self._ledger = ledger
+        self._attempt_log = attempt_log
         self._notes = notes
 
-    def testify(self, element: int, answer: Answer | None) -> Testimony:
+    def gather_evidence(self, element: int, answer: Answer | None) -> Testimony:
         """``answer`` must have been asked after the element's files last changed."""
-        attempt = self._ledger.latest(element)
+        attempt = self._attempt_log.latest(element)
         marker = attempt.marker if attempt else None
         listing, end = self._listing(element, marker, answer)
         over_since = None
@@ -58,17 +58,21 @@ class Witness:
         forgiven = self._forgiven(element, marker, listing)
         return Testimony(evidence, over_since is not None, end if is_news else None, forgiven)
 
-    def turn(self, task: int, attempt: Attempt | None, forgiven: int) -> Turn:
-        failure = self._ledger.failures.get(task)
+    def turn(self, task: int, attempt: Attempt | None, forgiven: int) -> PackedTaskState:
+        failure = self._attempt_log.failures.get(task)
         if failure and (facts := failure.facts)["attempt"] > forgiven:
             if facts.get("out_of_requeues"):
-                return Turn.OUT_OF_REQUEUES
+                return PackedTaskState.OUT_OF_REQUEUES
             if facts.get("out_of_memory"):
-                return Turn.OUT_OF_MEMORY
-            return Turn.TIMED_OUT if facts.get("timed_out") else Turn.FAILED
+                return PackedTaskState.OUT_OF_MEMORY
+            return PackedTaskState.TIMED_OUT if facts.get("timed_out") else PackedTaskState.FAILED
         if task in self._notes.cancelled:
-            return Turn.CANCELLED
-        return Turn.RUNNING if attempt and task in attempt.in_hand.values() else Turn.WAITING
+            return PackedTaskState.CANCELLED
+        return (
+            PackedTaskState.RUNNING
+            if attempt and task in attempt.in_hand.values()
+            else PackedTaskState.WAITING
+        )
 
     def job_log(self, attempt: Attempt) -> str:
         path = self._submission.folder.job_log(attempt.marker.job) if attempt.marker else None
@@ -76,9 +80,9 @@ class Witness:
 
     def _listing(
         self, element: int, marker: Marker | None, answer: Answer | None
-    ) -> tuple[Listing | None, End | None]:
+    ) -> tuple[ElementStatus | None, End | None]:
         """The scheduler's word on the element, out of its answer or out of the notes; and its end, if any."""
-        attempts = self._ledger.attempt_count(element)
+        attempts = self._attempt_log.attempt_count(element)
         live = answer.listing(element) if answer else None
         if live and live.job is None and marker is None:
             live = None  # It was never queued, which is not an end.
@@ -86,16 +90,16 @@ class Witness:
         if noted and attempts <= noted.attempts and (marker is None or marker.job == (noted.job or BY_HAND)):
             newer = answer and time.time() - (time.monotonic() - answer.asked_at) > noted.time
             if not (live and newer and _overrules(live, noted)):
-                return Listing(noted.state, noted.job, None, noted.exit_code), noted
+                return ElementStatus(noted.state, noted.job, None, noted.exit_code), noted
         if live and live.ended:
             return live, end_now(live.state, marker.job if marker else live.job, attempts, live.exit_code)
         return live, None
 
-    def _forgiven(self, element: int, marker: Marker | None, listing: Listing | None) -> int:
+    def _forgiven(self, element: int, marker: Marker | None, listing: ElementStatus | None) -> int:
         if not (self._submission.packed and marker):
             return -1
         is_new_job = listing and listing.state in ("PENDING", "RUNNING") and listing.job != marker.job
-        over = self._ledger.attempts(element)[: None if is_new_job else -1]
+        over = self._attempt_log.attempts(element)[: None if is_new_job else -1]
         return max(
             (each.number for each in over if each.marker and each.marker.ending is Ending.FAILED), default=-1
         )
@@ -108,7 +112,7 @@ def _logged_state(attempt: Attempt, log: str) -> str | None:
     return joblog.implied_state(joblog.without_kernel_kills(log) if was_stopped or has_raised else log)
 
 
-def _overrules(live: Listing, noted: End) -> bool:
+def _overrules(live: ElementStatus, noted: End) -> bool:
     if not live.ended:
         return live.state in ("PENDING", "RUNNING")  # It has been queued again.
     return live.state not in (ABSENT, DROPPED) and live.state != noted.state

@@ -22,7 +22,7 @@ from ..state import ABSENT, DROPPED, Cause, signal_in
 from ..store.output import Stretch, stretches
 from . import joblog
 from .joblog import RankExit
-from .submission_tracker import Watch
+from .submission_tracker import SubmissionTracker
 
 _TAIL_LINES = 20
 _LONGEST_LINE = 400
@@ -40,16 +40,16 @@ class Summary(NamedTuple):
 class Failure:
     """One failed or cancelled task."""
 
-    def __init__(self, watch: Watch, task: int, title: str) -> None:
+    def __init__(self, watch: SubmissionTracker, task: int, title: str) -> None:
         self._watch = watch
         self._task = task
         self._title = title
         self._options = watch.submission.options
         self._element = watch.element_of[task]
-        self._attempt = watch.ledger.latest(self._element)
+        self._attempt = watch.attempt_log.latest(self._element)
         # The runner's word on a packed task that failed by itself, perhaps some attempts ago.
-        self._verdict = watch.ledger.failures[task].facts if task in watch.ledger.failures else {}
-        for attempt in watch.ledger.attempts(self._element):
+        self._verdict = watch.attempt_log.failures[task].facts if task in watch.attempt_log.failures else {}
+        for attempt in watch.attempt_log.attempts(self._element):
             if attempt.number == self._verdict.get("attempt"):
                 self._attempt = attempt
         self._marker = self._attempt.marker if self._attempt else None
@@ -57,7 +57,7 @@ class Failure:
         if self._verdict:
             crashed = "status" in self._verdict
             self._first_exit = RankExit(0, self._verdict["status"]) if crashed else None
-            self._rank, self._record = 0, None if crashed else watch.ledger.errors.get(task)
+            self._rank, self._record = 0, None if crashed else watch.attempt_log.errors.get(task)
         else:
             self._first_exit = joblog.first_exit(self._job_log)
             self._rank, self._record = self._first_to_fail()
@@ -212,7 +212,7 @@ class Failure:
         limit = (
             f"time={units.human_duration(seconds)}" if seconds else "the partition's, as no time was given"
         )
-        is_unstarted = self._watch.submission.packed and self._task not in self._watch.ledger.starts
+        is_unstarted = self._watch.submission.packed and self._task not in self._watch.attempt_log.starts
         return self._error(
             errors.TaskTimedOut,
             f"{'never had its turn: its element ' if is_unstarted else ''}reached its time limit ({limit})",
@@ -289,7 +289,7 @@ class Failure:
         )
 
     def _damaged(self) -> BaseException:
-        rejected = self._watch.ledger.rejected.get(self._task)
+        rejected = self._watch.attempt_log.rejected.get(self._task)
         damaged = [rejected] if rejected else self._attempt.damaged_files() if self._attempt else []
         files = ", ".join(str(source.path) for source in damaged)
         return self._error(
@@ -337,7 +337,7 @@ class Failure:
     def _stderr(self) -> Stretch:
         """A packed task that never had its turn has the element's, where the set-up commands write."""
         watch = self._watch
-        own = stretches(watch.submission, watch.ledger, self._element, self._task, "stderr", self._rank)
+        own = stretches(watch.submission, watch.attempt_log, self._element, self._task, "stderr", self._rank)
         return own[-1] if own else Stretch(watch.submission.folder.stderr(self._element, 0))
 
     def _log_path(self) -> str | None:

@@ -22,9 +22,9 @@ from ..backends.ssh.backend import SshBackend
 from ..backends.ssh.untrusted import UntrustedBackend
 from ..settings import settings
 from ..state import NOT_SUBMITTED, Cause, Evidence, State, Verdict, decide, decide_packed
-from ..store.attempt_log import Ledger
+from ..store.attempt_log import AttemptLog
 from ..store.descriptions import Submission
-from ..store.scheduler_log import End, Job, Notes, end_now
+from ..store.scheduler_log import End, Job, SchedulerLog, end_now
 from .evidence import Witness
 from .pending_reasons import PendingReasons
 
@@ -33,13 +33,15 @@ _DONE = decide(Evidence(stored=True))
 _SECONDS_STILL_RECENT = 2.0
 
 
-def backend_for(submission: Submission, notes: Notes) -> Backend:
+def backend_for(submission: Submission, notes: SchedulerLog) -> Backend:
     if submission.backend == "local":
         return LocalBackend(submission, notes)
     return (SshBackend if "host" in submission.options else SlurmBackend)(submission, notes)
 
 
-def _guarded_backend(submission: Submission, notes: Notes, require_trust: Callable[[], None]) -> Backend:
+def _guarded_backend(
+    submission: Submission, notes: SchedulerLog, require_trust: Callable[[], None]
+) -> Backend:
     if submission.backend != "local" and "host" in submission.options:
         try:
             require_trust()
@@ -48,14 +50,14 @@ def _guarded_backend(submission: Submission, notes: Notes, require_trust: Callab
     return backend_for(submission, notes)
 
 
-class Watch:
+class SubmissionTracker:
     """Not thread-safe: the tracker that owns it holds a lock."""
 
     def __init__(self, submission: Submission, require_trust: Callable[[], None]) -> None:
         self.submission = submission
-        self.notes = Notes(submission.folder)
-        self.ledger = Ledger(submission)
-        self.witness = Witness(submission, self.ledger, self.notes)
+        self.notes = SchedulerLog(submission.folder)
+        self.attempt_log = AttemptLog(submission)
+        self.witness = Witness(submission, self.attempt_log, self.notes)
         self.backend = _guarded_backend(submission, self.notes, require_trust)
         self.element_of = {
             t: element for element, tasks in submission.tasks_by_element.items() for t in tasks
@@ -108,17 +110,19 @@ class Watch:
         return bool(answered) and settled
 
     def job_id(self, element: int) -> str | None:
-        job, attempt = self.notes.job_of(element), self.ledger.latest(element)
+        job, attempt = self.notes.job_of(element), self.attempt_log.latest(element)
         if job:
             return job.id_of(element)
         return attempt.marker.job if attempt and attempt.marker and attempt.marker.job != BY_HAND else None
 
     def attempts(self, task: int) -> int:
         if self.submission.packed:
-            return len(self.ledger.starts_of(task))
-        if task in self.ledger.values and task in self.ledger.starts:  # Later attempts only skipped it.
-            return self.ledger.starts[task].attempt.number + 1
-        return self.ledger.attempt_count(self.element_of[task])
+            return len(self.attempt_log.starts_of(task))
+        if (
+            task in self.attempt_log.values and task in self.attempt_log.starts
+        ):  # Later attempts only skipped it.
+            return self.attempt_log.starts[task].attempt.number + 1
+        return self.attempt_log.attempt_count(self.element_of[task])
 
     def input(self, task: int) -> Record:
         if task not in self._inputs:
@@ -134,7 +138,7 @@ class Watch:
         if whole:
             self.backend.cancel(whole)
         # One more attempt than is known, since one may have been starting at that moment.
-        ends = {e: end_now("CANCELLED", self.job_id(e), self.ledger.attempt_count(e) + 1) for e in whole}
+        ends = {e: end_now("CANCELLED", self.job_id(e), self.attempt_log.attempt_count(e) + 1) for e in whole}
         try:
             self.notes.add_ends(ends, patient=True)
             if singly := [task for task in tasks if self.element_of[task] not in whole]:
@@ -157,7 +161,7 @@ class Watch:
 
     def reject(self, task: int, record: Record) -> None:
         element = self.element_of[task]
-        self.ledger.reject(task, record)
+        self.attempt_log.reject(task, record)
         self._unstored.setdefault(element, set()).add(task)
         self._judge({element: {task}})
 
@@ -166,7 +170,7 @@ class Watch:
         # After an error of the file system, what had been read until then has yet to be judged.
         resumes, self._was_interrupted = self._was_interrupted, True
         noted = self.notes.read_new() or resumes or not (self._asked_once or self._last_judged)
-        news = self.ledger.read_new()
+        news = self.attempt_log.read_new()
         now = time.monotonic() if self._asked_once else self.curious_since
         self._news_at.update(dict.fromkeys(self._unstored if resumes else news, now))
         if self.submission.by_hand and not self.notes.jobs:
@@ -195,13 +199,13 @@ class Watch:
         with contextlib.suppress(OSError):  # Someone else's folder, or a full disk: only memory suffers.
             ends, self._new_ends = self._new_ends, {}
             self.notes.add_ends(ends)
-        self._reasons.warn_of(reasons, self.notes.jobs, any_has_started=bool(self.ledger.starts))
+        self._reasons.warn_of(reasons, self.notes.jobs, any_has_started=bool(self.attempt_log.starts))
 
     def _judge_element(self, element: int, tasks: Iterable[int]) -> Verdict:
         self._in_grace.discard(element)
         unstored = self._unstored.get(element, set())
         touched = unstored.intersection(tasks)
-        stored = sorted(task for task in touched if task in self.ledger.values)
+        stored = sorted(task for task in touched if task in self.attempt_log.values)
         self.verdicts.update(dict.fromkeys(stored, _DONE))
         self.ended += stored
         unstored.difference_update(stored)
@@ -211,15 +215,15 @@ class Watch:
             return _DONE
 
         is_fresh = self._answer and self._answer.asked_at >= self._news_at.get(element, 0.0)
-        evidence, in_grace, new_end, forgiven = self.witness.testify(
+        evidence, in_grace, new_end, forgiven = self.witness.gather_evidence(
             element, self._answer if is_fresh else None
         )
-        verdict, attempt = decide(evidence), self.ledger.latest(element)
+        verdict, attempt = decide(evidence), self.attempt_log.latest(element)
         changed = (verdict, forgiven) != self._last_judged.get(element)
         self._last_judged[element] = verdict, forgiven
         for task in sorted(unstored if changed else touched & unstored):
             own = verdict
-            if task in self.ledger.rejected:
+            if task in self.attempt_log.rejected:
                 own = Verdict(State.FAILED, Cause.DAMAGED)
             elif self.submission.packed:
                 own = decide_packed(verdict, self.witness.turn(task, attempt, forgiven))

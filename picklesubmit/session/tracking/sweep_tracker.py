@@ -16,7 +16,7 @@ from ..store import output
 from ..store.descriptions import Manifest, Submission, submission_numbers
 from ..store.outage import Outages
 from ..store.trust import require_trust
-from .submission_tracker import Watch
+from .submission_tracker import SubmissionTracker
 
 # How long a question such as `task.state` may wait for the scheduler before it goes by the files alone.
 _PATIENCE = 3.0
@@ -24,14 +24,14 @@ _PATIENCE = 3.0
 _READING_SHARE = 0.2
 
 
-class Tracker:
+class SweepTracker:
     def __init__(self, folder: SweepFolder, *, trusted: bool) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)
         self.outages = Outages(folder.path)
         self.rows: list[int] = []
-        self.watches: dict[int, Watch] = {}
-        self._owners: dict[int, Watch] = {}
+        self.watches: dict[int, SubmissionTracker] = {}
+        self._owners: dict[int, SubmissionTracker] = {}
         self._trusted = trusted
         self._lock = threading.RLock()
         self._refreshed = False
@@ -64,7 +64,7 @@ class Tracker:
         with self._lock:
             return [self._owners[task].verdicts[task] for task in self.rows]
 
-    def owner(self, task: int) -> Watch:
+    def owner(self, task: int) -> SubmissionTracker:
         return self._owners[task]
 
     def verdict(self, task: int) -> Verdict:
@@ -92,7 +92,7 @@ class Tracker:
                 self.refresh(0.0)
                 watch = self._owners[task]
                 return output.stretches(
-                    watch.submission, watch.ledger, watch.element_of[task], task, stream, rank
+                    watch.submission, watch.attempt_log, watch.element_of[task], task, stream, rank
                 )
 
         # An open stretch takes in the next task's output if that task starts while it is being read.
@@ -119,7 +119,7 @@ class Tracker:
             if whole == list(self.watches):
                 return
             self.watches = {
-                n: self.watches.get(n) or Watch(Submission.read(folders[n]), self.require_trust)
+                n: self.watches.get(n) or SubmissionTracker(Submission.read(folders[n]), self.require_trust)
                 for n in whole
             }
             self._owners = {task: watch for watch in self.watches.values() for task in watch.element_of}
@@ -170,13 +170,13 @@ class Tracker:
         with self._lock:
             self._owners[task].reject(task, record)
 
-    def by_owner(self, tasks: Iterable[int]) -> dict[Watch, list[int]]:
-        groups: dict[Watch, list[int]] = {}
+    def by_owner(self, tasks: Iterable[int]) -> dict[SubmissionTracker, list[int]]:
+        groups: dict[SubmissionTracker, list[int]] = {}
         for task in tasks:
             groups.setdefault(self._owners[task], []).append(task)
         return groups
 
-    def ended_since(self, seen: dict[Watch, int], remaining: set[int]) -> list[int]:
+    def ended_since(self, seen: dict[SubmissionTracker, int], remaining: set[int]) -> list[int]:
         """Takes the tasks that have ended out of ``remaining``. ``seen`` keeps the place between calls."""
         with self._lock:
             news = [task for watch in self.watches.values() for task in watch.ended[seen.get(watch, 0) :]]

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from datetime import timedelta
 
 from ...errors import OptionError, SubmitError
-from .submission_tracker import Watch
-from .sweep_tracker import Tracker
+from .submission_tracker import SubmissionTracker
+from .sweep_tracker import SweepTracker
 
 
 class Wait:
@@ -18,7 +18,7 @@ class Wait:
 
     def __init__(
         self,
-        tracker: Tracker,
+        tracker: SweepTracker,
         tasks: Sequence[int],
         timeout: float | None = None,
         on_pause: Callable[[], None] | None = None,
@@ -33,7 +33,7 @@ class Wait:
         self._timeout = math.inf if timeout is None else timeout
         self._on_pause = on_pause
         self._started = time.monotonic()
-        self._seen: dict[Watch, int] = {}
+        self._seen: dict[SubmissionTracker, int] = {}
 
     def __iter__(self) -> Iterator[int]:
         while True:

@@ -35,7 +35,7 @@ _LIBRARY = sysconfig.get_path("stdlib")
 _OWN_PACKAGE = os.path.realpath(PACKAGE)
 
 
-class Snapshot(NamedTuple):
+class CodeSnapshot(NamedTuple):
     files: dict[str, os.stat_result]
     mapped: dict[str, str]
 
@@ -81,10 +81,10 @@ def import_path() -> tuple[list[str], list[str]]:
     return before, [entry for entry in entries[len(before) :] if entry not in provided]
 
 
-def take(wanted: bool | list[str]) -> Snapshot:
+def take(wanted: bool | list[str]) -> CodeSnapshot:
     """``wanted`` is the ``snapshot`` option."""
     if not wanted:
-        return Snapshot({}, {})
+        return CodeSnapshot({}, {})
     mapped = _editable_mappings()
     if wanted is True:
         places = [entry for entry in itertools.chain(*import_path()) if not _is_installed(entry)]
@@ -108,7 +108,7 @@ def take(wanted: bool | list[str]) -> Snapshot:
                 total += details.st_size
                 if total > MOST_BYTES or len(files) > MOST_FILES:
                     raise OptionError(_too_big(sizes))
-    return Snapshot(files, mapped)
+    return CodeSnapshot(files, mapped)
 
 
 def _walk(

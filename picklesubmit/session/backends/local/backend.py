@@ -14,13 +14,13 @@ from ....picklerunner import protocol
 from ....picklerunner.shared_disk import surely_exists
 from ...hosts import commands
 from ...settings import settings
-from ...state import ABSENT, Listing
+from ...state import ABSENT, ElementStatus
 from ...store.descriptions import Submission
-from ...store.scheduler_log import Job, Notes, end_now
+from ...store.scheduler_log import Job, SchedulerLog, end_now
 from ...store.shipping import PACKAGE
-from ..base import Answer, Backend, Part
+from ..base import Answer, Backend, StagedSubmission
 from . import machine
-from .config import Brief, is_alive
+from .config import SupervisorConfig, is_alive
 from .gpu_locks import SCOPE_VARIABLE
 
 _START_SUPERVISOR = (
@@ -29,13 +29,13 @@ _START_SUPERVISOR = (
 
 
 class LocalBackend(Backend):
-    def __init__(self, submission: Submission, notes: Notes) -> None:
+    def __init__(self, submission: Submission, notes: SchedulerLog) -> None:
         self._submission = submission
         self._notes = notes
         self._answer: Answer | None = None
         self._alive: bool | None = None
 
-    def start(self, parts: Sequence[Part]) -> None:
+    def start(self, parts: Sequence[StagedSubmission]) -> None:
         group = [str(part.submission.folder.path) for part in parts if part.submission.roles]
         nodes = (",".join([os.uname().nodename] * (part.request.shape.nodes or 1)) for part in parts)
         variables = {protocol.ROLE_NODES_VARIABLE: " ".join(nodes)} if group else {}
@@ -47,7 +47,7 @@ class LocalBackend(Backend):
                 _supervise(part, group, variables | scope)
             except SubmitError:
                 for role, started in enumerate(parts[:place]):
-                    Notes(started.submission.folder).add_ends({role: end_now("CANCELLED", None, 1)})
+                    SchedulerLog(started.submission.folder).add_ends({role: end_now("CANCELLED", None, 1)})
                 raise
 
     def answer(self) -> Answer | None:
@@ -63,18 +63,18 @@ class LocalBackend(Backend):
     def cancel(self, elements: Collection[int]) -> None:
         """The note that the caller then leaves is the request: the supervisor follows the notes."""
 
-    def _in_hand(self, element: int) -> Listing:
+    def _in_hand(self, element: int) -> ElementStatus:
         """The markers say whether the element waits or runs."""
-        return Listing("SUPERVISED", f"{self._submission.local_job}_{element}", "Resources")
+        return ElementStatus("SUPERVISED", f"{self._submission.local_job}_{element}", "Resources")
 
-    def _abandoned(self, element: int) -> Listing:
+    def _abandoned(self, element: int) -> ElementStatus:
         started = self._submission.folder.supervisor.exists()
-        return Listing(ABSENT, f"{self._submission.local_job}_{element}" if started else None)
+        return ElementStatus(ABSENT, f"{self._submission.local_job}_{element}" if started else None)
 
 
-def _supervise(part: Part, group: list[str], variables: dict[str, str]) -> None:
+def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, str]) -> None:
     (submission, request), shape = part, part.request.shape
-    brief = Brief(
+    config = SupervisorConfig(
         folder=str(submission.folder.path),
         job=submission.local_job,
         elements=sorted(submission.tasks_by_element),
@@ -103,10 +103,10 @@ def _supervise(part: Part, group: list[str], variables: dict[str, str]) -> None:
         **variables,
     }
     command = [sys.executable, "-c", _START_SUPERVISOR, *_supervisor_import_path()]
-    reply = commands.run(command, environment, stdin=json.dumps(brief._asdict()))
+    reply = commands.run(command, environment, stdin=json.dumps(config._asdict()))
     if not surely_exists(submission.folder.supervisor):
         raise SubmitError(f"The local supervisor did not start, so nothing runs:\n{reply.words}")
-    Notes(submission.folder).add_job(Job(brief.job, None, 0, brief.elements[-1]))
+    SchedulerLog(submission.folder).add_job(Job(config.job, None, 0, config.elements[-1]))
 
 
 def _supervisor_import_path() -> list[str]:

@@ -14,7 +14,7 @@ from ....picklerunner.layout import SubmissionFolder
 HEARTBEAT_SECONDS = 2.0
 
 
-class Brief(NamedTuple):
+class SupervisorConfig(NamedTuple):
     """The fields mean what they do in ``Request`` and ``Capacity``."""
 
     folder: str

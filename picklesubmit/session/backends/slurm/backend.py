@@ -9,13 +9,13 @@ from collections.abc import Collection, Sequence
 from ....errors import PickleSubmitError, warn
 from ...scheduler import queue, replies, site
 from ...scheduler.controller import Controller
-from ...scheduler.queue import Queue, Snapshot
+from ...scheduler.queue import Queue, QueueSnapshot
 from ...scheduler.replies import Row
 from ...settings import settings
-from ...state import ABSENT, DROPPED, Listing
+from ...state import ABSENT, DROPPED, ElementStatus
 from ...store.descriptions import Submission
-from ...store.scheduler_log import Job, Notes
-from ..base import Answer, Backend, Part
+from ...store.scheduler_log import Job, SchedulerLog
+from ..base import Answer, Backend, StagedSubmission
 from . import arrays
 from .submit import Submitter
 
@@ -24,16 +24,16 @@ _MAY_BE_REQUEUED = ("PREEMPTED", "NODE_FAIL")
 
 
 class SlurmBackend(Backend):
-    def __init__(self, submission: Submission, notes: Notes) -> None:
+    def __init__(self, submission: Submission, notes: SchedulerLog) -> None:
         self._submission = submission
         self._notes = notes
         self._watched: Collection[int] = ()
-        self._snapshot: Snapshot | None = None
-        self._checked: Snapshot | None = None
+        self._snapshot: QueueSnapshot | None = None
+        self._checked: QueueSnapshot | None = None
         self._answer: Answer | None = None
         self._warned_of: set[str] = set()
 
-    def start(self, parts: Sequence[Part]) -> None:
+    def start(self, parts: Sequence[StagedSubmission]) -> None:
         option = "remote_folder" if "host" in self._submission.options else "folder"
         site.warn_if_folder_is_local(self._submission.node_folder.sweep.path, self._controller, option)
         Submitter(parts).submit()
@@ -50,7 +50,7 @@ class SlurmBackend(Backend):
     def ask(self, elements: Collection[int], since: float, patience: float) -> None:
         if not (self._notes.jobs or "host" in self._submission.options or shutil.which("squeue")):
             # It cannot have been queued here.
-            self._answer = Answer(time.monotonic(), lambda _: Listing(ABSENT))
+            self._answer = Answer(time.monotonic(), lambda _: ElementStatus(ABSENT))
             return
         if elements is not self._watched:
             self._watched = elements
@@ -64,7 +64,7 @@ class SlurmBackend(Backend):
         if trouble and time.monotonic() - trouble[1] > settings.grace:
             self._warn_once("silence", f"Slurm is not answering: {trouble[0]}")
 
-    def _warn_of_gaps(self, snapshot: Snapshot) -> None:
+    def _warn_of_gaps(self, snapshot: QueueSnapshot) -> None:
         if gap := self._gap_in(snapshot):
             self._warn_once("squeue", gap)
         if unread := [
@@ -72,7 +72,7 @@ class SlurmBackend(Backend):
         ]:
             self._warn_once("sacct", replies.complaint("sacct", unread[0]), "A job's end may go unexplained.")
 
-    def _gap_in(self, snapshot: Snapshot) -> str | None:
+    def _gap_in(self, snapshot: QueueSnapshot) -> str | None:
         """Why an element's absence from the queue would prove nothing, if so."""
         unclear = [
             "|".join(map(str, row))
@@ -155,13 +155,15 @@ class SlurmBackend(Backend):
                     ours.append((job, row))
         return ours
 
-    def _listings(self, rows: list[Row]) -> dict[int, Listing]:
-        listings: dict[int, Listing] = {}
+    def _listings(self, rows: list[Row]) -> dict[int, ElementStatus]:
+        listings: dict[int, ElementStatus] = {}
         # Where a script was queued twice, a live job counts before an ended one, then the later.
-        for job, row in sorted(self._ours(rows), key=lambda p: (not Listing(p[1].state).ended, int(p[0].id))):
+        for job, row in sorted(
+            self._ours(rows), key=lambda p: (not ElementStatus(p[1].state).ended, int(p[0].id))
+        ):
             for index in replies.expand_indices(row.indices):
                 element = job.offset + index
-                listings[element] = Listing(row.state, job.id_of(element), row.reason, row.exit_code)
+                listings[element] = ElementStatus(row.state, job.id_of(element), row.reason, row.exit_code)
         leader = listings.get(0)
         if self._submission.is_component and leader and leader.state not in ("FAILED", "COMPLETED"):
             # When the first component is ended, the others are killed and are said to have failed.
@@ -171,13 +173,13 @@ class SlurmBackend(Backend):
             }
         return listings
 
-    def _interpret(self, snapshot: Snapshot) -> Answer:
+    def _interpret(self, snapshot: QueueSnapshot) -> Answer:
         queued, accounted = self._listings(snapshot.queued), self._listings(snapshot.accounted)
         arrays_in_queue = {job.id for job, _ in self._ours(snapshot.queued)}
         ids_taken = {row.array for row in snapshot.queued} - arrays_in_queue
         is_partial = self._gap_in(snapshot) is not None
 
-        def listing(element: int) -> Listing | None:
+        def listing(element: int) -> ElementStatus | None:
             job = self._notes.job_of(element)
             if element in queued:
                 return queued[element]
@@ -186,10 +188,10 @@ class SlurmBackend(Backend):
             if is_partial:
                 return None
             if job is None:
-                return Listing(ABSENT)
+                return ElementStatus(ABSENT)
             if job.id not in snapshot.looked_up | ids_taken:
                 return None
             # An element that is cancelled while pending leaves no trace, but for the gap in its array.
-            return Listing(DROPPED if job.id in arrays_in_queue else ABSENT, job.id_of(element))
+            return ElementStatus(DROPPED if job.id in arrays_in_queue else ABSENT, job.id_of(element))
 
         return Answer(snapshot.asked_at, listing)

@@ -8,15 +8,15 @@ import time
 from collections.abc import Sequence
 
 from ....errors import MaybeQueued, SubmitError, warn
-from ....picklerunner.whereabouts import GPU_VARIABLES
+from ....picklerunner.rank_info import GPU_VARIABLES
 from ...hosts import commands
 from ...placement import placer
 from ...scheduler import queue, replies, site
 from ...scheduler.controller import Controller
 from ...settings import settings
-from ...state import Listing
-from ...store.scheduler_log import Job, Notes
-from ..base import Part
+from ...state import ElementStatus
+from ...store.scheduler_log import Job, SchedulerLog
+from ..base import StagedSubmission
 from . import arrays
 
 # sbatch's flags beat its variables, but these have no opposite flag or act beside ours.
@@ -34,10 +34,10 @@ _SECONDS_BETWEEN_LOOKS = 2.0
 
 
 class Submitter:
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[StagedSubmission]) -> None:
         self._parts = parts
         self._submission, self._request = parts[0]
-        self._notes = [Notes(part.submission.folder) for part in parts]
+        self._notes = [SchedulerLog(part.submission.folder) for part in parts]
         self._elements = sorted(self._submission.tasks_by_element)
         self._controller = Controller.of(self._submission.options)
 
@@ -160,7 +160,7 @@ class Submitter:
         live = (
             row
             for row in rows or ()
-            if not (Listing(row.state).ended or arrays.is_ours(row, self._submission))
+            if not (ElementStatus(row.state).ended or arrays.is_ours(row, self._submission))
         )
         room = limit - sum(len(replies.expand_indices(row.indices)) for row in live)
         fits = (

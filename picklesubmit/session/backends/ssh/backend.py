@@ -15,8 +15,8 @@ from pathlib import Path
 from ....errors import Diverged, MaybeQueued, PickleSubmitError, SubmitError, Unreachable, warn
 from ...settings import settings
 from ...store.descriptions import Submission
-from ...store.scheduler_log import Notes, cancel_note
-from ..base import Answer, Part
+from ...store.scheduler_log import SchedulerLog, cancel_note
+from ..base import Answer, StagedSubmission
 from ..slurm.backend import SlurmBackend
 from .mirror import Mirror
 
@@ -25,7 +25,7 @@ _SECONDS_FOR_LOGS = 10.0
 
 
 class SshBackend(SlurmBackend):
-    def __init__(self, submission: Submission, notes: Notes) -> None:
+    def __init__(self, submission: Submission, notes: SchedulerLog) -> None:
         super().__init__(submission, notes)
         self._mirror = Mirror(submission)
         self._vouched: Answer | None = None
@@ -36,7 +36,7 @@ class SshBackend(SlurmBackend):
         self._trouble: str | None = None
         self._warned = False
 
-    def start(self, parts: Sequence[Part]) -> None:
+    def start(self, parts: Sequence[StagedSubmission]) -> None:
         submissions = [part.submission for part in parts]
         try:
             self._upload(submissions)

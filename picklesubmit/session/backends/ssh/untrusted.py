@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import NoReturn
 
 from ....errors import PickleSubmitError, warn
-from ..base import Answer, Backend, Part
+from ..base import Answer, Backend, StagedSubmission
 
 
 class UntrustedBackend(Backend):
@@ -25,7 +25,7 @@ class UntrustedBackend(Backend):
             self._has_warned = True
             warn(f"A sweep is shown as it was last fetched, without asking its host. {self._refusal}")
 
-    def start(self, parts: Sequence[Part]) -> None:
+    def start(self, parts: Sequence[StagedSubmission]) -> None:
         self._refuse()
 
     def cancel(self, elements: Collection[int]) -> None:

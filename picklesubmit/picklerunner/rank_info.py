@@ -16,14 +16,14 @@ T = TypeVar("T")
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL")
 
 
-class Whereabouts(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     local_rank: int
     hostnames: list[str]
     gpus: list[str]
 
     @classmethod
-    def from_environment(cls, environment: Mapping[str, str]) -> Whereabouts:
+    def from_environment(cls, environment: Mapping[str, str]) -> RankInfo:
         local_rank = int(environment.get("SLURM_LOCALID", 0))
         ranks_by_node = expand_counts(environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
         ranks_here = ranks_by_node[int(environment.get("SLURM_NODEID", 0)) % len(ranks_by_node)]
