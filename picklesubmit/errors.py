@@ -8,10 +8,22 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, TypeVar
+
+# What our own code may need to know of an error, so that it never has to read the message.
+Reason = Literal["array-too-large", "folder-not-shared", "no-fitting-python", "time-too-long"]
+E = TypeVar("E", bound="PickleSubmitError")
 
 
 class PickleSubmitError(Exception):
     """Base of our own errors. A task's own exception is raised as itself instead."""
+
+    _reason: Reason | None = None
+
+    def _because(self: E, reason: Reason | None) -> E:
+        self._reason = reason
+        return self
 
 
 class OptionError(PickleSubmitError, ValueError):
@@ -27,7 +39,17 @@ class SubmitError(PickleSubmitError):
 
 
 class TaskError(PickleSubmitError):
-    """A task ended without a value or an exception of its own."""
+    """A task ended without a value or an exception of its own.
+
+    Attributes:
+        index: The task's place in its sweep.
+        job_id: Its ``ARRAYID_INDEX``, or ``None`` if it was never queued.
+        log: The path of the log to read, or ``None`` if it never started.
+    """
+
+    index: int | None = None
+    job_id: str | None = None
+    log: Path | None = None
 
 
 class SetupFailed(TaskError):
