@@ -9,16 +9,17 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from ._submit import BackendName, merge_options, start_sweep
+from ._submit import BackendName, merge_options
 from .errors import OptionError, TooFewNodes
 from .options import layers
 from .options.keywords import SlurmJobKwargs
 from .session import items
 from .session.catalog import PathName, root_folder
 from .session.placement.placer import AUTO
-from .session.submitting import spec
+from .session.submitting import pipeline, spec
 from .session.submitting.batch import Input, TaskBatch
 from .session.submitting.spec import SubmissionSpec
+from .session.submitting.staging import PlannedJob
 from .session.sweep import Sweep
 
 _FOR_THE_WHOLE_GROUP = ("name", "dependency", "hold", "begin", "deadline")
@@ -86,33 +87,35 @@ def submit_group(
         try:
             return spec.prepare(layers.merge(merged[name], longest) | changes, chosen, dry_run, root)
         except OptionError as error:
-            is_stretched = longest.get("time") != merged[name].get("time") and "not time=" in str(error)
-            note = ", which has the longest time of any role" * is_stretched
+            is_stretched = (
+                longest.get("time") != merged[name].get("time") and error._reason == "time-too-long"
+            )
+            note = ", which has the longest time of any role" if is_stretched else ""
             raise OptionError(f"Role {name!r}{note}: {error}") from None
 
-    orders = _spread({name: prepare(name) for name in roles}, prepare)
-    rows = [orders[name].request.role for name in roles]
+    specs = _spread({name: prepare(name) for name in roles}, prepare)
+    rows = [specs[name].request.role for name in roles]
     batches = [
         TaskBatch(roles[name]._fn, [Input(task, rows.index(task), roles[name]._call)], rows)
-        for task, name in enumerate(orders)
+        for task, name in enumerate(specs)
     ]
-    return start_sweep(root, list(orders.values()), batches)
+    return Sweep(pipeline.create(root, PlannedJob(list(specs.values()), batches)))
 
 
 def _spread(
-    orders: dict[str, SubmissionSpec], prepare: Callable[..., SubmissionSpec]
+    specs: dict[str, SubmissionSpec], prepare: Callable[..., SubmissionSpec]
 ) -> dict[str, SubmissionSpec]:
     """Where the nodes do not go round, a role with partition="auto" moves on to its next choice."""
     try:
-        return spec.as_group(orders, may_reorder=True)
+        return spec.as_group(specs, may_reorder=True)
     except TooFewNodes as refusal:
         for name in reversed(refusal.rivals):
-            asked, placed = orders[name].asked, orders[name].options
+            asked, placed = specs[name].asked, specs[name].options
             if asked.get("partition") == AUTO:
                 tried = [*asked.get("disabled_partitions", ()), placed["partition"].partition(",")[0]]
                 try:
                     moved = prepare(name, disabled_partitions=tried)
                 except OptionError:
                     continue
-                return _spread(orders | {name: moved}, prepare)
+                return _spread(specs | {name: moved}, prepare)
         raise OptionError(str(refusal)) from None

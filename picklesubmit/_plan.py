@@ -10,7 +10,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from ._submit import BackendName, first_batch, merge_options
+from ._submit import BackendName, first_job, merge_options
 from .errors import collecting_warnings
 from .options import layers
 from .options.keywords import SlurmJobKwargs
@@ -19,7 +19,8 @@ from .session.backends.slurm import arrays
 from .session.catalog import PathName, root_folder
 from .session.scheduler import site
 from .session.scheduler.controller import Controller
-from .session.submitting import spec, staging
+from .session.submitting import pipeline
+from .session.submitting.spec import choose_backend, prepare
 
 _FROM_PLACEMENT = "placement"
 
@@ -85,30 +86,28 @@ def plan(
     root = root_folder(folder)
     with collecting_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
         merged, sources = merge_options(fn, layers.normalise(options), backend)
-        chosen = spec.choose_backend(backend, dry_run, merged)
-        order = spec.prepare(merged, chosen, dry_run, root, lenient=True)
-        order = order._replace(node_root=order.node_root or str(root))
+        chosen = choose_backend(backend, dry_run, merged)
+        spec = prepare(merged, chosen, dry_run, root, lenient=True)
+        spec = spec._replace(node_root=spec.node_root or str(root))
         calls = items.checked_calls(fn, args_list)
-        with staging.new_sweep(Path(scratch), order.request.name) as sweep:
-            [(submission, _)] = staging.stage(sweep, [order], [first_batch(fn, calls)])
+        submission = pipeline.rehearse(Path(scratch), first_job(spec, fn, calls))
         elements = sorted(submission.tasks_by_element)
         script = submission.folder.launch_script.read_text(errors="replace") if elements else ""
         payload = sum(path.stat().st_size for path in submission.folder.path.rglob("*.rec"))
 
-    limits = site.array_limits(Controller.of(order.options)) if chosen == "slurm" else None
-    groups = arrays.split(elements, limits) if limits and 0 not in limits else [elements] * bool(elements)
-    placed = {name for name, value in order.options.items() if order.asked.get(name) != value}
+    limits = site.array_limits(Controller.of(spec.options)) if chosen == "slurm" else None
+    groups = arrays.split(elements, limits) if limits and 0 not in limits else [elements]
+    placed = {name for name, value in spec.options.items() if spec.asked.get(name) != value}
     placed -= {"dependency", "sbatch_flags"}
     return Plan(
         backend=chosen,
         script=script,
-        options=layers.readable(order.options),
+        options=layers.readable(spec.options),
         sources={
-            name: _FROM_PLACEMENT if name in placed else sources.get(name, "default")
-            for name in order.options
+            name: _FROM_PLACEMENT if name in placed else sources.get(name, "default") for name in spec.options
         },
         tasks=len(calls),
-        arrays=[range(group[0], group[-1] + 1) for group in groups],
+        arrays=[range(group[0], group[-1] + 1) for group in groups if group],
         payload_bytes=payload,
         warnings=list(dict.fromkeys(warnings)),
     )

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import random
 import shlex
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -16,13 +19,13 @@ from .options import layers, profiles
 from .options.keywords import SlurmJobKwargs
 from .picklerunner.layout import SweepFolder
 from .session import items
-from .session.backends.base import StagedSubmission
-from .session.catalog import PathName, newest, root_folder
-from .session.store.descriptions import Manifest
-from .session.submitting import pipeline, spec, staging
+from .session.catalog import PathName, named, root_folder
+from .session.store import transactions
+from .session.submitting import pipeline
 from .session.submitting import resume as resuming
 from .session.submitting.batch import Input, TaskBatch
-from .session.submitting.spec import SubmissionSpec
+from .session.submitting.spec import SubmissionSpec, choose_backend, prepare
+from .session.submitting.staging import PlannedJob
 from .session.sweep import Sweep
 from .session.tracking.sweep_tracker import SweepTracker
 
@@ -75,13 +78,11 @@ def submit_array(
     root = root_folder(folder)
     merged = merge_options(fn, layers.normalise(options), backend).options
     wants_to_resume = _wants_to_resume(resume, options)
-    order = spec.prepare(merged, spec.choose_backend(backend, dry_run, merged), dry_run, root)
+    spec = prepare(merged, choose_backend(backend, dry_run, merged), dry_run, root)
     calls = items.checked_calls(fn, args_list)
-    if wants_to_resume and (earlier := newest(root, order.request.name, dry_run)):
-        tracker = SweepTracker(earlier, trusted=False)
-        resuming.resume(tracker, order, fn, calls, anyway=resume == "anyway")
-        return Sweep(tracker)
-    return start_sweep(root, [order], [first_batch(fn, calls)])
+    if wants_to_resume:
+        return Sweep(_resume_or_create(root, spec, fn, calls, anyway=resume == "anyway"))
+    return Sweep(pipeline.create(root, first_job(spec, fn, calls)))
 
 
 def to_array_batch_script(
@@ -101,12 +102,11 @@ def to_array_batch_script(
             f"host={merged['host']!r} cannot be used here, as the script is for this machine. "
             "Pass host=None, or use submit_array."
         )
-    order = spec.prepare(merged, "slurm", False, root)._replace(by_hand=True)
+    spec = prepare(merged, "slurm", False, root)._replace(by_hand=True)
     calls = items.checked_calls(fn, args_list)
     if not calls:
         raise OptionError("args_list is empty, and Slurm has no empty arrays. Give at least one item.")
-    with staging.new_sweep(root, order.request.name) as sweep:
-        script = _write(sweep, [order], [first_batch(fn, calls)])[0].submission.folder.launch_script
+    script = pipeline.create(root, first_job(spec, fn, calls)).folder.submission(0).launch_script
     return SubmitOutput(["sbatch", str(script)], script)
 
 
@@ -131,21 +131,27 @@ def merge_options(fn: Callable[..., Any], call: layers.Layer, backend: str) -> p
     return merged
 
 
-def first_batch(fn: Callable[..., Any], calls: Mapping[int, items.Call]) -> TaskBatch:
-    return TaskBatch(fn, [Input(task, task, call) for task, call in calls.items()], rows=list(calls))
+def first_job(spec: SubmissionSpec, fn: Callable[..., Any], calls: Mapping[int, items.Call]) -> PlannedJob:
+    inputs = [Input(task, task, call) for task, call in calls.items()]
+    return PlannedJob([spec], [TaskBatch(fn, inputs, rows=list(calls))])
 
 
-def start_sweep(root: Path, orders: Sequence[SubmissionSpec], batches: Sequence[TaskBatch]) -> Sweep[Any]:
-    with staging.new_sweep(root, orders[0].request.name) as sweep:
-        parts = _write(sweep, orders, batches)
-        tracker = SweepTracker(sweep, trusted=True)
-        pipeline.start(tracker, parts, planned_beside=set())
-    return Sweep(tracker)
-
-
-def _write(
-    sweep: SweepFolder, orders: Sequence[SubmissionSpec], batches: Sequence[TaskBatch]
-) -> list[StagedSubmission]:
-    parts = staging.stage(sweep, orders, batches)
-    Manifest(orders[0].request.name, time.time(), orders[0].dry_run).write(sweep)
-    return parts
+def _resume_or_create(
+    root: Path, spec: SubmissionSpec, fn: Callable[..., Any], calls: Mapping[int, items.Call], anyway: bool
+) -> SweepTracker:
+    """Of clients that create the sweep at once, each that sees another's gives up its own and looks again."""
+    same_name = functools.partial(named, root, spec.request.name, spec.dry_run)
+    while True:
+        if found := same_name():
+            with contextlib.suppress(OSError):
+                transactions.await_end_of_latest(SweepFolder(found[-1]))
+            if found[-1] in same_name():  # Its creator may have given it up, or been refused.
+                tracker = SweepTracker(SweepFolder(found[-1]), trusted=False)
+                resuming.resume(tracker, spec, fn, calls, anyway=anyway)
+                return tracker
+        else:
+            try:
+                return pipeline.create(root, first_job(spec, fn, calls), lambda: len(same_name()) > 1)
+            except transactions.Overtaken:
+                # The user's seed must not count, or rivals would all pause alike.
+                time.sleep(random.SystemRandom().uniform(0.05, 0.5))

@@ -50,10 +50,10 @@ def test_a_moved_folder_still_opens(local):
 def test_a_newer_format_is_refused_and_spoils_no_listing(local):
     newer, usual = local(abs, []), local(abs, [])
     manifest = newer.folder / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 99}))
-    with pytest.raises(ps.PickleSubmitError, match="format 99.*Upgrade"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "requires": ["teleport"]}))
+    with pytest.raises(ps.PickleSubmitError, match="requires 'teleport'.*Upgrade"):
         ps.load(newer.folder)
-    with pytest.warns(ps.PickleSubmitWarning, match="format 99"):
+    with pytest.warns(ps.PickleSubmitWarning, match="requires 'teleport'"):
         assert [sweep.folder for sweep in ps.sweeps()] == [usual.folder]
 
 

@@ -68,8 +68,15 @@ class SubmissionFolder:
         return SweepFolder(self.path.parent.parent)
 
     @property
+    def number(self) -> int:
+        return int(self.path.name)
+
+    @property
     def subfolders(self) -> tuple[Path, ...]:
         return self.inputs, self.attempts, self.notes, self.logs
+
+    def transaction(self, phase: str) -> Path:
+        return self.path / f"transaction.{phase}"
 
     def input(self, element: int) -> Path:
         return self.inputs / f"{element}.rec"

@@ -5,16 +5,28 @@ from __future__ import annotations
 import difflib
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..errors import NewerFormat, OptionError, PickleSubmitError, warn
+from ..errors import OptionError, PickleSubmitError, warn
 from ..picklerunner.layout import DEFAULT_FOLDER, SweepFolder
-from ..picklerunner.shared_disk import exists, patiently, surely_exists
+from ..picklerunner.shared_disk import is_there, patiently
+from .store import folder_names
 from .store.descriptions import Manifest
+from .store.history import was_submitted
 from .sweep import Sweep
 from .tracking.sweep_tracker import SweepTracker
 
 PathName = str | os.PathLike[str]
+
+
+class _Found(NamedTuple):
+    folder: SweepFolder
+    manifest: Manifest
+    # If not, the manifest is a guess from the folder's name, so that no older sweep is taken for this one.
+    is_readable: bool
+
+    def has_name(self, name: str) -> bool:
+        return self.manifest.name == (name if self.is_readable else folder_names.slug(name))
 
 
 def root_folder(folder: PathName | None) -> Path:
@@ -24,8 +36,14 @@ def root_folder(folder: PathName | None) -> Path:
 
 
 def sweeps(folder: PathName | None = None) -> list[Sweep[Any]]:
-    """Every sweep in ``folder``, oldest first. Nothing is unpickled."""
-    return [Sweep(SweepTracker(found, trusted=False)) for found, _ in _scan(root_folder(folder))]
+    """Every sweep in ``folder``, oldest first. Nothing is unpickled. One that is damaged gives a warning."""
+    opened: list[Sweep[Any]] = []
+    for found in _scan(root_folder(folder)):
+        try:
+            opened.append(Sweep(SweepTracker(found.folder, trusted=False)))
+        except (PickleSubmitError, OSError) as error:
+            warn(f"Skipping a sweep. {error}")
+    return opened
 
 
 def load(name_or_path: PathName, *, folder: PathName | None = None, trust: bool = False) -> Sweep[Any]:
@@ -45,11 +63,12 @@ def load(name_or_path: PathName, *, folder: PathName | None = None, trust: bool 
     return Sweep(tracker)
 
 
-def newest(root: Path, name: str, dry_run: bool) -> SweepFolder | None:
-    fitting = [
-        found for found, manifest in _scan(root, name) if (manifest.name, manifest.dry_run) == (name, dry_run)
+def named(root: Path, name: str, dry_run: bool) -> list[Path]:
+    """The folders of the real sweeps, or of the dry runs, that have the name. The oldest is first."""
+    fitting = (found for found in _scan(root) if found.has_name(name))
+    return [
+        found.folder.path for found in fitting if found.manifest.dry_run == dry_run or not found.is_readable
     ]
-    return fitting[-1] if fitting else None
 
 
 def _find(name_or_path: PathName, root: Path) -> SweepFolder:
@@ -57,20 +76,19 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
         raise OptionError(f"{name_or_path!r} is not a sweep's name or folder. ps.sweeps() lists the sweeps.")
     name = os.fspath(name_or_path)
     is_name = isinstance(name_or_path, str) and not os.path.isabs(name)
-    stored = _scan(root, wanted=name) if is_name else []
-    fitting = [(found, manifest) for found, manifest in stored if name in (manifest.name, found.path.name)]
+    stored = _scan(root) if is_name else []
+    fitting = [found for found in stored if found.has_name(name) or name == found.folder.path.name]
     if not fitting:
-        path = root_folder(name)
-        if surely_exists(SweepFolder(path).manifest):
-            return SweepFolder(path)
-        fitting = _scan(path)
+        if _is_sweep(folder := SweepFolder(root_folder(name))):
+            return folder
+        fitting = _scan(folder.path)
     if fitting:
-        return max(fitting, key=lambda pair: (not pair[1].dry_run, pair[1].created))[0]
+        return max(fitting, key=lambda found: (not found.manifest.dry_run, found.manifest.created)).folder
     if not is_name:
         raise PickleSubmitError(
             f"There is no sweep in {name}. ps.sweeps(folder) lists the sweeps of a folder."
         )
-    names = list(dict.fromkeys(manifest.name for _, manifest in reversed(stored)))
+    names = list(dict.fromkeys(found.manifest.name for found in reversed(stored)))
     close = difflib.get_close_matches(name, names, 1)
     advice = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(map(repr, names[:10]))}."
     raise PickleSubmitError(
@@ -79,16 +97,17 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
     )
 
 
-def _scan(root: Path, wanted: str | None = None) -> list[tuple[SweepFolder, Manifest]]:
-    """A newer sweep of the ``wanted`` name is never passed over, or an older one would be taken for it."""
+def _is_sweep(folder: SweepFolder) -> bool:
+    return patiently(lambda: is_there(folder.manifest) or was_submitted(folder.submission(0)), folder.path)
+
+
+def _scan(root: Path) -> list[_Found]:
+    """The oldest is first."""
     found = []
-    for path in patiently(lambda: list(root.iterdir()) if exists(root) and root.is_dir() else [], root):
-        folder = SweepFolder(path)
-        if not path.name.startswith(".") and surely_exists(folder.manifest):
+    for path in patiently(lambda: list(root.iterdir()) if is_there(root) and root.is_dir() else [], root):
+        if not path.name.startswith(".") and _is_sweep(folder := SweepFolder(path)):
             try:
-                found.append((folder, Manifest.read(folder)))
-            except PickleSubmitError as error:
-                if isinstance(error, NewerFormat) and wanted in (error.name, path.name):
-                    raise
-                warn(f"Skipping a sweep. {error}")
-    return sorted(found, key=lambda pair: pair[1].created)
+                found.append(_Found(folder, Manifest.read(folder), True))
+            except PickleSubmitError:
+                found.append(_Found(folder, Manifest(*folder_names.parse(path.name), dry_run=False), False))
+    return sorted(found, key=lambda each: each.manifest.created)

@@ -13,6 +13,7 @@ from ..picklerunner.records import DamagedRecord
 from .state import State
 from .store.attempt_log import may_be_arriving
 from .tracking.explain import Failure
+from .tracking.snapshots import SubmissionSnapshot, SweepSnapshot
 from .tracking.sweep_tracker import SweepTracker
 
 _OWN_COLUMNS = ("state", "error", "seconds", "peak_memory_mb", "node", "attempts")
@@ -48,8 +49,9 @@ class FailureGroup:
     @property
     def heading(self) -> str:
         shown = ", ".join(map(str, self.indices[:_MOST_INDICES_SHOWN]))
-        more = ", ..." * (len(self.indices) > _MOST_INDICES_SHOWN)
-        return f"{len(self.indices)} task{'s' * (len(self.indices) > 1)} ({shown}{more}): {self.cause}"
+        more = ", ..." if len(self.indices) > _MOST_INDICES_SHOWN else ""
+        noun = "task" if len(self.indices) == 1 else "tasks"
+        return f"{len(self.indices)} {noun} ({shown}{more}): {self.cause}"
 
     def __repr__(self) -> str:
         return f"{self.heading}\n{self.traceback}"
@@ -70,56 +72,59 @@ class Failures(list[FailureGroup]):
         return "".join(sections) or "No failures."
 
 
-def failures(tracker: SweepTracker) -> Failures:
-    tracker.refresh()
+def failures(sweep: SweepSnapshot) -> Failures:
     groups: dict[tuple[str, str], FailureGroup] = {}
-    for index, task in enumerate(tracker.rows):
-        if tracker.verdict(task).cause:
-            summary = Failure(tracker.owner(task), task, tracker.title(index)).summary()
+    for index, task in enumerate(sweep.rows):
+        if sweep.verdict(task).cause:
+            summary = Failure(sweep, task, index).summary()
             group = FailureGroup(summary.type, summary.line, [], summary.detail)
             groups.setdefault((summary.type, summary.origin), group).indices.append(index)
     return Failures(sorted(groups.values(), key=lambda group: -len(group.indices)))
 
 
-def timing(tracker: SweepTracker, task: int) -> Timing:
-    watch = tracker.owner(task)
-    attempt_log, state = watch.attempt_log, tracker.verdict(task).state
-    start = attempt_log.starts.get(task)
-    if start is None or state is State.PENDING:
-        return Timing(watch.submission.created)
-    began = start.record.facts
-    last = attempt_log.values.get(task) or [
-        attempt_log.errors.get(task),
-        attempt_log.failures.get(task),
-        *start.attempt.errors.values(),
-    ]
+def timing(sweep: SweepSnapshot, task: int) -> Timing:
+    owner, own = sweep.owner(task), sweep.task(task)
+    if own.start is None or own.verdict.state is State.PENDING:
+        return Timing(owner.submission.created)
+    began = own.start.record.facts
+    attempt = next(each for each in owner.element(task).attempts if each.number == own.start.attempt)
+    last = own.values or [own.error, own.failure, *attempt.errors.values()]
     ends = [facts for facts in (record.facts for record in last if record) if facts["time"] >= began["time"]]
     ended = max((facts["time"] for facts in ends), default=None)
-    if ended is None and start.attempt.marker and start.attempt.marker.ending:
-        ended = max(began["time"], start.attempt.marker_time)
+    if ended is None and attempt.marker and attempt.marker.ending:
+        ended = max(began["time"], attempt.marker_time)
     peak = max((facts.get("peak_memory", 0) for facts in ends), default=0)
     return Timing(
-        watch.submission.created, began["time"], ended, round(peak / 2**20, 1) or None, began["host"]
+        owner.submission.created, began["time"], ended, round(peak / 2**20, 1) or None, began["host"]
     )
 
 
 def table(tracker: SweepTracker) -> dict[str, list[Any]]:
     """Columns by name: arguments, results, then our own. ``None`` stands for what is not there."""
     tracker.require_trust()
-    tracker.refresh()
+    sweep = tracker.refresh()
     loader = Loader(tracker.folder)  # One for all rows, so that a shared object is loaded once.
     arguments, results, own = [], [], []
-    for index, task in enumerate(tracker.rows):
-        arguments.append(_arguments(tracker, task, loader))
-        spread, error = _result(tracker, index, task, loader)
+    for index, task in enumerate(sweep.rows):
+        arguments.append(_arguments(sweep.owner(task), task, loader))
+        spread: Mapping[Any, Any] = {}
+        error = None
+        try:
+            spread = _spread(loader.load(stored[0])) if (stored := sweep.task(task).values) else {}
+        except DamagedRecord:
+            sweep = sweep if may_be_arriving(stored[0]) else tracker.reject(sweep, task, stored[0])
+        except Exception as trouble:
+            error = f"SerializationError: its value cannot be loaded here: {trouble!r}"
         results.append(spread)
-        _, started, ended, peak, node = timing(tracker, task)
+        if sweep.verdict(task).cause:
+            error = Failure(sweep, task, index).summary().line
+        _, started, ended, peak, node = timing(sweep, task)
         seconds = round(ended - started, 3) if started and ended else None
-        own.append((tracker.verdict(task).state.value, error, seconds, peak, node, tracker.attempts(task)))
+        own.append((sweep.verdict(task).state.value, error, seconds, peak, node, sweep.attempts(task)))
 
     columns: dict[str, list[Any]] = {}
-    if tracker.roles:
-        columns["role"] = [tracker.roles[task] for task in tracker.rows]
+    if sweep.roles:
+        columns["role"] = [sweep.roles[task] for task in sweep.rows]
     for prefix, rows in (("arg", arguments), ("result", results)):
         for key in dict.fromkeys(key for row in rows for key in row):
             name = "result" if key is _WHOLE else str(key)
@@ -134,33 +139,16 @@ def table(tracker: SweepTracker) -> dict[str, list[Any]]:
 _WHOLE = object()
 
 
-def _arguments(tracker: SweepTracker, task: int, loader: Loader) -> dict[Any, Any]:
-    watch = tracker.owner(task)
+def _arguments(owner: SubmissionSnapshot, task: int, loader: Loader) -> dict[Any, Any]:
     try:
-        args, kwargs = loader.load(watch.input(task))
+        args, kwargs = loader.load(owner.input(task))
     except Exception as error:  # The results are still worth a table.
         return {"arguments": f"cannot be loaded: {error!r}"}
-    names = watch.submission.parameters
+    names = owner.submission.parameters
     named = {
         names[place] if place < len(names) else f"args[{place}]": value for place, value in enumerate(args)
     }
     return named | {f"kwargs.{name}" if name in named else name: value for name, value in kwargs.items()}
-
-
-def _result(
-    tracker: SweepTracker, index: int, task: int, loader: Loader
-) -> tuple[Mapping[Any, Any], str | None]:
-    watch = tracker.owner(task)
-    if stored := watch.attempt_log.values.get(task):
-        try:
-            return _spread(loader.load(stored[0])), None
-        except DamagedRecord:
-            if not may_be_arriving(stored[0]):
-                tracker.reject(task, stored[0])
-        except Exception as error:
-            return {}, f"SerializationError: its value cannot be loaded here: {error!r}"
-    has_failed = tracker.verdict(task).cause is not None
-    return {}, Failure(watch, task, tracker.title(index)).summary().line if has_failed else None
 
 
 def _spread(value: Any) -> Mapping[Any, Any]:

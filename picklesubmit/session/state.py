@@ -88,7 +88,7 @@ class Evidence:
     caught_up: bool = True
     logged_state: str | None = None
     # The scheduler's word, if it is newer than the files or is its last.
-    listing: ElementStatus | None = None
+    status: ElementStatus | None = None
     submitted: bool = True
     # The grace period for late files has passed.
     overdue: bool = False
@@ -141,19 +141,19 @@ _FOLDER_EXIT_CODES = {f"{EXIT_CANNOT_WRITE}:0", "0:53"}
 
 
 def decide(evidence: Evidence) -> Verdict:
-    marker, listing = evidence.marker, evidence.listing
+    marker, status = evidence.marker, evidence.status
     if evidence.stored:
         return Verdict(State.DONE)
-    if listing and listing.state in _WAITING:
-        return Verdict(State.PENDING, reason=listing.reason)
-    if listing and listing.state == "RUNNING" and (marker is None or marker.job != listing.job):
+    if status and status.state in _WAITING:
+        return Verdict(State.PENDING, reason=status.reason)
+    if status and status.state == "RUNNING" and (marker is None or marker.job != status.job):
         return Verdict(State.RUNNING)
     if marker and speaks_for_itself(marker):
         return _from_files(evidence, marker)
-    if listing and listing.ended:
-        return _from_end(evidence, listing)
+    if status and status.ended:
+        return _from_end(evidence, status)
     if marker is None or marker.ending in RUNS_AGAIN:
-        reason = listing.reason if listing else None
+        reason = status.reason if status else None
         return Verdict(State.PENDING, reason=reason if evidence.submitted else NOT_SUBMITTED)
     return Verdict(State.RUNNING, provisional=marker.ending is not None)
 
@@ -190,23 +190,23 @@ def _from_files(evidence: Evidence, marker: Marker) -> Verdict:
     return _failure(Cause.OWN if marker.written else Cause.SETUP)
 
 
-def _from_end(evidence: Evidence, listing: ElementStatus) -> Verdict:
+def _from_end(evidence: Evidence, status: ElementStatus) -> Verdict:
     marker = evidence.marker
     # A log's reason is stale once the element has been requeued.
     logged = None if marker and marker.ending in RUNS_AGAIN else evidence.logged_state
     if logged == "OUT_OF_MEMORY":  # Some clusters call that a failure or a cancellation.
         return _failure(Cause.OUT_OF_MEMORY)
-    if cause := _CAUSE_BY_END.get(listing.state) or _CAUSE_BY_END.get(logged or ""):
+    if cause := _CAUSE_BY_END.get(status.state) or _CAUSE_BY_END.get(logged or ""):
         return _failure(cause)
-    if listing.state == DROPPED and (marker is None or marker.ending in RUNS_AGAIN):
+    if status.state == DROPPED and (marker is None or marker.ending in RUNS_AGAIN):
         return _failure(Cause.CANCELLED)
     if marker and marker.ending in (Ending.FAILED, Ending.STOPPED):
         return _from_files(evidence, marker)
     if evidence.raised and not (marker and marker.ending):
         return _failure(Cause.OWN)
-    if listing.exit_code in _FOLDER_EXIT_CODES:
+    if status.exit_code in _FOLDER_EXIT_CODES:
         return _failure(Cause.FOLDER_UNUSABLE)
-    if listing.state == "FAILED" and signal_in(listing.exit_code):
+    if status.state == "FAILED" and signal_in(status.exit_code):
         return _failure(Cause.SCRIPT_KILLED)
     return _lost_once_overdue(evidence)
 

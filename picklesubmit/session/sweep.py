@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
-import shutil
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Generator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
 from typing_extensions import Self, Unpack
 
-from ..errors import TaskCancelled
+from ..errors import TaskCancelled, warn
 from ..options.keywords import SlurmJobKwargs
-from ..picklerunner.layout import DELETED_PREFIX, SweepFolder
 from ..picklerunner.shared_disk import patiently, surely_exists
 from . import report
 from .display import frame, html, plot
 from .display.overview import Overview
 from .display.progress import Progress
 from .state import State
-from .submitting import rerun
+from .store.descriptions import is_copy
+from .submitting import pipeline, rerun
 from .task import Task
+from .tracking.snapshots import SweepSnapshot
 from .tracking.sweep_tracker import SweepTracker
-from .tracking.waiting import Wait
+from .tracking.waiting import Look, Wait
 
 R = TypeVar("R", covariant=True)
 
@@ -42,7 +41,7 @@ class Sweep(Sequence[Task[R]]):
         self._tracker = tracker
 
     def __len__(self) -> int:
-        return len(self._tracker.rows)
+        return len(self._tracker.snapshot.rows)
 
     @overload
     def __getitem__(self, index: int | str) -> Task[R]: ...
@@ -50,21 +49,24 @@ class Sweep(Sequence[Task[R]]):
     def __getitem__(self, index: slice) -> list[Task[R]]: ...
     def __getitem__(self, index: int | str | slice) -> Task[R] | list[Task[R]]:
         """A group's tasks can also be had by the name of their role."""
+        rows, roles = (snapshot := self._tracker.snapshot).rows, snapshot.roles
         if isinstance(index, str):
-            if index not in (roles := self._tracker.roles):
+            if index not in roles:
                 raise KeyError(f"Sweep {self.name!r} has no role {index!r}. Its roles are: {roles}.")
-            index = self._tracker.rows.index(roles.index(index))
-        indices = range(len(self))
+            index = rows.index(roles.index(index))
+        indices = range(len(rows))
         if isinstance(index, slice):
-            return [Task(self._tracker, i) for i in indices[index]]
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"Sweep {self.name!r} has {len(self)} tasks, so there is no task {index}.")
-        return Task(self._tracker, indices[index])
+            return [Task(self._tracker, i, rows[i]) for i in indices[index]]
+        if not -len(rows) <= operator.index(index) < len(rows):
+            raise IndexError(f"Sweep {self.name!r} has {len(rows)} tasks, so there is no task {index}.")
+        return Task(self._tracker, indices[index], rows[index])
+
+    def __iter__(self) -> Iterator[Task[R]]:
+        return (Task(self._tracker, index, task) for index, task in enumerate(self._tracker.snapshot.rows))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels as its folder, so that a task can be given an earlier sweep and read its results."""
-        there = (watch.submission.node_folder.sweep.path for watch in self._tracker.watches.values())
-        return _reopen, tuple(dict.fromkeys(map(str, [self.folder, *there])))
+        return _reopen, self._tracker.paths()
 
     def __await__(self) -> Generator[Any, None, list[R]]:
         """``await sweep`` is ``results()`` that leaves the event loop free."""
@@ -72,21 +74,25 @@ class Sweep(Sequence[Task[R]]):
 
     async def __aiter__(self) -> AsyncIterator[Task[R]]:
         """``async for task in sweep`` is ``as_completed()`` that leaves the event loop free."""
-        async for batch in self._batches():
-            for task in batch:
+        import asyncio
+
+        awaited = _Unseen(self._tracker, await asyncio.to_thread(self._rows))
+        async for look in Wait(self._tracker, awaited.rows):
+            for task in awaited.take(look):
                 yield task
+            if not awaited:
+                return
 
     def __repr__(self) -> str:
         if not surely_exists(self.folder):
             return f"<Sweep {self.name!r}: deleted>"
         counts = ", ".join(f"{count} {state}" for state, count in self.status().items()) or "no tasks"
-        return f"<Sweep {self.name!r}{' (dry run)' * self.dry_run}: {counts}>"
+        return f"<Sweep {self.name!r}{' (dry run)' if self.dry_run else ''}: {counts}>"
 
     def _repr_html_(self) -> str | None:
         if not surely_exists(self.folder):
             return None
-        self._tracker.refresh()
-        return html.render(Overview.of(self._tracker))
+        return html.render(Overview.of(self._tracker.refresh()))
 
     @property
     def created(self) -> datetime:
@@ -108,48 +114,64 @@ class Sweep(Sequence[Task[R]]):
     @property
     def job_ids(self) -> list[str]:
         """The id of each array, in the order of submission."""
-        self._tracker.refresh()
-        watches = self._tracker.watches.values()
-        return list(dict.fromkeys(job for watch in watches for job in watch.notes.jobs))
+        submissions = self._tracker.refresh().submissions.values()
+        return list(dict.fromkeys(job for each in submissions for job in each.job_ids))
 
     @property
     def script(self) -> str:
         """The latest batch script's text. For a local sweep, it is what Slurm would have been given."""
-        for watch in reversed(self._tracker.watches.values()):
-            if watch.element_of:
-                folder = watch.submission.folder
-                script = folder.group_script if watch.submission.is_component else folder.launch_script
+        for each in reversed(list(self._tracker.snapshot.submissions.values())):
+            if each.tasks:
+                folder = each.submission.folder
+                script = folder.group_script if each.submission.is_component else folder.launch_script
                 return patiently(script.read_bytes, script).decode(errors="replace")
         return ""
 
     def status(self) -> Counter[str]:
         """How many tasks are in each state. A state that has none is left out, and reads as 0."""
-        self._tracker.refresh()
-        counts = Overview.of(self._tracker).counts
+        counts = Overview.of(self._tracker.refresh()).counts
         return Counter({state.value: counts[state] for state in State if counts[state]})
 
     def is_live(self) -> bool:
         """Whether any task is pending or running, even one that a resume has hidden."""
-        self._tracker.refresh()
-        return not all(self._tracker.verdict(task).final for task in self._tracker.tasks)
+        snapshot = self._tracker.refresh()
+        return not all(snapshot.verdict(task).final for task in snapshot.owners)
 
     def wait(self, timeout: float | None = None, *, progress: bool = True) -> Self:
         """Return once every task has ended. No task's error is raised."""
-        for _ in self.as_completed(timeout, progress=progress):
+        for _ in self._looks(self._rows(), timeout, progress):
             pass
         return self
 
     def as_completed(self, timeout: float | None = None, *, progress: bool = True) -> Generator[Task[R]]:
         """Yield each task as it ends, in whichever way. The time-out counts from this call."""
-        tracker, display = self._tracker, Progress(self._tracker)
-        index_of = {task: index for index, task in enumerate(tracker.rows)}
-        finished = Wait(tracker, tracker.rows, timeout, display.tick if progress else None)
+        awaited = _Unseen(self._tracker, self._rows())
+        looks = self._looks(awaited.rows, timeout, progress)
 
         def tasks() -> Generator[Task[R]]:
-            with contextlib.closing(display):
-                yield from (Task(tracker, index_of[task], task) for task in finished)
+            with contextlib.closing(looks):
+                for look in looks:
+                    yield from awaited.take(look)
+                    if not awaited:
+                        return
 
         return tasks()
+
+    def _rows(self) -> Sequence[int]:
+        """As they are now, whichever client has changed them."""
+        return self._tracker.find_submissions(may_skip=True).rows
+
+    def _looks(self, rows: Sequence[int], timeout: float | None, progress: bool) -> Generator[Look]:
+        display = Progress()
+        wait = Wait(self._tracker, rows, timeout, display.tick if progress else None)
+
+        def looks() -> Generator[Look]:
+            try:
+                yield from wait
+            finally:
+                display.close(self._tracker.snapshot)
+
+        return looks()
 
     @overload
     def results(
@@ -172,30 +194,27 @@ class Sweep(Sequence[Task[R]]):
         tasks go on, and their values stay reachable. With ``return_exceptions``, errors take their tasks'
         places in the list instead.
         """
-        results = _InOrder(self, return_exceptions)
-        with contextlib.closing(self.as_completed(timeout, progress=progress)) as tasks:
-            for task in tasks:
-                if (error := results.add([task])) is not None:
+        results = _InOrder(self._tracker, rows := self._rows(), return_exceptions)
+        with contextlib.closing(self._looks(rows, timeout, progress)) as looks:
+            for look in looks:
+                if (error := results.advance(look.snapshot)) is not None:
                     raise error
         return results.values
 
     async def _results_soon(self) -> list[R]:
         import asyncio
 
-        results = _InOrder(self, return_exceptions=False)
-        async for batch in self._batches():
-            if batch and (error := await asyncio.to_thread(results.add, batch)) is not None:
+        results = _InOrder(
+            self._tracker, rows := await asyncio.to_thread(self._rows), return_exceptions=False
+        )
+        async for look in Wait(self._tracker, rows):
+            if (error := await asyncio.to_thread(results.advance, look.snapshot)) is not None:
                 raise error
         return results.values
 
-    async def _batches(self) -> AsyncIterator[list[Task[R]]]:
-        index_of = {task: index for index, task in enumerate(self._tracker.rows)}
-        async for batch in Wait(self._tracker, self._tracker.rows).batches():
-            yield [Task(self._tracker, index_of[task], task) for task in batch]
-
     def failures(self) -> report.Failures:
         """The failed and cancelled tasks so far, grouped by cause, with one traceback for each group."""
-        return report.failures(self._tracker)
+        return report.failures(self._tracker.refresh())
 
     def to_dict(self) -> dict[str, list[Any]]:
         """The columns of ``to_frame`` as plain lists, with ``None`` for what is not there."""
@@ -207,11 +226,15 @@ class Sweep(Sequence[Task[R]]):
 
     def plot(self) -> Any:
         """A matplotlib figure of each task's wait and run, and of memory used against memory asked."""
-        return plot.plot(self._tracker)
+        return plot.plot(self._tracker.refresh())
 
     def cancel(self, only: Iterable[int] | None = None) -> None:
         """Stop every task that has not ended, or those at the given indices. Stored results stay."""
-        self._tracker.cancel(self._tracker.tasks if only is None else [self[index]._id for index in only])
+        ended = self._tracker.cancel(None if only is None else [self[index]._id for index in only])
+        if ended and any(is_copy(each.submission) for each in self._tracker.snapshot.submissions.values()):
+            warn(
+                f"{self.folder} is a copy, so the jobs of the original sweep go on. Cancel them through that."
+            )
 
     def extend(
         self, fn: Callable[..., R], args_list: Iterable[Any], /, **options: Unpack[SlurmJobKwargs]
@@ -221,7 +244,7 @@ class Sweep(Sequence[Task[R]]):
         Raises:
             OptionError, SerializationError, SubmitError: As for ``submit_array``. The sweep is as it was.
         """
-        return [self[index] for index in rerun.extend(self._tracker, fn, args_list, options)]
+        return rerun.extend(self._tracker, fn, args_list, options)
 
     def retry(
         self,
@@ -233,7 +256,8 @@ class Sweep(Sequence[Task[R]]):
 
         Args:
             fn: Today's function, with today's code frozen anew. Without it, the stored code runs.
-            only: Indices or error types. The default is every failed or cancelled task.
+            only: Indices or error types. The default is every task that failed, was cancelled, or was left
+                without a job by an interrupted submission.
             options: Changes to the options that the tasks had.
 
         Raises:
@@ -244,54 +268,58 @@ class Sweep(Sequence[Task[R]]):
         return self
 
     def delete(self) -> None:
-        """Cancel what has not ended, and remove the folder with its results and logs."""
+        """Cancel what has not ended, and remove the folder. In a copy, the original's jobs are spared."""
         if not surely_exists(self.folder):
             return
-        self.cancel()
-        elsewhere = {
-            (w.submission.options.get("host"), w.submission.node_root): w
-            for w in self._tracker.watches.values()
-        }
-        for watch in elsewhere.values():
-            watch.backend.delete()
-        # Out of the way first, so that dying tasks cannot add to it and nobody can load half of it.
-        doomed = self.folder.rename(self.folder.with_name(DELETED_PREFIX + self.folder.name))
-        self._tracker.outages.is_deleted = True
-        # On NFS, a log that a dying task holds open cannot be removed yet.
-        shutil.rmtree(doomed, ignore_errors=True)
+        pipeline.delete(self._tracker)
 
 
 def _reopen(*paths: str) -> Sweep[Any]:
     """Stored pickles name this function: it must stay importable from here."""
-    path = next(filter(os.path.isdir, paths), paths[0])
-    return Sweep(SweepTracker(SweepFolder(Path(path)), trusted=False))
+    return Sweep(SweepTracker.at_any_of(paths))
+
+
+class _Unseen:
+    """The tasks that ``as_completed`` has yet to give. One that is retried after that is not given again."""
+
+    def __init__(self, tracker: SweepTracker, rows: Sequence[int]) -> None:
+        self.rows = rows
+        self._tracker = tracker
+        self._index_of = {task: index for index, task in enumerate(rows)}
+
+    def __bool__(self) -> bool:
+        return bool(self._index_of)
+
+    def take(self, look: Look) -> list[Task[Any]]:
+        return [Task(self._tracker, self._index_of.pop(t), t) for t in look.ended if t in self._index_of]
 
 
 class _InOrder:
     """Values in input order, each loaded once all before it have ended."""
 
-    def __init__(self, sweep: Sweep[Any], return_exceptions: bool) -> None:
-        self._sweep = sweep
+    def __init__(self, tracker: SweepTracker, rows: Sequence[int], return_exceptions: bool) -> None:
+        self.rows = rows
         self.values: list[Any] = []
+        self._tracker = tracker
         self._return_exceptions = return_exceptions
-        self._ended: dict[int, Task[Any]] = {}
 
-    def add(self, tasks: Iterable[Task[Any]]) -> BaseException | None:
+    def advance(self, snapshot: SweepSnapshot) -> BaseException | None:
         """Returns the error that is to be raised, once it is reached."""
-        for task in tasks:
-            self._ended[task.index] = task
-        while len(self.values) in self._ended:
-            values, error = self._ended.pop(len(self.values))._outcome()
+        while (index := len(self.values)) < len(self.rows) and snapshot.verdict(self.rows[index]).final:
+            task: Task[Any] = Task(self._tracker, index, self.rows[index])
+            values, error = task._outcome(snapshot)
             if error is not None and not self._return_exceptions:
-                return self._root_of(error)
+                return self._root_of(error) if snapshot.roles else error
             self.values.append(values[0] if error is None else error)
         return None
 
     def _root_of(self, error: BaseException) -> BaseException:
         """In a group, the failure that had the other roles cancelled."""
-        if not (isinstance(error, TaskCancelled) and self._sweep[0].role):
-            return error
-        others = (task.exception() for task in self._sweep)
+        others = (
+            (task.exception() for task in Sweep[Any](self._tracker))
+            if isinstance(error, TaskCancelled)
+            else ()
+        )
         return next(
             (each for each in others if each is not None and not isinstance(each, TaskCancelled)), error
         )

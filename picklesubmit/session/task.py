@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import linecache
 import time
+from collections import deque
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ..errors import SerializationError
 from ..picklerunner import context, frozen, pickling, records
-from ..picklerunner.protocol import RunnerSettings
 from ..picklerunner.records import DamagedRecord, Record
 from ..picklerunner.shared_disk import PAUSE_SECONDS
 from .items import Call
@@ -18,6 +18,7 @@ from .settings import settings
 from .state import State, Verdict
 from .store.attempt_log import may_be_arriving
 from .tracking.explain import Failure
+from .tracking.snapshots import SweepSnapshot
 from .tracking.sweep_tracker import SweepTracker
 from .tracking.waiting import Wait
 from .usercode.definitions import AsOfToday
@@ -34,10 +35,10 @@ class Task(Generic[R]):
         index: The task's place in its sweep, from 0.
     """
 
-    def __init__(self, tracker: SweepTracker, index: int, task_id: int | None = None) -> None:
+    def __init__(self, tracker: SweepTracker, index: int, task_id: int) -> None:
         self.index = index
         self._tracker = tracker
-        self._id = tracker.rows[index] if task_id is None else task_id
+        self._id = task_id
 
     def __repr__(self) -> str:
         return f"<Task {self.index} of {self._tracker.manifest.name!r}: {self.state}>"
@@ -48,6 +49,10 @@ class Task(Generic[R]):
     def __hash__(self) -> int:
         return hash(self._key)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels as its sweep's folder, so that another task can be given it and read its result."""
+        return _reopen, (self.index, self._id, *self._tracker.paths())
+
     def __await__(self) -> Generator[Any, None, R]:
         """``await task`` is ``result()`` that leaves the event loop free."""
         return self._result_soon().__await__()
@@ -55,7 +60,8 @@ class Task(Generic[R]):
     @property
     def role(self) -> str | None:
         """Its name, if the sweep is a group."""
-        return self._tracker.roles[self._id] if self._tracker.roles else None
+        roles = self._tracker.snapshot.roles
+        return roles[self._id] if roles else None
 
     @property
     def state(self) -> State:
@@ -69,15 +75,12 @@ class Task(Generic[R]):
     @property
     def job_id(self) -> str | None:
         """``ARRAYID_INDEX``, as Slurm's commands take it, or ``None`` if the task has not been queued."""
-        self._tracker.refresh()
-        watch = self._tracker.owner(self._id)
-        return watch.job_id(watch.element_of[self._id])
+        return self._tracker.refresh().owner(self._id).element(self._id).job_id
 
     @property
     def attempts(self) -> int:
         """How many times the task has been started."""
-        self._tracker.refresh()
-        return self._tracker.attempts(self._id)
+        return self._tracker.refresh().attempts(self._id)
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -102,21 +105,15 @@ class Task(Generic[R]):
             TimeoutError: It has not ended within ``timeout`` seconds. It goes on running.
             BaseException: The task's own exception, or a ``PickleSubmitError`` that says why there is none.
         """
-        self._wait(timeout)
-        return self._result()
+        return self._values(self._wait(timeout))[0]
 
     def rank_results(self, timeout: float | None = None) -> list[R]:
         """Like ``result``, but gives the value of every rank."""
-        self._wait(timeout)
-        values, error = self._outcome(slice(None))
-        if error is not None:
-            raise error
-        return values
+        return self._values(self._wait(timeout), slice(None))
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Wait for the task and return what ``result`` would raise."""
-        self._wait(timeout)
-        return self._outcome()[1]
+        return self._outcome(self._wait(timeout))[1]
 
     def stdout(self, rank: int = 0) -> str:
         """What the task has printed so far."""
@@ -132,16 +129,16 @@ class Task(Generic[R]):
         Args:
             fn: Today's function, in place of the stored one. The arguments then get today's classes too.
         """
-        tracker, submission = self._tracker, self._tracker.owner(self._id).submission
+        tracker, owner = self._tracker, self._tracker.snapshot.owner(self._id)
         tracker.require_trust()
         loader = pickling.Loader(tracker.folder) if fn is None else AsOfToday(tracker.folder)
         if fn is None:
-            sources = RunnerSettings.read(submission.folder.runner_settings).sources
+            sources = owner.submission.runner_settings().sources
             frozen.show_in_tracebacks(
                 {name: text for name, text in sources.items() if not linecache.getlines(name)}
             )
-            fn = self._load(records.read_all(submission.folder.function)[0], "function", loader)
-        args, kwargs = self._load(tracker.owner(self._id).input(self._id), "arguments", loader)
+            fn = self._load(records.read_all(owner.submission.folder.function)[0], "function", loader)
+        args, kwargs = self._load(owner.input(self._id), "arguments", loader)
         stand_in = context.Context()
         stand_in.index = self.index
         previous = context.enter(stand_in)
@@ -156,51 +153,49 @@ class Task(Generic[R]):
 
     @property
     def _title(self) -> str:
-        return self._tracker.title(self.index)
+        return self._tracker.snapshot.title(self._id, self.index)
 
     def _verdict(self) -> Verdict:
-        self._tracker.refresh()
-        return self._tracker.verdict(self._id)
+        return self._tracker.refresh().verdict(self._id)
 
-    def _wait(self, timeout: float | None) -> None:
-        list(Wait(self._tracker, [self._id], timeout))
+    def _wait(self, timeout: float | None) -> SweepSnapshot:
+        """Returns a snapshot in which the task has ended."""
+        return deque(Wait(self._tracker, [self._id], timeout), maxlen=1)[0].snapshot
 
     async def _result_soon(self) -> R:
         import asyncio
 
-        async for _ in Wait(self._tracker, [self._id]).batches():
-            pass
-        values, error = await asyncio.to_thread(self._outcome)
+        async for look in Wait(self._tracker, [self._id]):
+            snapshot = look.snapshot
+        values, error = await asyncio.to_thread(self._outcome, snapshot)
         if error is not None:
             raise error
         return values[0]
 
-    def _result(self) -> R:
-        values, error = self._outcome()
+    def _values(self, snapshot: SweepSnapshot, ranks: slice = slice(1)) -> list[R]:
+        values, error = self._outcome(snapshot, ranks)
         if error is not None:
             raise error
-        return values[0]
+        return values
 
-    def _outcome(self, ranks: slice = slice(1)) -> tuple[list[R], BaseException | None]:
-        """The values or the error of a task that has ended."""
+    def _outcome(
+        self, snapshot: SweepSnapshot, ranks: slice = slice(1)
+    ) -> tuple[list[R], BaseException | None]:
+        """The values or the error, as of a snapshot in which the task has ended."""
         self._tracker.require_trust()
-        watch = self._tracker.owner(self._id)
-        stored = watch.attempt_log.values.get(self._id)
-        if stored is None:
-            return [], Failure(watch, self._id, self._title).exception()
+        if not (stored := snapshot.task(self._id).values):
+            return [], Failure(snapshot, self._id, self.index).exception()
         values = []
         for record in stored[ranks]:
             try:
-                values.append(self._load_value(record))
+                values.append(self._load_value(snapshot, record))
             except DamagedRecord:
-                self._tracker.reject(self._id, record)
-                self._wait(None)
-                return self._outcome(ranks)
+                return self._outcome(self._tracker.reject(snapshot, self._id, record), ranks)
             except SerializationError as error:
                 return [], error
         return values, None
 
-    def _load_value(self, record: Record) -> Any:
+    def _load_value(self, snapshot: SweepSnapshot, record: Record) -> Any:
         """A large value is checked only now, when a part of it may still be on its way."""
         deadline, pause = time.monotonic() + settings.grace, 0.0
         while True:
@@ -211,12 +206,12 @@ class Task(Generic[R]):
                     raise
             time.sleep(pause)
             pause = min(max(PAUSE_SECONDS, 2 * pause), _LONGEST_PAUSE)
-            self._tracker.fetch_again(self._id, record)
+            self._tracker.fetch_again(snapshot.owner(self._id), record)
 
     def _call(self) -> Call:
         self._tracker.require_trust()
         try:
-            return Call(*self._load(self._tracker.owner(self._id).input(self._id), "arguments"))
+            return Call(*self._load(self._tracker.snapshot.owner(self._id).input(self._id), "arguments"))
         except DamagedRecord as error:
             raise SerializationError(f"{self._title} has damaged arguments: {error}.") from None
 
@@ -231,3 +226,8 @@ class Task(Generic[R]):
                 f"The pickle is kept in {record.path}. "
                 "Load the sweep where the task's modules can be imported."
             ) from error
+
+
+def _reopen(index: int, task_id: int, *paths: str) -> Task[Any]:
+    """Stored pickles name this function: it must stay importable from here."""
+    return Task(SweepTracker.at_any_of(paths), index, task_id)

@@ -90,8 +90,8 @@ def test_a_kill_is_reported_without_waiting_for_the_next_regular_query(submit, m
     monkeypatch.setattr(ps.settings, "poll_interval", 9999)
     sweep = submit(gated, ["a"])
     pid = has_started("a")
-    for watch in sweep._tracker.watches.values():
-        watch.curious_since -= 9999  # As if the task had run for hours.
+    for tracker in sweep._tracker._trackers.values():
+        tracker.curious_since -= 9999  # As if the task had run for hours.
     os.kill(pid, signal.SIGKILL)
     assert isinstance(sweep[0].exception(PATIENCE), ps.TaskCrashed)
 

@@ -12,6 +12,7 @@ import pytest
 from helpers import PATIENCE
 
 import picklesubmit as ps
+from picklesubmit.picklerunner import records
 
 SHARED = list(range(3000))
 
@@ -51,11 +52,31 @@ def test_a_group_with_ranks_opens_whole():
     assert group["single"].job_id == f"{group.job_ids[0]}+1"
 
 
-def test_a_newer_format_is_refused():
+def add_to(path, **keys):
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+
+
+def test_what_a_later_release_adds_is_passed_over():
+    folder = ps.load("packed").folder
+    for path in folder.rglob("*.json"):
+        add_to(path, format=99, colour="teal", requires=[])
+    later = [
+        *records.encode("gossip", 0, [b"payload"], about="this"),
+        *records.encode("job", id="local-later", cluster=None, offset=7, last_element=7, colour="teal"),
+        *records.encode("end", 7, state="CANCELLED", job=None, attempts=0, time=1.0, colour="teal"),
+    ]
+    records.append(folder / "submissions/0/notes/later.rec", later)
+    for path in folder.glob("submissions/*/inputs/*.rec"):
+        records.append(path, records.encode("gossip", 0))
+    sweep = ps.load("packed")
+    assert outcomes(sweep) == [2, 0, ValueError]
+    assert sweep.retry(lambda data, n: data[n], chdir=os.getcwd()).results(PATIENCE) == [2, 0, 2999]
+
+
+@pytest.mark.parametrize("file", ["manifest.json", "submissions/1/submission.json"])
+def test_what_a_later_release_requires_is_refused(file):
     folder = ps.load("array").folder
-    manifest = folder / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
-    with pytest.raises(ps.PickleSubmitError, match="has folder format 99.*Upgrade picklesubmit"):
-        ps.load(folder)
-    with pytest.raises(ps.PickleSubmitError, match="has folder format 99.*Upgrade picklesubmit"):
-        ps.load("array")
+    add_to(folder / file, requires=["teleport"])
+    for key in (folder, "array"):
+        with pytest.raises(ps.PickleSubmitError, match=f"{file} requires 'teleport'.*Upgrade picklesubmit"):
+            ps.load(key)

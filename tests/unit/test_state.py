@@ -16,18 +16,18 @@ def slurm(state, job="7_0", **more):
 
 TABLE = [
     # Only a stored value proves success, and it outranks everything.
-    ("done", {"stored": True, "listing": slurm("CANCELLED"), "marker": ended("stopped")}),
-    ("running", {"listing": slurm("COMPLETED"), "marker": ended("done", 0)}),
-    ("failed LOST", {"listing": slurm("COMPLETED"), "marker": ended("done", 0), "overdue": True}),
+    ("done", {"stored": True, "status": slurm("CANCELLED"), "marker": ended("stopped")}),
+    ("running", {"status": slurm("COMPLETED"), "marker": ended("done", 0)}),
+    ("failed LOST", {"status": slurm("COMPLETED"), "marker": ended("done", 0), "overdue": True}),
     ("failed DAMAGED", {"marker": ended("done", 0), "damaged": True}),
     # Silence and unknown words prove nothing.
     ("pending", {"overdue": True}),
     ("running", {"marker": STARTED, "overdue": True}),
-    ("running", {"marker": STARTED, "listing": slurm("HIBERNATING"), "overdue": True}),
-    ("running", {"marker": STARTED, "listing": slurm("SUSPENDED")}),
-    ("running", {"listing": slurm("RUNNING")}),
+    ("running", {"marker": STARTED, "status": slurm("HIBERNATING"), "overdue": True}),
+    ("running", {"marker": STARTED, "status": slurm("SUSPENDED")}),
+    ("running", {"status": slurm("RUNNING")}),
     ("pending not submitted", {"submitted": False}),
-    ("pending Priority", {"listing": slurm("PENDING", reason="Priority")}),
+    ("pending Priority", {"status": slurm("PENDING", reason="Priority")}),
     # Our own files need no scheduler.
     ("failed OWN", {"marker": ended("failed"), "raised": True}),
     ("failed OWN", {"marker": ended("failed", 139)}),
@@ -40,35 +40,35 @@ TABLE = [
     # No failure is final while another attempt may come.
     ("running", {"marker": STARTED, "raised": True}),
     ("pending", {"marker": ended("retry"), "raised": True}),
-    ("pending", {"marker": ended("requeue", 42), "listing": slurm("COMPLETING")}),
-    ("pending", {"marker": ended("failed"), "listing": slurm("PENDING")}),
-    ("running", {"marker": ended("failed"), "listing": slurm("RUNNING", "8_0")}),
+    ("pending", {"marker": ended("requeue", 42), "status": slurm("COMPLETING")}),
+    ("pending", {"marker": ended("failed"), "status": slurm("PENDING")}),
+    ("running", {"marker": ended("failed"), "status": slurm("RUNNING", "8_0")}),
     # TERM and KILL are provisional.
     ("running provisional", {"marker": ended("failed", 137)}),
-    ("running provisional", {"marker": ended("stopped", 1), "raised": True, "listing": slurm("COMPLETING")}),
-    ("pending", {"marker": ended("stopped", 143), "listing": slurm("PENDING"), "logged_state": "PREEMPTED"}),
-    ("failed OWN", {"marker": ended("failed", 137), "listing": slurm("FAILED")}),
-    ("failed TIME_LIMIT", {"marker": ended("stopped", 1), "raised": True, "listing": slurm("TIMEOUT")}),
-    ("failed PREEMPTED", {"marker": STARTED, "listing": slurm("PREEMPTED")}),
-    ("failed NODE_FAILURE", {"marker": STARTED, "listing": slurm("NODE_FAIL")}),
-    ("failed DEADLINE", {"listing": slurm("DEADLINE")}),
-    ("cancelled CANCELLED", {"listing": slurm("CANCELLED")}),
+    ("running provisional", {"marker": ended("stopped", 1), "raised": True, "status": slurm("COMPLETING")}),
+    ("pending", {"marker": ended("stopped", 143), "status": slurm("PENDING"), "logged_state": "PREEMPTED"}),
+    ("failed OWN", {"marker": ended("failed", 137), "status": slurm("FAILED")}),
+    ("failed TIME_LIMIT", {"marker": ended("stopped", 1), "raised": True, "status": slurm("TIMEOUT")}),
+    ("failed PREEMPTED", {"marker": STARTED, "status": slurm("PREEMPTED")}),
+    ("failed NODE_FAILURE", {"marker": STARTED, "status": slurm("NODE_FAIL")}),
+    ("failed DEADLINE", {"status": slurm("DEADLINE")}),
+    ("cancelled CANCELLED", {"status": slurm("CANCELLED")}),
     (
         "failed OUT_OF_MEMORY",
-        {"marker": STARTED, "listing": slurm("CANCELLED"), "logged_state": "OUT_OF_MEMORY"},
+        {"marker": STARTED, "status": slurm("CANCELLED"), "logged_state": "OUT_OF_MEMORY"},
     ),
     # Slurm has forgotten.
-    ("failed TIME_LIMIT", {"marker": STARTED, "listing": slurm(ABSENT), "logged_state": "TIMEOUT"}),
-    ("cancelled CANCELLED", {"listing": slurm(DROPPED)}),
-    ("running", {"marker": STARTED, "listing": slurm(DROPPED)}),
-    ("failed LOST", {"listing": slurm(ABSENT), "overdue": True}),
+    ("failed TIME_LIMIT", {"marker": STARTED, "status": slurm(ABSENT), "logged_state": "TIMEOUT"}),
+    ("cancelled CANCELLED", {"status": slurm(DROPPED)}),
+    ("running", {"marker": STARTED, "status": slurm(DROPPED)}),
+    ("failed LOST", {"status": slurm(ABSENT), "overdue": True}),
     (
         "failed NODE_FAILURE",
-        {"marker": ended("stopped", 0), "listing": slurm(ABSENT), "logged_state": "NODE_FAIL"},
+        {"marker": ended("stopped", 0), "status": slurm(ABSENT), "logged_state": "NODE_FAIL"},
     ),
     # The batch script could not start, or was killed.
-    ("failed FOLDER_UNUSABLE", {"listing": slurm("FAILED", exit_code="0:53")}),
-    ("failed SCRIPT_KILLED", {"marker": STARTED, "listing": slurm("FAILED", exit_code="0:9")}),
+    ("failed FOLDER_UNUSABLE", {"status": slurm("FAILED", exit_code="0:53")}),
+    ("failed SCRIPT_KILLED", {"marker": STARTED, "status": slurm("FAILED", exit_code="0:9")}),
 ]
 
 

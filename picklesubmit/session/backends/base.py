@@ -21,8 +21,8 @@ class StagedSubmission(NamedTuple):
 class Answer(NamedTuple):
     # On the monotonic clock. The answer knows of everything that happened before this.
     asked_at: float
-    # None where this answer has nothing to say of an element.
-    listing: Callable[[int], ElementStatus | None]
+    # It gives None for an element of which this answer says nothing.
+    status_of: Callable[[int], ElementStatus | None]
 
 
 class Backend(Protocol):
@@ -30,6 +30,9 @@ class Backend(Protocol):
 
     def start(self, parts: Sequence[StagedSubmission]) -> None:
         """Have every element run, or raise ``SubmitError``. The first part is this back end's own."""
+
+    def take_back(self, parts: Sequence[StagedSubmission]) -> None:
+        """Undo ``start``, whether or not it went through. Raises ``MaybeQueued`` if a job may be left."""
 
     def answer(self) -> Answer | None:
         """The latest word on the elements. It never blocks, and is the same object until there is news."""
@@ -43,17 +46,17 @@ class Backend(Protocol):
     def cancel(self, elements: Collection[int]) -> None:
         """End the elements, or raise ``PickleSubmitError``."""
 
-    # The rest have something to do only where the nodes do not see this machine's folder.
+    # The next methods have work to do only where the nodes do not see this machine's folder.
 
-    def cancel_packed(self, tasks: list[int]) -> None:
-        """Let the runner know of tasks that are cancelled one by one."""
+    def send_cancel_note(self, tasks: list[int]) -> None:
+        """Let the runner know of tasks that it must not run."""
         return
 
     def fetch_logs(self, element: int) -> None:
         return
 
     def fetch_again(self, outcomes: Path) -> None:
-        """For a file that may have been copied while a part of it was yet to arrive."""
+        """Copy a file anew, since a part of it may not have arrived when it was first copied."""
         return
 
     def delete(self) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...options import units
 from ..state import State
-from ..tracking.sweep_tracker import SweepTracker
+from ..tracking.snapshots import SweepSnapshot
 
 # In the order shown. They stay apart for the common kinds of colour blindness.
 COLOURS = {
@@ -28,16 +28,19 @@ class Overview(NamedTuple):
     reason: str | None
 
     @classmethod
-    def of(cls, tracker: SweepTracker) -> Overview:
-        verdicts = tracker.verdicts()
+    def of(cls, sweep: SweepSnapshot) -> Overview:
+        verdicts = sweep.verdicts()
         distinct = Counter(verdicts)
         counts: Counter[State] = Counter()
         for verdict, count in distinct.items():
             counts[verdict.state] += count
         reason = next((verdict.reason for verdict, _ in distinct.most_common() if verdict.reason), None)
-        name = "".join(c if c.isprintable() else "?" for c in tracker.manifest.name)
+        name = "".join(c if c.isprintable() else "?" for c in sweep.manifest.name)
         return cls(
-            name + " (dry run)" * tracker.manifest.dry_run, [v.state for v in verdicts], counts, reason
+            f"{name} (dry run)" if sweep.manifest.dry_run else name,
+            [v.state for v in verdicts],
+            counts,
+            reason,
         )
 
     @property

@@ -9,16 +9,15 @@ from ...options import shape
 from .. import report
 from ..state import State
 from ..store.descriptions import Submission
-from ..tracking.sweep_tracker import SweepTracker
+from ..tracking.snapshots import SweepSnapshot
 from .extras import require
 from .overview import COLOURS, Overview
 
 
-def plot(tracker: SweepTracker) -> Any:
+def plot(sweep: SweepSnapshot) -> Any:
     pyplot = require("matplotlib.pyplot", "plot", "plot()")
-    tracker.refresh()
-    overview, now = Overview.of(tracker), time.time()
-    timings = [report.timing(tracker, task) for task in tracker.rows]
+    overview, now = Overview.of(sweep), time.time()
+    timings = [report.timing(sweep, task) for task in sweep.rows]
     origin = min((timing.submitted for timing in timings), default=now)
     bars: dict[State, list[tuple[int, float, float]]] = {state: [] for state in COLOURS}
     for index, (state, (submitted, started, ended, _, _)) in enumerate(
@@ -64,7 +63,7 @@ def plot(tracker: SweepTracker) -> Any:
     when.set_title(overview.name, loc="left", parse_math=False)
 
     used = [(index, timing.peak_memory_mb) for index, timing in enumerate(timings) if timing.peak_memory_mb]
-    asked = [(i, mb) for i, task in enumerate(tracker.rows) if (mb := _asked(tracker.owner(task).submission))]
+    asked = [(i, mb) for i, task in enumerate(sweep.rows) if (mb := _asked(sweep.owner(task).submission))]
     if used:
         memory.hlines(
             [i for i, _ in used], 0, [mb for _, mb in used], "#0072b2", lw=thickness, label="memory used"
@@ -84,7 +83,7 @@ def plot(tracker: SweepTracker) -> Any:
     if longest:
         figure.legend(loc="outside upper right", ncols=7, frameon=False, handlelength=1)
     if "inline" in pyplot.get_backend():
-        pyplot.close(figure)  # Or a notebook would show it twice.
+        pyplot.close(figure)  # A notebook would otherwise show it twice.
     return figure
 
 

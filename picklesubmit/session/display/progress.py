@@ -9,7 +9,7 @@ import time
 from typing import Any, Protocol
 
 from ..state import State
-from ..tracking.sweep_tracker import SweepTracker
+from ..tracking.snapshots import SweepSnapshot
 from . import html
 from .overview import COLOURS, Overview, rough_duration
 
@@ -27,8 +27,7 @@ class Screen(Protocol):
 class Progress:
     """Shows nothing unless there is something to wait for."""
 
-    def __init__(self, tracker: SweepTracker) -> None:
-        self._tracker = tracker
+    def __init__(self) -> None:
         self._screen: Screen | None = None
         self._started = time.monotonic()
         self._next_frame = 0.0
@@ -36,20 +35,20 @@ class Progress:
         # When the first task was seen to run: time in the queue says nothing of the pace.
         self._busy_since: float | None = None
 
-    def tick(self) -> None:
+    def tick(self, sweep: SweepSnapshot) -> None:
         now = time.monotonic()
         if now < self._next_frame:
             return
-        overview = Overview.of(self._tracker)
+        overview = Overview.of(sweep)
         self._next_frame = now + max(_SECONDS_BETWEEN_FRAMES, (time.monotonic() - now) / _COUNTING_SHARE)
         if self._screen is None:
             self._screen, self._left_at_first = _choose_screen(), overview.left
         self._screen.show(overview, self._estimate(overview, now), last=False)
 
-    def close(self) -> None:
+    def close(self, sweep: SweepSnapshot) -> None:
         if self._screen:
             waited = rough_duration(time.monotonic() - self._started)
-            self._screen.show(Overview.of(self._tracker), f"waited {waited}", last=True)
+            self._screen.show(Overview.of(sweep), f"waited {waited}", last=True)
 
     def _estimate(self, overview: Overview, now: float) -> str:
         ended = self._left_at_first - overview.left

@@ -10,6 +10,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
+from ...errors import Reason
 from ...options import shape, units
 from ...options.layers import Layer
 from ...picklerunner.rank_info import expand_hostlist
@@ -19,6 +20,12 @@ from . import gpu_memory
 
 class Misfit(Exception):
     """The argument says why, as the rest of a sentence that begins with the partition."""
+
+    reason: Reason | None = None
+
+
+class TimeMisfit(Misfit):
+    reason = "time-too-long"
 
 
 class Need:

@@ -8,7 +8,7 @@ from ...options import units
 from ...options.layers import Layer
 from ..scheduler.accounts import SCOPES, Account, Accounting, Amounts, Association, Qos
 from ..scheduler.inventory import Inventory, Partition
-from .fitting import Misfit, Need
+from .fitting import Misfit, Need, TimeMisfit
 
 # Some limits, and words for whose they are.
 _Limits = tuple[Amounts, str]
@@ -138,7 +138,7 @@ def _check_time(limit: int | None, under: str, partition: Partition, need: Need)
     if limit and wanted is not None and "reservation" not in options and not 0 < wanted <= limit:
         asked = units.human_duration(wanted) if wanted else "UNLIMITED"
         whose = "" if "time" in options else ", its default"
-        raise Misfit(f"allows at most {units.human_duration(limit)}{under}, not time={asked}{whose}")
+        raise TimeMisfit(f"allows at most {units.human_duration(limit)}{under}, not time={asked}{whose}")
 
 
 def _check_resources(

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ...errors import NoFit, Undiscoverable, warn
+from ...errors import NoFit, Reason, Undiscoverable, warn
 from ...options import layers, shape, units
 from ...options.keywords import GPU_OPTIONS, MEMORY_OPTIONS
 from ...options.layers import Layer
@@ -112,7 +112,7 @@ def _must_resolve(options: Layer) -> bool:
 
 
 def _first_that_fits(candidates: list[Layer], inventory: Inventory, defaults: Mapping[str, str]) -> Layer:
-    refusals = []
+    refusals, reason = [], None
     for number, options in enumerate(candidates):
         placer = _Placer(inventory, options, defaults, strict=len(candidates) > 1)
         try:
@@ -121,7 +121,10 @@ def _first_that_fits(candidates: list[Layer], inventory: Inventory, defaults: Ma
             if len(candidates) == 1:
                 raise
             refusals.append(f"alternatives[{number}]: {refusal}")
-    raise NoFit("\n".join(["None of the alternatives can run, so nothing was queued.", *refusals]))
+            reason = reason or refusal._reason
+    raise NoFit("\n".join(["None of the alternatives can run, so nothing was queued.", *refusals]))._because(
+        reason
+    )
 
 
 class _Placer:
@@ -133,11 +136,13 @@ class _Placer:
         self._options = options
         self._strict = strict
         self._effective = as_slurm_sees(options, defaults)
+        # The first reason that any partition has given for not fitting.
+        self._reason: Reason | None = None
 
     def choose(self) -> Layer:
         fits, misfits = self._survey(self._effective)
         if not fits:
-            raise NoFit("\n".join(["No partition fits this request:", *misfits]))
+            raise NoFit("\n".join(["No partition fits this request:", *misfits]))._because(self._reason)
         best = fits[0]
         alike = [fit for fit in fits if self._is_alike(fit, best)]
         chosen = {"partition": ",".join(fit.partition.name for fit in alike), **_differences(best.route)}
@@ -166,6 +171,7 @@ class _Placer:
             except Misfit as misfit:
                 which = "the default partition" if partition.is_default and not named else "partition"
                 misfits.append(f"{which} {partition.name!r} {misfit}")
+                self._reason = self._reason or misfit.reason
         if fits:
             return self._finish(fits)
         # Slurm itself refuses a partition that does not exist, and one that is hidden from us may do.
@@ -173,7 +179,10 @@ class _Placer:
             return self._options
         if not (self._options.get("check", True) or self._strict):
             return self._finish([self._unchecked(partition) for partition in known])
-        raise NoFit(f"This request can never run: {'; '.join(misfits)}. {self._where_else()}")
+        reason = self._reason
+        raise NoFit(f"This request can never run: {'; '.join(misfits)}. {self._where_else()}")._because(
+            reason
+        )
 
     def _likely_routes(self, partition: Partition) -> list[Route]:
         """The one that Slurm will take, where that is certain."""
@@ -199,6 +208,7 @@ class _Placer:
                 fits.append(self._fit(partition, routes, options, strict=True))
             except Misfit as misfit:
                 misfits.append(f"    {partition.name} {misfit}")
+                self._reason = self._reason or misfit.reason
         return sorted(fits, key=self._rank), misfits
 
     def _fit(self, partition: Partition, routes: list[Route], options: Layer, strict: bool) -> Fit:

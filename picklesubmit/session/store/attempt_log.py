@@ -4,19 +4,53 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
+from ...picklerunner import events
 from ...picklerunner.layout import parse_attempt_file
 from ...picklerunner.protocol import RUNS_AGAIN, Ending, Marker
-from ...picklerunner.records import Record, RecordReader
+from ...picklerunner.records import DamagedRecord, Record, RecordReader
 from ..settings import settings
 from .descriptions import Submission
 
+_ENDS_A_PACKED_START = (events.DONE, events.FAILED, events.SETBACK, events.PAUSED)
+
+
+class Attempt(NamedTuple):
+    """One start of an element, as far as it has been read."""
+
+    number: int
+    marker: Marker | None
+    marker_time: float
+    # All that the node saw written has become visible here.
+    caught_up: bool
+    has_gap: bool
+    damaged_files: tuple[Path, ...]
+    # Only for a lone task, by rank.
+    errors: Mapping[int, Record]
+    # Only for packed tasks: those that are running.
+    in_hand: frozenset[int]
+    # By lane. These lists are only added to, so they are shared and not copied.
+    starts: Mapping[int, Sequence[Record]]
+
+
+class Start(NamedTuple):
+    """One start of a task, linked to the one before it."""
+
+    record: Record
+    attempt: int
+    lane: int
+    # Its place among the attempt's starts in that lane.
+    place: int
+    earlier: Start | None
+
 
 @dataclass(slots=True, eq=False)
-class Attempt:
-    """One start of an element."""
+class _AttemptFiles:
+    """The files of one attempt, and what they have held so far."""
 
     element: int
     number: int
@@ -26,7 +60,6 @@ class Attempt:
     readers: dict[int, RecordReader] = field(default_factory=dict)
     starts: dict[int, list[Record]] = field(default_factory=dict)
     in_hand: dict[int, int] = field(default_factory=dict)
-    # Only for a lone task.
     values: dict[int, Record] = field(default_factory=dict)
     errors: dict[int, Record] = field(default_factory=dict)
 
@@ -34,41 +67,53 @@ class Attempt:
     def bytes_seen(self) -> int:
         return sum(reader.size for reader in self.readers.values())
 
-    @property
-    def caught_up(self) -> bool:
-        """Whether all that the node saw written has become visible here."""
-        return self.marker is not None and self.bytes_seen >= self.marker.written
+    def summary(self) -> Attempt:
+        readers = self.readers.values()
+        # A process that was killed may well leave a record cut short, but one that finished does not.
+        has_finished = self.marker is not None and self.marker.ending is Ending.DONE
+        return Attempt(
+            number=self.number,
+            marker=self.marker,
+            marker_time=self.marker_time,
+            caught_up=self.marker is not None and self.bytes_seen >= self.marker.written,
+            has_gap=any(reader.at_gap for reader in readers),
+            damaged_files=tuple(r.path for r in readers if r.corrupt or (has_finished and r.cut_short)),
+            errors=dict(self.errors),
+            in_hand=frozenset(self.in_hand.values()),
+            starts=dict(self.starts),
+        )
 
-    @property
-    def has_gap(self) -> bool:
-        return any(reader.at_gap for reader in self.readers.values())
 
-    def damaged_files(self) -> list[RecordReader]:
-        # A record that is cut short is only natural in a process that was killed.
-        whole = self.marker is not None and self.marker.ending is Ending.DONE
-        return [reader for reader in self.readers.values() if reader.corrupt or (whole and reader.cut_short)]
+def starts_until(latest: Start | None) -> list[Start]:
+    starts = []
+    while latest:
+        starts.append(latest)
+        latest = latest.earlier
+    return starts[::-1]
 
 
-class Start(NamedTuple):
-    """One start of a task, linked to the one before it."""
+def latest_of(attempts: Sequence[Attempt]) -> Attempt | None:
+    """The last attempt that has a marker. One without was only begun by hand, or has yet to show."""
+    return next((attempt for attempt in reversed(attempts) if attempt.marker), None)
 
-    attempt: Attempt
-    lane: int
-    # In the attempt's starts for that lane.
-    place: int
-    earlier: Start | None
 
-    @property
-    def record(self) -> Record:
-        return self.attempt.starts[self.lane][self.place]
+def count_of(attempts: Sequence[Attempt]) -> int:
+    return attempts[-1].number + 1 if attempts else 0
 
 
 def may_be_arriving(record: Record) -> bool:
-    """For a large value that has failed its checksum."""
+    """Whether a large value that has failed its checksum may only lack a part that is on its way."""
     try:
         return time.time() - record.path.stat().st_mtime < settings.grace and record.has_gap()
     except OSError:
         return False
+
+
+def is_damaged(value: Record) -> bool:
+    try:
+        return not (value.is_intact() or may_be_arriving(value))
+    except DamagedRecord:  # Its file is gone.
+        return True
 
 
 class AttemptLog:
@@ -76,36 +121,17 @@ class AttemptLog:
         # By task. A value is here once every rank has stored its own.
         self.values: dict[int, tuple[Record, ...]] = {}
         self.starts: dict[int, Start] = {}
-        # Only for packed tasks: the latest error, the runner's last word on a failure, and damaged values.
+        # Only for packed tasks: the latest error, and the runner's last word on a failure.
         self.errors: dict[int, Record] = {}
         self.failures: dict[int, Record] = {}
-        self.rejected: dict[int, Record] = {}
         self._submission = submission
+        self._files: dict[tuple[int, int], _AttemptFiles] = {}
         self._attempts: dict[int, dict[int, Attempt]] = {}
         self._names: set[str] = set()
-        self._growing: set[Attempt] = set()
+        self._growing: set[_AttemptFiles] = set()
 
-    def attempts(self, element: int) -> list[Attempt]:
-        return [attempt for _, attempt in sorted(self._attempts.get(element, {}).items())]
-
-    def attempt_count(self, element: int) -> int:
-        return max(self._attempts.get(element, ()), default=-1) + 1
-
-    def latest(self, element: int) -> Attempt | None:
-        """The last attempt that a launcher has vouched for."""
-        return next((attempt for attempt in reversed(self.attempts(element)) if attempt.marker), None)
-
-    def starts_of(self, task: int) -> list[Start]:
-        starts, start = [], self.starts.get(task)
-        while start:
-            starts.append(start)
-            start = start.earlier
-        return starts[::-1]
-
-    def reject(self, task: int, record: Record) -> None:
-        """Disown a value that turned out to be damaged when it was loaded."""
-        self.values.pop(task, None)
-        self.rejected[task] = record
+    def attempts(self, element: int) -> tuple[Attempt, ...]:
+        return tuple(attempt for _, attempt in sorted(self._attempts.get(element, {}).items()))
 
     def read_new(self) -> dict[int, set[int]]:
         """Returns the elements that have news, each with the tasks that it touches.
@@ -118,82 +144,79 @@ class AttemptLog:
             self._add(name)
         self._names |= names
         news: dict[int, set[int]] = {}
-        for attempt in sorted(self._growing, key=lambda attempt: attempt.number):
-            if (tasks := self._follow(attempt)) is not None:
-                news.setdefault(attempt.element, set()).update(tasks)
+        for files in sorted(self._growing, key=lambda files: files.number):
+            if (tasks := self._follow(files)) is not None:
+                news.setdefault(files.element, set()).update(tasks)
         return news
 
     def _add(self, name: str) -> None:
         parsed = parse_attempt_file(name)
         if parsed and parsed[0] in self._submission.tasks_by_element:
             element, number, rank = parsed
-            attempt = self._attempts.setdefault(element, {}).setdefault(number, Attempt(element, number))
+            files = self._files.get(parsed[:2]) or _AttemptFiles(element, number)
             if rank is not None:
-                attempt.readers[rank] = RecordReader(self._submission.folder.attempts / name)
-                attempt.starts[rank] = []
-            self._growing.add(attempt)
+                files.readers[rank] = RecordReader(self._submission.folder.attempts / name)
+                files.starts[rank] = []
+            self._files[element, number] = files
+            self._growing.add(files)
 
-    def _follow(self, attempt: Attempt) -> set[int] | None:
-        before = (attempt.marker, attempt.bytes_seen)
-        # The marker first: outcomes are written before it, so they are then at least as new.
-        path = self._submission.folder.marker(attempt.element, attempt.number)
+    def _follow(self, files: _AttemptFiles) -> set[int] | None:
+        before = (files.marker, files.bytes_seen)
+        # The marker is read first: outcomes are written before it, so they are then at least as new.
+        path = self._submission.folder.marker(files.element, files.number)
         marker = Marker.read(path)
-        if marker and marker != attempt.marker:
-            attempt.marker, attempt.marker_time = marker, min(time.time(), path.stat().st_mtime)
+        if marker and marker != files.marker:
+            files.marker, files.marker_time = marker, min(time.time(), path.stat().st_mtime)
         tasks: set[int] = set()
         take_in = self._take_in_packed if self._submission.packed else self._take_in_lone
-        for rank, reader in attempt.readers.items():
-            tasks.update(record.number for record in reader.read_new() if take_in(attempt, rank, record))
-            may_mend = reader.at_gap and time.time() - attempt.marker_time <= settings.grace
+        for rank, reader in files.readers.items():
+            tasks.update(record.number for record in reader.read_new() if take_in(files, rank, record))
+            may_mend = reader.at_gap and time.time() - files.marker_time <= settings.grace
             if reader.corrupt and marker and marker.ending and not may_mend:
                 beyond = reader.read_new(past_damage=True)
-                tasks.update(record.number for record in beyond if take_in(attempt, rank, record))
-        if (
-            marker
-            and marker.ending
-            and attempt.caught_up
-            and not (attempt.has_gap or attempt.damaged_files())
-        ):
+                tasks.update(record.number for record in beyond if take_in(files, rank, record))
+        attempt = self._attempts.setdefault(files.element, {})[files.number] = files.summary()
+        if marker and marker.ending and attempt.caught_up and not (attempt.has_gap or attempt.damaged_files):
             # A line that announces another attempt may yet be followed by one that takes it back.
-            superseded = attempt.number + 1 < self.attempt_count(attempt.element)
-            if marker.ending not in RUNS_AGAIN or superseded:
-                self._growing.discard(attempt)
-        return tasks if tasks or before != (attempt.marker, attempt.bytes_seen) else None
+            is_superseded = (files.element, files.number + 1) in self._files
+            if marker.ending not in RUNS_AGAIN or is_superseded:
+                self._growing.discard(files)
+        return tasks if tasks or before != (files.marker, files.bytes_seen) else None
 
-    def _take_in_lone(self, attempt: Attempt, rank: int, record: Record) -> bool:
-        if record.event == "start" and rank == 0:
-            self._note_start(attempt, rank, record)
-        elif record.event == "error":
-            attempt.errors[rank] = record
-        elif record.event == "done":
-            attempt.values[rank] = record
-            if len(attempt.values) == self._submission.ranks:
-                self.values[record.number] = tuple(value for _, value in sorted(attempt.values.items()))
+    def _take_in_lone(self, files: _AttemptFiles, rank: int, record: Record) -> bool:
+        if record.event == events.START and rank == 0:
+            self._note_start(files, rank, record)
+        elif record.event == events.ERROR:
+            files.errors[rank] = record
+        elif record.event == events.DONE:
+            files.values[rank] = record
+            if len(files.values) == self._submission.ranks:
+                self.values[record.number] = tuple(value for _, value in sorted(files.values.items()))
         else:
             return False
         return True
 
-    def _take_in_packed(self, attempt: Attempt, lane: int, record: Record) -> bool:
+    def _take_in_packed(self, files: _AttemptFiles, lane: int, record: Record) -> bool:
         event, task = record.event, record.number
-        if event == "start":
-            self._note_start(attempt, lane, record)
-            attempt.in_hand[lane] = task
-            if task in self.failures and self.failures[task].facts["attempt"] < attempt.number:
+        if event == events.START:
+            self._note_start(files, lane, record)
+            files.in_hand[lane] = task
+            if task in self.failures and self.failures[task].facts["attempt"] < files.number:
                 del self.failures[task]
-        elif event == "error":
+        elif event == events.ERROR:
             if task not in self.errors or self.errors[task].facts["time"] < record.facts["time"]:
                 self.errors[task] = record
-        elif event in ("done", "failed", "setback", "paused"):
-            attempt.in_hand.pop(lane, None)
-            if event == "done":
+        elif event in _ENDS_A_PACKED_START:
+            files.in_hand.pop(lane, None)
+            if event == events.DONE:
                 self.values[task] = (record,)
-            elif event == "failed":
+            elif event == events.FAILED:
                 self.failures[task] = record
         else:
             return False
         return True
 
-    def _note_start(self, attempt: Attempt, lane: int, record: Record) -> None:
-        starts = attempt.starts[lane]
-        self.starts[record.number] = Start(attempt, lane, len(starts), self.starts.get(record.number))
+    def _note_start(self, files: _AttemptFiles, lane: int, record: Record) -> None:
+        starts, earlier = files.starts[lane], self.starts.get(record.number)
+        self.starts[record.number] = Start(record, files.number, lane, len(starts), earlier)
         starts.append(record)

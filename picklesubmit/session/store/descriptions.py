@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import json
 import os
+import re
+import shlex
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ...errors import NewerFormat, PickleSubmitError
 from ...picklerunner import records
 from ...picklerunner.layout import FORMAT_VERSION, SubmissionFolder, SweepFolder
-from ...picklerunner.shared_disk import patiently
+from ...picklerunner.protocol import RunnerSettings
+from ...picklerunner.shared_disk import exists, patiently
+from .transactions import facts_of
+
+T = TypeVar("T")
+
+# A file lists under "requires" whatever a reader must know of to read it rightly. Nothing is such yet.
+_KNOWN_FEATURES: frozenset[str] = frozenset()
+# Where the first release, which noted it nowhere else, names a submission's folder in its batch script.
+_FOLDER_LINE = re.compile(rb"^folder=(.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """Written last, so a folder that has one is whole."""
+    """It is written after the first submission's files, so a folder that has one is whole."""
 
     name: str
     created: float
@@ -28,20 +40,15 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: SweepFolder) -> Manifest:
-        content = _read_json(folder.manifest, "format")
-        if content["format"] != FORMAT_VERSION:
-            refusal = NewerFormat(
-                f"{folder.path} has folder format {content['format']}, and this picklesubmit reads format "
-                f"{FORMAT_VERSION}. Upgrade picklesubmit to open it."
-            )
-            refusal.name = content.get("name", "")
-            raise refusal
-        return cls(content["name"], content["created"], content["dry_run"])
+        return _read_json(folder.manifest, lambda c: cls(str(c["name"]), float(c["created"]), c["dry_run"]))
 
 
 @dataclass(frozen=True)
 class Submission:
-    """One hand-over of tasks to a back end. A task belongs to the latest submission that lists it."""
+    """One hand-over of tasks to a back end. A task belongs to the latest submission that lists it.
+
+    The fields are stored keys, so none is ever renamed, and a new one needs a default.
+    """
 
     folder: SubmissionFolder
     # Unique; it marks this submission's jobs in the queue.
@@ -77,7 +84,7 @@ class Submission:
 
     @property
     def number(self) -> int:
-        return int(self.folder.path.name)
+        return self.folder.number
 
     @property
     def local_job(self) -> str:
@@ -87,6 +94,11 @@ class Submission:
     def is_component(self) -> bool:
         """Of a heterogeneous job, which takes two roles or more."""
         return len(self.roles) > 1
+
+    @property
+    def folder_option(self) -> str:
+        """The option that chooses where the nodes find the sweep."""
+        return "remote_folder" if "host" in self.options else "folder"
 
     @property
     def node_folder(self) -> SubmissionFolder:
@@ -103,20 +115,62 @@ class Submission:
 
     @classmethod
     def read(cls, folder: SubmissionFolder) -> Submission:
-        content = _read_json(folder.description, "tasks_by_element")
-        elements = {int(element): tasks for element, tasks in content["tasks_by_element"].items()}
-        return cls(folder=folder, **{**content, "tasks_by_element": elements})
+        def convert(content: dict[str, Any]) -> Submission:
+            elements = {int(element): tasks for element, tasks in content["tasks_by_element"].items()}
+            return cls(**known_fields(cls, content | {"folder": folder, "tasks_by_element": elements}))
+
+        return _read_json(folder.description, convert)
+
+    def runner_settings(self) -> RunnerSettings:
+        return _read_json(
+            self.folder.runner_settings,
+            lambda content: RunnerSettings(**known_fields(RunnerSettings, content)),
+        )
 
 
-def submission_numbers(folder: SweepFolder) -> list[int]:
-    return sorted(int(name) for name in os.listdir(folder.submissions) if name.isdecimal())
-
-
-def _read_json(path: Path, required: str) -> dict[str, Any]:
+def is_copy(submission: Submission) -> bool:
+    """Whether it was written in another folder that is still there. Its jobs then belong to that one."""
+    here = submission.folder
     try:
-        content = json.loads(patiently(path.read_bytes, path))
-    except (OSError, ValueError) as error:
+        if origin := facts_of(here).get("sweep"):
+            original = SweepFolder(Path(origin)).submission(here.number).path
+        elif submission.node_root is None and (line := _FOLDER_LINE.search(here.launch_script.read_bytes())):
+            original = Path(*shlex.split(os.fsdecode(line[1])))
+        else:
+            return False
+        # The device is left out, since one folder may be mounted in two places.
+        return original.stat().st_ino != here.path.stat().st_ino
+    except (OSError, ValueError):
+        return False
+
+
+def _read_json(path: Path, convert: Callable[[dict[str, Any]], T]) -> T:
+    def read_once() -> bytes | None:
+        """A file that the listing lacks is gone, where a folder that is missing may only be away."""
+        return path.read_bytes() if exists(path) or path.name in os.listdir(path.parent) else None
+
+    try:
+        text = patiently(read_once, path.parent)
+    except OSError as error:
         raise PickleSubmitError(f"Cannot read {path}: {error}") from error
-    if not isinstance(content, dict) or required not in content:
-        raise PickleSubmitError(f"{path} was not written by picklesubmit, or has been altered.")
-    return content
+    if not text:
+        raise damaged(path, "is missing" if text is None else "is empty")
+    try:
+        content = json.loads(text)
+        if unknown := [feature for feature in content.get("requires", ()) if feature not in _KNOWN_FEATURES]:
+            raise NewerFormat(
+                f"{path} requires {unknown[0]!r}, which this picklesubmit lacks. "
+                "Upgrade picklesubmit to open the sweep."
+            )
+        return convert(content)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise damaged(path, f"has been altered or cut short ({type(error).__name__}: {error})") from None
+
+
+def damaged(path: Path, problem: str) -> PickleSubmitError:
+    return PickleSubmitError(f"{path} {problem}. Restore it from a backup, or remove the sweep's folder.")
+
+
+def known_fields(cls: type, content: Mapping[str, Any]) -> dict[str, Any]:
+    """A later release may store more, which this one can do without."""
+    return {name: value for name, value in content.items() if name in cls.__annotations__}

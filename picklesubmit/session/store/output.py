@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ...picklerunner.shared_disk import exists, is_there, patiently
-from .attempt_log import AttemptLog, Start
+from .attempt_log import Attempt, Start, starts_until
 from .descriptions import Submission
 
 Stream = Literal["stdout", "stderr"]
@@ -35,25 +36,30 @@ class Stretch(NamedTuple):
 
 
 def stretches(
-    submission: Submission, attempt_log: AttemptLog, element: int, task: int, stream: Stream, rank: int = 0
+    submission: Submission,
+    element: int,
+    attempts: Sequence[Attempt],
+    latest_start: Start | None,
+    stream: Stream,
+    rank: int = 0,
 ) -> list[Stretch]:
     """One for each start of a packed task, oldest first. The last may be open-ended."""
     name = submission.folder.stdout if stream == "stdout" else submission.folder.stderr
     if not submission.packed:
-        return [Stretch(name(element, rank))] if attempt_log.attempt_count(element) else []
+        return [Stretch(name(element, rank))] if attempts else []
     side = 0 if stream == "stdout" else 1
-    starts = sorted(attempt_log.starts_of(task), key=lambda start: start.record.facts["time"])
+    starts = sorted(starts_until(latest_start), key=lambda start: start.record.facts["time"])
     return [
-        Stretch(name(element, start.lane), offsets[side], _next_offset(attempt_log, start, side))
+        Stretch(name(element, start.lane), offsets[side], _next_offset(attempts, start, side))
         for start in starts
         if rank == 0 and (offsets := start.record.facts["logs"])
     ]
 
 
-def _next_offset(attempt_log: AttemptLog, start: Start, side: int) -> int | None:
-    for attempt in attempt_log.attempts(start.attempt.element):
-        if attempt.number >= start.attempt.number:
-            place = start.place + 1 if attempt is start.attempt else 0
+def _next_offset(attempts: Sequence[Attempt], start: Start, side: int) -> int | None:
+    for attempt in attempts:
+        if attempt.number >= start.attempt:
+            place = start.place + 1 if attempt.number == start.attempt else 0
             for record in attempt.starts.get(start.lane, [])[place : place + 1]:
                 if offsets := record.facts["logs"]:
                     return int(offsets[side])

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import threading
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ...picklerunner import records
+from ...picklerunner import events, records
 from ...picklerunner.layout import SubmissionFolder
+from .descriptions import known_fields
+
+# An id goes into commands and scripts, and the folder may be somebody else's.
+_JOB_ID = re.compile(r"\d+|local-\w+", re.ASCII)
 
 
 class Job(NamedTuple):
@@ -35,7 +40,7 @@ class End(NamedTuple):
     state: str
     # The element's id, or None if it was never queued.
     job: str | None
-    # The word does not hold for attempts after this many.
+    # It says nothing of later attempts than the first this many.
     attempts: int
     time: float
     exit_code: str = ""
@@ -48,6 +53,8 @@ class SchedulerLog:
         self.jobs: dict[str, Job] = {}
         self.ends: dict[int, End] = {}
         self.cancelled: set[int] = set()
+        # Tasks whose large value some client has found to fail its checksum.
+        self.damaged: set[int] = set()
         self._folder = folder
         self._writer = os.urandom(4).hex()
         self._readers: dict[str, records.RecordReader] = {}
@@ -61,19 +68,25 @@ class SchedulerLog:
         if self.jobs.get(job.id) != job:
             self.jobs[job.id] = job
             with contextlib.suppress(OSError):  # The job can be found again by its tag.
-                self._append(records.encode("job", 0, (), **job._asdict()))
+                self._append(records.encode(events.JOB, 0, (), **job._asdict()))
 
     def add_ends(self, ends: Mapping[int, End], *, patient: bool = False) -> None:
         """Raises ``OSError`` if they could not be written. This process knows them all the same."""
         self.ends.update(ends)
         if ends:
-            notes = (records.encode("end", element, (), **end._asdict()) for element, end in ends.items())
+            notes = (
+                records.encode(events.END, element, (), **end._asdict()) for element, end in ends.items()
+            )
             self._append([chunk for note in notes for chunk in note], patient=patient)
 
     def add_cancelled(self, tasks: list[int]) -> None:
-        """For packed tasks, whose runner follows the notes."""
+        """The runner follows these notes: it starts none of the tasks, and stops those that are packed."""
         self._append(cancel_note(tasks), patient=True)
         self.cancelled.update(tasks)
+
+    def add_damaged(self, task: int) -> None:
+        with contextlib.suppress(OSError):  # Other clients then find it out when they load the value.
+            self._append(records.encode(events.DAMAGED, task))
 
     def read_new(self) -> bool:
         """Take in what others have written. Returns whether any of it was news."""
@@ -86,17 +99,20 @@ class SchedulerLog:
         return news
 
     def _take_in(self, record: records.Record) -> bool:
-        if record.event == "job":
-            job = Job(**record.facts)
-            return self.jobs.setdefault(job.id, job) is job
-        if record.event == "cancel":
+        if record.event == events.JOB:
+            job = Job(**known_fields(Job, record.facts))
+            return bool(_JOB_ID.fullmatch(job.id)) and self.jobs.setdefault(job.id, job) is job
+        if record.event == events.END:
+            end, known = End(**known_fields(End, record.facts)), self.ends.get(record.number)
+            if known is None or known.time < end.time:
+                self.ends[record.number] = end
+                return True
+        elif record.event == events.CANCEL:
             self.cancelled.update(record.facts["tasks"])
             return True
-        end, known = End(**record.facts), self.ends.get(record.number)
-        if known and known.time >= end.time:
-            return False
-        self.ends[record.number] = end
-        return True
+        elif record.event == events.DAMAGED:
+            self.damaged.add(record.number)
+        return False
 
     def _append(self, chunks: records.Chunks, *, patient: bool = False) -> None:
         with self._lock:
@@ -108,4 +124,4 @@ def end_now(state: str, job: str | None, attempts: int, exit_code: str = "") -> 
 
 
 def cancel_note(tasks: list[int]) -> records.Chunks:
-    return records.encode("cancel", tasks=tasks)
+    return records.encode(events.CANCEL, tasks=tasks)

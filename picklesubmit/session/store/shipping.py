@@ -1,6 +1,6 @@
-"""The copy of picklesubmit and cloudpickle that goes with each sweep.
+"""The copy of picklesubmit and its libraries that goes with each sweep.
 
-The nodes then need neither, and queued tasks are safe from an upgrade of either.
+The nodes then need none of them installed, and queued tasks are safe from an upgrade.
 """
 
 from __future__ import annotations
@@ -11,16 +11,22 @@ import importlib.util
 import io
 import marshal
 import pkgutil
+import sys
 import zipfile
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-
-import cloudpickle
 
 from ...picklerunner import records
 from ...picklerunner.layout import SweepFolder
 
 PACKAGE = Path(__file__).parents[2]
+# Beside cloudpickle, what a task needs in order to read a sweep or to submit one. The node's own come first.
+_LIBRARIES = (
+    "cloudpickle",
+    "deepmerge",
+    "typing_extensions",
+    *(["tomli"] if sys.version_info < (3, 11) else []),
+)
 # A worker imports these, and cannot cache the bytecode of an archive.
 _COMPILED = ("cloudpickle/", "picklesubmit/picklerunner/", "picklesubmit/__init__.py")
 # Bytecode that is not checked against its source: see PEP 552.
@@ -64,9 +70,11 @@ def _archive() -> bytes:
         return PACKAGE.parent.read_bytes()
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for package in (PACKAGE, Path(cloudpickle.__file__).parent):
-            for path in sorted(package.rglob("*.py")):
-                name = path.relative_to(package.parent).as_posix()
+        for module in map(importlib.import_module, ("picklesubmit", *_LIBRARIES)):
+            top = Path(str(module.__file__))
+            is_package = hasattr(module, "__path__")
+            for path in sorted(top.parent.rglob("*.py")) if is_package else [top]:
+                name = path.relative_to(top.parents[1] if is_package else top.parent).as_posix()
                 archive.writestr(name, path.read_bytes())
                 if name.startswith(_COMPILED):
                     code = SourceFileLoader(name, str(path)).get_code(name)

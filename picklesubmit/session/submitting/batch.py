@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...picklerunner import records
+from ...picklerunner import events, records
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.records import Chunks
 from ..items import Call, name_of
@@ -67,9 +67,11 @@ def write_pickles(
         pickles: Iterator[Chunks] = iter(())
     else:
         pickles = sharing.dump_all(batch.function, [(call.args, call.kwargs) for _, call in calls], explain)
-        records.append(folder.function, records.encode("function", 0, next(pickles)))
+        records.append(folder.function, records.encode(events.FUNCTION, 0, next(pickles)))
     if batch.definitions:
-        records.append(folder.function, records.encode("definitions", 0, sharing.dump(batch.definitions)))
+        records.append(
+            folder.function, records.encode(events.DEFINITIONS, 0, sharing.dump(batch.definitions))
+        )
 
     element_of = {task: element for element, tasks in tasks_by_element.items() for task in tasks}
     unwritten: dict[int, list[bytes | memoryview]] = {}
@@ -81,7 +83,7 @@ def write_pickles(
             else {}
         )
         element = element_of[task]
-        unwritten.setdefault(element, []).extend(records.encode("input", task, pickled, **facts))
+        unwritten.setdefault(element, []).extend(records.encode(events.INPUT, task, pickled, **facts))
         if task == tasks_by_element[element][-1] or records.size_of(pickled) > records.SMALL_PAYLOAD:
             records.append(folder.input(element), unwritten.pop(element))
     return sharing.source_files

@@ -9,7 +9,7 @@ from ...errors import OptionError, SubmitError
 from ...options import layers
 from ...options.layers import Layer
 from ...picklerunner.layout import SweepFolder
-from ..tracking.submission_tracker import SubmissionTracker
+from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 
 
@@ -23,7 +23,9 @@ def resolve(options: Layer, backend: str) -> tuple[Layer, list[str]]:
     for part in options.get("dependency", ()):
         if not os.path.isabs(part):
             parts.append(part)
-        elif unfinished := _unfinished(tracker := SweepTracker(SweepFolder(Path(part)), trusted=False)):
+        elif unfinished := _unfinished(
+            sweep := SweepTracker(SweepFolder(Path(part)), trusted=False).refresh()
+        ):
             if backend == "local":  # The supervisor watches the sweep itself.
                 parts.append(part)
                 continue
@@ -31,26 +33,27 @@ def resolve(options: Layer, backend: str) -> tuple[Layer, list[str]]:
                 raise OptionError(
                     "kill_on_invalid_dep=False could leave a chain pending for ever. Leave it out."
                 )
-            for watch, tasks in tracker.by_owner(unfinished).items():
-                _require_same_queue(tracker, watch, options)
-                jobs, elements = _jobs(tracker, watch, tasks)
+            for number, tasks in sweep.by_owner(unfinished).items():
+                owner = sweep.submissions[number]
+                _require_same_queue(sweep.manifest.name, owner, options)
+                jobs, elements = _jobs(sweep, owner, tasks)
                 parts.append(f"afterok:{':'.join(jobs)}")
-                awaited += [str(watch.submission.node_folder.attempts / str(each)) for each in elements]
+                awaited += [str(owner.submission.node_folder.attempts / str(each)) for each in elements]
     return layers.merge(options, {"dependency": parts or None}), awaited
 
 
-def _unfinished(tracker: SweepTracker) -> list[int]:
-    if tracker.has_succeeded() is False:
-        index, verdict = next((i, v) for i, v in enumerate(tracker.verdicts()) if v.cause)
-        raise OptionError(
-            f"dependency= can never be met: {tracker.title(index)} is {verdict.state}. "
-            "Nothing was queued. Retry that sweep first, then submit this one."
-        )
-    return [task for task in tracker.rows if not tracker.verdict(task).final]
+def _unfinished(sweep: SweepSnapshot) -> list[int]:
+    for index, task in enumerate(sweep.rows):
+        if (verdict := sweep.verdict(task)).cause:
+            raise OptionError(
+                f"dependency= can never be met: {sweep.title(task, index)} is {verdict.state}. "
+                "Nothing was queued. Retry that sweep first, then submit this one."
+            )
+    return [task for task in sweep.rows if not sweep.verdict(task).final]
 
 
-def _require_same_queue(tracker: SweepTracker, watch: SubmissionTracker, options: Layer) -> None:
-    theirs, name = watch.submission, tracker.manifest.name
+def _require_same_queue(name: str, owner: SubmissionSnapshot, options: Layer) -> None:
+    theirs = owner.submission
     if theirs.backend != "slurm" or any(
         theirs.options.get(n) != options.get(n) for n in ("host", "clusters")
     ):
@@ -58,26 +61,28 @@ def _require_same_queue(tracker: SweepTracker, watch: SubmissionTracker, options
             f"dependency= names sweep {name!r}, which runs elsewhere, where Slurm cannot follow it. "
             "Wait for it first, then submit this one."
         )
-    if watch.backend.answer() is None:
+    if not owner.is_answered:
         raise SubmitError(f"Slurm does not tell how sweep {name!r} stands, so nothing was queued. Try again.")
 
 
 def _jobs(
-    tracker: SweepTracker, watch: SubmissionTracker, unfinished: list[int]
+    sweep: SweepSnapshot, owner: SubmissionSnapshot, unfinished: list[int]
 ) -> tuple[list[str], list[int]]:
-    """Whole arrays, but single elements of one that has tasks which were since retried or hidden."""
-    shown = set(tracker.rows)
+    """The ids to wait for, and the elements among them that are named singly.
+
+    An array is named whole, unless a task of it that was since retried or hidden could make it fail.
+    """
+    shown = set(sweep.rows)
     spoilt = {
-        watch.notes.job_of(element)
-        for task, element in watch.element_of.items()
-        if (task not in shown or tracker.owner(task) is not watch) and task not in watch.attempt_log.values
+        owner.element(task).job
+        for task, own in owner.tasks.items()
+        if (task not in shown or sweep.owner(task) is not owner) and not own.values
     }
     jobs, single = [], []
-    for element in sorted({watch.element_of[task] for task in unfinished}):
-        if (job := watch.notes.job_of(element)) is None:
-            raise OptionError(
-                f"dependency= names sweep {tracker.manifest.name!r}, which has not been queued."
-            )
+    for element in sorted({owner.element_of[task] for task in unfinished}):
+        if (job := owner.elements[element].job) is None:
+            raise OptionError(f"dependency= names sweep {sweep.manifest.name!r}, which has not been queued.")
         jobs.append(job.id_of(element) if job in spoilt else job.id)
-        single += [element] * (job in spoilt)
+        if job in spoilt:
+            single.append(element)
     return list(dict.fromkeys(jobs)), single

@@ -13,19 +13,20 @@ from ...errors import OptionError, SerializationError, warn
 from ...options import layers, profiles, retrying
 from ...picklerunner import records
 from ...picklerunner.pickling import find_in_script
-from ...picklerunner.protocol import RunnerSettings
 from ...picklerunner.records import DamagedRecord, Record
 from .. import items
 from ..items import Call
-from ..state import State
 from ..store.descriptions import Submission
 from ..task import Task
-from ..tracking.submission_tracker import SubmissionTracker
+from ..tracking.explain import Failure
+from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 from ..usercode.definitions import AsOfToday, AsStored, changed_files, differences, listed
 from ..usercode.fingerprint import Fingerprints
-from . import pipeline, spec, staging
+from . import pipeline
 from .batch import Input, TaskBatch
+from .spec import PYTHON_VERSION, SubmissionSpec, as_group, prepare
+from .staging import PlannedJob
 
 Selector = int | type[BaseException]
 
@@ -38,18 +39,52 @@ def retry(
 ) -> None:
     tracker.require_trust()
     changes = profiles.with_profile(layers.normalise(options))
-    tracker.refresh()
-    known = set(tracker.watches)
-    chosen = _choose(tracker, only)
-    if tracker.roles and chosen:
-        chosen = _whole_group(tracker, fn, changes)
-    index_of = {tracker.rows[task.index]: task.index for task in chosen}
+    # An iterator would be spent if the plan had to be made again.
+    selectors = (
+        None
+        if only is None
+        else list(only)
+        if isinstance(only, Iterable) and not isinstance(only, str)
+        else [only]
+    )
+    tracker.check_large_values()
+    pipeline.add(tracker, lambda sweep: _plan_retry(sweep, fn, selectors, changes))
+
+
+def extend(
+    tracker: SweepTracker, fn: Callable[..., Any], args_list: Iterable[Any], options: Mapping[str, object]
+) -> list[Task[Any]]:
+    tracker.require_trust()
+    if tracker.snapshot.roles:
+        raise OptionError(f"{tracker.manifest.name!r} is a group, whose roles are fixed. Submit a new one.")
+    changes = profiles.with_profile(layers.normalise(options))
+    calls = items.checked_calls(fn, args_list)
+
+    def plan(sweep: SweepSnapshot) -> list[PlannedJob]:
+        spec = _spec(sweep, sweep.latest, changes, same_code=False)
+        inputs = [Input(sweep.next_task + n, len(sweep.rows) + n, call) for n, call in calls.items()]
+        rows = [*sweep.rows, *(each.task for each in inputs)]
+        return [PlannedJob([spec], [TaskBatch(fn, inputs, rows)])] if inputs else []
+
+    jobs = pipeline.add(tracker, plan)
+    return [Task(tracker, each.row, each.task) for job in jobs for each in job.batches[0].inputs]
+
+
+def _plan_retry(
+    sweep: SweepSnapshot, fn: Callable[..., Any] | None, only: list[Selector] | None, changes: layers.Layer
+) -> list[PlannedJob]:
+    if not (chosen := _choose(sweep, only)):
+        return []
+    if sweep.roles:
+        chosen = _whole_group(sweep, fn, changes)
+    index_of = {sweep.rows[index]: index for index in chosen}
     # Tasks from different submissions keep their own function and options.
-    owned = tracker.by_owner(index_of)
-    orders = [_order(tracker, watch.submission, changes, same_code=fn is None) for watch in owned]
+    owned = sweep.by_owner(index_of)
+    earlier = [sweep.submissions[number].submission for number in owned]
+    specs = [_spec(sweep, each, changes, same_code=fn is None) for each in earlier]
     try:
-        inputs = {task: tracker.owner(task).input(task) for task in index_of}
-        calls = _stored_calls(tracker, inputs, owned) if fn is None else _todays_calls(tracker, inputs, fn)
+        inputs = {task: sweep.owner(task).input(task) for task in index_of}
+        calls = _stored_calls(sweep, inputs, earlier) if fn is None else _todays_calls(sweep, inputs, fn)
     except DamagedRecord as error:
         raise SerializationError(f"Cannot retry: {error}. Submit those tasks anew.") from None
     if fn is not None:
@@ -58,87 +93,65 @@ def retry(
         )
     batches = [
         TaskBatch(
-            watch.submission if fn is None else fn,
-            [Input(task, index_of[task], calls[task], tracker.attempts(task)) for task in tasks],
+            submission if fn is None else fn,
+            [Input(task, index_of[task], calls[task], sweep.attempts(task)) for task in tasks],
         )
-        for watch, tasks in owned.items()
+        for submission, tasks in zip(earlier, owned.values(), strict=True)
     ]
-    jobs = [([order], [batch]) for order, batch in zip(orders, batches, strict=True)]
-    if tracker.roles and chosen:
-        by_role = dict(zip(tracker.roles, orders, strict=True))
-        jobs = [(list(spec.as_group(by_role, may_reorder=False).values()), batches)]
-    for job in jobs:
-        pipeline.start(tracker, parts := staging.stage(tracker.folder, *job), planned_beside=known)
-        known.update(part.submission.number for part in parts)
+    if sweep.roles:
+        by_role = as_group(dict(zip(sweep.roles, specs, strict=True)), may_reorder=False)
+        return [PlannedJob(list(by_role.values()), batches)]
+    return [PlannedJob([spec], [batch]) for spec, batch in zip(specs, batches, strict=True)]
 
 
-def extend(
-    tracker: SweepTracker, fn: Callable[..., Any], args_list: Iterable[Any], options: Mapping[str, object]
-) -> range:
-    """Returns the new rows."""
-    tracker.require_trust()
-    if tracker.roles:
-        raise OptionError(f"{tracker.manifest.name!r} is a group, whose roles are fixed. Submit a new one.")
-    changes = profiles.with_profile(layers.normalise(options))
-    calls = items.checked_calls(fn, args_list)
-    tracker.find_submissions()
-    known, first_row, first_id = set(tracker.watches), len(tracker.rows), max(tracker.tasks, default=-1) + 1
-    order = _order(tracker, tracker.watches[max(known)].submission, changes, same_code=False)
-    inputs = [Input(first_id + place, first_row + place, call) for place, call in calls.items()]
-    if inputs:
-        batch = TaskBatch(fn, inputs, [*tracker.rows, *(each.task for each in inputs)])
-        pipeline.start(tracker, staging.stage(tracker.folder, [order], [batch]), planned_beside=known)
-    return range(first_row, first_row + len(inputs))
-
-
-def _whole_group(tracker: SweepTracker, fn: object, changes: layers.Layer) -> list[Task[Any]]:
+def _whole_group(sweep: SweepSnapshot, fn: object, changes: layers.Layer) -> list[int]:
     """The roles may need one another, so they run again together."""
-    if fn is not None and len(tracker.roles) > 1:
+    if fn is not None and len(sweep.roles) > 1:
         raise OptionError(
             "Each role has a function of its own. To run today's code, call submit_group again."
         )
     layers.check_for_group(changes)
-    return sorted(_choose(tracker, range(len(tracker.roles))), key=lambda task: tracker.rows[task.index])
+    return sorted(_choose(sweep, range(len(sweep.roles))), key=sweep.rows.__getitem__)
 
 
-def _order(
-    tracker: SweepTracker, earlier: Submission, changes: layers.Layer, *, same_code: bool
-) -> spec.SubmissionSpec:
+def _spec(
+    sweep: SweepSnapshot, earlier: Submission, changes: layers.Layer, *, same_code: bool
+) -> SubmissionSpec:
     if same_code and "snapshot" in changes:
         raise OptionError(
             "snapshot= chooses today's code, which needs today's function: retry(fn, snapshot=...)."
         )
-    dry_run, is_remote = tracker.manifest.dry_run, "host" in earlier.options
+    dry_run, is_remote = sweep.manifest.dry_run, "host" in earlier.options
     if earlier.backend == "slurm" and changes.get("host", host := earlier.options.get("host")) != host:
         raise OptionError(f"host={changes['host']!r} is not where these tasks ran. Submit a new sweep there.")
-    where = {"chdir": RunnerSettings.read(earlier.folder.runner_settings).working_directory}
+    where = {"chdir": earlier.runner_settings().working_directory}
     # These were conditions on the first start. A sweep that was waited for must still succeed first.
     sweeps = [
         part for part in earlier.asked.get("dependency", ()) if os.path.isabs(part) and os.path.isdir(part)
     ]
     lapsed = {"hold": None, "begin": None, "dependency": sweeps or None}
-    fixed = layers.FIXED_IN_A_GROUP if tracker.roles else {}
+    fixed = layers.FIXED_IN_A_GROUP if sweep.roles else {}
     options = retrying.changed(where | earlier.asked, lapsed | changes | fixed)
-    options.setdefault("name", tracker.manifest.name)
+    options.setdefault("name", sweep.manifest.name)
     needs_own_python = same_code and not (is_remote or "python" in options or "container" in options)
-    order = spec.prepare(
+    spec = prepare(
         options | ({"python": earlier.python} if needs_own_python else {}),
         earlier.backend,
         dry_run,
-        tracker.folder.path,
-        earlier.python_version if same_code else spec.PYTHON_VERSION,
+        sweep.folder.path,
+        earlier.python_version if same_code else PYTHON_VERSION,
     )
     if needs_own_python:  # It goes with the stored code, and a later retry may bring today's.
-        del order.asked["python"]
-    return order
+        del spec.asked["python"]
+    return spec
 
 
 def _todays_calls(
-    tracker: SweepTracker, inputs: dict[int, Record], fn: Callable[..., Any]
+    sweep: SweepSnapshot, inputs: dict[int, Record], fn: Callable[..., Any]
 ) -> dict[int, Call | bytes]:
     """The arguments hold their classes by value, so as they are they would bring the old methods along."""
     items.check_function(fn)
-    loader = AsOfToday(tracker.folder)
+    loader = AsOfToday(sweep.folder)
     try:
         calls = {task: Call(*loader.load(record)) for task, record in inputs.items()}
     except DamagedRecord:
@@ -153,7 +166,7 @@ def _todays_calls(
 
 
 def _warn_of_old_classes(calls: Iterable[Call], fn: Callable[..., Any]) -> None:
-    """Those that the script did not have under their own name cannot be replaced with certainty."""
+    """A class that the script did not have under its own name cannot safely be swapped for today's."""
     stored, today = Fingerprints(), Fingerprints()
     with contextlib.suppress(RecursionError):
         stored.of([(call.args, call.kwargs) for call in calls])
@@ -174,14 +187,14 @@ def _warn_of_old_classes(calls: Iterable[Call], fn: Callable[..., Any]) -> None:
 
 
 def _stored_calls(
-    tracker: SweepTracker, inputs: dict[int, Record], watches: Iterable[SubmissionTracker]
+    sweep: SweepSnapshot, inputs: dict[int, Record], earlier: list[Submission]
 ) -> dict[int, Call | bytes]:
-    loader = AsStored(tracker.folder)
+    loader = AsStored(sweep.folder)
     old, new, script = loader.fingerprints(), Fingerprints(), vars(sys.modules["__main__"])
-    changes = [change for watch in watches for change in changed_files(watch.submission)]
+    changes = [change for each in earlier for change in changed_files(each)]
     with contextlib.suppress(Exception):  # What does not load here may still load on the node.
         if any(getattr(value, "__module__", None) == "__main__" for value in list(script.values())):
-            functions = [records.read_all(watch.submission.folder.function)[0] for watch in watches]
+            functions = [records.read_all(each.folder.function)[0] for each in earlier]
             for record in (*functions, *inputs.values()):
                 old.of(loader.load(record))
             new.of(
@@ -195,16 +208,23 @@ def _stored_calls(
     return {task: record.read() for task, record in inputs.items()}
 
 
-def _choose(tracker: SweepTracker, only: Selector | Iterable[Selector] | None) -> list[Task[Any]]:
-    count = len(tracker.rows)
-    states = [tracker.verdict(task).state for task in tracker.rows]
-    unsuccessful = [index for index, state in enumerate(states) if state in (State.FAILED, State.CANCELLED)]
+def _choose(sweep: SweepSnapshot, only: Iterable[Selector] | None) -> list[int]:
+    """Returns the rows."""
+    count = len(sweep.rows)
+    verdicts = sweep.verdicts()
+    unsuccessful = [index for index, verdict in enumerate(verdicts) if verdict.cause]
+    # A script that was written to be queued by hand is still the user's to queue.
+    unqueued = {
+        index
+        for index, task in enumerate(sweep.rows)
+        if sweep.is_left_unqueued(task) and not sweep.owner(task).submission.by_hand
+    }
     if only is None:
-        return [Task(tracker, index) for index in unsuccessful]
+        return sorted([*unsuccessful, *unqueued])
 
     indices: set[int] = set()
     kinds: list[type[BaseException]] = []
-    for selector in only if isinstance(only, Iterable) and not isinstance(only, str) else [only]:
+    for selector in only:
         if isinstance(selector, type) and issubclass(selector, BaseException):
             kinds.append(selector)
         elif (
@@ -217,14 +237,14 @@ def _choose(tracker: SweepTracker, only: Selector | Iterable[Selector] | None) -
             raise OptionError(
                 f"only={selector!r} is not valid. Expected exception types, or indices from 0 to {count - 1}."
             )
-    if live := sorted(index for index in indices if states[index] in (State.PENDING, State.RUNNING)):
-        raise OptionError(f"Task {live[0]} is still {states[live[0]]}. Wait for it or cancel it, then retry.")
-    # By name, since running a cell again makes a new class of an exception that it defines.
+    if live := sorted(index for index in indices - unqueued if not verdicts[index].final):
+        raise OptionError(
+            f"Task {live[0]} is still {verdicts[live[0]].state}. Wait for it or cancel it, then retry."
+        )
+    # Types are compared by name, since running a cell again makes a new class of each that it defines.
     names = {(kind.__module__, kind.__qualname__) for kind in kinds}
     for index in unsuccessful if kinds else ():
-        if any(
-            (base.__module__, base.__qualname__) in names
-            for base in type(Task(tracker, index).exception()).__mro__
-        ):
+        error = Failure(sweep, sweep.rows[index], index).exception()
+        if any((base.__module__, base.__qualname__) in names for base in type(error).__mro__):
             indices.add(index)
-    return [Task(tracker, index) for index in sorted(indices)]
+    return sorted(indices)

@@ -11,97 +11,102 @@ from ...errors import OptionError, SerializationError, warn
 from ...picklerunner import records
 from ...picklerunner.pickling import name_in_script
 from ..items import Call, name_of
-from ..state import NOT_SUBMITTED, State
+from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 from ..usercode.definitions import AsStored, changed_files, differences, listed
 from ..usercode.fingerprint import Fingerprints
-from . import pipeline, staging
+from . import pipeline
 from .batch import Input, TaskBatch
 from .spec import SubmissionSpec
+from .staging import PlannedJob
 
 _MAY_AFFECT_RESULTS = ("environment", "setup_commands")
 
 
 def resume(
     tracker: SweepTracker,
-    order: SubmissionSpec,
+    spec: SubmissionSpec,
     fn: Callable[..., Any],
     calls: Mapping[int, Call],
     *,
     anyway: bool,
 ) -> None:
     tracker.require_trust()
-    if tracker.roles:
+    if tracker.snapshot.roles:
         raise OptionError(f"{tracker.manifest.name!r} is a group, which cannot be resumed. Use another name.")
-    tracker.refresh()
-    known = set(tracker.watches)
-    loader = AsStored(tracker.folder)
+    tracker.check_large_values()
+    pipeline.add(tracker, lambda sweep: _plan(sweep, spec, fn, calls, anyway))
+
+
+def _plan(
+    sweep: SweepSnapshot,
+    spec: SubmissionSpec,
+    fn: Callable[..., Any],
+    calls: Mapping[int, Call],
+    anyway: bool,
+) -> list[PlannedJob]:
+    loader = AsStored(sweep.folder)
     old, new = loader.fingerprints(), Fingerprints()
-    stored = _stored_tasks(tracker, loader, old)
-    fresh_ids = itertools.count(max(tracker.tasks, default=-1) + 1)
+    stored = _stored_tasks(sweep, loader, old)
+    fresh_ids = itertools.count(sweep.next_task)
     try:
         matches = (stored.get(new.of((call.args, call.kwargs))) for call in calls.values())
         rows = [same.popleft() if same else next(fresh_ids) for same in matches]
-        changes = _changes(tracker, fn, old, new)
+        changes = _changes(sweep, fn, old, new)
     except RecursionError:
         raise SerializationError(
             "Cannot resume: an argument or global is nested too deeply to compare."
         ) from None
     if changes and not anyway:
         raise OptionError(
-            f"Cannot resume sweep {tracker.manifest.name!r}, because its code has changed: "
+            f"Cannot resume sweep {sweep.manifest.name!r}, because its code has changed: "
             f"{listed(changes)}. Pass resume='anyway' to keep the old results, "
             "or leave resume out to start a new sweep."
         )
-    earlier = tracker.watches[max(known)].submission.options
-    if altered := [name for name in _MAY_AFFECT_RESULTS if earlier.get(name) != order.options.get(name)]:
+    earlier = sweep.latest.options
+    if altered := [name for name in _MAY_AFFECT_RESULTS if earlier.get(name) != spec.options.get(name)]:
         warn(
             f"{' and '.join(altered)} changed since the last submission. "
             "The tasks that are kept ran without that."
         )
     inputs = [
-        Input(task, index, calls[index], tracker.attempts(task))
+        Input(task, index, calls[index], sweep.attempts(task))
         for index, task in enumerate(rows)
-        if not _is_kept(tracker, task)
+        if not _is_kept(sweep, task)
     ]
-    if inputs or changes or rows != tracker.rows:
-        batch = TaskBatch(fn, inputs, rows, list(filter(name_in_script, new.met)))
-        pipeline.start(tracker, staging.stage(tracker.folder, [order], [batch]), planned_beside=known)
+    if not (inputs or changes or rows != sweep.rows):
+        return []
+    return [PlannedJob([spec], [TaskBatch(fn, inputs, rows, list(filter(name_in_script, new.met)))])]
 
 
 def _stored_tasks(
-    tracker: SweepTracker, loader: AsStored, fingerprints: Fingerprints
+    sweep: SweepSnapshot, loader: AsStored, fingerprints: Fingerprints
 ) -> dict[bytes, deque[int]]:
     """By the value of their arguments. Hidden tasks count too; among equals, those that stay come first."""
     stored: dict[bytes, deque[int]] = defaultdict(deque)
-    # The newest submissions first, since the first definition of each name is the one that is compared.
+    # The newest submissions come first, since the first definition of each name is the one that is compared.
     keys = {}
-    for task in sorted(tracker.tasks, key=lambda task: -tracker.owner(task).submission.created):
+    for task in sorted(sweep.owners, key=lambda task: -sweep.owner(task).submission.created):
         try:
-            keys[task] = fingerprints.of(loader.load(tracker.owner(task).input(task)))
+            keys[task] = fingerprints.of(loader.load(sweep.owner(task).input(task)))
         except Exception:  # Arguments that no longer load cannot equal any in the new list.
             continue
-    for task in sorted(keys, key=lambda task: (not _is_kept(tracker, task), task)):
+    for task in sorted(keys, key=lambda task: (not _is_kept(sweep, task), task)):
         stored[keys[task]].append(task)
     return stored
 
 
-def _is_kept(tracker: SweepTracker, task: int) -> bool:
-    if task not in tracker.tasks:
-        return False
-    verdict = tracker.verdict(task)
-    if verdict.reason == NOT_SUBMITTED:
-        return not tracker.owner(task).never_submitted(task)
-    return verdict.state not in (State.FAILED, State.CANCELLED)
+def _is_kept(sweep: SweepSnapshot, task: int) -> bool:
+    return task in sweep.owners and not (sweep.verdict(task).cause or sweep.is_left_unqueued(task))
 
 
 def _changes(
-    tracker: SweepTracker, fn: Callable[..., Any], in_items: Fingerprints, new: Fingerprints
+    sweep: SweepSnapshot, fn: Callable[..., Any], in_items: Fingerprints, new: Fingerprints
 ) -> list[str]:
-    """Since the user last gave a function: by doing so they accepted what had changed before."""
-    submissions = (watch.submission for watch in reversed(tracker.watches.values()))
+    """What has changed since the user last gave a function. By giving it, they accepted earlier changes."""
+    submissions = (each.submission for each in reversed(list(sweep.submissions.values())))
     latest = next(submission for submission in submissions if submission.code_from == submission.number)
-    loader = AsStored(tracker.folder)
+    loader = AsStored(sweep.folder)
     old = loader.fingerprints()
     try:
         stored, *_ = [old.of(loader.load(record)) for record in records.read_all(latest.folder.function)]

@@ -1,4 +1,4 @@
-"""From merged options to an order: where it runs, with what paths, after what, and whether it can at all.
+"""From merged options to a spec: where a submission runs, after what, and whether it can run at all.
 
 Nothing is written before this has passed.
 """
@@ -36,7 +36,7 @@ _NEEDS_A_QUEUE = ("hold", "begin")
 class SubmissionSpec(NamedTuple):
     """How a submission is to run."""
 
-    # Before placement, for a retry to be placed anew; and after it.
+    # The options before placement, from which a retry is placed anew; then those after it.
     asked: Layer
     options: Layer
     request: Request
@@ -105,18 +105,18 @@ def prepare(
     return SubmissionSpec(asked, placed, request, backend, dry_run, node_root, may_ask_slurm)
 
 
-def as_group(orders: Mapping[str, SubmissionSpec], *, may_reorder: bool) -> dict[str, SubmissionSpec]:
+def as_group(specs: Mapping[str, SubmissionSpec], *, may_reorder: bool) -> dict[str, SubmissionSpec]:
     """By role, in the order of the job's components."""
-    first, *others = orders.values()
+    first, *others = specs.values()
     for option in ("host", "ssh_options", "remote_folder", "clusters"):
-        if any(order.options.get(option) != first.options.get(option) for order in others):
+        if any(spec.options.get(option) != first.options.get(option) for spec in others):
             raise OptionError(f"The roles differ in {option}, but are one job. Give it to the whole group.")
-    names, inventory, seen = list(orders), None, {}
+    names, inventory, seen = list(specs), None, {}
     if first.may_ask_slurm and others:
         try:
             inventory = discover(controller := Controller.of(first.options))
             defaults = controller.host.facts().defaults
-            seen = {name: placer.as_slurm_sees(order.options, defaults) for name, order in orders.items()}
+            seen = {name: placer.as_slurm_sees(spec.options, defaults) for name, spec in specs.items()}
             seen = {name: grouping.in_one_partition(options, inventory) for name, options in seen.items()}
             chosen = grouping.in_order_of_choice(seen, inventory)
             names = chosen if may_reorder else names
@@ -129,11 +129,11 @@ def as_group(orders: Mapping[str, SubmissionSpec], *, may_reorder: bool) -> dict
             warn(f"{_WOULD_BE_REFUSED} {refusal}")
     group: dict[str, SubmissionSpec] = {}
     for place, name in enumerate(names):
-        request = dataclasses.replace(orders[name].request, roles=tuple(names), role=place)
+        request = dataclasses.replace(specs[name].request, roles=tuple(names), role=place)
         if inventory:
             own = grouping.without_inheritance(seen[name], [seen[each] for each in group], inventory)
             request = dataclasses.replace(request, flags=requests.build(own).flags)
-        group[name] = orders[name]._replace(request=request)
+        group[name] = specs[name]._replace(request=request)
     return group
 
 
@@ -155,7 +155,11 @@ def _place(options: Layer, controller: Controller, lenient: bool) -> Layer:
         return placer.place(options, controller)
     except (NoFit, Undiscoverable) as refusal:
         if not lenient:
-            raise (OptionError(str(refusal)) if isinstance(refusal, OptionError) else refusal) from None
+            raise (
+                OptionError(str(refusal))._because(refusal._reason)
+                if isinstance(refusal, OptionError)
+                else refusal
+            ) from None
         warn(f"{_WOULD_BE_REFUSED} {refusal}")
         return placer.without_cluster(options)
 

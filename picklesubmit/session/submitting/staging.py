@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import linecache
 import os
-import re
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,18 +16,29 @@ from ... import _script
 from ...errors import SubmitError
 from ...options.request import Request
 from ...picklerunner import records
-from ...picklerunner.layout import DEFAULT_FOLDER, SubmissionFolder, SweepFolder
+from ...picklerunner.layout import DEFAULT_FOLDER, DELETED_PREFIX, SubmissionFolder, SweepFolder
 from ...picklerunner.protocol import RunnerSettings
-from ...picklerunner.shared_disk import exists, patiently, surely_exists
+from ...picklerunner.shared_disk import exists, is_there, patiently
 from ..backends.base import StagedSubmission
 from ..backends.slurm import arrays
 from ..hosts.connection import host_for
 from ..items import positional_parameters
-from ..store import shipping
-from ..store.descriptions import Submission, submission_numbers
+from ..store import folder_names, shipping, transactions
+from ..store.descriptions import Submission
 from ..usercode import freezing, staleness
 from .batch import TaskBatch, deal, write_pickles
 from .spec import PYTHON_VERSION, SubmissionSpec
+
+
+class PlannedJob(NamedTuple):
+    """The submissions that go to the back end together. Only a group has several, one for each role."""
+
+    specs: Sequence[SubmissionSpec]
+    batches: Sequence[TaskBatch]
+
+    @property
+    def tasks(self) -> Iterator[int]:
+        return (each.task for batch in self.batches for each in batch.inputs)
 
 
 class _Origin(NamedTuple):
@@ -53,9 +62,8 @@ class _Code(NamedTuple):
 
 @contextlib.contextmanager
 def new_sweep(root: Path, name: str) -> Iterator[SweepFolder]:
-    """An empty sweep folder. If the block fails and leaves it no submission, no trace of it stays."""
-    slug = re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-.")[:60] or "sweep"
-    folder = SweepFolder(root / f"{slug}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+    """An empty sweep folder. If the block fails and leaves it no manifest, no trace of it stays."""
+    folder = SweepFolder(root / folder_names.new(name))
     made = [path for path in (root, *root.parents) if not os.path.exists(path)]
     # A folder of the user's own choice may hold other things, which git should go on seeing.
     ignore_file = (root if root.name == DEFAULT_FOLDER else folder.path) / ".gitignore"
@@ -68,13 +76,13 @@ def new_sweep(root: Path, name: str) -> Iterator[SweepFolder]:
             ignore_file.write_text("*\n")
 
     try:
-        with _explaining_os_errors(root):
+        with explaining_os_errors(root):
             patiently(make, folder.path)
-            yield folder
+        yield folder
     except BaseException:
-        if not surely_exists(folder.submission(0).description):
+        if not patiently(lambda: is_there(folder.manifest), folder.path):
             shutil.rmtree(folder.path, ignore_errors=True)
-            with contextlib.suppress(OSError):  # Another sweep has moved in.
+            with contextlib.suppress(OSError):  # It fails if another sweep has moved in.
                 if made and os.listdir(root) == [".gitignore"]:
                     ignore_file.unlink()
                 for path in made:
@@ -82,69 +90,50 @@ def new_sweep(root: Path, name: str) -> Iterator[SweepFolder]:
         raise
 
 
-def stage(
-    sweep: SweepFolder, orders: Sequence[SubmissionSpec], batches: Sequence[TaskBatch]
-) -> list[StagedSubmission]:
-    """Write the submissions of one job, all or none. Only a group has several."""
-    with _explaining_os_errors(sweep.path):
-        return patiently(lambda: _stage_once(sweep, orders, batches), sweep.path)
+def remove(sweep: SweepFolder) -> None:
+    """It is renamed first, so that dying tasks cannot add to it and nobody can load half of it."""
+    doomed = sweep.path.rename(sweep.path.with_name(DELETED_PREFIX + sweep.path.name))
+    # On NFS, a log that a dying task holds open cannot be removed yet.
+    shutil.rmtree(doomed, ignore_errors=True)
 
 
-def _stage_once(
-    sweep: SweepFolder, orders: Sequence[SubmissionSpec], batches: Sequence[TaskBatch]
-) -> list[StagedSubmission]:
-    folders: list[SubmissionFolder] = []
-    parts, tag = [], os.urandom(8).hex()
-    try:
-        for order, batch in zip(orders, batches, strict=True):
-            folders.append(_claim(sweep))
-            parts.append(StagedSubmission(_fill(folders[-1], order, batch, tag), order.request))
+def stage(folders: Sequence[SubmissionFolder], job: PlannedJob) -> list[StagedSubmission]:
+    """Write the submissions of one job, each into its folder."""
+
+    def stage_once() -> list[StagedSubmission]:
+        parts, tag = [], os.urandom(8).hex()
+        for folder, spec, batch in zip(folders, job.specs, job.batches, strict=True):
+            transactions.empty(folder)  # A try that met a passing error may have left files.
+            parts.append(StagedSubmission(_fill(folder, spec, batch, tag), spec.request))
         if len(parts) > 1:
             flags = [arrays.flags(request, each, [request.role]) for each, request in parts]
             script = _script.group_script([each.node_folder for each, _ in parts], flags)
             _write_script(folders[-1].group_script, script)
         for submission, _ in parts:
             submission.write()
-    except BaseException:
-        discard(folders)
-        raise
-    return parts
+        return parts
+
+    return patiently(stage_once, folders[0].sweep.path)
 
 
-def discard(folders: Iterable[SubmissionFolder]) -> None:
-    for folder in folders:
-        with contextlib.suppress(OSError):  # First, so that no client opens the rest.
-            folder.description.unlink()
-        shutil.rmtree(folder.path, ignore_errors=True)
-
-
-def _claim(sweep: SweepFolder) -> SubmissionFolder:
-    numbers = itertools.count(max(submission_numbers(sweep), default=-1) + 1)
-    while True:
-        folder = sweep.submission(next(numbers))
-        with contextlib.suppress(FileExistsError):  # Another client was quicker.
-            folder.path.mkdir()
-            return folder
-
-
-def _fill(folder: SubmissionFolder, order: SubmissionSpec, batch: TaskBatch, tag: str) -> Submission:
-    request = order.request
+def _fill(folder: SubmissionFolder, spec: SubmissionSpec, batch: TaskBatch, tag: str) -> Submission:
+    request = spec.request
     for subfolder in folder.subfolders:
-        subfolder.mkdir()
+        subfolder.mkdir(exist_ok=True)
     if isinstance(batch.function, Submission):
-        earlier, settings = batch.function, RunnerSettings.read(batch.function.folder.runner_settings)
+        earlier, settings = batch.function, batch.function.runner_settings()
         origin = _Origin(
             earlier.code_from, earlier.python, earlier.python_version, earlier.parameters, earlier.unfrozen
         )
         code = _Code(settings.path_before, settings.path_after, settings.frozen_in, settings.sources)
     else:
-        snapshot, number = freezing.take(order.options.get("snapshot", True)), int(folder.path.name)
+        snapshot, number = freezing.take(spec.options.get("snapshot", True)), folder.number
         if snapshot.files:
             staleness.warn_of_changes(snapshot.write(folder.code))
         origin = _Origin(
             number, sys.executable, PYTHON_VERSION, positional_parameters(batch.function), snapshot.unfrozen()
         )
-        path = snapshot.import_path_elsewhere() if "host" in order.options else freezing.import_path()
+        path = snapshot.import_path_elsewhere() if "host" in spec.options else freezing.import_path()
         code = _Code(*path, number if snapshot.files else None, {})
     tasks = [each.task for each in batch.inputs]
     tasks_by_element = deal(tasks, request.workers) if request.workers else {task: [task] for task in tasks}
@@ -155,16 +144,16 @@ def _fill(folder: SubmissionFolder, order: SubmissionSpec, batch: TaskBatch, tag
         folder=folder,
         tag=tag,
         created=time.time(),
-        user=host_for(order.options).facts().uid,
-        backend=order.backend,
-        node_root=order.node_root,
+        user=host_for(spec.options).facts().uid,
+        backend=spec.backend,
+        node_root=spec.node_root,
         runner=shipping.ship_runner(folder.sweep),
-        by_hand=order.by_hand,
+        by_hand=spec.by_hand,
         ranks=request.shape.ranks,
         packed=request.workers is not None,
         roles=list(request.roles),
-        asked=order.asked,
-        options=order.options,
+        asked=spec.asked,
+        options=spec.options,
         tasks_by_element=tasks_by_element,
         rows=batch.rows,
         **origin._asdict(),
@@ -205,7 +194,7 @@ def _runner_settings(request: Request, code: _Code) -> RunnerSettings:
 
 
 @contextlib.contextmanager
-def _explaining_os_errors(folder: Path) -> Iterator[None]:
+def explaining_os_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

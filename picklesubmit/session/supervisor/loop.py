@@ -21,9 +21,11 @@ from ...picklerunner import processes
 from ...picklerunner.layout import DELETED_PREFIX, SubmissionFolder
 from ...picklerunner.protocol import EXIT_CANNOT_WRITE, GROUP_NOTICE, RUNS_AGAIN, Ending
 from ...picklerunner.shared_disk import SECONDS_FOR_ERRORS, may_pass, patiently
-from ..backends.local.config import HEARTBEAT_SECONDS, SupervisorConfig, announce
+from ..backends.local.config import SupervisorConfig, announce
 from ..backends.local.gpu_locks import GpuPool
+from ..store.heartbeats import SECONDS_BETWEEN_BEATS
 from ..store.scheduler_log import SchedulerLog, end_now
+from ..store.transactions import Phase, deciding_phase
 from .awaited import Awaited
 from .element import RunningElement
 
@@ -34,7 +36,7 @@ class Supervisor:
     def __init__(self, config: SupervisorConfig) -> None:
         self._config = config
         self._folder = SubmissionFolder(Path(config.folder))
-        self._notes = SchedulerLog(self._folder)
+        self._scheduler_log = SchedulerLog(self._folder)
         self._gpus = GpuPool(config.gpus)
         self._pending = deque(config.elements)
         self._running: list[RunningElement] = []
@@ -62,20 +64,20 @@ class Supervisor:
     def _keep_in_touch(self) -> bool:
         """Returns ``False`` while the folder has an error that may pass."""
         try:
-            self._notes.read_new()
+            self._scheduler_log.read_new()
             self._folder.attempts.stat()
-            if time.monotonic() - self._last_heartbeat > HEARTBEAT_SECONDS:
+            if time.monotonic() - self._last_heartbeat > SECONDS_BETWEEN_BEATS:
                 os.utime(self._folder.supervisor)
                 self._last_heartbeat = time.monotonic()
         except OSError as error:  # A passing error is no reason to end the tasks.
             is_long = time.monotonic() - self._last_heartbeat > SECONDS_FOR_ERRORS
-            if isinstance(error, FileNotFoundError) and (is_long or _folder_is_deleted()):
+            if isinstance(error, FileNotFoundError) and (is_long or _is_being_removed()):
                 self._quit()
             return is_long or not may_pass(error, self._folder.path)
         return True
 
     def _is_cancelled(self, element: int) -> bool:
-        end = self._notes.ends.get(element)
+        end = self._scheduler_log.ends.get(element)
         return self._quitting or (end is not None and end.state == "CANCELLED")
 
     def _reap(self) -> None:
@@ -90,7 +92,7 @@ class Supervisor:
     def _record_ending(self, running: RunningElement) -> None:
         element = running.element
         marker = running.conclude(self._endings[element])
-        # Before the note, which would otherwise tell of an end that the files do not explain.
+        # The marker comes first, or the note would tell of an end that the files do not explain.
         with contextlib.suppress(OSError):
             marker.write(self._folder.marker(element, running.attempt))
         if marker.ending and marker.ending in RUNS_AGAIN:
@@ -120,7 +122,7 @@ class Supervisor:
     def _note_end(self, element: int, state: str, exit_code: str = "") -> None:
         end = end_now(state, f"{self._config.job}_{element}", self._folder.next_attempt(element), exit_code)
         with contextlib.suppress(OSError):
-            self._notes.add_ends({element: end})
+            self._scheduler_log.add_ends({element: end})
             self._end_other_roles(element)
 
     def _end_other_roles(self, failed: int) -> None:
@@ -133,16 +135,21 @@ class Supervisor:
                 notes.add_ends({role: end_now("CANCELLED", job, folder.next_attempt(role) + 1)})
 
 
-def _folder_is_deleted() -> bool:
-    """It is this process's working directory, which survives a move but not a deletion."""
+def _is_being_removed() -> bool:
+    """The submission's folder is this process's working directory, so it is found even after a move."""
     try:
-        return SubmissionFolder(Path.cwd()).sweep.path.name.startswith(DELETED_PREFIX)
+        folder = SubmissionFolder(Path.cwd())
+        if folder.sweep.path.name.startswith(DELETED_PREFIX):
+            return True
+        # A folder that has been moved away for a moment has no number.
+        return folder.path.name.isdecimal() and deciding_phase(folder) is Phase.REFUSED
     except FileNotFoundError:
         return True
 
 
 def main() -> None:
-    config = SupervisorConfig(**json.load(sys.stdin))
+    # One line is read, since a child that the client has forked may hold the pipe open.
+    config = SupervisorConfig(**json.loads(sys.stdin.readline()))
     folder = SubmissionFolder(Path(config.folder))
     # The client waits for this process's pipes, which the child closes once it has announced itself.
     if os.fork():

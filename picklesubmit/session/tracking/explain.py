@@ -8,25 +8,31 @@ import re
 import shutil
 import signal
 import textwrap
+from pathlib import Path
 from typing import NamedTuple
 
 from ... import errors
 from ...options import units
 from ...options.keywords import MEMORY_OPTIONS
 from ...picklerunner import pickling
-from ...picklerunner.protocol import EXIT_CANNOT_WRITE, SCONTROL_NOTICE, Fault
+from ...picklerunner.protocol import BY_HAND, EXIT_CANNOT_WRITE, SCONTROL_NOTICE, Fault
 from ...picklerunner.records import Record
 from ...picklerunner.shared_disk import is_there, patiently
 from ..settings import settings
 from ..state import ABSENT, DROPPED, Cause, signal_in
-from ..store.output import Stretch, stretches
+from ..store.attempt_log import latest_of
+from ..store.output import Stretch
+from ..text import printable
 from . import joblog
+from .evidence import job_log
 from .joblog import RankExit
-from .submission_tracker import SubmissionTracker
+from .snapshots import SweepSnapshot
 
 _TAIL_LINES = 20
 _LONGEST_LINE = 400
 _RETRY = "Run it again with sweep.retry()."
+# The runner's entry logs this, at a point where it cannot yet write a record.
+_WRONG_PYTHON = b"Pickled code needs the same minor version"
 
 
 class Summary(NamedTuple):
@@ -37,36 +43,84 @@ class Summary(NamedTuple):
     detail: str
 
 
+class _Explanation(NamedTuple):
+    """One of our own errors, in its parts."""
+
+    kind: type[errors.PickleSubmitError]
+    # The rest of a sentence that begins with the task.
+    what: str
+    advice: str
+    quotes_output: bool = True
+    reason: errors.Reason | None = None
+
+
 class Failure:
     """One failed or cancelled task."""
 
-    def __init__(self, watch: SubmissionTracker, task: int, title: str) -> None:
-        self._watch = watch
-        self._task = task
-        self._title = title
-        self._options = watch.submission.options
-        self._element = watch.element_of[task]
-        self._attempt = watch.attempt_log.latest(self._element)
+    def __init__(self, sweep: SweepSnapshot, task: int, index: int) -> None:
+        self._owner = owner = sweep.owner(task)
+        self._task_id, self._index, self._title = task, index, sweep.title(task, index)
+        self._submission, self._options = owner.submission, owner.submission.options
+        self._task, self._element = owner.tasks[task], owner.element(task)
         # The runner's word on a packed task that failed by itself, perhaps some attempts ago.
-        self._verdict = watch.attempt_log.failures[task].facts if task in watch.attempt_log.failures else {}
-        for attempt in watch.attempt_log.attempts(self._element):
-            if attempt.number == self._verdict.get("attempt"):
-                self._attempt = attempt
+        self._verdict = self._task.failure.facts if self._task.failure else {}
+        own = (each for each in self._element.attempts if each.number == self._verdict.get("attempt"))
+        self._attempt = next(own, latest_of(self._element.attempts))
         self._marker = self._attempt.marker if self._attempt else None
-        self._job_log = watch.witness.job_log(self._attempt) if self._attempt else ""
+        self._job_id = self._marker.job if self._marker else self._element.job_id
+        self._job_log = job_log(self._submission, self._attempt) if self._attempt else ""
         if self._verdict:
             crashed = "status" in self._verdict
             self._first_exit = RankExit(0, self._verdict["status"]) if crashed else None
-            self._rank, self._record = 0, None if crashed else watch.attempt_log.errors.get(task)
+            self._rank, record = 0, None if crashed else self._task.error
         else:
             self._first_exit = joblog.first_exit(self._job_log)
-            self._rank, self._record = self._first_to_fail()
+            self._rank, record = self._first_to_fail()
+        # The error that the task stored, if that is why it failed.
+        self._record = record if self._task.verdict.cause is Cause.OWN else None
+        self._facts = record.facts if record else {}
 
     def exception(self) -> BaseException:
-        cause = self._watch.verdicts[self._task].cause
+        error = (
+            self._raised(self._record) if self._record and self._has_raised else self._error(self._explain())
+        )
+        if self._record:
+            lines = [
+                f"{self._subject()} failed. Log: {self._log_path()}",
+                "",
+                self._facts["traceback"].rstrip(),
+            ]
+            if not self._verdict and joblog.ranks_out_of_memory(self._job_log):
+                lines.append(
+                    "\nBefore that, the kernel killed one of its processes for exceeding the memory limit."
+                )
+            error.__cause__ = errors.RemoteTraceback(printable("\n".join(lines)))
+        return error
+
+    def summary(self) -> Summary:
+        """Nothing is unpickled for it."""
+        facts, traceback = self._facts, self._facts.get("traceback", "").rstrip()
+        if self._has_raised:
+            places = re.findall(r'^  File ".*', traceback, re.MULTILINE) or [facts["summary"]]
+            # A syntax error is preceded by the place where it is.
+            line = next(line for line in facts["summary"].split("\n") if not line.startswith(" "))
+            kind, origin, detail = facts["type"], places[-1], traceback
+        else:
+            explanation = self._explain()
+            kind, what = explanation.kind.__name__, explanation.what.partition("\n")[0].rstrip(".")
+            line, origin = f"{kind}: {what}", re.sub(r"/\S+", "", what)
+            detail = "\n".join(filter(None, [traceback, str(self._error(explanation))]))
+        return Summary(printable(kind), printable(line[:_LONGEST_LINE]), origin, printable(detail))
+
+    @property
+    def _has_raised(self) -> bool:
+        return self._record is not None and self._facts["fault"] == Fault.RAISED
+
+    def _explain(self) -> _Explanation:
+        cause = self._task.verdict.cause
         assert cause is not None
         return {
-            Cause.OWN: self._own,
+            Cause.OWN: self._faulted if self._record else self._crashed,
             Cause.SETUP: self._setup,
             Cause.OUT_OF_MEMORY: self._out_of_memory,
             Cause.TIME_LIMIT: self._time_limit,
@@ -82,20 +136,6 @@ class Failure:
             Cause.LOST: self._lost,
         }[cause]()
 
-    def summary(self) -> Summary:
-        """Nothing is unpickled for it."""
-        facts = self._record.facts if self._record else {}
-        if self._watch.verdicts[self._task].cause is Cause.OWN and facts.get("fault") == Fault.RAISED:
-            places = re.findall(r'^  File ".*', facts["traceback"], re.MULTILINE) or [facts["summary"]]
-            # A syntax error is preceded by the place where it is.
-            line = next(line for line in facts["summary"].splitlines() if not line.startswith(" "))
-            return Summary(facts["type"], line[:_LONGEST_LINE], places[-1], facts["traceback"].rstrip())
-        error = self.exception()
-        what = str(error).removeprefix(f"{self._subject()} ").partition("\n")[0].rstrip(".")
-        detail = "\n".join(filter(None, [facts.get("traceback", "").rstrip(), str(error)]))
-        kind = type(error).__name__
-        return Summary(kind, f"{kind}: {what}"[:_LONGEST_LINE], re.sub(r"/\S+", "", what), detail)
-
     def _first_to_fail(self) -> tuple[int, Record | None]:
         """Ranks often raise only because a neighbour has died."""
         by_rank = self._attempt.errors if self._attempt else {}
@@ -106,40 +146,21 @@ class Failure:
             return first.rank, None
         return min(by_rank.items(), key=lambda item: item[1].facts["time"], default=(0, None))
 
-    def _own(self) -> BaseException:
-        if self._record is None:
-            return self._crashed()
-        facts = self._record.facts
-        fault = Fault(facts["fault"])
-        error = (
-            self._raised(self._record) if fault is Fault.RAISED else self._faulted(fault, facts["summary"])
-        )
-        lines = [f"{self._subject()} failed. Log: {self._log_path()}", "", facts["traceback"].rstrip()]
-        if not self._verdict and joblog.ranks_out_of_memory(self._job_log):
-            lines.append(
-                "\nBefore that, the kernel killed one of its processes for exceeding the memory limit."
-            )
-        error.__cause__ = errors.RemoteTraceback("\n".join(lines))
-        return error
-
     def _raised(self, record: Record) -> BaseException:
         problem = f"could not be pickled: {record.facts.get('unpicklable')}"
         if record.payload_size:
             try:
-                error = pickling.Loader(self._watch.submission.folder.sweep).load(record)
+                error = pickling.Loader(self._submission.folder.sweep).load(record)
                 if isinstance(error, BaseException):
                     return error
                 problem = f"was loaded as a {type(error).__name__}"
             except Exception as trouble:
                 problem = f"cannot be loaded here from {record.path}: {trouble!r}"
-        return self._error(
-            errors.SerializationError,
-            f"raised {record.facts['summary']}\nThat exception {problem}",
-            "Its traceback is this error's cause.",
-            output=False,
-        )
+        what = f"raised {record.facts['summary']}\nThat exception {problem}"
+        advice = "Its traceback is this error's cause."
+        return self._error(_Explanation(errors.SerializationError, what, advice, quotes_output=False))
 
-    def _faulted(self, fault: Fault, summary: str) -> BaseException:
+    def _faulted(self) -> _Explanation:
         kind, what, advice = {
             Fault.EXITED: (
                 errors.TaskCrashed,
@@ -166,10 +187,10 @@ class Failure:
                 "could not store its value",
                 f"Free some space or quota. {_RETRY}",
             ),
-        }[fault]
-        return self._error(kind, f"{what}: {summary}", advice, output=False)
+        }.get(self._facts["fault"], (errors.TaskError, "failed", _RETRY))
+        return _Explanation(kind, f"{what}: {self._facts['summary']}", advice, quotes_output=False)
 
-    def _crashed(self) -> BaseException:
+    def _crashed(self) -> _Explanation:
         advice = "It left no exception, so the log is the place to look."
         if self._status() == EXIT_CANNOT_WRITE:
             return self._folder_unusable()
@@ -181,9 +202,9 @@ class Failure:
             ):
                 return self._out_of_memory()
             advice = "That is often the kernel's answer to a lack of memory. Try sweep.retry(mem=...)."
-        return self._error(errors.TaskCrashed, f"crashed: it {_how_it_exited(self._status())}", advice)
+        return _Explanation(errors.TaskCrashed, f"crashed: it {_how_it_exited(self._status())}", advice)
 
-    def _setup(self) -> BaseException:
+    def _setup(self) -> _Explanation:
         advice = "Mend the step that is named above: a set-up command, python=, chdir=, a log or a flag."
         if "container" in self._options:
             advice = (
@@ -191,68 +212,71 @@ class Failure:
             )
         elif self._status() == 127:
             advice = "A program is missing on the node. Check python=, command_prefix= and command_template=."
-        how = _how_it_exited(self._status())
-        return self._error(errors.SetupFailed, f"never started: its set-up {how}", advice)
+        what = f"never started: its set-up {_how_it_exited(self._status())}"
+        lacks_python = self._status() == 127 or _WRONG_PYTHON in self._stderr().read(joblog.TAIL_BYTES)
+        return _Explanation(
+            errors.SetupFailed, what, advice, reason="no-fitting-python" if lacks_python else None
+        )
 
-    def _out_of_memory(self) -> BaseException:
+    def _out_of_memory(self) -> _Explanation:
         asked = [
             f"{name}={units.slurm_size(self._options[name])}"
             for name in MEMORY_OPTIONS
             if name in self._options
         ]
         limit = asked[0] if asked else "the cluster's default, as no mem was given"
-        return self._error(
+        return _Explanation(
             errors.TaskOutOfMemory,
             f"exceeded its memory limit ({limit})",
             "Ask for more: sweep.retry(mem=...).",
         )
 
-    def _time_limit(self) -> BaseException:
+    def _time_limit(self) -> _Explanation:
         seconds = self._options.get("time")
         limit = (
             f"time={units.human_duration(seconds)}" if seconds else "the partition's, as no time was given"
         )
-        is_unstarted = self._watch.submission.packed and self._task not in self._watch.attempt_log.starts
-        return self._error(
+        is_unstarted = self._submission.packed and not self._task.start
+        return _Explanation(
             errors.TaskTimedOut,
             f"{'never had its turn: its element ' if is_unstarted else ''}reached its time limit ({limit})",
             "Ask for more with sweep.retry(time=...), or checkpoint and requeue through ps.context().",
         )
 
-    def _deadline(self) -> BaseException:
+    def _deadline(self) -> _Explanation:
         deadline = self._options.get("deadline")
-        return self._error(
+        return _Explanation(
             errors.TaskTimedOut, f"could not end by deadline={deadline}", "Retry with a later one."
         )
 
-    def _preempted(self) -> BaseException:
+    def _preempted(self) -> _Explanation:
         advice = "With requeue=True, Slurm would have run it again, where the site allows that."
-        return self._error(errors.TaskPreempted, "was preempted and not requeued", f"{advice} {_RETRY}")
+        return _Explanation(errors.TaskPreempted, "was preempted and not requeued", f"{advice} {_RETRY}")
 
-    def _node_failure(self) -> BaseException:
-        return self._error(errors.TaskLost, "was lost when its node failed, and was not requeued", _RETRY)
+    def _node_failure(self) -> _Explanation:
+        return _Explanation(errors.TaskLost, "was lost when its node failed, and was not requeued", _RETRY)
 
-    def _cancelled(self) -> BaseException:
-        submission = self._watch.submission
+    def _cancelled(self) -> _Explanation:
+        submission = self._submission
         what = "was cancelled" if self._marker else "was cancelled before it started"
         if (role := joblog.role_that_ended_the_group(self._job_log)) is not None:
             what += f", because role {submission.roles[role]!r} failed or was cancelled"
         elif "dependency" in submission.options and not self._marker:
             named = ",".join(map(os.path.basename, submission.asked["dependency"]))
             what += f", by someone or because dependency={named!r} could no longer be met"
-        return self._error(errors.TaskCancelled, what, _RETRY, output=False)
+        return _Explanation(errors.TaskCancelled, what, _RETRY, quotes_output=False)
 
-    def _out_of_requeues(self) -> BaseException:
-        return self._error(
+    def _out_of_requeues(self) -> _Explanation:
+        return _Explanation(
             errors.TaskError,
             f"asked to be requeued once more than max_requeues={self._options.get('max_requeues', 0)} allows",
             "Any checkpoint is kept: go on with sweep.retry(max_requeues=...).",
         )
 
-    def _requeue_refused(self) -> BaseException:
-        if self._watch.submission.roles:
+    def _requeue_refused(self) -> _Explanation:
+        if self._submission.roles:
             what = "asked to be requeued, which a group never is"
-            return self._error(errors.TaskError, what, f"Any checkpoint is kept. {_RETRY}")
+            return _Explanation(errors.TaskError, what, f"Any checkpoint is kept. {_RETRY}")
         asked, way_on = self._options.get("requeue"), "sweep.retry(requeue=True), or with more time"
         if asked is False:
             why = "which requeue=False forbids"
@@ -263,45 +287,47 @@ class Failure:
             why, way_on = "which this site forbids", "sweep.retry()"
         else:
             why = "but on this site requeues are off by default"
-        return self._error(
+        return _Explanation(
             errors.TaskError, f"asked to be requeued, {why}", f"Any checkpoint is kept: go on with {way_on}."
         )
 
-    def _script_killed(self) -> BaseException:
-        end = self._watch.notes.ends.get(self._element)
+    def _script_killed(self) -> _Explanation:
+        end = self._element.end
         how = _how_it_exited(-signal_in(end.exit_code)) if end else "was killed"
-        return self._error(errors.TaskLost, f"was lost: its batch script {how}", _RETRY)
+        return _Explanation(errors.TaskLost, f"was lost: its batch script {how}", _RETRY)
 
-    def _folder_unusable(self) -> BaseException:
-        folder = self._watch.submission.node_folder.sweep.path
-        option = "remote_folder" if "host" in self._options else "folder"
+    def _folder_unusable(self) -> _Explanation:
+        folder = self._submission.node_folder.sweep.path
         if self._status() == EXIT_CANNOT_WRITE:
-            return self._error(
+            return _Explanation(
                 errors.TaskLost,
                 f"could not store its outcome in {folder}",
                 f"Free some space or quota. {_RETRY}",
             )
-        return self._error(
+        return _Explanation(
             errors.SetupFailed,
             f"could not write to {folder} from its node",
             "The folder must be on a file system that is shared with the nodes, "
-            f"and has space and quota left. Pass {option}= to put it elsewhere.",
+            f"and has space and quota left. Pass {self._submission.folder_option}= to put it elsewhere.",
+            reason="folder-not-shared",
         )
 
-    def _damaged(self) -> BaseException:
-        rejected = self._watch.attempt_log.rejected.get(self._task)
-        damaged = [rejected] if rejected else self._attempt.damaged_files() if self._attempt else []
-        files = ", ".join(str(source.path) for source in damaged)
-        return self._error(
-            errors.TaskLost, f"has a damaged outcome: {files} was cut short or altered", _RETRY, output=False
+    def _damaged(self) -> _Explanation:
+        in_attempt = self._attempt.damaged_files if self._attempt else ()
+        files = ", ".join(map(str, [self._task.damaged.path] if self._task.damaged else in_attempt))
+        return _Explanation(
+            errors.TaskLost,
+            f"has a damaged outcome: {files} was cut short or altered",
+            _RETRY,
+            quotes_output=False,
         )
 
-    def _lost(self) -> BaseException:
-        folder, end = self._watch.submission.folder, self._watch.notes.ends.get(self._element)
+    def _lost(self) -> _Explanation:
+        folder, end = self._submission.folder, self._element.end
         if self._attempt and self._marker and self._marker.ending and not self._attempt.caught_up:
-            path = folder.outcomes(self._element, self._attempt.number, self._rank)
+            path = folder.outcomes(self._owner.element_of[self._task_id], self._attempt.number, self._rank)
             what = f"ended, but {path} is missing or cut short"
-        elif self._watch.submission.backend == "local":
+        elif self._submission.backend == "local":
             what = (
                 "was lost: the local supervisor is gone, perhaps killed or ended by a restart of the machine"
             )
@@ -313,15 +339,17 @@ class Failure:
                 else "Slurm has forgotten it"
             )
             what = f"was lost: {job}, and no outcome appeared within {settings.grace:g} s"
+        reason: errors.Reason | None = None
         if patiently(lambda: shutil.disk_usage(folder.path), folder.path).free == 0:
             what += f". The disk of {folder.sweep.path} has no space left, so nothing could be written"
-        elif not self._marker and self._watch.submission.backend != "local":
-            there = self._watch.submission.node_folder.sweep.path
+        elif not self._marker and self._submission.backend != "local":
+            there = self._submission.node_folder.sweep.path
             what += f". It left no trace in {there}, which must be shared with the nodes"
+            reason = "folder-not-shared"
         advice = f"A result that appears late still counts. {_RETRY}"
-        if self._watch.submission.backend != "local":
+        if self._submission.backend != "local":
             advice = f"The shared folder may lag: to wait longer, raise ps.settings.grace (seconds). {advice}"
-        return self._error(errors.TaskLost, what, advice)
+        return _Explanation(errors.TaskLost, what, advice, reason=reason)
 
     def _status(self) -> int:
         status = (self._marker.status if self._marker else None) or 0
@@ -329,32 +357,37 @@ class Failure:
         return first.status
 
     def _subject(self) -> str:
-        job = self._marker.job if self._marker else self._watch.job_id(self._element)
-        details = [f"job {job}"] if job else []
-        details += [f"rank {self._rank}"] if self._watch.submission.ranks > 1 and self._marker else []
+        details = [f"job {self._job_id}"] if self._job_id else []
+        details += [f"rank {self._rank}"] if self._submission.ranks > 1 and self._marker else []
         return f"{self._title} ({', '.join(details)})" if details else self._title
 
     def _stderr(self) -> Stretch:
         """A packed task that never had its turn has the element's, where the set-up commands write."""
-        watch = self._watch
-        own = stretches(watch.submission, watch.attempt_log, self._element, self._task, "stderr", self._rank)
-        return own[-1] if own else Stretch(watch.submission.folder.stderr(self._element, 0))
+        own, element = (
+            self._owner.stretches(self._task_id, "stderr", self._rank),
+            self._owner.element_of[self._task_id],
+        )
+        return own[-1] if own else Stretch(self._submission.folder.stderr(element, 0))
 
-    def _log_path(self) -> str | None:
-        folder = self._watch.submission.folder
+    def _log_path(self) -> Path | None:
+        folder = self._submission.folder
         if not self._marker:
             return None
         stderr = self._stderr().path
-        return str(stderr.resolve() if is_there(stderr) else folder.job_log(self._marker.job))
+        return stderr.resolve() if is_there(stderr) else folder.job_log(self._marker.job)
 
-    def _error(self, kind: type[Exception], what: str, advice: str, *, output: bool = True) -> Exception:
-        lines = [f"{self._subject()} {what.rstrip('.')}."]
-        if output and self._marker:
+    def _error(self, explanation: _Explanation) -> Exception:
+        lines = [f"{self._subject()} {explanation.what.rstrip('.')}."]
+        if explanation.quotes_output and self._marker:
             stderr = self._stderr().read(joblog.TAIL_BYTES).decode(errors="replace")
             lines += _quoted("The end of its stderr", stderr) or _quoted("The launcher said", self._job_log)
         if path := self._log_path():
             lines.append(f"Log: {path}")
-        return kind("\n".join([*lines, advice]))
+        error = explanation.kind(printable("\n".join([*lines, explanation.advice])))
+        if isinstance(error, errors.TaskError):
+            error.index, error.log = self._index, path
+            error.job_id = None if self._job_id == BY_HAND else self._job_id
+        return error._because(explanation.reason)
 
 
 def _how_it_exited(status: int) -> str:

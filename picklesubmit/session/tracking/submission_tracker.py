@@ -1,9 +1,9 @@
-"""The live state of one submission's tasks.
+"""Keeps the state of one submission's tasks current.
 
-    back end's answer, then the folder's files -> witness -> state.decide -> a verdict for each task
+    the back end's answer, then the folder's files -> evidence -> state.decide -> a verdict for each task
 
-The order matters. Files are read after the answer was asked, so a job that the answer calls ended has shown
-all that it wrote; and an answer is not used for an element whose files have changed since it was asked.
+The order matters. Files are read after the answer was asked for, so a job that the answer calls ended has
+shown all that it wrote. For the same reason an answer is not used for an element whose files are newer.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ...errors import PickleSubmitError, warn
 from ...picklerunner.protocol import BY_HAND
-from ...picklerunner.records import Record, read_all
+from ...picklerunner.records import Record
 from ..backends.base import Answer, Backend
 from ..backends.local.backend import LocalBackend
 from ..backends.slurm.backend import SlurmBackend
@@ -22,69 +22,96 @@ from ..backends.ssh.backend import SshBackend
 from ..backends.ssh.untrusted import UntrustedBackend
 from ..settings import settings
 from ..state import NOT_SUBMITTED, Cause, Evidence, State, Verdict, decide, decide_packed
-from ..store.attempt_log import AttemptLog
-from ..store.descriptions import Submission
+from ..store import transactions
+from ..store.attempt_log import AttemptLog, count_of, is_damaged, latest_of
+from ..store.descriptions import Submission, is_copy
+from ..store.inputs import Inputs
 from ..store.scheduler_log import End, Job, SchedulerLog, end_now
-from .evidence import Witness
+from .evidence import gather_evidence, packed_task_state
 from .pending_reasons import PendingReasons
+from .snapshots import ElementSnapshot, SubmissionSnapshot, TaskSnapshot
 
 _DONE = decide(Evidence(stored=True))
+_DAMAGED = Verdict(State.FAILED, Cause.DAMAGED)
 # Sweeps that are opened together can share one query, if it is this recent.
 _SECONDS_STILL_RECENT = 2.0
 
 
-def backend_for(submission: Submission, notes: SchedulerLog) -> Backend:
+def backend_for(submission: Submission, scheduler_log: SchedulerLog) -> Backend:
     if submission.backend == "local":
-        return LocalBackend(submission, notes)
-    return (SshBackend if "host" in submission.options else SlurmBackend)(submission, notes)
-
-
-def _guarded_backend(
-    submission: Submission, notes: SchedulerLog, require_trust: Callable[[], None]
-) -> Backend:
-    if submission.backend != "local" and "host" in submission.options:
-        try:
-            require_trust()
-        except PickleSubmitError as refusal:
-            return UntrustedBackend(refusal)
-    return backend_for(submission, notes)
+        return LocalBackend(submission, scheduler_log)
+    return (SshBackend if "host" in submission.options else SlurmBackend)(submission, scheduler_log)
 
 
 class SubmissionTracker:
-    """Not thread-safe: the tracker that owns it holds a lock."""
+    """Only its ``SweepTracker`` calls it, and holds a lock meanwhile."""
 
     def __init__(self, submission: Submission, require_trust: Callable[[], None]) -> None:
         self.submission = submission
-        self.notes = SchedulerLog(submission.folder)
-        self.attempt_log = AttemptLog(submission)
-        self.witness = Witness(submission, self.attempt_log, self.notes)
-        self.backend = _guarded_backend(submission, self.notes, require_trust)
-        self.element_of = {
-            t: element for element, tasks in submission.tasks_by_element.items() for t in tasks
-        }
-        self.verdicts = dict.fromkeys(self.element_of, Verdict(State.PENDING))
-        # Each task is added when it ends, so that a wait need look only at what is new.
-        self.ended: list[int] = []
         # The scheduler is asked at once about what happened before this, then less and less often.
         self.curious_since = time.monotonic()
-        self._last_judged: dict[int, tuple[Verdict, int]] = {}
+        self._require_trust = require_trust
+        self._scheduler_log = SchedulerLog(submission.folder)
+        self._attempt_log = AttemptLog(submission)
+        self.backend = self._guarded_backend()
+        self._reasons = PendingReasons(submission.options)
+        self._inputs = Inputs(submission)
+        self._element_of = {t: e for e, tasks in submission.tasks_by_element.items() for t in tasks}
+        # These go into the snapshots.
+        self._tasks = dict.fromkeys(self._element_of, TaskSnapshot(Verdict(State.PENDING)))
+        self._elements = dict.fromkeys(submission.tasks_by_element, ElementSnapshot())
+        self._ended: list[int] = []
+        self._published: SubmissionSnapshot | None = None
+        self._is_changed = True
+        # By element: its tasks that have no value, its last verdict, and when its files last changed.
         self._unstored = {element: set(tasks) for element, tasks in submission.tasks_by_element.items()}
-        self._inputs: dict[int, Record] = {}
-        self._answer: Answer | None = None
-        self._asked_once = False
-        self._was_interrupted = False
+        self._last_judged: dict[int, tuple[Verdict, int]] = {}
+        self._news_at: dict[int, float] = {}
+        # Elements that have not ended; that wait for late files; and that no job is known to have.
         self._open: frozenset[int] = frozenset()
         self._in_grace: set[int] = set()
-        self._unsubmitted: set[int] = set()
-        self._news_at: dict[int, float] = {}
+        self._without_job: set[int] = set()
+        self._rejected: dict[int, Record] = {}
         self._new_ends: dict[int, End] = {}
-        self._reasons = PendingReasons(submission.options)
+        self._answer: Answer | None = None
+        self._asked_once = self._was_interrupted = self._submitter_has_ended = False
+
+    def _guarded_backend(self) -> Backend:
+        if self.submission.backend != "local" and "host" in self.submission.options:
+            try:
+                self._require_trust()
+            except PickleSubmitError as refusal:
+                return UntrustedBackend(refusal)
+        return backend_for(self.submission, self._scheduler_log)
+
+    def snapshot(self) -> SubmissionSnapshot:
+        """The large tables are copied only if they have changed since the last one."""
+        last = None if self._is_changed else self._published
+        self._is_changed, self._published = (
+            False,
+            SubmissionSnapshot(
+                submission=self.submission,
+                inputs=self._inputs,
+                element_of=self._element_of,
+                tasks=last.tasks if last else self._tasks.copy(),
+                elements=last.elements if last else self._elements.copy(),
+                job_ids=tuple(self._scheduler_log.jobs),
+                is_answered=self._answer is not None,
+                left_unqueued=self._left_unqueued(),
+                ended=self._ended,
+                ended_count=len(self._ended),
+            ),
+        )
+        return self._published
 
     def refresh(self, patience: float) -> None:
         """``patience`` is how long to wait for the scheduler, if a query is due."""
         if not self._asked_once:
             self.curious_since = max(self.curious_since, time.monotonic() - _SECONDS_STILL_RECENT)
         self._absorb()
+        if self._without_job and not self._submitter_has_ended and self._has_submitter_ended():
+            self._submitter_has_ended = True
+            self.doubt_absence()
         # Even a failed element is asked about once: its script may have been queued again by hand.
         if self._open or (self._unstored and not self._asked_once):
             self.backend.ask(self._open, self.curious_since, patience)
@@ -92,58 +119,29 @@ class SubmissionTracker:
                 self._absorb()
         self._asked_once = True
 
-    def doubt_old_answers(self) -> None:
-        self.curious_since = time.monotonic()
-
-    @property
-    def has_unsubmitted(self) -> bool:
-        return bool(self._unsubmitted)
-
-    def never_submitted(self, task: int) -> bool:
-        """Whether it is certain that no job will run the task."""
-        if self.element_of[task] not in self._unsubmitted:
-            return False
-        answer = self._answer
-        answered = answer and answer.asked_at >= self.curious_since and answer.listing(self.element_of[task])
-        # Another client may be between writing the folder and calling sbatch.
-        settled = self.submission.by_hand or time.time() - self.submission.created > settings.grace
-        return bool(answered) and settled
-
-    def job_id(self, element: int) -> str | None:
-        job, attempt = self.notes.job_of(element), self.attempt_log.latest(element)
-        if job:
-            return job.id_of(element)
-        return attempt.marker.job if attempt and attempt.marker and attempt.marker.job != BY_HAND else None
-
-    def attempts(self, task: int) -> int:
-        if self.submission.packed:
-            return len(self.attempt_log.starts_of(task))
-        if (
-            task in self.attempt_log.values and task in self.attempt_log.starts
-        ):  # Later attempts only skipped it.
-            return self.attempt_log.starts[task].attempt.number + 1
-        return self.attempt_log.attempt_count(self.element_of[task])
-
-    def input(self, task: int) -> Record:
-        if task not in self._inputs:
-            path = self.submission.folder.input(self.element_of[task])
-            self._inputs.update((record.number, record) for record in read_all(path))
-        return self._inputs[task]
+    def doubt_absence(self) -> None:
+        """A job may have been queued since the scheduler last said that there was none."""
+        if self._without_job:
+            self.curious_since = time.monotonic()
 
     def cancel(self, tasks: list[int]) -> None:
         """For tasks that have not ended. An element goes only when none of its tasks is left to run."""
         chosen = set(tasks)
-        touched = {self.element_of[task] for task in tasks}
-        whole = {e for e in touched if all(t in chosen or self.verdicts[t].final for t in self._unstored[e])}
+        touched = {self._element_of[task] for task in tasks}
+        whole = {e for e in touched if all(t in chosen or self._has_ended(t) for t in self._unstored[e])}
         if whole:
-            self.backend.cancel(whole)
+            self._end_jobs(whole)
         # One more attempt than is known, since one may have been starting at that moment.
-        ends = {e: end_now("CANCELLED", self.job_id(e), self.attempt_log.attempt_count(e) + 1) for e in whole}
+        described = {element: self._describe(element) for element in whole}
+        ends = {
+            e: end_now("CANCELLED", each.job_id, count_of(each.attempts) + 1) for e, each in described.items()
+        }
+        # The runner is told of a task whose element goes on, or whose job may yet arrive.
+        unreached = touched - whole if self.submission.by_hand else touched - (whole - self._without_job)
         try:
-            self.notes.add_ends(ends, patient=True)
-            if singly := [task for task in tasks if self.element_of[task] not in whole]:
-                self.backend.cancel_packed(singly)
-                self.notes.add_cancelled(singly)
+            self._scheduler_log.add_ends(ends, patient=True)
+            if barred := [task for task in tasks if self._element_of[task] in unreached]:
+                self._bar(barred)
         except OSError as error:
             raise PickleSubmitError(
                 f"Could not note the cancellation: {error}\nSome tasks may still run. Try again."
@@ -152,91 +150,166 @@ class SubmissionTracker:
 
     def cancel_presumed_ended(self, tasks: Iterable[int], causes: Collection[Cause]) -> None:
         """That a job is lost or cancelled is only our belief, and a wrong one must not leave it running."""
-        doubted = {self.element_of[task] for task in tasks if self.verdicts[task].cause in causes}
-        if elements := [e for e in doubted if all(self.verdicts[task].final for task in self._unstored[e])]:
+        doubted = {self._element_of[task] for task in tasks if self._tasks[task].verdict.cause in causes}
+        if elements := [e for e in doubted if all(map(self._has_ended, self._unstored[e]))]:
             try:
-                self.backend.cancel(elements)
+                self._end_jobs(elements)
             except PickleSubmitError as error:
                 warn(f"Some tasks seem to have ended, but that could not be made sure of. {error}")
 
+    def release(self, tasks: list[int]) -> None:
+        """See ``SweepTracker.release``."""
+        self.cancel_presumed_ended(tasks, [Cause.LOST])
+        self.cancel([task for task in tasks if not self._has_ended(task)])
+
     def reject(self, task: int, record: Record) -> None:
-        element = self.element_of[task]
-        self.attempt_log.reject(task, record)
+        if record in self._attempt_log.values.get(task, ()):
+            self._scheduler_log.add_damaged(task)
+            self._disown(task, record)
+
+    def _disown(self, task: int, record: Record) -> None:
+        element = self._element_of[task]
+        del self._attempt_log.values[task]
+        self._rejected[task] = record
         self._unstored.setdefault(element, set()).add(task)
         self._judge({element: {task}})
+
+    def _end_jobs(self, elements: Collection[int]) -> None:
+        self._require_trust()  # Somebody else's folder could name any job of this user's.
+        if not is_copy(self.submission):
+            self.backend.cancel(elements)
+
+    def _bar(self, tasks: list[int]) -> None:
+        if not is_copy(self.submission):
+            self.backend.send_cancel_note(tasks)
+        self._scheduler_log.add_cancelled(tasks)
+
+    def _has_ended(self, task: int) -> bool:
+        return self._tasks[task].verdict.final
+
+    def _has_submitter_ended(self) -> bool:
+        if phase := transactions.current_phase(self.submission.folder):
+            return phase not in transactions.UNDER_WAY
+        # The first release did not say when it had finished.
+        return self.submission.by_hand or time.time() - self.submission.created > settings.grace
+
+    def _left_unqueued(self) -> frozenset[int]:
+        answer = self._answer
+        if not (self._submitter_has_ended and answer and answer.asked_at >= self.curious_since):
+            return frozenset()
+        return frozenset(filter(answer.status_of, self._without_job))
 
     def _absorb(self) -> None:
         answer = self.backend.answer()
         # After an error of the file system, what had been read until then has yet to be judged.
         resumes, self._was_interrupted = self._was_interrupted, True
-        noted = self.notes.read_new() or resumes or not (self._asked_once or self._last_judged)
-        news = self.attempt_log.read_new()
+        noted = self._scheduler_log.read_new() or resumes or not (self._asked_once or self._last_judged)
+        news = self._attempt_log.read_new()
         now = time.monotonic() if self._asked_once else self.curious_since
         self._news_at.update(dict.fromkeys(self._unstored if resumes else news, now))
-        if self.submission.by_hand and not self.notes.jobs:
+        if self.submission.by_hand and not self._scheduler_log.jobs:
             self._adopt_job_from_markers(news)
         stale = self._unstored if answer is not self._answer else self._in_grace
         self._answer = answer
-        self._judge({**dict.fromkeys(stale, ()), **news, **(self._unstored if noted else {})})
+        if noted:
+            self._judge({**dict.fromkeys(self._elements, ()), **self._unstored})
+        else:
+            self._judge({**dict.fromkeys(stale, ()), **news})
+        self._check_values_said_to_be_damaged()
         self._was_interrupted = False
+
+    def _check_values_said_to_be_damaged(self) -> None:
+        """The note is not taken on trust, since the file may have been restored."""
+        for task in self._scheduler_log.damaged & self._attempt_log.values.keys():
+            if record := next(filter(is_damaged, self._attempt_log.values[task]), None):
+                self._disown(task, record)
+            self._scheduler_log.damaged.discard(task)
 
     def _adopt_job_from_markers(self, elements: Collection[int]) -> None:
         for element in elements:
-            array, _, index = (self.job_id(element) or "").rpartition("_")
+            array, _, index = (self._describe(element).job_id or "").rpartition("_")
             if index == str(element):
-                self.notes.add_job(Job(array, None, 0, max(self.submission.tasks_by_element)))
+                self._scheduler_log.add_job(Job(array, None, 0, max(self.submission.tasks_by_element)))
                 return
+
+    def _describe(self, element: int) -> ElementSnapshot:
+        job, attempts = self._scheduler_log.job_of(element), self._attempt_log.attempts(element)
+        job_id = job and job.id_of(element)
+        if not job and (attempt := latest_of(attempts)) and attempt.marker and attempt.marker.job != BY_HAND:
+            job_id = attempt.marker.job
+        return ElementSnapshot(job, job_id, attempts, self._scheduler_log.ends.get(element))
 
     def _judge(self, tasks_by_element: Mapping[int, Iterable[int]]) -> None:
         """Judge each element, and the given tasks of it; or all of its tasks, if its own verdict changes."""
         verdicts = {
             element: self._judge_element(element, tasks) for element, tasks in tasks_by_element.items()
         }
-        is_open = {element: not verdict.final for element, verdict in verdicts.items()}
-        reasons = {verdict.reason for verdict in verdicts.values() if verdict.reason}
-        if changed := {element for element in is_open if is_open[element] != (element in self._open)}:
+        self._is_changed |= bool(verdicts)
+        if changed := {element for element, v in verdicts.items() if v.final == (element in self._open)}:
             self._open ^= changed
-        with contextlib.suppress(OSError):  # Someone else's folder, or a full disk: only memory suffers.
+        with contextlib.suppress(OSError):  # Where the folder cannot be written, this process still knows.
             ends, self._new_ends = self._new_ends, {}
-            self.notes.add_ends(ends)
-        self._reasons.warn_of(reasons, self.notes.jobs, any_has_started=bool(self.attempt_log.starts))
+            self._scheduler_log.add_ends(ends)
+        reasons = {verdict.reason for verdict in verdicts.values() if verdict.reason}
+        self._reasons.warn_of(
+            reasons, self._scheduler_log.jobs, any_has_started=bool(self._attempt_log.starts)
+        )
 
     def _judge_element(self, element: int, tasks: Iterable[int]) -> Verdict:
+        log = self._attempt_log
         self._in_grace.discard(element)
+        self._elements[element] = described = self._describe(element)
         unstored = self._unstored.get(element, set())
         touched = unstored.intersection(tasks)
-        stored = sorted(task for task in touched if task in self.attempt_log.values)
-        self.verdicts.update(dict.fromkeys(stored, _DONE))
-        self.ended += stored
+        stored = sorted(task for task in touched if task in log.values)
+        self._tasks.update((t, TaskSnapshot(_DONE, log.starts.get(t), log.values[t])) for t in stored)
+        self._ended += stored
         unstored.difference_update(stored)
         if not unstored:
             self._unstored.pop(element, None)
-            self._unsubmitted.discard(element)
+            self._without_job.discard(element)
             return _DONE
 
         is_fresh = self._answer and self._answer.asked_at >= self._news_at.get(element, 0.0)
-        evidence, in_grace, new_end, forgiven = self.witness.gather_evidence(
-            element, self._answer if is_fresh else None
+        evidence, in_grace, new_end, forgiven = gather_evidence(
+            self.submission, element, described, self._answer if is_fresh else None
         )
-        verdict, attempt = decide(evidence), self.attempt_log.latest(element)
-        changed = (verdict, forgiven) != self._last_judged.get(element)
+        verdict = decide(evidence)
+        is_new = (verdict, forgiven) != self._last_judged.get(element)
         self._last_judged[element] = verdict, forgiven
-        for task in sorted(unstored if changed else touched & unstored):
-            own = verdict
-            if task in self.attempt_log.rejected:
-                own = Verdict(State.FAILED, Cause.DAMAGED)
-            elif self.submission.packed:
-                own = decide_packed(verdict, self.witness.turn(task, attempt, forgiven))
-            if own.final and own != self.verdicts[task]:
-                self.ended.append(task)
-            self.verdicts[task] = own
+        self._judge_tasks(sorted(unstored if is_new else touched & unstored), described, verdict, forgiven)
         _keep(self._in_grace, element, in_grace and not verdict.final)
-        _keep(self._unsubmitted, element, verdict.reason == NOT_SUBMITTED)
+        _keep(self._without_job, element, verdict.reason == NOT_SUBMITTED)
         if new_end:
-            self._new_ends[element] = new_end
+            self._new_ends[element], self._elements[element] = new_end, described._replace(end=new_end)
         if verdict.provisional:
             self.curious_since = max(self.curious_since, self._news_at[element])
         return verdict
+
+    def _judge_tasks(
+        self, tasks: list[int], element: ElementSnapshot, verdict: Verdict, forgiven: int
+    ) -> None:
+        log, attempt, cancelled = (
+            self._attempt_log,
+            latest_of(element.attempts),
+            self._scheduler_log.cancelled,
+        )
+        # Most tasks of a packed element have left no trace yet, and one snapshot serves for all of those.
+        untouched: dict[Verdict, TaskSnapshot] = {}
+        for task in tasks:
+            own, failure, damaged = verdict, log.failures.get(task), self._rejected.get(task)
+            if damaged:
+                own = _DAMAGED
+            elif self.submission.packed:
+                own = decide_packed(verdict, packed_task_state(task, failure, attempt, cancelled, forgiven))
+            if own.final and own != self._tasks[task].verdict:
+                self._ended.append(task)
+            if task in log.starts or failure or damaged:
+                self._tasks[task] = TaskSnapshot(
+                    own, log.starts.get(task), (), log.errors.get(task), failure, damaged
+                )
+            else:
+                self._tasks[task] = untouched.get(own) or untouched.setdefault(own, TaskSnapshot(own))
 
 
 def _keep(members: set[int], element: int, wanted: bool) -> None:

@@ -1,143 +1,193 @@
-"""A whole sweep's state: which submission each task belongs to, and the verdict on each."""
+"""Keeps a whole sweep's state current, and publishes it as snapshots."""
 
 from __future__ import annotations
 
-import errno
+import os
 import threading
 import time
-from collections.abc import Collection, Iterable
+import weakref
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from ...errors import OptionError
 from ...picklerunner.layout import SweepFolder
-from ...picklerunner.records import Record
-from ...picklerunner.shared_disk import SECONDS_FOR_MISSING, is_there
-from ..state import Cause, State, Verdict
+from ...picklerunner.records import SMALL_PAYLOAD, Record
+from ..hosts import forks
+from ..state import Cause
 from ..store import output
-from ..store.descriptions import Manifest, Submission, submission_numbers
+from ..store.attempt_log import is_damaged
+from ..store.descriptions import Manifest, is_copy
+from ..store.history import History
 from ..store.outage import Outages
 from ..store.trust import require_trust
+from .snapshots import SubmissionSnapshot, SweepSnapshot
 from .submission_tracker import SubmissionTracker
 
 # How long a question such as `task.state` may wait for the scheduler before it goes by the files alone.
-_PATIENCE = 3.0
+PATIENCE = 3.0
 # Reading the folder may take this share of the time of a loop that asks about task after task.
 _READING_SHARE = 0.2
+_MOST_BYTES_CHECKED = 2**30
+
+_all_trackers: weakref.WeakSet[SweepTracker] = weakref.WeakSet()
 
 
 class SweepTracker:
+    """Any thread may call it. Whatever changes is changed under its lock, and callers read only snapshots."""
+
+    snapshot: SweepSnapshot
+
     def __init__(self, folder: SweepFolder, *, trusted: bool) -> None:
         self.folder = folder
         self.manifest = Manifest.read(folder)
         self.outages = Outages(folder.path)
-        self.rows: list[int] = []
-        self.watches: dict[int, SubmissionTracker] = {}
-        self._owners: dict[int, SubmissionTracker] = {}
         self._trusted = trusted
+        self._start_afresh()
+        _all_trackers.add(self)
+        self.find_submissions()
+
+    @classmethod
+    def at_any_of(cls, paths: Sequence[str]) -> SweepTracker:
+        """The counterpart of ``paths``, in a process that may be on another host."""
+        return cls(SweepFolder(Path(next(filter(os.path.isdir, paths), paths[0]))), trusted=False)
+
+    def _start_afresh(self) -> None:
         self._lock = threading.RLock()
+        self._history = History(self.folder)
+        self._trackers: dict[int, SubmissionTracker] = {}
         self._refreshed = False
         self._fresh_until = 0.0
-        self._missing_since: dict[int, float] = {}
-        self.find_submissions()
 
     def require_trust(self) -> None:
         if not self._trusted:
             require_trust(self.folder.path)
             self._trusted = True
 
-    @property
-    def tasks(self) -> Collection[int]:
-        """Every task's id, hidden ones included."""
-        return self._owners.keys()
+    def paths(self) -> tuple[str, ...]:
+        """Where this process finds the sweep, and where the nodes do."""
+        there = (each.submission.node_folder.sweep.path for each in self.snapshot.submissions.values())
+        return tuple(dict.fromkeys(map(str, [self.folder.path, *there])))
 
-    def title(self, index: int) -> str:
-        if self.roles:
-            return f"Role {self.roles[self.rows[index]]!r} of group {self.manifest.name!r}"
-        return f"Task {index} of sweep {self.manifest.name!r}"
+    def find_submissions(self, *, may_skip: bool = False) -> SweepSnapshot:
+        """Take in what any client has added, without asking how it stands."""
+        self.outages.outlast(self._find_submissions, may_skip=may_skip)
+        return self.snapshot
 
-    @property
-    def roles(self) -> list[str]:
-        """By task id, which is the component's number."""
-        return next((watch.submission.roles for watch in self.watches.values()), [])
+    def refresh(self, patience: float = PATIENCE, *, may_skip: bool = False) -> SweepSnapshot:
+        """It waits for a folder that cannot be read; or, if it ``may_skip``, keeps the old verdicts."""
+        self.outages.outlast(lambda: self._refresh(patience), may_skip=may_skip)
+        return self.snapshot
 
-    def verdicts(self) -> list[Verdict]:
-        """One for each row, as of the last refresh."""
+    def refresh_anew(self, patience: float = PATIENCE, *, may_skip: bool = False) -> SweepSnapshot:
+        """Like ``refresh``, but it relies on no recent reading, nor on old word that a task has no job."""
         with self._lock:
-            return [self._owners[task].verdicts[task] for task in self.rows]
+            self._fresh_until = 0.0
+            for tracker in self._trackers.values():
+                tracker.doubt_absence()
+        return self.refresh(patience, may_skip=may_skip)
 
-    def owner(self, task: int) -> SubmissionTracker:
-        return self._owners[task]
+    def begin_wait(self, timeout: float) -> SweepSnapshot:
+        return self.refresh_anew(0.0 if self._refreshed else max(0.0, min(PATIENCE, timeout)), may_skip=True)
 
-    def verdict(self, task: int) -> Verdict:
-        """As of the last refresh."""
+    def seconds_of_calm(self) -> float:
+        """How long ago something last happened that the scheduler has to be asked about."""
         with self._lock:
-            return self._owners[task].verdicts[task]
-
-    def has_succeeded(self) -> bool | None:
-        """``None`` until a task fails or all succeed."""
-        self.refresh()
-        states = {verdict.state for verdict in self.verdicts()}
-        if states & {State.FAILED, State.CANCELLED}:
-            return False
-        return True if states <= {State.DONE} else None
+            return time.monotonic() - max((each.curious_since for each in self._trackers.values()), default=0)
 
     def output(self, task: int, stream: output.Stream, rank: int) -> bytes:
-        if rank not in range(ranks := self._owners[task].submission.ranks):
+        if rank not in range(ranks := self.snapshot.owner(task).submission.ranks):
             raise OptionError(f"rank={rank!r} is not valid. Expected a rank from 0 to {ranks - 1}.")
 
-        def stretches() -> list[output.Stretch]:
+        def owner_now() -> SubmissionSnapshot:
+            owner = self.snapshot.owner(task)
             with self._lock:
+                self._tracker_of(owner).backend.fetch_logs(owner.element_of[task])
                 self._fresh_until = 0.0
-                watch = self._owners[task]
-                watch.backend.fetch_logs(watch.element_of[task])
-                self.refresh(0.0)
-                watch = self._owners[task]
-                return output.stretches(
-                    watch.submission, watch.attempt_log, watch.element_of[task], task, stream, rank
-                )
+            return self.refresh(0.0).owner(task)
 
         # An open stretch takes in the next task's output if that task starts while it is being read.
         while True:
-            before = stretches()
+            before = (owner := owner_now()).stretches(task, stream, rank)
             printed = b"".join(stretch.read() for stretch in before)
-            if not self._owners[task].submission.packed or stretches() == before:
+            if not owner.submission.packed or owner_now().stretches(task, stream, rank) == before:
                 return printed
 
-    def attempts(self, task: int) -> int:
+    def cancel(self, tasks: Iterable[int] | None = None) -> int:
+        """The default is every task. Returns how many of them had not ended yet."""
         with self._lock:
-            having = (watch for watch in self.watches.values() if task in watch.element_of)
-            return sum(watch.attempts(task) for watch in having)
+            snapshot = self.refresh_anew(may_skip=True)  # Jobs can be ended even while their folder is away.
+            count = 0
+            for number, owned in snapshot.by_owner(snapshot.owners if tasks is None else tasks).items():
+                unfinished = [task for task in owned if not snapshot.verdict(task).final]
+                self._trackers[number].cancel_presumed_ended(owned, (Cause.LOST, Cause.CANCELLED))
+                self._trackers[number].cancel(unfinished)
+                self._publish()
+                count += len(unfinished)
+            return count
 
-    def find_submissions(self, withdrawn: Collection[int] = ()) -> None:
-        """Submissions come when any client retries, and go again if Slurm refuses them."""
-        self.outages.outlast(lambda: self._find_submissions(withdrawn))
-
-    def _find_submissions(self, withdrawn: Collection[int] = ()) -> None:
+    def release(self, tasks: Iterable[int]) -> None:
+        """Make sure that no earlier job runs the tasks, before they are given to a new one."""
         with self._lock:
-            folders = {number: self.folder.submission(number) for number in submission_numbers(self.folder)}
-            whole = [number for number, folder in folders.items() if is_there(folder.description)]
-            self._raise_if_only_away(self.watches.keys() - whole - set(withdrawn))
-            if whole == list(self.watches):
-                return
-            self.watches = {
-                n: self.watches.get(n) or SubmissionTracker(Submission.read(folders[n]), self.require_trust)
-                for n in whole
-            }
-            self._owners = {task: watch for watch in self.watches.values() for task in watch.element_of}
-            orders = (watch.submission.rows for watch in reversed(self.watches.values()))
-            self.rows = next((rows for rows in orders if rows is not None), [])
-            self._fresh_until = 0.0
+            for number, owned in self.snapshot.by_owner(tasks).items():
+                self._trackers[number].release(owned)
+            self._publish()
 
-    def _raise_if_only_away(self, numbers: Collection[int]) -> None:
-        """For submissions that have vanished. The first is never withdrawn, and one that has jobs seldom."""
-        now = time.monotonic()
-        self._missing_since = {number: self._missing_since.get(number, now) for number in numbers}
-        for number, since in self._missing_since.items():
-            if number == 0 or (self.watches[number].notes.jobs and now < since + SECONDS_FOR_MISSING):
-                raise FileNotFoundError(errno.ENOENT, "It is gone", str(self.folder.submission(number).path))
+    def fetch_again(self, owner: SubmissionSnapshot, record: Record) -> None:
+        with self._lock:
+            self._tracker_of(owner).backend.fetch_again(record.path)
 
-    def refresh(self, patience: float = _PATIENCE, *, may_skip: bool = False) -> None:
-        """It waits for a folder that cannot be read; or, if it ``may_skip``, keeps the old verdicts."""
-        self.outages.outlast(lambda: self._refresh(patience), may_skip=may_skip)
+    def reject(self, seen: SweepSnapshot, task: int, record: Record) -> SweepSnapshot:
+        """Disown a value that has failed its checksum. The snapshot that is returned shows what is left."""
+        with self._lock:
+            self._tracker_of(seen.owner(task)).reject(task, record)
+            self._publish()
+            # A retry since then must not count, as the caller wants the outcome that it had waited for.
+            return seen._replace(submissions={n: self.snapshot.submissions[n] for n in seen.submissions})
+
+    def check_large_values(self) -> None:
+        """Find damaged ones, which otherwise show only when loaded. It is left out if it would take long."""
+        snapshot = self.refresh()
+        stored = ((task, record) for task in snapshot.owners for record in snapshot.task(task).values)
+        large = [(task, record) for task, record in stored if record.payload_size > SMALL_PAYLOAD]
+        if sum(record.payload_size for _, record in large) <= _MOST_BYTES_CHECKED:
+            for task, record in large:
+                if is_damaged(record):
+                    self.fetch_again(snapshot.owner(task), record)
+                    if is_damaged(record):
+                        self.reject(snapshot, task, record)
+
+    def delete_elsewhere(self) -> None:
+        """Remove the sweep's folders on other hosts."""
+        with self._lock:
+            by_place: dict[object, SubmissionTracker] = {}
+            for tracker in self._trackers.values():
+                by_place.setdefault(
+                    (tracker.submission.options.get("host"), tracker.submission.node_root), tracker
+                )
+            for tracker in by_place.values():
+                if not is_copy(tracker.submission):
+                    tracker.backend.delete()
+
+    def _tracker_of(self, owner: SubmissionSnapshot) -> SubmissionTracker:
+        if not self._refreshed:  # A forked child has to read the folder first.
+            self.refresh(0.0)
+        return self._trackers[owner.submission.number]
+
+    def _find_submissions(self) -> None:
+        with self._lock:
+            (history := self._history).read_new()
+            new = history.submissions[len(self._trackers) :]
+            self._trackers |= {each.number: SubmissionTracker(each, self.require_trust) for each in new}
+            self._fresh_until = 0.0 if new else self._fresh_until
+            self.snapshot = SweepSnapshot(
+                folder=self.folder,
+                manifest=self.manifest,
+                submissions={number: tracker.snapshot() for number, tracker in self._trackers.items()},
+                owners=dict(history.owners) if new else self.snapshot.owners,
+                rows=history.rows,
+                next_number=history.next_number,
+                next_task=history.next_task,
+            )
 
     def _refresh(self, patience: float) -> None:
         with self._lock:
@@ -145,52 +195,21 @@ class SweepTracker:
                 return
             started = time.thread_time()
             self._find_submissions()
-            for watch in self.watches.values():
-                watch.refresh(patience)
+            for tracker in self._trackers.values():
+                tracker.refresh(patience)
+            self._publish()
             self._refreshed = True
             self._fresh_until = time.monotonic() + min(0.1, (time.thread_time() - started) / _READING_SHARE)
 
-    def cancel(self, tasks: Iterable[int]) -> int:
-        """Returns how many of the tasks had not ended yet."""
-        with self._lock:
-            self.refresh(may_skip=True)  # Jobs can be ended even while their folder is away.
-            count = 0
-            for watch, owned in self.by_owner(tasks).items():
-                unfinished = [task for task in owned if not watch.verdicts[task].final]
-                watch.cancel_presumed_ended(owned, (Cause.LOST, Cause.CANCELLED))
-                watch.cancel(unfinished)
-                count += len(unfinished)
-            return count
+    def _publish(self) -> None:
+        submissions = {number: tracker.snapshot() for number, tracker in self._trackers.items()}
+        self.snapshot = self.snapshot._replace(submissions=submissions)
 
-    def fetch_again(self, task: int, record: Record) -> None:
-        with self._lock:
-            self._owners[task].backend.fetch_again(record.path)
 
-    def reject(self, task: int, record: Record) -> None:
-        with self._lock:
-            self._owners[task].reject(task, record)
+def _forget_in_child() -> None:
+    """Another thread may have held a tracker's lock at the fork, halfway through a change."""
+    for tracker in list(_all_trackers):
+        tracker._start_afresh()
 
-    def by_owner(self, tasks: Iterable[int]) -> dict[SubmissionTracker, list[int]]:
-        groups: dict[SubmissionTracker, list[int]] = {}
-        for task in tasks:
-            groups.setdefault(self._owners[task], []).append(task)
-        return groups
 
-    def ended_since(self, seen: dict[SubmissionTracker, int], remaining: set[int]) -> list[int]:
-        """Takes the tasks that have ended out of ``remaining``. ``seen`` keeps the place between calls."""
-        with self._lock:
-            news = [task for watch in self.watches.values() for task in watch.ended[seen.get(watch, 0) :]]
-            if not seen or seen.keys() - self.watches.values():  # If a retry was refused, old verdicts count.
-                news = sorted(remaining)
-            seen.clear()
-            seen.update({watch: len(watch.ended) for watch in self.watches.values()})
-            ended = [task for task in dict.fromkeys(news) if task in remaining and self.verdict(task).final]
-            remaining.difference_update(ended)
-            return ended
-
-    def begin_wait(self, timeout: float) -> None:
-        with self._lock:
-            for watch in self.watches.values():
-                if watch.has_unsubmitted:
-                    watch.doubt_old_answers()
-            self.refresh(0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout)), may_skip=True)
+forks.in_every_child(_forget_in_child)

@@ -7,84 +7,107 @@ import numbers
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from datetime import timedelta
+from itertools import chain
+from typing import NamedTuple
 
 from ...errors import OptionError, SubmitError
-from .submission_tracker import SubmissionTracker
+from ..settings import settings
+from .snapshots import SweepSnapshot
 from .sweep_tracker import SweepTracker
+
+# The sbatch of a client that was killed may still deliver its job.
+_SECONDS_FOR_LATE_JOB = 5.0
+
+
+class Look(NamedTuple):
+    snapshot: SweepSnapshot
+    # The awaited tasks that have ended since the look before.
+    ended: list[int]
 
 
 class Wait:
-    """Gives each task once it has ended. The time-out counts from now, not from the first item."""
+    """Looks at a sweep again and again. In the last look's snapshot, every awaited task has ended.
+
+    So a task that is retried meanwhile is awaited anew. The time-out counts from now.
+    """
 
     def __init__(
         self,
         tracker: SweepTracker,
         tasks: Sequence[int],
         timeout: float | None = None,
-        on_pause: Callable[[], None] | None = None,
+        on_pause: Callable[[SweepSnapshot], None] | None = None,
     ) -> None:
         if isinstance(timeout, timedelta):
             timeout = timeout.total_seconds()
         if not isinstance(timeout, numbers.Real | None):
             raise OptionError(f"timeout={timeout!r} is not valid. Expected seconds, or None for no limit.")
         self._tracker = tracker
+        self._tasks = tasks
         self._remaining = set(tasks)
-        self._count = len(tasks)
         self._timeout = math.inf if timeout is None else timeout
         self._on_pause = on_pause
         self._started = time.monotonic()
-        self._seen: dict[SubmissionTracker, int] = {}
+        self._previous: SweepSnapshot | None = None
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Look]:
         while True:
-            yield from (ended := self._look())
+            yield (look := self._look())
             if not self._remaining:
                 return
-            time.sleep(self._pause(after_news=bool(ended)))
+            time.sleep(self._pause(look))
 
-    async def batches(self) -> AsyncIterator[list[int]]:
+    async def __aiter__(self) -> AsyncIterator[Look]:
         import asyncio  # It is slow to import, and whoever awaits has it already.
 
         while True:
-            yield (ended := await asyncio.to_thread(self._look))
+            yield (look := await asyncio.to_thread(self._look))
             if not self._remaining:
                 return
-            await asyncio.sleep(self._pause(after_news=bool(ended)))
+            await asyncio.sleep(self._pause(look))
 
-    def _look(self) -> list[int]:
-        if self._seen:
-            self._tracker.refresh(0.0, may_skip=True)
+    def _look(self) -> Look:
+        if self._previous is None:
+            snapshot, news = self._tracker.begin_wait(self._timeout), sorted(self._remaining)
         else:
-            self._tracker.begin_wait(self._timeout)
-        return self._tracker.ended_since(self._seen, self._remaining)
+            snapshot, earlier = self._tracker.refresh(0.0, may_skip=True), self._previous.submissions
+            by_submission = (each.ended_since(earlier.get(n)) for n, each in snapshot.submissions.items())
+            news = list(dict.fromkeys(chain.from_iterable(by_submission)))
+        ended = [task for task in news if task in self._remaining and snapshot.verdict(task).final]
+        self._remaining.difference_update(ended)
+        if self._previous and not self._remaining:
+            self._remaining = {task for task in self._tasks if not snapshot.verdict(task).final}
+        self._previous = snapshot
+        return Look(snapshot, ended)
 
-    def _pause(self, *, after_news: bool) -> float:
+    def _pause(self, look: Look) -> float:
         """For how long to pause. Raises where the wait should end instead."""
-        self._refuse_if_never_submitted()
+        self._refuse_if_unqueued(look.snapshot)
         if self._on_pause:
-            self._on_pause()
+            self._on_pause(look.snapshot)
         # The caller may have taken so long over the news that more have ended, so look before giving up.
-        left = math.inf if after_news else self._started + self._timeout - time.monotonic()
+        left = math.inf if look.ended else self._started + self._timeout - time.monotonic()
         if left <= 0:
             raise TimeoutError(
-                f"{len(self._remaining)} of {self._count} tasks of sweep {self._tracker.manifest.name!r} "
-                f"have not ended after {self._timeout:g} s. They go on; wait again, or cancel them."
+                f"{len(self._remaining)} of {len(self._tasks)} tasks of sweep "
+                f"{self._tracker.manifest.name!r} have not ended after {self._timeout:g} s. "
+                "They go on; wait again, or cancel them."
             )
         # A long wait looks less often, except while the scheduler's word on an exit is awaited.
-        watches = self._tracker.watches.values()
-        calm = time.monotonic() - max(self._started, *(watch.curious_since for watch in watches))
+        calm = min(time.monotonic() - self._started, self._tracker.seconds_of_calm())
         return min(max(0.02, min(calm / 20, 0.15), calm / 300), 1.0, left)
 
-    def _refuse_if_never_submitted(self) -> None:
-        tracker, tasks = self._tracker, self._remaining
-        if all(tracker.owner(task).never_submitted(task) for task in tasks):
-            submission = tracker.owner(min(tasks)).submission
-            advice = (
-                f"Queue the script with: sbatch {submission.folder.launch_script}"
-                if submission.by_hand
-                else "The submitting process was stopped halfway. Run sweep.cancel(), then sweep.retry()."
-            )
-            raise SubmitError(
-                f"{len(tasks)} task(s) of sweep {tracker.manifest.name!r} were not submitted: "
-                f"no job has them. {advice}"
-            )
+    def _refuse_if_unqueued(self, snapshot: SweepSnapshot) -> None:
+        if not all(map(snapshot.is_left_unqueued, self._remaining)):
+            return
+        submission = snapshot.owner(min(self._remaining)).submission
+        if submission.by_hand:
+            advice = f"Queue the script with: sbatch {submission.folder.launch_script}"
+        elif time.time() - submission.created > min(settings.grace, _SECONDS_FOR_LATE_JOB):
+            advice = "The submitting process was stopped halfway. sweep.retry() submits them."
+        else:
+            return
+        raise SubmitError(
+            f"{len(self._remaining)} task(s) of sweep {snapshot.manifest.name!r} were not submitted: "
+            f"no job has them. {advice}"
+        )

@@ -16,7 +16,7 @@ from ...hosts import commands
 from ...settings import settings
 from ...state import ABSENT, ElementStatus
 from ...store.descriptions import Submission
-from ...store.scheduler_log import Job, SchedulerLog, end_now
+from ...store.scheduler_log import Job, SchedulerLog
 from ...store.shipping import PACKAGE
 from ..base import Answer, Backend, StagedSubmission
 from . import machine
@@ -29,9 +29,9 @@ _START_SUPERVISOR = (
 
 
 class LocalBackend(Backend):
-    def __init__(self, submission: Submission, notes: SchedulerLog) -> None:
+    def __init__(self, submission: Submission, scheduler_log: SchedulerLog) -> None:
         self._submission = submission
-        self._notes = notes
+        self._scheduler_log = scheduler_log
         self._answer: Answer | None = None
         self._alive: bool | None = None
 
@@ -43,12 +43,11 @@ class LocalBackend(Backend):
         must_share = len(parts) > 1 and not machine.has_gpus_for([part.request for part in parts])
         for place, part in enumerate(parts):
             scope = {SCOPE_VARIABLE: f"{part.submission.local_job}_{place}"} if must_share else {}
-            try:
-                _supervise(part, group, variables | scope)
-            except SubmitError:
-                for role, started in enumerate(parts[:place]):
-                    SchedulerLog(started.submission.folder).add_ends({role: end_now("CANCELLED", None, 1)})
-                raise
+            job = _supervise(part, group, variables | scope)
+            (SchedulerLog(part.submission.folder) if place else self._scheduler_log).add_job(job)
+
+    def take_back(self, parts: Sequence[StagedSubmission]) -> None:
+        """A supervisor ends its tasks by itself once it finds that its files are being removed."""
 
     def answer(self) -> Answer | None:
         return self._answer
@@ -72,7 +71,7 @@ class LocalBackend(Backend):
         return ElementStatus(ABSENT, f"{self._submission.local_job}_{element}" if started else None)
 
 
-def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, str]) -> None:
+def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, str]) -> Job:
     (submission, request), shape = part, part.request.shape
     config = SupervisorConfig(
         folder=str(submission.folder.path),
@@ -103,13 +102,13 @@ def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, st
         **variables,
     }
     command = [sys.executable, "-c", _START_SUPERVISOR, *_supervisor_import_path()]
-    reply = commands.run(command, environment, stdin=json.dumps(config._asdict()))
+    reply = commands.run(command, environment, stdin=json.dumps(config._asdict()) + "\n")
     if not surely_exists(submission.folder.supervisor):
-        raise SubmitError(f"The local supervisor did not start, so nothing runs:\n{reply.words}")
-    SchedulerLog(submission.folder).add_job(Job(config.job, None, 0, config.elements[-1]))
+        raise SubmitError(f"The local supervisor did not start:\n{reply.words}")
+    return Job(config.job, None, 0, config.elements[-1])
 
 
 def _supervisor_import_path() -> list[str]:
-    """Ours, with the standard library first, so that a user's ``random.py`` cannot get in its way."""
+    """The standard library comes first, so that a user's ``random.py`` cannot get in its way."""
     entries = [entry for entry in sys.path if isinstance(entry, str) and entry]
     return [*sorted(entries, key=lambda entry: not entry.startswith(sys.base_prefix)), str(PACKAGE.parent)]

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import os
-import time
-from pathlib import Path
 from typing import NamedTuple
 
 from ....picklerunner import records
 from ....picklerunner.layout import SubmissionFolder
-
-HEARTBEAT_SECONDS = 2.0
+from ...store.heartbeats import Heartbeat, this_process
 
 
 class SupervisorConfig(NamedTuple):
@@ -41,28 +37,17 @@ class SupervisorConfig(NamedTuple):
 
 
 def announce(folder: SubmissionFolder) -> None:
-    records.publish_json(folder.supervisor, {"host": os.uname().nodename, **_identity(os.getpid())})
+    records.publish_json(folder.supervisor, this_process())
 
 
 def is_alive(folder: SubmissionFolder, silence_allowed: float) -> bool:
     try:
-        with folder.supervisor.open("rb") as file:
-            heartbeat, announced = os.fstat(file.fileno()).st_mtime, json.load(file)
+        heartbeat = Heartbeat.read(folder.supervisor)
     except FileNotFoundError:
         if folder.supervisor.name in os.listdir(folder.path):  # Then the folder was only away for a moment.
             raise
         return False
-    except (PermissionError, ValueError):
+    except PermissionError:
         return False
-    if announced.pop("host") == os.uname().nodename and announced["started"]:
-        return bool(announced == _identity(announced["pid"]))
-    return time.time() - heartbeat < silence_allowed + HEARTBEAT_SECONDS
-
-
-def _identity(pid: int) -> dict[str, object]:
-    """Ids are reused, so the start time goes with it. That is known only on Linux."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return {"pid": pid, "started": None}
-    return {"pid": pid, "started": None if state == "Z" else fields[18]}
+    is_running = heartbeat.is_running()
+    return heartbeat.seconds_silent < silence_allowed if is_running is None else is_running

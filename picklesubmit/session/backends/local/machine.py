@@ -29,7 +29,7 @@ def capacity(request: Request) -> Capacity:
     gpus_wanted = shape.gpus_per_node * (shape.nodes or 1)
     gpus = _gpus() if gpus_wanted else []
     if gpus_wanted > len(gpus):
-        asked = f"{gpus_wanted} GPU{'s' * (gpus_wanted > 1)}"
+        asked = "1 GPU" if gpus_wanted == 1 else f"{gpus_wanted} GPUs"
         warn(f"Each task asks for {asked} and this machine has {len(gpus)}. Running all the same.")
     return Capacity(at_once, gpus, min(gpus_wanted, len(gpus)))
 

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Collection, Sequence
 
-from ....errors import PickleSubmitError, warn
+from ....errors import MaybeQueued, PickleSubmitError, warn
 from ...scheduler import queue, replies, site
 from ...scheduler.controller import Controller
 from ...scheduler.queue import Queue, QueueSnapshot
@@ -24,9 +24,9 @@ _MAY_BE_REQUEUED = ("PREEMPTED", "NODE_FAIL")
 
 
 class SlurmBackend(Backend):
-    def __init__(self, submission: Submission, notes: SchedulerLog) -> None:
+    def __init__(self, submission: Submission, scheduler_log: SchedulerLog) -> None:
         self._submission = submission
-        self._notes = notes
+        self._scheduler_log = scheduler_log
         self._watched: Collection[int] = ()
         self._snapshot: QueueSnapshot | None = None
         self._checked: QueueSnapshot | None = None
@@ -34,9 +34,15 @@ class SlurmBackend(Backend):
         self._warned_of: set[str] = set()
 
     def start(self, parts: Sequence[StagedSubmission]) -> None:
-        option = "remote_folder" if "host" in self._submission.options else "folder"
-        site.warn_if_folder_is_local(self._submission.node_folder.sweep.path, self._controller, option)
-        Submitter(parts).submit()
+        there, option = self._submission.node_folder.sweep.path, self._submission.folder_option
+        site.warn_if_folder_is_local(there, self._controller, option)
+        Submitter(parts, self._scheduler_log).submit()
+
+    def take_back(self, parts: Sequence[StagedSubmission]) -> None:
+        # Later arrays go first, or they would start in the places that the earlier ones free.
+        ids = list(reversed(self._scheduler_log.jobs))
+        if ids and not (reply := self._controller.run("scancel", *ids)).ok:
+            raise MaybeQueued(f"Job {', '.join(ids)} was queued, and could not be cancelled: {reply.words}")
 
     def answer(self) -> Answer | None:
         snapshot = self._queue.latest
@@ -48,7 +54,7 @@ class SlurmBackend(Backend):
         return self._answer
 
     def ask(self, elements: Collection[int], since: float, patience: float) -> None:
-        if not (self._notes.jobs or "host" in self._submission.options or shutil.which("squeue")):
+        if not (self._scheduler_log.jobs or "host" in self._submission.options or shutil.which("squeue")):
             # It cannot have been queued here.
             self._answer = Answer(time.monotonic(), lambda _: ElementStatus(ABSENT))
             return
@@ -77,7 +83,7 @@ class SlurmBackend(Backend):
         unclear = [
             "|".join(map(str, row))
             for row in snapshot.queued
-            if row.array in self._notes.jobs
+            if row.array in self._scheduler_log.jobs
             and not (arrays.is_ours(row, self._submission) or arrays.is_foreign(row, self._submission))
         ]
         if unread := self._lines_about_us(snapshot.unread_in_queue) or unclear:
@@ -99,15 +105,17 @@ class SlurmBackend(Backend):
         taken = {row.array for row in rows or () if arrays.is_foreign(row, self._submission)}
         targets = [
             job.id if job.heterogeneous else f"{job.id}_[{indices}]"
-            # Later arrays first, or they would start in the places that the earlier ones free.
-            for job in sorted(self._notes.jobs.values(), key=lambda job: job.offset, reverse=True)
+            # Later arrays go first, or they would start in the places that the earlier ones free.
+            for job in sorted(self._scheduler_log.jobs.values(), key=lambda job: job.offset, reverse=True)
             if (indices := replies.compress_indices(e - job.offset for e in elements if job.holds(e)))
             and (job.id in shown or not (job.id in taken or self._is_another_job(job.id)))
         ]
         problem = None
         if targets and not (reply := self._controller.run("scancel", *targets)).ok:
             problem = reply.words
-        elif not all(map(self._notes.job_of, elements)):  # Only the queue could tell of a job that has them.
+        elif not all(
+            map(self._scheduler_log.job_of, elements)
+        ):  # Only the queue could tell of a job that has them.
             if rows is None:
                 problem = queue.why_no_list(listing)
             elif unread := self._lines_about_us(replies.unread_lines(listing.stdout)):
@@ -124,13 +132,14 @@ class SlurmBackend(Backend):
         return [
             line
             for line in lines
-            if arrays.is_ours(line, self._submission) or replies.begins_with_id(line, self._notes.jobs)
+            if arrays.is_ours(line, self._submission)
+            or replies.begins_with_id(line, self._scheduler_log.jobs)
         ]
 
     @property
     def _controller(self) -> Controller:
         usual = Controller.of(self._submission.options)
-        named = (job.cluster for job in self._notes.jobs.values())
+        named = (job.cluster for job in self._scheduler_log.jobs.values())
         return usual._replace(cluster=next(named, None) or usual.cluster)
 
     @property
@@ -140,7 +149,7 @@ class SlurmBackend(Backend):
     def _indices_by_job(self, elements: Collection[int]) -> dict[Job, set[int]]:
         indices: dict[Job, set[int]] = {}
         for element in elements:
-            if job := self._notes.job_of(element):
+            if job := self._scheduler_log.job_of(element):
                 indices.setdefault(job, set()).add(element - job.offset)
         return indices
 
@@ -149,38 +158,40 @@ class SlurmBackend(Backend):
         ours, cluster = [], self._controller.cluster
         for row in rows:
             if arrays.is_ours(row, self._submission):
-                job = self._notes.jobs.get(row.array) or arrays.tagged_job(row, self._submission, cluster)
+                job = self._scheduler_log.jobs.get(row.array) or arrays.tagged_job(
+                    row, self._submission, cluster
+                )
                 if job:
-                    self._notes.add_job(job)
+                    self._scheduler_log.add_job(job)
                     ours.append((job, row))
         return ours
 
-    def _listings(self, rows: list[Row]) -> dict[int, ElementStatus]:
-        listings: dict[int, ElementStatus] = {}
+    def _statuses(self, rows: list[Row]) -> dict[int, ElementStatus]:
+        statuses: dict[int, ElementStatus] = {}
         # Where a script was queued twice, a live job counts before an ended one, then the later.
         for job, row in sorted(
             self._ours(rows), key=lambda p: (not ElementStatus(p[1].state).ended, int(p[0].id))
         ):
             for index in replies.expand_indices(row.indices):
                 element = job.offset + index
-                listings[element] = ElementStatus(row.state, job.id_of(element), row.reason, row.exit_code)
-        leader = listings.get(0)
+                statuses[element] = ElementStatus(row.state, job.id_of(element), row.reason, row.exit_code)
+        leader = statuses.get(0)
         if self._submission.is_component and leader and leader.state not in ("FAILED", "COMPLETED"):
             # When the first component is ended, the others are killed and are said to have failed.
             return {
                 e: own._replace(state=leader.state) if own.state == "FAILED" else own
-                for e, own in listings.items()
+                for e, own in statuses.items()
             }
-        return listings
+        return statuses
 
     def _interpret(self, snapshot: QueueSnapshot) -> Answer:
-        queued, accounted = self._listings(snapshot.queued), self._listings(snapshot.accounted)
+        queued, accounted = self._statuses(snapshot.queued), self._statuses(snapshot.accounted)
         arrays_in_queue = {job.id for job, _ in self._ours(snapshot.queued)}
         ids_taken = {row.array for row in snapshot.queued} - arrays_in_queue
         is_partial = self._gap_in(snapshot) is not None
 
-        def listing(element: int) -> ElementStatus | None:
-            job = self._notes.job_of(element)
+        def status_of(element: int) -> ElementStatus | None:
+            job = self._scheduler_log.job_of(element)
             if element in queued:
                 return queued[element]
             if (end := accounted.get(element)) and end.ended:
@@ -194,4 +205,4 @@ class SlurmBackend(Backend):
             # An element that is cancelled while pending leaves no trace, but for the gap in its array.
             return ElementStatus(DROPPED if job.id in arrays_in_queue else ABSENT, job.id_of(element))
 
-        return Answer(snapshot.asked_at, listing)
+        return Answer(snapshot.asked_at, status_of)

@@ -1,4 +1,4 @@
-"""Queueing a submission with sbatch: every element exactly once, or none."""
+"""Queueing a submission with sbatch: no element twice, even where sbatch's reply is lost."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from ..base import StagedSubmission
 from . import arrays
 
 # sbatch's flags beat its variables, but these have no opposite flag or act beside ours.
-_HARMFUL_VARIABLES = "|".join(["SBATCH_WAIT", *GPU_VARIABLES])
-_GPU_DEFAULTS = "|SBATCH_GPUS.*|SBATCH_NTASKS_PER_GPU"
+_HARMFUL_VARIABLES = ("SBATCH_WAIT", *GPU_VARIABLES)
+_GPU_DEFAULTS = ("SBATCH_GPUS.*", "SBATCH_NTASKS_PER_GPU")
 _MAY_HAVE_ARRIVED = re.compile(r"timed out|Zero Bytes|Connection reset|receive failure", re.IGNORECASE)
 _SUBMIT_LIMIT = re.compile(r"MaxSubmitJob|GrpSubmitJob")
 # sbatch says the first two at once, and the last two after it has tried for two minutes.
@@ -34,10 +34,10 @@ _SECONDS_BETWEEN_LOOKS = 2.0
 
 
 class Submitter:
-    def __init__(self, parts: Sequence[StagedSubmission]) -> None:
+    def __init__(self, parts: Sequence[StagedSubmission], scheduler_log: SchedulerLog) -> None:
         self._parts = parts
         self._submission, self._request = parts[0]
-        self._notes = [SchedulerLog(part.submission.folder) for part in parts]
+        self._scheduler_logs = [scheduler_log, *(SchedulerLog(part.submission.folder) for part in parts[1:])]
         self._elements = sorted(self._submission.tasks_by_element)
         self._controller = Controller.of(self._submission.options)
 
@@ -45,9 +45,12 @@ class Submitter:
         try:
             self._sbatch(self._elements, offset=0, after=None)
         except SubmitError as refusal:
-            if "Invalid job array specification" not in str(refusal):
+            if refusal._reason != "array-too-large":
                 raise
-            self._submit_in_parts(self._split(refusal))
+            job = None
+            for group in self._split(refusal):
+                # Slurm throttles each array alone, so they take turns.
+                job = self._sbatch(group, group[0], after=job if self._request.array_parallelism else None)
 
     def _split(self, refusal: SubmitError) -> list[list[int]]:
         limits = site.array_limits(self._controller)
@@ -57,48 +60,35 @@ class Submitter:
         if "aftercorr" in dependency or ("?" in dependency and self._request.array_parallelism):
             raise SubmitError(
                 f"These tasks need several arrays of at most {min(limits)}, across which Slurm cannot keep "
-                f"dependency={dependency!r}. Nothing was queued. Use 'afterok' or 'afterany' conditions."
+                f"dependency={dependency!r}. Use 'afterok' or 'afterany' conditions."
             )
         return arrays.split(self._elements, limits)
-
-    def _submit_in_parts(self, groups: list[list[int]]) -> None:
-        jobs: list[Job] = []
-        try:
-            for group in groups:
-                # Slurm throttles each array alone, so they take turns.
-                after = jobs[-1] if jobs and self._request.array_parallelism else None
-                jobs.append(self._sbatch(group, offset=group[0], after=after))
-        except MaybeQueued:
-            raise
-        except SubmitError as refusal:
-            ids = [job.id for job in jobs]
-            if jobs and not self._controller._replace(cluster=jobs[0].cluster).run("scancel", *ids).ok:
-                raise MaybeQueued(
-                    f"{refusal}\nBut earlier arrays could not be taken back. Run: scancel {' '.join(ids)}"
-                ) from None
-            raise
 
     def _sbatch(self, elements: list[int], offset: int, after: Job | None) -> Job:
         folder, is_group = self._parts[-1].submission.node_folder, self._submission.is_component
         # The script has these as directives too, but SBATCH_* variables would beat those.
         words = ["sbatch", "--parsable"]
         for submission, request in self._parts:
-            words += [":"] * (submission is not self._submission)
+            if submission is not self._submission:
+                words.append(":")
             words += map(str, arrays.flags(request, submission, elements, offset, after))
         words += [str(folder.group_script)] if is_group else [str(folder.launch_script), str(offset)]
-        has_gpus = any(part.request.shape.gpus_per_node for part in self._parts)
+        harmful = [*_HARMFUL_VARIABLES, *(["SBATCH_ARRAY_INX"] if is_group else [])]
+        if any(part.request.shape.gpus_per_node for part in self._parts):
+            harmful += _GPU_DEFAULTS
         reply = self._controller.host.run(
             words,
-            without=_HARMFUL_VARIABLES + _GPU_DEFAULTS * has_gpus + "|SBATCH_ARRAY_INX" * is_group,
+            without="|".join(harmful),
             once=folder.sbatch_reply(os.urandom(4).hex()),
         )
         parsed = replies.parse_sbatch(reply.stdout) if reply.ok else None
         last = len(self._parts) - 1 if is_group else elements[-1]
         job = Job(*parsed, offset, last, is_group) if parsed else self._find(offset, reply)
         if job is None:
-            raise SubmitError(self._explain(reply))
-        for notes in self._notes:
-            notes.add_job(job)
+            is_too_large = "Invalid job array specification" in reply.words
+            raise SubmitError(self._explain(reply))._because("array-too-large" if is_too_large else None)
+        for scheduler_log in self._scheduler_logs:
+            scheduler_log.add_job(job)
         for line in reply.stderr.splitlines():
             if line.lower().startswith("sbatch: warning"):
                 warn(line)
@@ -110,7 +100,7 @@ class Submitter:
         if not in_doubt and re.search(r"submission failed|unrecognized option", reply.stderr):
             return None
         deadline = time.monotonic() + 2 * settings.command_timeout
-        looks_left = 2 if in_doubt else 1  # A controller that has just woken may answer us first.
+        looks_left = 2 if in_doubt else 1  # A controller that has just woken may answer squeue first.
         while True:
             rows, look = queue.list_jobs(self._submission.user, self._controller)
             for row in rows or ():
@@ -149,7 +139,7 @@ class Submitter:
                 ' If this site wants --gpus in place of --gres=gpu, set gpu_flag="--gpus" in your profile'
                 " or in the call."
             )
-        return f"Slurm did not take the job, so nothing was queued:\n{words}\n{advice}"
+        return f"Slurm did not take the job:\n{words}\n{advice}"
 
     def _advice_on_limit(self) -> str:
         advice = f"Each of the {len(self._elements)} elements counts towards a limit on queued jobs."

@@ -12,7 +12,7 @@ import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from ....errors import Diverged, MaybeQueued, PickleSubmitError, SubmitError, Unreachable, warn
+from ....errors import PickleSubmitError, Unreachable, warn
 from ...settings import settings
 from ...store.descriptions import Submission
 from ...store.scheduler_log import SchedulerLog, cancel_note
@@ -25,8 +25,8 @@ _SECONDS_FOR_LOGS = 10.0
 
 
 class SshBackend(SlurmBackend):
-    def __init__(self, submission: Submission, notes: SchedulerLog) -> None:
-        super().__init__(submission, notes)
+    def __init__(self, submission: Submission, scheduler_log: SchedulerLog) -> None:
+        super().__init__(submission, scheduler_log)
         self._mirror = Mirror(submission)
         self._vouched: Answer | None = None
         self._pull: threading.Thread | None = None
@@ -37,16 +37,12 @@ class SshBackend(SlurmBackend):
         self._warned = False
 
     def start(self, parts: Sequence[StagedSubmission]) -> None:
-        submissions = [part.submission for part in parts]
-        try:
-            self._upload(submissions)
-            super().start(parts)
-        except (MaybeQueued, Unreachable, Diverged):
-            raise
-        except SubmitError:
-            for submission in submissions:
-                Mirror(submission).discard(whole_sweep=self._submission.number == 0)
-            raise
+        self._mirror.upload([part.submission for part in parts])
+        super().start(parts)
+
+    def take_back(self, parts: Sequence[StagedSubmission]) -> None:
+        super().take_back(parts)
+        self._mirror.take_back([part.submission for part in parts])
 
     def answer(self) -> Answer | None:
         return self._vouched
@@ -74,30 +70,19 @@ class SshBackend(SlurmBackend):
         self._begin_pull(self._vouched)
         self._await_pull(time.monotonic() + settings.command_timeout)
 
-    def cancel_packed(self, tasks: list[int]) -> None:
+    def send_cancel_note(self, tasks: list[int]) -> None:
         self._mirror.send_note(cancel_note(tasks))
 
     def delete(self) -> None:
-        self._mirror.remove(whole_sweep=True)
-
-    def _upload(self, submissions: list[Submission]) -> None:
-        try:
-            self._mirror.upload(submissions)
-        except (Unreachable, Diverged):
-            raise
-        except SubmitError as error:
-            raise SubmitError(
-                f"Cannot write the sweep. {error}. Nothing was queued. "
-                "Free some space or quota there, or pass another remote_folder=."
-            ) from None
+        self._mirror.remove_sweep()
 
     def _warn_of_silence(self) -> None:
-        if not self._trouble:  # Or it is the connection's fault, which has a warning of its own.
+        if not self._trouble:  # A broken connection has a warning of its own.
             super()._warn_of_silence()
 
     def _begin_pull(self, answer: Answer | None) -> None:
         if not (self._pull and self._pull.is_alive()):
-            offsets = {job.id: job.offset for job in self._notes.jobs.values()}
+            offsets = {job.id: job.offset for job in self._scheduler_log.jobs.values()}
             self._pull_began = time.monotonic()
             self._pull = threading.Thread(target=self._fetch, args=[answer, offsets], daemon=True)
             self._pull.start()

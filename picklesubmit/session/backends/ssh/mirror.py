@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ....errors import Diverged, SubmitError
+from ....errors import Diverged, SubmitError, Unreachable
 from ....picklerunner import records
 from ....picklerunner.layout import parse_attempt_file
 from ....picklerunner.protocol import Marker
@@ -23,7 +23,8 @@ from ...hosts import agent
 from ...hosts.connection import Frame, connection_for
 from ...scheduler.replies import runs_of
 from ...state import speaks_for_itself
-from ...store.descriptions import Submission, submission_numbers
+from ...store.descriptions import Submission
+from ...store.transactions import Phase, submission_numbers
 
 # Nothing else is written, whatever the far side sends.
 _ACCEPTED = re.compile(
@@ -36,54 +37,87 @@ class Mirror:
     def __init__(self, submission: Submission) -> None:
         self._submission = submission
         self._connection = connection_for(submission.options)
+        self._root = str(submission.node_folder.sweep.path)
+        self._has_uploaded = False
         # Elements that have ended for good and are here in full.
         self._settled: set[int] = set()
         # Files that are to come down anew.
         self._to_refetch: set[str] = set()
 
     def upload(self, submissions: Sequence[Submission]) -> None:
-        """They are this one and the other roles of its group."""
-        sweep, root = self._submission.folder.sweep, str(self._submission.node_folder.sweep.path)
+        """``submissions`` are this one and the other roles of its group."""
+        try:
+            files = self._files_to_upload(submissions)
+            self._has_uploaded = True
 
-        def name_of(path: Path) -> str:
-            return str(path.relative_to(sweep.path))
+            def frames() -> Iterator[Frame]:
+                yield _whole(".gitignore", b"*\n")
+                yield from (_whole(self._name_of(each.folder.upload_stamp), b"") for each in submissions)
+                for path in files:
+                    yield from _blocks(self._name_of(path), path)
+                for each in submissions:
+                    yield _whole(self._name_of(each.folder.description), _as_seen_there(each).to_json())
 
-        runner, own = sweep.runner(self._submission.runner), {each.number for each in submissions}
-        every = {number: sweep.submission(number) for number in submission_numbers(sweep)}
+            folders = [self._name_of(path) for each in submissions for path in each.folder.subfolders]
+            self._connection.request("put", upload=frames, root=self._root, folders=folders)
+        except Unreachable:
+            self._has_uploaded = False  # There is no point in trying to take it back.
+            raise
+        except Diverged:
+            raise
+        except SubmitError as error:
+            raise SubmitError(
+                f"Cannot write the sweep. {error}. "
+                "Free some space or quota there, or pass another remote_folder=."
+            ) from None
+
+    def _files_to_upload(self, submissions: Sequence[Submission]) -> list[Path]:
+        sweep, own = self._submission.folder.sweep, {each.number for each in submissions}
+        runner, every = (
+            sweep.runner(self._submission.runner),
+            map(sweep.submission, submission_numbers(sweep)),
+        )
+        earlier = [each for each in every if each.number < min(own)]
         # The far side has these from earlier submissions, unless its scratch space has been purged.
-        earlier = (path for n, each in every.items() if n not in own for path in (each.shared, each.code))
-        needed = [path for path in (runner.archive, runner.entry, *earlier) if path.exists()]
-        signs = [path for each in every.values() for path in (each.path, each.upload_stamp)]
-        asked = {name_of(path): path for path in (*needed, *signs)}
-        names = self._connection.request("missing", root=root, names=list(asked)) if 0 not in own else asked
-        missing = {path for name, path in asked.items() if name in names}
-        if any(each.path not in missing and each.upload_stamp in missing for each in every.values()):
+        needed = [
+            runner.archive,
+            runner.entry,
+            *(path for each in earlier for path in (each.shared, each.code)),
+        ]
+        needed = list(filter(Path.exists, needed))
+        folders = [*earlier, *(each.folder for each in submissions)]
+        signs = [path for each in folders for path in (each.path, each.description, each.upload_stamp)]
+        there = self._existing([*needed, *signs]) if earlier else set()
+        if any(each.description in there and each.upload_stamp not in there for each in folders):
             raise Diverged(
-                f"{root} was retried or added to on the cluster itself, which this copy does not follow. "
-                "Nothing was queued. Carry on with it there, or submit a new sweep."
+                f"{self._root} was retried or added to on the cluster itself, which this copy does not "
+                "follow. Carry on with it there, or submit a new sweep."
             )
-        files = [sweep.manifest, *(path for path in needed if path in missing)]
+        if taken := [each.number for each in submissions if each.folder.path in there]:
+            raise Diverged(f"Another client has used submission {taken[0]} of {self._root}. Try again.")
+        files = [sweep.manifest, *(path for path in needed if path not in there)]
         for each in submissions:
-            files += sorted(path for path in each.folder.path.rglob("*") if path.is_file())
+            kept_here = {each.folder.description, *(each.folder.transaction(phase.value) for phase in Phase)}
+            files += sorted(path for path in set(each.folder.path.rglob("*")) - kept_here if path.is_file())
+        return files
 
-        def frames() -> Iterator[Frame]:
-            yield _whole(".gitignore", b"*\n")
-            yield from (_whole(name_of(each.folder.upload_stamp), b"") for each in submissions)
-            for path in files:
-                if path.name != self._submission.folder.description.name:
-                    yield from _blocks(name_of(path), path)
-            for each in submissions:
-                yield _whole(name_of(each.folder.description), _as_seen_there(each).to_json())
+    def take_back(self, submissions: Sequence[Submission]) -> None:
+        """Remove what ``upload`` has put there. A failure is passed over, as the refusal matters more."""
+        with contextlib.suppress(SubmitError):
+            if self._has_uploaded and self._submission.number == 0:
+                self.remove_sweep()
+            elif self._has_uploaded:
+                for each in submissions:
+                    self._connection.request("remove", path=str(each.node_folder.path))
 
-        folders = [name_of(path) for each in submissions for path in each.folder.subfolders]
-        self._connection.request("put", upload=frames, root=root, folders=folders)
+    def remove_sweep(self) -> None:
+        self._connection.request("remove", path=self._root)
 
     def send_note(self, chunks: records.Chunks) -> None:
-        folder = self._submission.node_folder
-        note = _whole(
-            str(folder.notes_of(os.urandom(8).hex()).relative_to(folder.sweep.path)), b"".join(chunks)
-        )
-        self._connection.request("put", upload=lambda: [note], root=str(folder.sweep.path), folders=[])
+        folder = self._submission.folder
+        if self._existing([folder.description]):  # A client that was killed may never have uploaded it.
+            note = _whole(self._name_of(folder.notes_of(os.urandom(8).hex())), b"".join(chunks))
+            self._connection.request("put", upload=lambda: [note], root=self._root, folders=[])
 
     def mark_for_refetch(self, outcomes: Path) -> None:
         self._to_refetch.add(str(outcomes.relative_to(self._submission.folder.path)))
@@ -128,18 +162,19 @@ class Mirror:
         paths = [folder.outcomes(element, attempt, writer) for writer in writers]
         return sum(path.stat().st_size for path in paths if path.exists()) >= marker.written
 
-    def remove(self, *, whole_sweep: bool) -> None:
-        folder = self._submission.node_folder
-        self._connection.request("remove", path=str(folder.sweep.path if whole_sweep else folder.path))
+    def _existing(self, paths: Sequence[Path]) -> set[Path]:
+        """Those of the paths here whose counterparts the far side has."""
+        missing = set(
+            self._connection.request("missing", root=self._root, names=list(map(self._name_of, paths)))
+        )
+        return {path for path in paths if self._name_of(path) not in missing}
 
-    def discard(self, *, whole_sweep: bool) -> None:
-        """After a refusal, which is the error that matters."""
-        with contextlib.suppress(SubmitError):
-            self.remove(whole_sweep=whole_sweep)
+    def _name_of(self, path: Path) -> str:
+        return str(path.relative_to(self._submission.folder.sweep.path))
 
 
 def _as_seen_there(submission: Submission) -> Submission:
-    """So that ``load`` works on the cluster too."""
+    """Without the host, so that ``load`` works on the cluster too."""
     options, asked = (
         {name: value for name, value in each.items() if name != "host"}
         for each in (submission.options, submission.asked)
@@ -174,6 +209,6 @@ def _store(path: Path, offset: int, data: bytes) -> None:
         path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | (0 if offset else os.O_TRUNC), 0o600
     )
     with open(descriptor, "wb") as file:
-        if offset <= os.fstat(descriptor).st_size:  # Never a hole: the next pull sends the rest again.
+        if offset <= os.fstat(descriptor).st_size:  # A hole is not left; the next pull sends it again.
             file.seek(offset)
             file.write(data)

@@ -28,10 +28,13 @@ class UntrustedBackend(Backend):
     def start(self, parts: Sequence[StagedSubmission]) -> None:
         self._refuse()
 
+    def take_back(self, parts: Sequence[StagedSubmission]) -> None:
+        self._refuse()
+
     def cancel(self, elements: Collection[int]) -> None:
         self._refuse()
 
-    def cancel_packed(self, tasks: list[int]) -> None:
+    def send_cancel_note(self, tasks: list[int]) -> None:
         self._refuse()
 
     def delete(self) -> None:

@@ -1,0 +1,135 @@
+"""What is known of a sweep at one moment. Nothing here changes, so any thread may read it without a lock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from ...picklerunner.layout import SweepFolder
+from ...picklerunner.records import Record
+from ..state import State, Verdict
+from ..store import output
+from ..store.attempt_log import Attempt, Start, count_of, starts_until
+from ..store.descriptions import Manifest, Submission
+from ..store.inputs import Inputs
+from ..store.scheduler_log import End, Job
+
+
+class TaskSnapshot(NamedTuple):
+    verdict: Verdict
+    start: Start | None = None
+    # One for each rank, if the task is done.
+    values: tuple[Record, ...] = ()
+    # Only for a packed task: its latest error, and the runner's last word on its failure.
+    error: Record | None = None
+    failure: Record | None = None
+    # A value that was found to fail its checksum.
+    damaged: Record | None = None
+
+
+class ElementSnapshot(NamedTuple):
+    job: Job | None = None
+    # As Slurm's commands take it.
+    job_id: str | None = None
+    attempts: tuple[Attempt, ...] = ()
+    end: End | None = None
+
+
+class SubmissionSnapshot(NamedTuple):
+    submission: Submission
+    inputs: Inputs
+    element_of: Mapping[int, int]
+    tasks: Mapping[int, TaskSnapshot]
+    elements: Mapping[int, ElementSnapshot]
+    job_ids: tuple[str, ...] = ()
+    # The back end has said how the elements stand.
+    is_answered: bool = False
+    # The elements that no job has, though the client that was to queue them has finished or died.
+    left_unqueued: frozenset[int] = frozenset()
+    # The tasks in the order in which they ended. Later snapshots share the list, so only so many count here.
+    ended: Sequence[int] = ()
+    ended_count: int = 0
+
+    def element(self, task: int) -> ElementSnapshot:
+        return self.elements[self.element_of[task]]
+
+    def input(self, task: int) -> Record:
+        return self.inputs.of(self.element_of[task], task)
+
+    def attempts(self, task: int) -> int:
+        own = self.tasks[task]
+        if self.submission.packed:
+            return len(starts_until(own.start))
+        if own.values and own.start:  # Later attempts only skipped it.
+            return own.start.attempt + 1
+        return count_of(self.element(task).attempts)
+
+    def stretches(self, task: int, stream: output.Stream, rank: int) -> list[output.Stretch]:
+        attempts, start = self.element(task).attempts, self.tasks[task].start
+        return output.stretches(self.submission, self.element_of[task], attempts, start, stream, rank)
+
+    def ended_since(self, earlier: SubmissionSnapshot | None) -> Sequence[int]:
+        first = earlier.ended_count if earlier and earlier.ended is self.ended else 0
+        return self.ended[first : self.ended_count]
+
+
+class SweepSnapshot(NamedTuple):
+    folder: SweepFolder
+    manifest: Manifest
+    # By number, oldest first.
+    submissions: Mapping[int, SubmissionSnapshot]
+    # For every task, hidden ones included, the number of the latest submission that has it.
+    owners: Mapping[int, int]
+    # The tasks that are shown, in their order.
+    rows: Sequence[int]
+    # The lowest submission number and task id that have never been used.
+    next_number: int
+    next_task: int
+
+    @property
+    def roles(self) -> list[str]:
+        """By task id, which is the component's number."""
+        return self.submissions[0].submission.roles
+
+    @property
+    def latest(self) -> Submission:
+        return self.submissions[max(self.submissions)].submission
+
+    def owner(self, task: int) -> SubmissionSnapshot:
+        return self.submissions[self.owners[task]]
+
+    def task(self, task: int) -> TaskSnapshot:
+        return self.submissions[self.owners[task]].tasks[task]
+
+    def verdict(self, task: int) -> Verdict:
+        return self.submissions[self.owners[task]].tasks[task].verdict
+
+    def verdicts(self) -> list[Verdict]:
+        """One for each row."""
+        return list(map(self.verdict, self.rows))
+
+    def attempts(self, task: int) -> int:
+        return sum(each.attempts(task) for each in self.submissions.values() if task in each.tasks)
+
+    def is_left_unqueued(self, task: int) -> bool:
+        owner = self.owner(task)
+        return owner.element_of[task] in owner.left_unqueued and not owner.tasks[task].verdict.final
+
+    def has_succeeded(self) -> bool | None:
+        """``None`` until a task fails or all succeed."""
+        states = {verdict.state for verdict in self.verdicts()}
+        if states & {State.FAILED, State.CANCELLED}:
+            return False
+        return True if states <= {State.DONE} else None
+
+    def by_owner(self, tasks: Iterable[int]) -> dict[int, list[int]]:
+        """By the number of their submission."""
+        groups: dict[int, list[int]] = {}
+        for task in tasks:
+            groups.setdefault(self.owners[task], []).append(task)
+        return groups
+
+    def title(self, task: int, index: int) -> str:
+        if self.roles:
+            return f"Role {self.roles[task]!r} of group {self.manifest.name!r}"
+        return f"Task {index} of sweep {self.manifest.name!r}"
