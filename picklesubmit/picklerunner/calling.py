@@ -12,10 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import context, pickling, records, shared_disk
-from .layout import SubmissionFolder
-from .protocol import Fault, RunnerSettings
-from .rank_info import RankInfo
+from . import context, events, pickling, records, shared_disk
+from .assignment import Assignment
+from .protocol import Fault
 from .records import Chunks, Record
 
 _LONGEST_TEXT = 50_000
@@ -24,13 +23,11 @@ _LONGEST_TEXT = 50_000
 class Caller:
     """Belongs to one process, and appends to that process's file of outcomes."""
 
-    def __init__(
-        self, folder: SubmissionFolder, settings: RunnerSettings, rank_info: RankInfo, outcomes: Path
-    ) -> None:
-        self._folder = folder
-        self._sweep = folder.sweep
-        self._settings = settings
-        self._rank_info = rank_info
+    def __init__(self, assignment: Assignment, outcomes: Path) -> None:
+        self._folder = assignment.folder
+        self._sweep = assignment.folder.sweep
+        self._settings = assignment.settings
+        self._rank_info = assignment.rank_info
         self._outcomes = outcomes
         self._function: Record | None = None
         self._loader = pickling.Loader(self._sweep, self._define)
@@ -44,7 +41,7 @@ class Caller:
             RequeueRequested: The task wants another attempt.
             OSError: Not even an error could be stored.
         """
-        self._store("start", task.number, (), host=os.uname().nodename, **start_facts)
+        self._store(events.START, task.number, (), host=os.uname().nodename, **start_facts)
         fault = Fault.UNLOADABLE_INPUT
         try:
             function, args, kwargs = self.load(task, attempt)
@@ -57,7 +54,7 @@ class Caller:
             payload = pickling.dump(value)
             fault = Fault.UNWRITABLE
             shared_disk.flush_logs()
-            self._store("done", task.number, payload, peak_memory=_peak_memory())
+            self._store(events.DONE, task.number, payload, peak_memory=_peak_memory())
         except context.RequeueRequested:
             raise
         except SystemExit as error:
@@ -80,7 +77,7 @@ class Caller:
         context.enter(
             context.TaskContext(self._sweep, task.number, index, attempt, self._settings, self._rank_info)
         )
-        self._function = self._function or records.read_all(self._folder.function)[0]
+        self._function = self._function or records.read_first(self._folder.function, events.FUNCTION)
         self._loader.forget()
         return self._loader.load(self._function), *self._loader.load(task)
 
@@ -119,7 +116,7 @@ class Caller:
             except BaseException as problem:
                 facts["unpicklable"] = _shorten(repr(problem))
         shared_disk.flush_logs()
-        self._store("error", task, payload, **facts)
+        self._store(events.ERROR, task, payload, **facts)
 
 
 def log(text: str) -> None:

@@ -9,7 +9,7 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from . import pickling, records
+from . import events, pickling, records
 from .layout import SweepFolder
 from .protocol import WARNED_VARIABLE, RunnerSettings
 from .rank_info import RankInfo, find_roles, visible_gpus
@@ -105,12 +105,14 @@ class TaskContext(Context):
 
     def save_checkpoint(self, obj: object) -> None:
         path = self.workdir / self._sweep.checkpoint(self._task, self.rank).name
-        record = records.encode("checkpoint", self._task, pickling.dump(obj))
+        record = records.encode(events.CHECKPOINT, self._task, pickling.dump(obj))
         patiently(lambda: records.publish(path, record, durable=True), self._sweep.path)
 
     def load_checkpoint(self, default: Any = None) -> Any:
         path = patiently(self._find_checkpoint, self._sweep.path)
-        return pickling.Loader(self._sweep).load(records.read_all(path)[0]) if path else default
+        if path is None:
+            return default
+        return pickling.Loader(self._sweep).load(records.read_first(path, events.CHECKPOINT))
 
     def _find_checkpoint(self) -> Path | None:
         # The thorough look lists folders, so it is kept for when another node may have written one.

@@ -17,8 +17,9 @@ from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from . import events
 from .layout import SubmissionFolder
-from .records import read_at
+from .records import read_at, read_first
 
 
 class Entry(NamedTuple):
@@ -33,7 +34,7 @@ class Archive:
 
     def __init__(self, folder: SubmissionFolder) -> None:
         self._folder = folder
-        index = read_at(folder.code, 0)
+        index = read_first(folder.code, events.INDEX)
         facts = index.facts
         self._start = index.payload_offset + index.payload_size
         self.files = {path: Entry(*entry) for path, entry in facts["files"].items()}

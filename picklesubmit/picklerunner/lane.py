@@ -18,16 +18,14 @@ import struct
 import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from . import context, processes, protocol, records, shutdown
+from .assignment import Assignment
 from .calling import Caller, log
 from .rank_info import gpu_variable, share_of
 from .records import Record
 from .shared_disk import patiently
-
-if TYPE_CHECKING:
-    from .worker import Worker
 
 SUCCEEDED, FAILED, PAUSED = b"s", b"f", b"p"
 
@@ -42,12 +40,12 @@ _THREAD_VARIABLES = ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS")
 
 
 class Lane:
-    def __init__(self, worker: Worker, tasks: Sequence[Record], number: int) -> None:
+    def __init__(self, assignment: Assignment, tasks: Sequence[Record], number: int) -> None:
         self.number = number
-        self.outcomes = worker.folder.outcomes(worker.element, worker.attempt, number)
+        self.outcomes = assignment.outcomes(number)
         self.pid: int | None = None
         self.replies = self._requests = -1
-        self._worker = worker
+        self._assignment = assignment
         self._tasks = tasks
         self._whole_up_to = 0
         self._turns: list[tuple[int, int]] = []
@@ -135,15 +133,15 @@ class Lane:
         os.close(replies)
 
     def _serve(self, requests: int, replies: int) -> NoReturn:
-        worker = self._worker
+        assignment = self._assignment
         gc.freeze()  # Or every full collection would go through the list of tasks, and copy its pages.
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGTERM, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
-        if self.number and not worker.by_hand:
+        if self.number and not assignment.by_hand:
             self._open_own_logs()
-        rank_info = worker.rank_info._replace(gpus=self._take_share())
-        caller = Caller(worker.folder, worker.settings, rank_info, self.outcomes)
+        rank_info = assignment.rank_info._replace(gpus=self._take_share())
+        caller = Caller(assignment._replace(rank_info=rank_info), self.outcomes)
         while message := os.read(requests, _BEGAN.size + MOST_TURNS * _TURN.size):
             (began,) = _BEGAN.unpack_from(message)
             for place, turn in enumerate(_TURN.iter_unpack(message[_BEGAN.size :])):
@@ -161,7 +159,7 @@ class Lane:
     def _take_turn(self, caller: Caller, position: int, attempt: int) -> bytes:
         os.environ[protocol.TURN_VARIABLE] = f"{position} {attempt}"
         # A task's output is the stretch of the log from its own start to the next task's.
-        logs = None if self._worker.by_hand else patiently(_sizes_of_logs, self.outcomes)
+        logs = None if self._assignment.by_hand else patiently(_sizes_of_logs, self.outcomes)
         try:
             reply = FAILED if caller.run(self._tasks[position], attempt, logs=logs) else SUCCEEDED
         except context.RequeueRequested:
@@ -171,8 +169,8 @@ class Lane:
 
     def _take_share(self) -> list[str]:
         """Narrow this process to its part of the element's CPUs and GPUs. Returns those GPUs."""
-        lanes = self._worker.settings.tasks_at_once or 1
-        gpus = share_of(self._worker.rank_info.gpus, self.number, lanes)
+        lanes = self._assignment.settings.tasks_at_once or 1
+        gpus = share_of(self._assignment.rank_info.gpus, self.number, lanes)
         if lanes > 1:
             cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
             for name in _THREAD_VARIABLES:
@@ -186,7 +184,7 @@ class Lane:
         return gpus
 
     def _open_own_logs(self) -> None:
-        folder, element = self._worker.folder, self._worker.element
+        folder, element = self._assignment.folder, self._assignment.element
         for descriptor, name in ((1, folder.stdout), (2, folder.stderr)):
             first, own = name(element, 0), name(element, self.number)
             if first.is_symlink() and not own.is_symlink():  # The user has named the logs.

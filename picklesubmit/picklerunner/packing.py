@@ -15,32 +15,29 @@ import select
 import signal
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from . import context, processes, protocol, records
+from . import context, events, processes, protocol, records
+from .assignment import Assignment, Cancellations
 from .deadline import Deadline
 from .lane import FAILED, MOST_TURNS, PAUSED, SUCCEEDED, Lane
 from .memory_kills import MemoryKills
 from .protocol import Ending, Marker
-from .records import Record, RecordReader
+from .records import Record
 from .shared_disk import patiently
-
-if TYPE_CHECKING:
-    from .worker import Worker
 
 _TICK_SECONDS = 0.25
 _SECONDS_BEFORE_KILL = 3.0
 # A signal for the whole job may reach a lane a moment before it reaches this process.
 _SECONDS_FOR_OWN_SIGNAL = 0.3
+_RECALLED = {events.START, events.CHARGED, events.DONE, events.FAILED, events.SETBACK, events.PAUSED}
 
 
 class Packer:
-    def __init__(self, worker: Worker, tasks: list[Record]) -> None:
-        self._worker = worker
-        self._settings = worker.settings
+    def __init__(self, assignment: Assignment, tasks: list[Record]) -> None:
+        self._assignment = assignment
+        self._settings = assignment.settings
         self._tasks = tasks
-        self._lanes = [Lane(worker, tasks, number) for number in range(self._settings.tasks_at_once or 1)]
+        self._lanes = [Lane(assignment, tasks, number) for number in range(self._settings.tasks_at_once or 1)]
         self._waiting: deque[int] = deque()
         self._starts: Counter[int] = Counter()
         self._setbacks: Counter[int] = Counter()
@@ -48,10 +45,9 @@ class Packer:
         self._paused: list[int] = []
         self._succeeded: set[int] = set()
         self._failed: set[int] = set()
-        self._cancelled: set[int] = set()
-        self._notes: dict[str, RecordReader] = {}
+        self._cancelled = Cancellations(assignment.folder)
         self._kill_at: dict[Lane, float] = {}
-        self._deadline = Deadline(worker.folder.deadline(worker.element))
+        self._deadline = Deadline(assignment.folder.deadline(assignment.element))
         self._may_requeue = self._settings.may_requeue and protocol.NO_REQUEUE_VARIABLE not in os.environ
         self._memory_kills = MemoryKills()
         self._ended_before = 0
@@ -87,24 +83,24 @@ class Packer:
 
     def _recall(self) -> None:
         """Take up where the earlier attempts left off."""
-        worker = self._worker
+        assignment = self._assignment
         interrupted: dict[int, tuple[int, Ending | None]] = {}
-        for attempt in range(worker.attempt):
-            stored, path = self._records_of(attempt), worker.folder.marker(worker.element, attempt)
+        for attempt in range(assignment.attempt):
+            stored, path = self._records_of(attempt), assignment.folder.marker(assignment.element, attempt)
             marker = patiently(functools.partial(Marker.read, path), path)
             for record in stored:
                 task = record.number
-                if record.event == "start":
+                if record.event == events.START:
                     self._starts[task] += 1
                     interrupted[task] = attempt, marker.ending if marker else None
-                elif record.event == "charged":
+                elif record.event == events.CHARGED:
                     self._requeues[task] += 1
-                elif record.event in ("done", "failed", "setback", "paused"):
+                else:
                     interrupted.pop(task, None)
-                    self._setbacks[task] += record.event == "setback"
-                    if record.event == "failed":
+                    self._setbacks[task] += record.event == events.SETBACK
+                    if record.event == events.FAILED:
                         self._failed.add(task)
-                    elif record.event == "done" and record.is_intact():
+                    elif record.event == events.DONE and record.is_intact():
                         self._succeeded.add(task)
             if marker and marker.ending is Ending.FAILED:
                 self._failed.clear()  # It has been queued again by hand, which is to try them again.
@@ -118,18 +114,17 @@ class Packer:
         # Or a task that needs many attempts would keep its neighbours waiting through all of them.
         self._waiting.extend(sorted(left, key=lambda position: self._starts[self._tasks[position].number]))
 
-    def _records_of(self, attempt: int) -> Iterator[Record]:
-        stored = [
-            each for lane in self._lanes for each in self._worker.earlier_outcomes(attempt, lane.number)
-        ]
-        # A retried task may have changed lanes.
-        return iter(stored if len(self._lanes) == 1 else sorted(stored, key=lambda r: r.facts.get("time", 0)))
+    def _records_of(self, attempt: int) -> list[Record]:
+        lanes = (self._assignment.earlier_outcomes(attempt, lane.number) for lane in self._lanes)
+        stored = [record for lane in lanes for record in lane if record.event in _RECALLED]
+        # A retried task may have changed lanes, so the records of several lanes are merged by time.
+        return stored if len(self._lanes) == 1 else sorted(stored, key=lambda r: r.facts.get("time", 0))
 
     def _has_ended(self, task: int) -> bool:
-        return task in self._succeeded or task in self._failed or task in self._cancelled
+        return task in self._succeeded or task in self._failed or task in self._cancelled.tasks
 
     def _is_cancelled(self, position: int | None) -> bool:
-        return position is not None and self._tasks[position].number in self._cancelled
+        return position is not None and self._tasks[position].number in self._cancelled.tasks
 
     def _look_around(self) -> None:
         """Pass the warning on, and end the tasks that are cancelled or out of time."""
@@ -143,7 +138,7 @@ class Packer:
             return
         self._next_look = now + _TICK_SECONDS
         with contextlib.suppress(OSError):  # The notes will still be there at the next look.
-            self._read_cancellations()
+            self._cancelled.read_new()
         for lane in self._lanes:
             if lane.position is not None and self._out_of_time():
                 lane.send(signal.SIGKILL)
@@ -153,13 +148,6 @@ class Packer:
             elif not lane.may_move_on and self._is_cancelled(lane.position):
                 self._kill_at[lane] = now + _SECONDS_BEFORE_KILL
                 lane.send(signal.SIGTERM)
-
-    def _read_cancellations(self) -> None:
-        notes = self._worker.folder.notes
-        for name in os.listdir(notes):
-            for record in self._notes.setdefault(name, RecordReader(notes / name)).read_new():
-                if record.event == "cancel":
-                    self._cancelled.update(record.facts["tasks"])
 
     def _out_of_time(self) -> bool:
         return self._may_requeue and self._deadline.has_passed()
@@ -197,18 +185,18 @@ class Packer:
         if status is not None:
             self._kill_at.pop(lane, None)
             last = lane.mend()
-            reply = SUCCEEDED if last and (last.event, last.number) == ("done", task) else reply
+            reply = SUCCEEDED if last and (last.event, last.number) == (events.DONE, task) else reply
             if status in (-signal.SIGTERM, -signal.SIGKILL) and not (self._stopping or self._out_of_time()):
                 time.sleep(_SECONDS_FOR_OWN_SIGNAL)
         if reply == SUCCEEDED:
             self._succeeded.add(task)
-        elif self._stopping or task in self._cancelled:
+        elif self._stopping or task in self._cancelled.tasks:
             return
         elif was_signalled:  # That was meant for the task before it.
             self._waiting.appendleft(position)
         elif reply == PAUSED or (status is not None and status == self._settings.requeue_exit_code):
             self._paused.append(task)
-            self._note(lane, "paused", task)
+            self._note(lane, events.PAUSED, task)
         elif reply != FAILED and self._out_of_time():
             self._fail(lane, task, timed_out=True)
         else:
@@ -222,12 +210,12 @@ class Packer:
             self._fail(lane, task, **facts)
             return False
         self._setbacks[task] += 1
-        self._note(lane, "setback", task)
+        self._note(lane, events.SETBACK, task)
         return True
 
     def _fail(self, lane: Lane, task: int, **facts: object) -> None:
         self._failed.add(task)
-        self._note(lane, "failed", task, **{"attempt": self._worker.attempt, **facts})
+        self._note(lane, events.FAILED, task, **{"attempt": self._assignment.attempt, **facts})
 
     def _note(self, lane: Lane, event: str, task: int, **facts: object) -> None:
         """Only while the lane is idle, so that its file still has one writer at a time."""
@@ -238,7 +226,7 @@ class Packer:
             if self._requeues[task] >= self._settings.max_requeues:
                 self._fail(self._lanes[0], task, out_of_requeues=True)
             else:
-                self._note(self._lanes[0], "charged", task)
+                self._note(self._lanes[0], events.CHARGED, task)
 
     def _sign_off(self) -> int:
         progressed = len(self._succeeded) + len(self._failed) > self._ended_before

@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-from . import records
+from . import events, records
 from .shared_disk import patiently
 
 ELEMENT_VARIABLE = "PICKLESUBMIT_ELEMENT"
@@ -31,11 +31,11 @@ EXIT_REQUEUE = 75
 EXIT_SETUP_FAILED = 78
 
 # The last record of a rank. Each is one fixed line, so the batch script can test for it with `tail`.
-FINISHED = bytes(records.encode("finished")[0])
-WANTS_REQUEUE = bytes(records.encode("requeue")[0])
+FINISHED = bytes(records.encode(events.FINISHED)[0])
+WANTS_REQUEUE = bytes(records.encode(events.REQUEUE)[0])
 # Only packed: every task has ended but some failed; or some have ended, and the rest need a new allocation.
-CONCLUDED = bytes(records.encode("concluded")[0])
-WANTS_TO_CONTINUE = bytes(records.encode("continue")[0])
+CONCLUDED = bytes(records.encode(events.CONCLUDED)[0])
+WANTS_TO_CONTINUE = bytes(records.encode(events.CONTINUE)[0])
 
 # Opens each attempt's part of the job log.
 ATTEMPT_HEADING = "picklesubmit: attempt"
@@ -73,10 +73,15 @@ class Ending(str, Enum):
     OUT_OF_REQUEUES = "out-of-requeues"
     REQUEUE_REFUSED = "requeue-refused"
 
+    @classmethod
+    def _missing_(cls, value: object) -> Ending:
+        """An ending from a later release shows only that the attempt is over, so the scheduler decides."""
+        return cls.STOPPED
+
 
 RUNS_AGAIN = frozenset({Ending.RETRY, Ending.REQUEUE, Ending.PREEMPTED, Ending.CONTINUE, Ending.OVERRAN})
 # Of several exit lines the last counts: a requeue is noted before it is tried, and may be refused.
-_MARKER = re.compile(rf"start (\S+)\n(?:exit (\d+) ({'|'.join(e.value for e in Ending)}) (\d+)\n)*")
+_MARKER = re.compile(r"start (\S+)\n(?:exit (\d+) (\S+) (\d+)\n)*")
 
 
 class Marker(NamedTuple):
@@ -128,4 +133,6 @@ class RunnerSettings(NamedTuple):
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:
-        return cls(**json.loads(patiently(path.read_bytes, path)))
+        """Skips the keys that a later release has added."""
+        stored = json.loads(patiently(path.read_bytes, path))
+        return cls(**{key: stored[key] for key in cls._fields if key in stored})

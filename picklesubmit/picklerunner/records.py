@@ -179,13 +179,21 @@ class RecordReader:
         )
 
 
-def read_all(path: Path) -> list[Record]:
-    """The records of a file that is known to be complete."""
+def read_all(path: Path, *events: str) -> list[Record]:
+    """The records of a file that is known to be complete. If ``events`` are given, others are skipped."""
     reader = RecordReader(path)
-    records = patiently(reader.read_existing, path)
+    records = [each for each in patiently(reader.read_existing, path) if not events or each.event in events]
     if reader.cut_short or not records:
         raise DamagedRecord(f"{path} is cut short or altered")
     return records
+
+
+def read_first(path: Path, event: str) -> Record:
+    """The first record of that event in a file that is known to be complete. The rest is not read."""
+    record = read_at(path, 0)
+    while record.event != event:
+        record = read_at(path, record.payload_offset + record.payload_size)
+    return record
 
 
 def read_at(path: Path, offset: int) -> Record:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import OptionError
-from ...picklerunner import records
+from ...picklerunner import events, records
 from ...picklerunner.frozen import Entry
 from ..store.shipping import PACKAGE
 
@@ -44,9 +44,9 @@ class CodeSnapshot(NamedTuple):
         for name, details in self.files.items():
             content = Path(name).read_bytes()
             index[name] = Entry(offset, details.st_size, details.st_mtime_ns, zlib.crc32(content))
-            body += (encoded := records.encode("file", 0, [content]))
+            body += (encoded := records.encode(events.FILE, 0, [content]))
             offset += records.size_of(encoded)
-        records.append(path, [*records.encode("index", files=index, mapped=self.mapped), *body])
+        records.append(path, [*records.encode(events.INDEX, files=index, mapped=self.mapped), *body])
         return index
 
     def import_path_elsewhere(self) -> tuple[list[str], list[str]]:

@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ...picklerunner import pickling, records
+from ...picklerunner import events, pickling, records
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.pickling import WHOLE, Reference
 from ...picklerunner.records import Chunks
@@ -125,7 +125,7 @@ class Sharing:
             {key: ((*where, place), part) for key, (place, part) in memo.items() if referable(part)}
         )
         self._shared[id(whole)] = (*where, WHOLE), whole
-        encoded = records.encode("shared", 0, chunks)
+        encoded = records.encode(events.SHARED, 0, chunks)
         records.append(self._folder.shared, encoded)
         self._offset += records.size_of(encoded)
 

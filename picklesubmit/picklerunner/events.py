@@ -1,0 +1,36 @@
+"""The name of every kind of record. docs/folder-format.md lists their facts and payloads.
+
+The names are stored, so they never change. A reader skips any event that it does not know.
+"""
+
+# What the client writes for the nodes: function.rec, shared.rec, code.rec and inputs/.
+FUNCTION = "function"
+DEFINITIONS = "definitions"
+SHARED = "shared"
+INDEX = "index"
+FILE = "file"
+INPUT = "input"
+
+# What a task writes: its checkpoint, and its outcomes in attempts/.
+CHECKPOINT = "checkpoint"
+START = "start"
+DONE = "done"
+ERROR = "error"
+
+# What the packer adds to the outcomes of a packed task.
+FAILED = "failed"
+SETBACK = "setback"
+PAUSED = "paused"
+CHARGED = "charged"
+
+# The last record in a file of outcomes, which tells the launcher what to do next.
+FINISHED = "finished"
+REQUEUE = "requeue"
+CONCLUDED = "concluded"
+CONTINUE = "continue"
+
+# What clients and the local supervisor write in notes/.
+JOB = "job"
+END = "end"
+CANCEL = "cancel"
+DAMAGED = "damaged"
