@@ -1,4 +1,7 @@
-"""launch.sh, the batch script: it starts an element's ranks, and records, retries or requeues the attempt."""
+"""launch.sh, the batch script: it starts an element's ranks, and records, retries or requeues the attempt.
+
+The rules in ``record_ending`` and ``next_step`` must agree with picklerunner/restart.py.
+"""
 
 from __future__ import annotations
 

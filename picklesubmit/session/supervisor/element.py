@@ -9,7 +9,7 @@ import socket
 import subprocess
 import time
 
-from ...picklerunner import processes, protocol
+from ...picklerunner import processes, protocol, restart
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.protocol import Ending, Marker
 from ...picklerunner.rank_info import gpu_variable, share_of
@@ -18,8 +18,6 @@ from ..backends.local.gpu_locks import SCOPE_VARIABLE
 from ..tracking.joblog import RankExit
 
 _SECONDS_BEFORE_KILL = 5.0
-_REQUEUES = (Ending.REQUEUE, Ending.CONTINUE)
-_LAST_LINES = (protocol.FINISHED, protocol.CONCLUDED, protocol.WANTS_REQUEUE, protocol.WANTS_TO_CONTINUE)
 
 
 class RunningElement:
@@ -85,32 +83,15 @@ class RunningElement:
         return bool(self._processes)
 
     def conclude(self, earlier: list[Ending]) -> Marker:
-        """The marker for this attempt. The rules are those of ``record_ending`` in the batch script."""
+        """The marker for this attempt. ``earlier`` has the endings of the attempts before it."""
         config = self._config
         status = self._first_failure.status if self._first_failure else 0
-        written, last_lines = self._outcomes()
-        if last_lines.count(protocol.FINISHED) == config.ranks:
-            ending, status = Ending.DONE, 0
-        elif self.stopped_as:
-            ending = Ending.STOPPED
-        elif (ending := self._next_step(status, written, last_lines, earlier)) in _REQUEUES:
-            if ending is Ending.REQUEUE and earlier.count(ending) >= config.max_requeues:
-                ending = Ending.OUT_OF_REQUEUES
-            elif not config.may_requeue:
-                ending = Ending.REQUEUE_REFUSED
-        return Marker(self.job, status if status >= 0 else 128 - status, ending, written)
-
-    def _next_step(self, status: int, written: int, last_lines: list[bytes], earlier: list[Ending]) -> Ending:
-        config = self._config
-        if protocol.WANTS_TO_CONTINUE in last_lines:
-            return Ending.CONTINUE
-        if protocol.WANTS_REQUEUE in last_lines or status == config.requeue_exit_code:
-            return Ending.REQUEUE
-        if config.tasks_at_once:
-            may_retry = status != protocol.EXIT_CANNOT_WRITE and protocol.CONCLUDED not in last_lines
-        else:
-            may_retry = earlier.count(Ending.RETRY) < config.retries
-        return Ending.RETRY if written and may_retry else Ending.FAILED
+        status = status if status >= 0 else 128 - status  # A shell reports a signal in this way.
+        attempt = restart.AttemptReport(status, *self._outcomes(), stopped=bool(self.stopped_as))
+        limits = config.retries, config.max_requeues, config.may_requeue, config.requeue_exit_code
+        rules = restart.Rules(bool(config.tasks_at_once), config.ranks, *limits)
+        ending = restart.ending_of(attempt, earlier, rules)
+        return Marker(self.job, 0 if ending is Ending.DONE else status, ending, attempt.written)
 
     def _outcomes(self) -> tuple[int, list[bytes]]:
         written = 0
@@ -122,7 +103,7 @@ class RunningElement:
                 file.seek(max(0, size - 64))
                 tail = file.read()
                 written += size
-                last_lines += filter(tail.endswith, _LAST_LINES)
+                last_lines += filter(tail.endswith, restart.LAST_LINES)
         return written, last_lines
 
     def _variables(self, rank: int) -> dict[str, str]:
