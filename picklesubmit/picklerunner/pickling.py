@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
+from . import cloudpickle_internals as internals
 from . import hints
 from .layout import SweepFolder
 from .records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, read_at
@@ -24,10 +25,6 @@ from .shared_disk import patiently
 Reference = tuple[int, int, int]
 # The place that stands for the shared object itself.
 WHOLE = -1
-
-# cloudpickle's helpers that make a function or class, each with an argument that it has no use for.
-# There we keep the name under which the script had the definition, if it had.
-MAKERS = {"_make_function": 2, "_make_skeleton_class": -1, "_make_skeleton_enum": -1}
 
 # Stored pickles may name these modules, whose errors are now in picklesubmit.errors.
 _FORMER_HOMES_OF_ERRORS = (
@@ -56,7 +53,7 @@ def _forget_classes() -> None:
     """Let the next load make classes anew, so that a task sees nothing of the task before it."""
     if _live_classes:
         _live_classes.clear()
-        cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
+        internals.forget_class_ids()
 
 
 class Loader:
@@ -86,7 +83,7 @@ class Loader:
 
     def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
         """What to call in place of one of cloudpickle's helpers. Their names are fixed by stored pickles."""
-        if name in ("_class_setstate", "_function_setstate"):
+        if name in internals.STATE_SETTERS:
             return functools.partial(_define, helper, self._on_definition)
         return helper
 
@@ -143,9 +140,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _rebuild_exception, (type(obj), args), {**(state[0] if state else {}), **slots}
         if type(obj) is types.CodeType:
             self.source_files.add(obj.co_filename)
-            # cloudpickle hides the file's name, without which a traceback has no source.
-            make, args = self.dispatch_table[types.CodeType](obj)
-            return make, tuple(obj.co_filename if part == "<dynamic-code>" else part for part in args)
+            return internals.reduce_code(obj)
         if isinstance(obj, enum.Enum) and _is_plain_member(obj):
             # By its value, it would be another member once the enum has been edited.
             return getattr, (type(obj), obj.name)
@@ -160,7 +155,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value.add(id(obj))
         if isinstance(obj, type):
             _live_classes.add(obj)
-        return _with_names(obj, *reduced)
+        if not internals.has_maker(reduced):
+            return reduced
+        return internals.with_names(reduced, name_in_script(obj), obj.__qualname__)
 
     def _reduce_definition(self, obj: Any) -> Any:
         """cloudpickle's recipe for a function or class that travels by value, with its annotations."""
@@ -171,9 +168,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise
             # cloudpickle evaluates the annotations, which need not be possible.
             return super().reducer_override(hints.with_evaluated_annotations(obj))
-        if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) > 2:
-            attributes, _ = reduced[2]
-            hints.keep_in(attributes, obj)
+        if isinstance(obj, type) and reduced is not NotImplemented and internals.has_maker(reduced):
+            hints.keep_in(internals.class_attributes(reduced), obj)
         return reduced
 
     def _would_call_custom_constructor(self, cls: type) -> bool:
@@ -209,18 +205,6 @@ def name_in_script(definition: Any) -> str | None:
     name: str = definition.__qualname__
     is_method = "." in name and not isinstance(definition, type)
     return name if not is_method and find_in_script(name) is definition else None
-
-
-def _with_names(definition: Any, make: Any, args: tuple[Any, ...], *rest: Any) -> tuple[Any, ...]:
-    """Add to cloudpickle's recipe what a later process needs to tell which definition this one was."""
-    maker = getattr(make, "__name__", "")
-    if maker not in MAKERS:
-        return make, args, *rest
-    arguments = list(args)
-    arguments[MAKERS[maker]] = name_in_script(definition)
-    if maker == "_make_skeleton_class":
-        arguments[3] = {**arguments[3], "__qualname__": definition.__qualname__}
-    return make, tuple(arguments), *rest
 
 
 def invoke(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -264,7 +248,7 @@ class _Unpickler(pickle.Unpickler):
         if module.startswith(_FORMER_HOMES_OF_ERRORS):
             module = "picklesubmit.errors"
         found = super().find_class(module, name)
-        return self._loader.adapt(name, found) if module.startswith("cloudpickle") else found
+        return self._loader.adapt(name, found) if internals.is_own_module(module) else found
 
 
 def _define(

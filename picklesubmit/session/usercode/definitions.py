@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...picklerunner import cloudpickle_internals as internals
 from ...picklerunner.frozen import Archive
 from ...picklerunner.layout import SweepFolder
-from ...picklerunner.pickling import MAKERS, Loader, find_in_script
+from ...picklerunner.pickling import Loader, find_in_script
 from ..store.descriptions import Submission
 from .fingerprint import Fingerprints
 
@@ -32,16 +33,17 @@ class AsStored(Loader):
 
     def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
         def make(*args: Any) -> Any:
-            if name == "_make_function":
+            if name == internals.FUNCTION_MAKER:
                 made = helper(*args)
-            elif (made := self._classes.get(args[-2])) is None:
-                # The last but one is the id by which cloudpickle would find the live class.
-                made = self._classes[args[-2]] = helper(*args[:-2], None, args[-1])
-            if name_in_script := args[MAKERS[name]]:
+            else:
+                class_id, without_id = internals.split_class_id(args)
+                if (made := self._classes.get(class_id)) is None:
+                    made = self._classes[class_id] = helper(*without_id)
+            if name_in_script := internals.stored_name(name, args):
                 self._names[id(made)] = name_in_script, made
             return made
 
-        return make if name in MAKERS else super().adapt(name, helper)
+        return make if name in internals.MAKERS else super().adapt(name, helper)
 
 
 class AsOfToday(Loader):
@@ -55,8 +57,8 @@ class AsOfToday(Loader):
         usual = super().adapt(name, helper)
 
         def make(*args: Any) -> Any:
-            today = find_in_script(args[MAKERS[name]] or "")
-            if not callable(today) or isinstance(today, type) == (name == "_make_function"):
+            today = find_in_script(internals.stored_name(name, args) or "")
+            if not callable(today) or isinstance(today, type) == (name == internals.FUNCTION_MAKER):
                 return usual(*args)
             self._todays.add(id(today))
             return today
@@ -65,9 +67,9 @@ class AsOfToday(Loader):
             if id(obj) not in self._todays:
                 usual(obj, state)
 
-        if name in ("_class_setstate", "_function_setstate"):
+        if name in internals.STATE_SETTERS:
             return set_state
-        return make if name in MAKERS else usual
+        return make if name in internals.MAKERS else usual
 
 
 def differences(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:

@@ -21,6 +21,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ...picklerunner import hints
+from ...picklerunner.cloudpickle_internals import travels_by_value
 from ...picklerunner.pickling import name_in_script
 
 _LARGE = 1000
@@ -174,7 +175,7 @@ class Fingerprints:
         return self._join("object", [list(part) if isinstance(part, Iterator) else part for part in recipe])
 
     def _definition(self, value: Any) -> bytes:
-        if not _travels_by_value(value):
+        if not travels_by_value(value):
             return self._join("import", [value.__module__, value.__qualname__])
         self.met.append(value)
         kind, content = ("class", self._class) if isinstance(value, type) else ("function", self._function)
@@ -215,13 +216,6 @@ class Fingerprints:
         return self._join(
             "class", [cls.__qualname__, cls.__bases__, sorted(members, key=lambda pair: pair[0])]
         )
-
-
-def _travels_by_value(definition: Any) -> bool:
-    module = definition.__module__
-    if module == "__main__" or module not in sys.modules:
-        return True
-    return "<" in definition.__qualname__ and module.partition(".")[0] not in sys.stdlib_module_names
 
 
 def _is_generated(cls: type, name: str, member: object) -> bool:

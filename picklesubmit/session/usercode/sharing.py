@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...picklerunner import events, pickling, records
+from ...picklerunner.cloudpickle_internals import share_namespaces
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.pickling import WHOLE, Reference
 from ...picklerunner.records import Chunks
@@ -64,7 +65,8 @@ class Sharing:
 
     def _pickler(self, refer: Callable[[object], Reference | None] | None = None) -> pickling.Pickler:
         pickler = pickling.ReferringPickler(refer) if refer else pickling.Pickler()
-        pickler.source_files, pickler.globals_ref = self.source_files, self._namespaces
+        pickler.source_files = self.source_files
+        share_namespaces(pickler, self._namespaces)
         return pickler
 
     def _reference(self, obj: object) -> Reference | None:
