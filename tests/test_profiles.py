@@ -83,6 +83,7 @@ def test_a_profile_reaches_slurm_and_a_retry_can_take_another(slurm):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
         CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
@@ -91,7 +92,18 @@ def test_a_profile_reaches_slurm_and_a_retry_can_take_another(slurm):
         CLEAN.replace('"01:30:00"', "01:30:00").encode(),
         CLEAN.replace("= 2", '= "2"').replace("time", "Time").encode(),
     ],
-    ids=["BOM", "UTF-16", "cp1252", "CRLF", "CR", "hyphens", "string for list", "bare time", "loose"],
+    ids=[
+        "BOM",
+        "UTF-16",
+        "UTF-16 without BOM",
+        "cp1252",
+        "CRLF",
+        "CR",
+        "hyphens",
+        "string for list",
+        "bare time",
+        "loose",
+    ],
 )
 def test_a_file_as_people_save_it_reads_as_a_clean_one(saved):
     Path("picklesubmit.toml").write_bytes(saved)
@@ -111,7 +123,9 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(saved):
         ("[profiles.bigg]", r"profile='big' names no .*picklesubmit.toml. Did you mean 'bigg'"),
         ("[profiles.big]\nprofile = 'a'", "profile cannot stand inside a profile"),
         ("dry_run = true", "picklesubmit.toml: dry_run=True cannot be given here"),
-        ("comment = 'caf\xe9'", "picklesubmit.toml: comment is not UTF-8"),
+        ("comment = 'caf\xe9'", "picklesubmit.toml: comment=.*save the file as UTF-8"),
+        ("setup_commands = ['PATH=$PATH:/home/jos\xe9']", "toml: setup_commands=.*save the file as UTF-8"),
+        ("[profiles.big.environment]\nA = 'a:\xe9'", r"big\]: environment=.*for A: .*save the file as UTF-8"),
         (None, "there is no picklesubmit.toml in or above"),
     ],
 )

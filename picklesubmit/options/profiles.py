@@ -5,9 +5,9 @@ defaults < user's file < project's file < user's profile < project's profile < t
 
 from __future__ import annotations
 
-import codecs
 import datetime
 import difflib
+import json
 import os
 import re
 import sys
@@ -133,14 +133,12 @@ def _is_usable(path: Path) -> bool:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
+        # Bad bytes do no harm in a comment. In a value, the option's check refuses their replacement.
+        text = path.read_text(json.detect_encoding(path.read_bytes()), errors="replace")
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}.") from None
-    is_utf_16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Another encoding does no harm in a comment.
-    text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_utf_16 else "utf-8-sig", errors="replace"))
     try:
-        content = tomllib.loads(text.rstrip("\x1a"))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         number = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
@@ -148,9 +146,6 @@ def _read(path: Path) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}: {line.strip()!r}. "
             'Each key stands once, and text needs plain quotes, as in mem = "4G".'
         ) from None
-    if garbled := re.search(r"\w+': [^:]*\ufffd", str(content)):
-        raise OptionError(f"{path}: {garbled[0].partition(chr(39))[0]} is not UTF-8. Save the file as UTF-8.")
-    return content
 
 
 def _split(path: Path, content: dict[str, Any]) -> Iterator[_Table]:

@@ -80,6 +80,8 @@ def _text(value: object) -> str:
         value = os.fspath(value)
     if not isinstance(value, str):
         raise Expected("a string")
+    if "\ufffd" in value:
+        raise Expected("text without U+FFFD, which replaces bytes that are not UTF-8; save the file as UTF-8")
     with contextlib.suppress(UnicodeError):
         if b"\0" not in os.fsencode(value):
             return str.__str__(value)
