@@ -30,7 +30,7 @@ done
 
 _runtime_name=${_runtime##*/}
 if [[ $_runtime_name == podman ]]; then
-    # Without root, user 0 in there is this user, who alone can read the sweep.
+    # In rootless podman, user 0 is the submitting user, who alone can read the sweep.
     _command=("$_runtime" run --rm --interactive --log-driver=none --entrypoint=)
     _command+=(--workdir @@working_directory --user=0:0 --security-opt label=disable @@host_namespaces)
     for _mount in "${_mounts[@]}"; do _command+=(--volume "$_mount"); done
@@ -41,7 +41,7 @@ if [[ $_runtime_name == podman ]]; then
 else
     _prefix=APPTAINER
     [[ $_runtime_name == singularity ]] && _prefix=SINGULARITY
-    # Only under these names do variables beat the image's own.
+    # Variables override the image's own only if they have this prefix.
     export "${_prefix}_NO_EVAL=1"
     for _name in "${_names[@]}"; do export "${_prefix}ENV_$_name=${!_name}"; done
     _command=("$_runtime" exec --pwd @@working_directory)
@@ -60,11 +60,11 @@ trap '' PIPE
 trap 'kill -TERM "$_child" 2>/dev/null' TERM
 @@relay_warning
 while wait "$_child"; _status=$?; kill -0 "$_child" 2>/dev/null; do :; done
-wait "$_child" 2>/dev/null # In case a trap cut the last wait short.
+wait "$_child" 2>/dev/null # A trap may have cut the last wait short.
 _again=$?
 ((_again == 127)) || _status=$_again
 
-if ((_status > 128 && _status < 144)); then # So that srun names the signal.
+if ((_status > 128 && _status < 144)); then # Die of the same signal, so that srun names it.
     ulimit -c 0
     trap - "$((_status - 128))"
     kill "-$((_status - 128))" "$$"
@@ -85,7 +85,7 @@ _PASSED_IN = (*GPU_VARIABLES, "OMP_NUM_THREADS", *protocol.DISTRIBUTED_VARIABLES
 
 
 def run_in_container(request: Request, container: Container, folder: SubmissionFolder, python: str) -> str:
-    """``python`` is the shell's words for the runner."""
+    """``python`` is the quoted command that starts the runner."""
     taken = {mount.split(":")[1] for mount in container.mounts}
     needed = dict.fromkeys([request.working_directory, str(folder.sweep.path)])
     mounts = [*container.mounts, *(f"{path}:{path}" for path in needed if path not in {*taken, os.sep})]

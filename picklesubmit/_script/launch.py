@@ -86,7 +86,7 @@ await_path() {
     done
 }
 
-# NFS goes on denying a name that was asked for too early, until the folder is listed.
+# NFS caches that a name was missing, and listing the folder clears that.
 look_for_outcomes() {
     local path
     for path in "${outcomes[@]}"; do [[ -e $path ]] || { : @@attempts/* && break; }; done
@@ -103,7 +103,7 @@ look_up_job() {
     return 1
 }
 
-# For a failed look-up: whether to wait for the controller, as waiting would not mend a broken scontrol.
+# Tells whether a look-up failed because the controller is down. A broken scontrol is not worth waiting for.
 controller_is_away() {
     [[ $trouble =~ $no_contact ]] || return 1
     timeout 60 sinfo &>/dev/null || return 0
@@ -129,7 +129,7 @@ preempted() { [[ $details == *" PreemptTime="* && $details != *" PreemptTime=Non
 requeue_as() {
     [[ $details || ! $job ]] || echo @@scontrol_notice "$trouble"
     [[ $details == *" Requeue=1 "* ]] || return 1
-    end_as "$1" # First, because the requeue kills this script.
+    end_as "$1" # This comes first, because the requeue kills this script.
     trouble=$(timeout 60 scontrol requeue "$job" 2>&1) && return
     echo @@scontrol_notice "$trouble"
     ! still_running
@@ -194,7 +194,7 @@ done
 OWN_CLUSTER = "unset SLURM_CLUSTERS # It would send this job's srun, scontrol and scancel to another cluster."
 
 _GUARDS = Script(r"""
-# Slurm takes a single element that was cancelled while pending for a success, so see the proof.
+# Slurm takes a single element that was cancelled while pending for a success, so check the markers.
 awaited=(@@awaited)
 for prefix in "${awaited[@]}"; do
     until grep -qs " done " "$prefix".*.marker; do
@@ -243,7 +243,7 @@ if [[ $job ]] && { look_up_job || ! controller_is_away; }; then
         export @@no_requeue_variable=1
     elif read_deadline; then
         export @@deadline_variable=$deadline
-        [[ ! -e @@extension ]] || : >@@extension # That was for an earlier allocation.
+        [[ ! -e @@extension ]] || : >@@extension # An earlier allocation's deadline no longer holds.
         exec 9> >(follow_extensions)
     fi
 fi
@@ -260,7 +260,7 @@ next_step() {
     fi
 }
 
-# If the limit was shortened it came unforeseen, but the tasks that had no turn should still get one.
+# A shortened time limit stops the runner before it can ask for a requeue, so ask here for the tasks left.
 end_as_stopped() {
     [[ $job && $wants != failed && $wants != requeue ]] && look_up_job &&
         [[ $details == *" Reason=TimeLimit "* ]] && requeue_as overran && return

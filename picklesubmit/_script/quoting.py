@@ -9,7 +9,7 @@ from string import Template
 
 from ..options.sbatch_flags import Flag
 
-# These take a `$`, `~`, backslash or typographic quote in the user's quoted text for a slip.
+# These shellcheck rules mistake a `$`, `~`, backslash or typographic quote in the user's text for an error.
 QUOTED_TEXT_CHECKS = "SC1003,SC1111,SC1112,SC2016,SC2026,SC2088,SC2089,SC2090,SC2123,SC2140"
 # Control characters but tab and newline, and the bytes of a file name that is not UTF-8.
 _UNPRINTABLE = r"[\x00-\x08\x0b-\x1f\x7f\udc80-\udcff]"

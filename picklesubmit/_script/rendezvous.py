@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..options.request import Request
 from .quoting import Script
 
-ADDRESS_OF = r"""# Of the first of some nodes. Slurm's name for a node need not be one that the network knows.
+ADDRESS_OF = r"""# Prints the first node's address, since the network may not know Slurm's name for it.
 address_of() {
     local details
     details=$(timeout 60 scontrol --oneliner show node "$1")
@@ -21,7 +21,7 @@ _RENDEZVOUS = Script(r"""
 @@address_of
 nodes=${@@nodes:-localhost}
 @@{find_rank_0}MASTER_ADDR=$(address_of "$nodes")
-# No two elements have one raw job id. The range lies below the ports that the kernel hands out.
+# Each element has its own raw job id. The range lies below the ports that the kernel hands out.
 MASTER_PORT=$((20000 + (${SLURM_JOB_ID:-$$} + @@component) % 10000))
 while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp /proc/net/tcp6; do
     MASTER_PORT=$((20000 + (MASTER_PORT + 4099) % 10000))

@@ -8,7 +8,7 @@ from . import pasted, sbatch_flags, sbatch_names
 from .keywords import SlurmJobKwargs
 
 _NOT_OPTIONS = ("backend", "dry_run", "folder", "resume")
-# Names that other tools use, which spelling alone would not lead to ours.
+# Other tools use these names, which are too unlike ours for a spelling suggestion to find.
 _KNOWN_ELSEWHERE = {
     "timeout_min": "time",
     "timeout": "time",

@@ -20,7 +20,7 @@ class Container:
 
 
 def resolve(options: Layer) -> Container | None:
-    """Without an image the other options are idle, so that a site's file can hold them."""
+    """Without an image the other container options are ignored, so that a site's file can hold them."""
     if "container" not in options:
         return None
     return Container(

@@ -27,7 +27,7 @@ def by_keywords(options: Layer) -> list[Ask]:
 
 
 def by_flags(options: Layer) -> list[Ask]:
-    """Those that reach sbatch as they were written."""
+    """The GPU requests in ``sbatch_flags``, which reach sbatch as they were written."""
     asks = []
     for flag in pasted.flags_of(options):
         if (option := pasted.keyword_of(flag.name)) in GPU_OPTIONS:
@@ -37,7 +37,7 @@ def by_flags(options: Layer) -> list[Ask]:
 
 
 def in_parts(options: Layer) -> list[Ask]:
-    """Shards and the like. However many they are, they lie on one GPU of each node."""
+    """The requests for parts of a GPU, such as shards. Each counts as one GPU on each node."""
     parts = (_of_gres(entry) for entry in options.get("gres", ()) if is_part(entry))
     return [part._replace(amount=1) for part in parts if part.amount]
 

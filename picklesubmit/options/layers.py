@@ -23,7 +23,7 @@ FIXED_IN_A_GROUP: Layer = {
     **dict.fromkeys(("workers", "tasks_at_once", "array_parallelism")),
 }
 
-# These decide where and how the alternatives are weighed.
+# These decide where and how the alternatives are compared, so they cannot differ between them.
 _NOT_IN_AN_ALTERNATIVE = (
     "alternatives",
     "profile",
@@ -117,13 +117,13 @@ def overlay(lower: Layer, upper: Layer) -> Layer:
 
 
 def without_flags(layer: Layer) -> Layer:
-    """As if it had been given no ``sbatch_flags``."""
+    """The layer without ``sbatch_flags`` and without the options that those flags set."""
     gone = {"sbatch_flags", *_set_by_flags(layer)}
     return {name: value for name, value in layer.items() if name not in gone}
 
 
 def asking_for_requeues(options: Layer, *, is_count_given: bool) -> Layer:
-    """Whoever says how many requeues they want does want them, also where a site's default is none."""
+    """An explicit ``max_requeues`` implies ``requeue=True``, since a site's default may forbid requeues."""
     if "requeue" in options:
         return options
     asking = dict(options)

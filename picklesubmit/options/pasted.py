@@ -28,7 +28,7 @@ _MUST_BE_READ = (
 # Our keywords of these names mean something else.
 _NAMESAKES = ("container", "profile")
 _SBATCH_SIGNAL_DELAY = 60
-# Values that only sbatch writes so, and how the keyword writes them.
+# Spellings that only sbatch accepts, each with the keyword's value that means the same.
 _REWORDINGS: dict[str, dict[str, str | bool]] = {
     "time": {r"-1|infinite|[0:-]+": "UNLIMITED"},
     "open-mode": {"a.*": "append", "t.*": "truncate"},
@@ -38,7 +38,7 @@ _REWORDINGS: dict[str, dict[str, str | bool]] = {
 
 
 def keyword_of(name: str) -> str | None:
-    """For the full name of one of sbatch's options."""
+    """Our keyword for the sbatch option of that full name, if we have one."""
     keyword = "requeue" if name == "no-requeue" else name.replace("-", "_")
     is_ours = name in sbatch_names.NAMES and keyword in SlurmJobKwargs.__annotations__
     return ALIASES.get(keyword, keyword) if is_ours and name not in _NAMESAKES else None
@@ -101,7 +101,7 @@ def _read(flag: Flag) -> dict[str, Any]:
 
 
 def _for_the_task(flag: Flag, delay: int | None) -> Flag:
-    """With its delay spelt out and no B:. One that we do not catch keeps its B:, and is refused later."""
+    """Gives a --signal flag its delay and drops its B:. A signal that we do not catch is left as it is."""
     text = values.without_batch_prefix(flag.value or "")
     aimed = Flag(flag.name, text if "@" in text else f"{text}@{delay or _SBATCH_SIGNAL_DELAY}")
     return aimed if is_read(aimed) else flag

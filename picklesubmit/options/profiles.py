@@ -31,7 +31,7 @@ FROM_CALL, FROM_DEFAULTS = "call", "default"
 
 class Merged(NamedTuple):
     options: Layer
-    # For each option, the layer that had the last word on it.
+    # For each option, the name of the last layer that set it.
     sources: dict[str, str]
 
 

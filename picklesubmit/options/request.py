@@ -32,7 +32,7 @@ class Request:
 
     name: str
     comment: str | None
-    # Slurm's conditions; and the folders of sweeps that a local run waits for.
+    # The first has Slurm's conditions. The second has the folders of the sweeps that a local run waits for.
     dependency: str | None
     after_sweeps: tuple[str, ...]
     time_limit: int | None
@@ -66,16 +66,16 @@ class Request:
     print_environment_info: bool
     container: containers.Container | None
 
-    # The rest come from no option. In a group: every role's name, and which of them this is.
+    # The rest come from no option. In a group, these name all the roles and give this one's number.
     roles: tuple[str, ...] = ()
     role: int = 0
-    # Elements of other sweeps whose markers must tell of success, as paths less the attempt and ending.
+    # Elements of other sweeps that must have succeeded. Each is the path of its markers, up to the attempt.
     awaited: tuple[str, ...] = ()
     patience_for_awaited: int = 0
 
     @property
     def component(self) -> int | None:
-        """In a heterogeneous job, which takes two roles or more."""
+        """The role's component in a heterogeneous job, or None unless there are two roles or more."""
         return self.role if len(self.roles) > 1 else None
 
 

@@ -6,7 +6,7 @@ from . import layers, pasted, sbatch_flags, sbatch_names
 from .layers import Layer
 from .sbatch_flags import Flag
 
-# Where a stored list still has these, picklesubmit's own flags had overruled them.
+# In a list that an earlier release stored, these had no effect, because our own flags overruled them.
 _HAD_NO_EFFECT = ("chdir", "open-mode")
 
 

@@ -70,7 +70,7 @@ LETTERS = {
     "W": "wait",
     "x": "exclude",
 }
-# Programs rely on an ambiguous beginning of one of these being taken for it, though sbatch would refuse.
+# An ambiguous abbreviation of one of these is accepted, though sbatch refuses it, as programs rely on that.
 _GUESSED = ("comment", "output", "error", "nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "dependency")
 
 

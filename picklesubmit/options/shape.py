@@ -81,7 +81,7 @@ def _check_sharing(options: Layer, asks: list[Ask]) -> None:
 
 
 def _ranks_for_gpus(options: Layer, asks: list[Ask]) -> Layer:
-    """sbatch works these out only if it is given no count of ranks, and it always is."""
+    """Derives the ranks from ``ntasks_per_gpu``. sbatch would not, since we always pass it ``--ntasks``."""
     each, nodes, ranks = int(options["ntasks_per_gpu"]), options.get("nodes"), options.get("ntasks")
     if not asks:
         if ranks and ranks % each:
@@ -104,7 +104,7 @@ def _ranks_for_gpus(options: Layer, asks: list[Ask]) -> Layer:
 def _evenly(
     asks: list[Ask], ranks: int, nodes: int | None, ranks_per_node: int | None
 ) -> tuple[int | None, int | None, int]:
-    """The nodes, and the ranks and GPUs on each."""
+    """Returns the number of nodes, and the number of ranks and of GPUs on each."""
     needed = {ask.option for ask in asks if ask.amount}
     if needed & {"gpus", "gpus_per_task"}:
         nodes = nodes or 1  # A count per node follows from these only once the nodes are fixed.

@@ -29,7 +29,7 @@ _MIB_IN = {"t": Fraction(1024**2), "g": Fraction(1024), "m": Fraction(1), "k": F
 
 
 def parse_duration(text: str) -> int | None:
-    """Seconds in ``"1d12h"`` or ``"1-12:00"``. A bare number is none of these: its unit is the caller's."""
+    """Seconds in ``"1d12h"`` or ``"1-12:00"``. A bare number gives None, as the caller knows its unit."""
     text = text.strip().lower()
     for pattern, units in [*_SLURM_FORMS.items(), (_DURATION, "dhms")]:
         if text and (match := re.fullmatch(pattern, text, re.ASCII)):

@@ -22,7 +22,7 @@ Check = Callable[[Any], Any]
 WARNING_SIGNALS = ("URG", "USR1", "USR2", "ALRM", "XCPU", "HUP", "INT", "QUIT")
 # Resources by which several jobs share one GPU.
 PARTS_OF_A_GPU = ("shard", "mps")
-# In the order in which they are looked for.
+# The node is searched for these in this order.
 CONTAINER_RUNTIMES = ("apptainer", "singularity", "podman")
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -99,7 +99,7 @@ def line(value: object) -> str:
 
 
 def label(value: object) -> str:
-    """Accounts and the like are often named by a number."""
+    """Like ``line``, but a number is accepted too, since accounts and the like are often named by one."""
     return line(value if isinstance(value, str) or as_integer(value) is None else str(value))
 
 
@@ -110,7 +110,7 @@ def _each(value: object, check: Callable[[object], str]) -> list[str]:
 
 
 def commands(value: object) -> list[str]:
-    """Where each line is plainly a command of its own it becomes one, so that its status is checked."""
+    """Splits text into lines if each is plainly a whole command, so that each one's status is checked."""
     split: list[str] = []
     for text in _each(value, _text):
         split += text.split("\n") if all(map(_stands_alone, text.split("\n"))) else [text]
@@ -202,7 +202,7 @@ def _seconds(value: object, bare_unit: int) -> int | None:
 
 
 def time_limit(value: object) -> int:
-    """Seconds; zero is no limit."""
+    """Returns seconds. Zero means no limit."""
     if as_integer(value) == 0 or (isinstance(value, str) and value.strip().upper() == "UNLIMITED"):
         return 0
     seconds = _seconds(value, units.MINUTE)
@@ -237,7 +237,7 @@ def moment(value: object) -> str:
 
 
 def size(value: object) -> int:
-    """MiB."""
+    """Returns the size in MiB."""
     mebibytes = as_integer(value)
     if mebibytes is None and isinstance(value, str):
         mebibytes = units.parse_size(value)

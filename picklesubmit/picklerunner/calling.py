@@ -21,7 +21,7 @@ _LONGEST_TEXT = 50_000
 
 
 class Caller:
-    """Belongs to one process, and appends to that process's file of outcomes."""
+    """Runs tasks in one process, and appends to that process's file of outcomes."""
 
     def __init__(self, assignment: Assignment, outcomes: Path) -> None:
         self._folder = assignment.folder
@@ -69,7 +69,7 @@ class Caller:
         return 0
 
     def load(self, task: Record, attempt: int) -> tuple[Callable[..., Any], Any, Any]:
-        """The task's own copies of the function and its arguments. It also enters the task's context."""
+        """Enters the task's context, and returns its own copies of the function and the arguments."""
         shared_disk.patiently(lambda: os.chdir(self._settings.working_directory), self._sweep.path)
         facts = task.facts
         attempt += facts.get("earlier_attempts", 0)
@@ -120,7 +120,7 @@ class Caller:
 
 
 def log(text: str) -> None:
-    """The task may have replaced ``sys.stderr``, or filled the disk; neither may cost the outcome."""
+    """Writes to the error log, even if the task has replaced ``sys.stderr``. A full disk is ignored."""
     with contextlib.suppress(OSError):
         os.write(2, f"{text}\n".encode(errors="backslashreplace"))
 
@@ -131,7 +131,7 @@ def _exit_status(error: BaseException) -> int:
 
 
 def _peak_memory() -> int:
-    """In bytes: the larger of this process's peak and its largest child's."""
+    """Returns the peak in bytes of this process or of its largest child, whichever is higher."""
     own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
     return max(own.ru_maxrss, children.ru_maxrss) * (1 if sys.platform == "darwin" else 1024)
 

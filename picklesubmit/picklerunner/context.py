@@ -17,7 +17,7 @@ from .shared_disk import exists, is_there, patiently
 
 
 class RequeueRequested(BaseException):
-    """Unwinds the task. It is no ``Exception``, so that ``except Exception`` lets it pass."""
+    """Unwinds the task. It is not an ``Exception``, so that ``except Exception`` lets it pass."""
 
 
 class Context:
@@ -58,7 +58,7 @@ class Context:
     def workdir(self) -> Path:
         """A folder of the task's own, shared by its ranks and kept across attempts."""
         if self._scratch is None:
-            import shutil  # Neither is needed inside a task.
+            import shutil  # These are imported late because a real task needs neither.
             import tempfile
 
             self._scratch = Path(tempfile.mkdtemp(prefix="picklesubmit-"))
@@ -98,7 +98,7 @@ class TaskContext(Context):
     @property
     def workdir(self) -> Path:
         path = self._sweep.workdir(self._task)
-        # Level by level, so that a deleted sweep is not brought back.
+        # The folders are made one by one, so that a deleted sweep's folder is not created again.
         for folder in (path.parent, path):
             patiently(functools.partial(folder.mkdir, exist_ok=True), self._sweep.path)
         return path
@@ -115,7 +115,7 @@ class TaskContext(Context):
         return pickling.Loader(self._sweep).load(records.read_first(path, events.CHECKPOINT))
 
     def _find_checkpoint(self) -> Path | None:
-        # The thorough look lists folders, so it is kept for when another node may have written one.
+        # is_there lists folders, which is slow, so it is used only if another node may have saved one.
         look = is_there if self.attempt or self.world_size > 1 else exists
         path = next(filter(look, (self._sweep.checkpoint(self._task, rank) for rank in (self.rank, 0))), None)
         if path is None:
@@ -140,7 +140,7 @@ def has_been_warned() -> bool:
 
 
 def enter(task_context: Context | None) -> Context | None:
-    """Returns the context that it replaces."""
+    """Makes ``task_context`` the current context, and returns the previous one."""
     global _current
     previous, _current = _current, task_context
     return previous
@@ -153,6 +153,6 @@ def listen_for_warning(signal_name: str) -> None:
 
     number = signal.Signals[f"SIG{signal_name}"]
     signal.signal(number, take_note)
-    signal.siginterrupt(number, False)  # A notice must not break a system call in C code either.
+    signal.siginterrupt(number, False)  # The warning must not interrupt a system call in C code.
     if os.environ.pop(WARNED_VARIABLE, None):
         take_note()

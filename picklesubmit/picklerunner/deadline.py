@@ -14,7 +14,7 @@ _SECONDS_FOR_NEWS = 1.0
 
 
 class Deadline:
-    """The launcher gives the first in a variable, and writes a later one if the limit is extended."""
+    """The launcher gives the deadline in a variable, and a later one in a file if the limit is extended."""
 
     def __init__(self, extension: Path) -> None:
         self._extension = extension

@@ -23,14 +23,14 @@ from .records import read_at, read_first
 
 
 class Entry(NamedTuple):
-    offset: int  # Of the file's record, counted from the end of the index.
+    offset: int  # Where the file's record starts, counted from the end of the index.
     size: int
     mtime_ns: int
     checksum: int
 
 
 class Archive:
-    """An index record, then a record for each file."""
+    """Reads code.rec, which has an index record and then a record for each file."""
 
     def __init__(self, folder: SubmissionFolder) -> None:
         self._folder = folder
@@ -56,7 +56,7 @@ class Archive:
         return (now.st_size, now.st_mtime_ns) == (self.files[path].size, self.files[path].mtime_ns)
 
     def spec(self, name: str, base: str) -> ModuleSpec | None:
-        """For the frozen package ``base`` or module ``base.py``."""
+        """Returns the spec of the frozen package ``base`` or module ``base.py``, if there is one."""
         package = os.path.join(base, "__init__.py")
         if package in self.files:
             inside = [path for path in self.files if path.startswith(base + os.sep)]
@@ -68,7 +68,7 @@ class Archive:
         return None
 
     def _copy(self, base: str, inside: list[str]) -> Path:
-        """The package as it was, among links to whatever was not frozen, there and in the folders above."""
+        """Writes out the package as it was frozen, with links to the other files in it and above it."""
         copy = self._folder.thawed / f"{self.files[inside[0]].offset}-{os.path.basename(base)}"
         if not copy.exists():
             draft = copy.with_name(f".{os.urandom(4).hex()}")
@@ -103,13 +103,13 @@ class _Loader(SourceFileLoader):
         return super().path_stats(path)
 
     def exec_module(self, module: Any) -> None:
-        with contextlib.suppress(SyntaxError, UnicodeError):  # Compiling it will say so better.
+        with contextlib.suppress(SyntaxError, UnicodeError):  # Compiling it gives a better error.
             show_in_tracebacks({self.path: importlib.util.decode_source(self.get_data(self.path))})
         super().exec_module(module)
 
 
 class _FolderFinder:
-    """What was not frozen, such as compiled extensions, is found as usual."""
+    """Finds a folder's frozen modules. The rest, such as compiled extensions, are found as usual."""
 
     def __init__(self, folder: str, archive: Archive) -> None:
         self.path = folder
@@ -136,7 +136,7 @@ class _FolderFinder:
         self._live.invalidate_caches()
 
     def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
-        """For ``pkgutil``, with which packages find their own plug-ins."""
+        """``pkgutil`` calls this when a package looks for its own plug-ins."""
         import pkgutil
 
         found = dict(pkgutil.iter_importer_modules(self._live))  # type: ignore[attr-defined]

@@ -29,7 +29,7 @@ def is_forward_reference(value: object) -> bool:
 
 
 def reduce_forward_reference(reference: Any) -> tuple[Any, ...]:
-    """Only its text, where pickle would also take every global of the script."""
+    """Keeps only the reference's text, because pickle would also take every global of the script."""
     where = {"module": reference.__forward_module__, "is_class": reference.__forward_is_class__}
     return functools.partial(_library.ForwardRef, **where), (
         reference.evaluate(format=_library.Format.STRING),
@@ -55,7 +55,7 @@ def keep_in(attributes: dict[str, Any], cls: type) -> None:
 
 
 def _evaluate(owner: object) -> dict[str, Any]:
-    """An annotation may be any expression, and none may keep a task from being submitted."""
+    """Never raises, because an annotation that fails must not keep a task from being submitted."""
     for form in (_library.Format.FORWARDREF, _library.Format.STRING):
         with contextlib.suppress(Exception):
             return dict(_library.get_annotations(owner, format=form))

@@ -1,6 +1,6 @@
 """A child process that runs packed tasks one after another, with outcomes and logs of its own.
 
-    packer --(some turns)--> lane --(one byte: how the last that it took went)--> packer
+    packer --(turns: tasks to run)--> lane --(one byte: how its last task ended)--> packer
 
 The process is kept from task to task, since a fork costs many times what a short task does. Even waking the
 packer costs as much as one, so the lane takes turn after turn for as long as they succeed within a moment.
@@ -29,10 +29,10 @@ from .shared_disk import patiently
 
 SUCCEEDED, FAILED, PAUSED = b"s", b"f", b"p"
 
-# So few make a message that a pipe carries in one piece, even where that is only 512 bytes.
+# This many turns fit in 512 bytes, which every system's pipes deliver in one piece.
 MOST_TURNS = 60
 
-# A task's position among those of the element, and its attempt.
+# A turn is a task's position among those of the element, and its attempt.
 _TURN = struct.Struct("II")
 _BEGAN = struct.Struct("d")
 _SECONDS_ON_ITS_OWN = 0.02
@@ -50,17 +50,17 @@ class Lane:
         self._whole_up_to = 0
         self._turns: list[tuple[int, int]] = []
         self._began = 0.0
-        # Shared with the process: which of the turns it is at.
+        # The child process writes here which of the turns it has reached.
         self._reached = mmap.mmap(-1, 1)
 
     @property
     def position(self) -> int | None:
-        """Of the task in hand."""
+        """The position of the task that the lane is running, or None if it is idle."""
         return self._turns[self._reached[0]][0] if self._turns else None
 
     @property
     def may_move_on(self) -> bool:
-        """Whether a signal for the task in hand could yet hit the next."""
+        """Whether the lane may still start another task by itself, which a signal could then hit."""
         return time.monotonic() < self._began + 2 * _SECONDS_ON_ITS_OWN
 
     def begin(self, turns: list[tuple[int, int]], others: Sequence[Lane]) -> None:
@@ -72,7 +72,10 @@ class Lane:
             os.write(self._requests, message)
 
     def take_back(self) -> tuple[list[int], int, list[int]]:
-        """Once it has replied or died: the positions that succeeded, the last that it took, and the rest."""
+        """Returns the positions that succeeded, the last one started, and those not started.
+
+        Call this once the lane has replied or died.
+        """
         positions, reached = [position for position, _ in self._turns], self._reached[0]
         self._turns = []
         return positions[:reached], positions[reached], positions[reached + 1 :]
@@ -82,24 +85,24 @@ class Lane:
             os.kill(self.pid, number)
 
     def send(self, number: int) -> None:
-        """To the task's subprocesses too."""
+        """Signals the lane and any subprocesses of its task."""
         if self.pid is not None:
             processes.signal_group(self.pid, number)
 
     def exit_status(self, *, block: bool = False) -> int | None:
-        """As subprocess gives it, once the process has ended."""
+        """Returns None unless the process has just ended. A negative status is the signal that killed it."""
         if self.pid is None:
             return None
         pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
         if not pid:
             return None
-        self.send(signal.SIGKILL)  # Whatever it left behind.
+        self.send(signal.SIGKILL)  # This ends any subprocesses that it left behind.
         self.pid = None
         self.close()
         return os.waitstatus_to_exitcode(status)
 
     def mend(self) -> Record | None:
-        """After a crash: drop a half-written record, and return the last whole one."""
+        """Drops the half-written record that a crash may leave, and returns the last whole one."""
         reader = records.RecordReader(self.outcomes, self._whole_up_to)
         whole = patiently(reader.read_new, self.outcomes)
         self._whole_up_to = reader.offset
@@ -108,7 +111,7 @@ class Lane:
         return whole[-1] if whole else None
 
     def close(self) -> None:
-        """The process takes this as the sign to exit."""
+        """Closes the pipes, which tells the child process to exit."""
         for descriptor in (self.replies, self._requests):
             if descriptor >= 0:
                 os.close(descriptor)
@@ -118,7 +121,7 @@ class Lane:
         requests, self._requests = os.pipe()
         self.replies, replies = os.pipe()
         self.pid = os.fork()
-        with contextlib.suppress(OSError):  # On both sides, since either may be the first to rely on it.
+        with contextlib.suppress(OSError):  # Both processes set the group, as either may need it first.
             os.setpgid(self.pid, self.pid)
         if self.pid == 0:
             processes.die_with_parent()
@@ -126,7 +129,7 @@ class Lane:
                 lane.close()
             try:
                 self._serve(requests, replies)
-            except Exception as error:  # It must never unwind into the packer's code.
+            except Exception as error:  # The child must never unwind into the packer's code.
                 log(f"picklesubmit: cannot store the outcome: {error!r}")
                 os._exit(protocol.EXIT_CANNOT_WRITE)
         os.close(requests)
@@ -134,7 +137,7 @@ class Lane:
 
     def _serve(self, requests: int, replies: int) -> NoReturn:
         assignment = self._assignment
-        gc.freeze()  # Or every full collection would go through the list of tasks, and copy its pages.
+        gc.freeze()  # This keeps garbage collection from walking the list of tasks and copying its pages.
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGTERM, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
@@ -178,7 +181,7 @@ class Lane:
                     os.environ[name] = str(max(1, cpus // lanes))
             if gpus:
                 os.environ[gpu_variable(os.environ)] = ",".join(gpus)
-            # Only where the element is bound to its CPUs do we know which they are.
+            # We know which CPUs are the element's only if Slurm has bound it to them.
             if hasattr(os, "sched_getaffinity") and len(allowed := sorted(os.sched_getaffinity(0))) == cpus:
                 os.sched_setaffinity(0, share_of(allowed, self.number, lanes))
         return gpus

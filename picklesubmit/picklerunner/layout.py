@@ -7,7 +7,7 @@ from pathlib import Path
 
 FORMAT_VERSION = 1
 DEFAULT_FOLDER = ".picklesubmit"
-# A sweep's folder is given this while it is being deleted.
+# A sweep's folder is renamed with this prefix while it is being deleted.
 DELETED_PREFIX = ".deleted-"
 
 _ATTEMPT_FILE = re.compile(r"(\d+)\.(\d+)\.(?:marker|(\d+)\.rec)")
@@ -81,7 +81,7 @@ class SubmissionFolder:
         return self.attempts / f"{element}.{attempt}.{rank}.rec"
 
     def deadline(self, element: int | str) -> Path:
-        """Only if the time limit of a packed element has been extended."""
+        """This file exists only if the time limit of a packed element has been extended."""
         return self.path / f"deadline-{element}"
 
     def notes_of(self, writer: str) -> Path:
@@ -98,7 +98,7 @@ class SubmissionFolder:
         return self.logs / f"job-{job}.log"
 
     def sbatch_reply(self, token: str) -> Path:
-        """Only on another host, where it makes a call safe to repeat."""
+        """Over SSH, sbatch's reply is kept here, so that a repeated call does not submit twice."""
         return self.path / f"sbatch-{token}.json"
 
     def next_attempt(self, element: int) -> int:

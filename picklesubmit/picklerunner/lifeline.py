@@ -1,4 +1,4 @@
-"""The first process inside a container, which stands in for what no runtime passes on reliably.
+"""The first process inside a container. It passes signals to the task, which no runtime does reliably.
 
     helper.sh --(a pipe as stdin)--> runtime --> this process --(signals)--> the task
 
@@ -20,7 +20,7 @@ from . import processes
 
 
 def write_directly_to(logs: list[Path]) -> None:
-    """podman gives pipes for the logs, in which a packed task's output would have no place to be found by."""
+    """Replaces podman's pipes with the log files, since a packed task's output is found by its offset."""
     for descriptor, path in enumerate(logs, start=1):
         with contextlib.suppress(OSError):
             os.dup2(opened := os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)

@@ -33,7 +33,7 @@ class MemoryKills:
 
 
 def _open_counter() -> int | None:
-    """In version 2 a group may leave the counting to one above it."""
+    """Opens the cgroup's count of kills. In cgroup v2, only a parent group may have one."""
     with contextlib.suppress(OSError):
         groups = Path("/proc/self/cgroup").read_text(errors="replace")
         if match := re.search(r"^\d+:memory:(.*)", groups, re.MULTILINE):

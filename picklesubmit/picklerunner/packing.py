@@ -1,9 +1,9 @@
-"""Running the many tasks of a packed element, so that no task's fate touches another's.
+"""Runs the many tasks of a packed element, so that one task's failure does not affect another.
 
     earlier attempts + cancel notes -> what is left -> lanes -> a last line that tells the launcher what next
 
 This process runs no code of the user's. A lane stores values and errors, but an error is final only once
-this process has added "failed": the error may be no more than the lane's answer to the job being stopped.
+this process has added "failed", because the task may have raised only since the job was being stopped.
 """
 
 from __future__ import annotations
@@ -97,13 +97,14 @@ class Packer:
                     self._requeues[task] += 1
                 else:
                     interrupted.pop(task, None)
-                    self._setbacks[task] += record.event == events.SETBACK
-                    if record.event == events.FAILED:
+                    if record.event == events.SETBACK:
+                        self._setbacks[task] += 1
+                    elif record.event == events.FAILED:
                         self._failed.add(task)
                     elif record.event == events.DONE and record.is_intact():
                         self._succeeded.add(task)
             if marker and marker.ending is Ending.FAILED:
-                self._failed.clear()  # It has been queued again by hand, which is to try them again.
+                self._failed.clear()  # The user queued it again by hand, to retry the failed tasks.
         self._ended_before = len(self._succeeded) + len(self._failed)
         for task, (attempt, ending) in interrupted.items():
             if ending is Ending.OVERRAN:
@@ -111,7 +112,7 @@ class Packer:
             elif ending is Ending.RETRY:  # The whole element was killed, as for using too much memory.
                 self._fail_or_retry(self._lanes[0], task, status=-signal.SIGKILL, attempt=attempt)
         left = [position for position, task in enumerate(self._tasks) if not self._has_ended(task.number)]
-        # Or a task that needs many attempts would keep its neighbours waiting through all of them.
+        # Tasks with the fewest starts go first, so that retries do not delay the other tasks.
         self._waiting.extend(sorted(left, key=lambda position: self._starts[self._tasks[position].number]))
 
     def _records_of(self, attempt: int) -> list[Record]:
@@ -153,11 +154,11 @@ class Packer:
         return self._may_requeue and self._deadline.has_passed()
 
     def _hand_out(self) -> list[Lane]:
-        """Returns the lanes that have a task. Where no requeue can follow, a warning is no reason to idle."""
+        """Returns the lanes that have a task. After a warning no task starts, if a requeue can follow."""
         winding_down = (
             self._stopping or self._out_of_time() or (self._may_requeue and context.has_been_warned())
         )
-        # Of several lanes, one with a slow task would keep turns from the others.
+        # Several lanes get one task at a time, so that no task waits behind a slow one while a lane is idle.
         most = MOST_TURNS if len(self._lanes) == 1 else 1
         for lane in self._lanes:
             turns: list[tuple[int, int]] = []
@@ -192,7 +193,7 @@ class Packer:
             self._succeeded.add(task)
         elif self._stopping or task in self._cancelled.tasks:
             return
-        elif was_signalled:  # That was meant for the task before it.
+        elif was_signalled:  # The signal was meant for the lane's previous task, so this one runs again.
             self._waiting.appendleft(position)
         elif reply == PAUSED or (status is not None and status == self._settings.requeue_exit_code):
             self._paused.append(task)
@@ -218,7 +219,7 @@ class Packer:
         self._note(lane, events.FAILED, task, **{"attempt": self._assignment.attempt, **facts})
 
     def _note(self, lane: Lane, event: str, task: int, **facts: object) -> None:
-        """Only while the lane is idle, so that its file still has one writer at a time."""
+        """Call this only while the lane is idle, so that its file has one writer at a time."""
         records.append(lane.outcomes, records.encode(event, task, (), time=time.time(), **facts))
 
     def _charge_requeues(self) -> None:
@@ -237,7 +238,7 @@ class Packer:
             all_succeeded = len(self._succeeded) == len(self._tasks)
             line, status = (protocol.FINISHED, 0) if all_succeeded else (protocol.CONCLUDED, 1)
         else:
-            # The launcher's budget is left for attempts in which no task even had a turn.
+            # Only an attempt in which no task ended or paused counts towards the launcher's max_requeues.
             line = protocol.WANTS_TO_CONTINUE if progressed or self._paused else protocol.WANTS_REQUEUE
             status = protocol.EXIT_REQUEUE
         records.append(self._lanes[0].outcomes, [line])

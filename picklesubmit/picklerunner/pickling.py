@@ -45,7 +45,7 @@ def dump(value: object) -> Chunks:
 
 
 def are_scalars(values: Iterable[object]) -> bool:
-    """Most arguments and many results are, and plain pickle does for them in a tenth of the time."""
+    """Most arguments and many results are scalars, which plain pickle handles ten times as fast."""
     return all(type(value) in _SCALARS or (type(value) is str and len(value) < 100) for value in values)
 
 
@@ -60,7 +60,7 @@ class Loader:
     """Unpickles payloads. Those that one loader reads have one copy of each shared object between them."""
 
     def __init__(self, sweep: SweepFolder, on_definition: Callable[[Any], None] | None = None) -> None:
-        """``on_definition`` hears of each function and class that comes by value."""
+        """``on_definition`` is called with each function and class that is loaded by value."""
         self._on_definition = on_definition
         self._sweep = sweep
         self._checked: dict[tuple[int, int], Record] = {}
@@ -100,12 +100,12 @@ class Loader:
         return whole if place == WHOLE else self._memos[key][place]
 
     def _check(self, submission: int, offset: int) -> Record:
-        """Once, though a packed element loads it for task after task."""
+        """Checks a shared record and remembers it, since a packed element loads it for every task."""
         path = self._sweep.submission(submission).shared
         record = read_at(path, offset)
         if not record.is_intact():
             raise DamagedRecord(f"{path} is cut short or altered")
-        if offset == 0 and record.payload_size <= SMALL_PAYLOAD:  # The function, which every task needs.
+        if offset == 0 and record.payload_size <= SMALL_PAYLOAD:  # Every task needs the function.
             record = record._replace(kept=record.read())
         self._checked[submission, offset] = record
         return record
@@ -142,7 +142,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.source_files.add(obj.co_filename)
             return internals.reduce_code(obj)
         if isinstance(obj, enum.Enum) and _is_plain_member(obj):
-            # By its value, it would be another member once the enum has been edited.
+            # A member is stored by name, because its value may mean another one once the enum is edited.
             return getattr, (type(obj), obj.name)
         if isinstance(obj, _CachedFunction) and obj.__module__ == "__main__":
             parameters = obj.cache_parameters()
@@ -201,7 +201,7 @@ def find_in_script(qualified_name: str) -> Any:
 
 
 def name_in_script(definition: Any) -> str | None:
-    """Its own name, if the script has it under that. Methods count as part of their class."""
+    """The definition's qualified name, if the script has it under that name. A method gives None."""
     name: str = definition.__qualname__
     is_method = "." in name and not isinstance(definition, type)
     return name if not is_method and find_in_script(name) is definition else None

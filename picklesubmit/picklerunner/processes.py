@@ -1,4 +1,4 @@
-"""Keeping child processes in hand, for the packer and the local supervisor."""
+"""Controls child processes, for the packer and the local supervisor."""
 
 from __future__ import annotations
 

@@ -14,15 +14,15 @@ from .shared_disk import patiently
 ELEMENT_VARIABLE = "PICKLESUBMIT_ELEMENT"
 ATTEMPT_VARIABLE = "PICKLESUBMIT_ATTEMPT"
 WARNED_VARIABLE = "PICKLESUBMIT_WARNED"
-# Only packed: when to requeue, in seconds since the epoch; and which of the element's tasks a lane is at.
+# In a packed element, these give the time at which to requeue, and the task that a lane is running.
 DEADLINE_VARIABLE = "PICKLESUBMIT_DEADLINE"
 TURN_VARIABLE = "PICKLESUBMIT_TURN"
-# Only packed: set if the launcher has found that it cannot requeue this job.
+# The launcher sets this for a packed element if it finds that it cannot requeue the job.
 NO_REQUEUE_VARIABLE = "PICKLESUBMIT_NO_REQUEUE"
-# Only in a group, a word for each role: its list of nodes, and the first one's address.
+# In a group, these have a word for each role: its list of nodes, and its first node's address.
 ROLE_NODES_VARIABLE = "PICKLESUBMIT_ROLE_NODES"
 ROLE_ADDRESSES_VARIABLE = "PICKLESUBMIT_ROLE_ADDRESSES"
-# What torch.distributed reads. They are set only for a task of several ranks.
+# torch.distributed reads these. They are set only for a task of several ranks.
 DISTRIBUTED_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 # From sysexits.h. They tell the cause even where no file can be written.
@@ -33,16 +33,16 @@ EXIT_SETUP_FAILED = 78
 # The last record of a rank. Each is one fixed line, so the batch script can test for it with `tail`.
 FINISHED = bytes(records.encode(events.FINISHED)[0])
 WANTS_REQUEUE = bytes(records.encode(events.REQUEUE)[0])
-# Only packed: every task has ended but some failed; or some have ended, and the rest need a new allocation.
+# A packer writes the first if all tasks have ended but some failed, and the second if some need a new job.
 CONCLUDED = bytes(records.encode(events.CONCLUDED)[0])
 WANTS_TO_CONTINUE = bytes(records.encode(events.CONTINUE)[0])
 
-# Opens each attempt's part of the job log.
+# This opens each attempt's part of the job log.
 ATTEMPT_HEADING = "picklesubmit: attempt"
 PREEMPTION_NOTICE = "picklesubmit: preempted"
-# Followed by what scontrol said.
+# This is followed by what scontrol said.
 SCONTROL_NOTICE = "picklesubmit: scontrol failed:"
-# Followed by the number of the role that failed first.
+# This is followed by the number of the role that failed first.
 GROUP_NOTICE = "picklesubmit: the group ends with role"
 BY_HAND = "by-hand"
 
@@ -68,8 +68,8 @@ class Ending(str, Enum):
     # These three are requeues that cost no budget.
     PREEMPTED = "preempted"
     CONTINUE = "continue"  # A packed element has ended some tasks and has more.
-    OVERRAN = "overran"  # A packed element was surprised by its time limit.
-    STOPPED = "stopped"  # From outside; only the scheduler knows why.
+    OVERRAN = "overran"  # A packed element reached its time limit sooner than expected.
+    STOPPED = "stopped"  # It was ended from outside, and only the scheduler knows why.
     OUT_OF_REQUEUES = "out-of-requeues"
     REQUEUE_REFUSED = "requeue-refused"
 
@@ -90,7 +90,7 @@ class Marker(NamedTuple):
     job: str
     status: int | None = None
     ending: Ending | None = None
-    # Bytes of outcomes as the node saw them, so that a client can tell "none" from "not visible yet".
+    # The size of the outcomes on the node, by which a client can tell "none" from "not visible yet".
     written: int = 0
 
     @classmethod
@@ -112,7 +112,7 @@ class RunnerSettings(NamedTuple):
     """All that the runner needs to know of a submission, beside the pickles."""
 
     working_directory: str
-    # The submitter's own import path, either side of what its interpreter provides.
+    # The submitter's own import path: the entries before and after those that its interpreter provides.
     path_before: list[str]
     path_after: list[str]
     # The submission whose code.rec is imported from, if any; and the text of cells and scripts, by file name.
@@ -125,7 +125,7 @@ class RunnerSettings(NamedTuple):
     in_container: bool
     # Empty unless the sweep is a group, in which a task's number is its place in this list.
     roles: list[str]
-    # None unless the element is packed, in which case the runner sees to the next three itself.
+    # This is None unless the element is packed. Only then does the runner use the next three fields.
     tasks_at_once: int | None
     retries: int
     max_requeues: int

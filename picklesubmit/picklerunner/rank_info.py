@@ -41,7 +41,7 @@ class RankInfo(NamedTuple):
 def find_roles(
     names: list[str], own_nodes: list[str], environment: Mapping[str, str]
 ) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """Each role's nodes and address. A role that is alone, or is run by hand, is told of no others."""
+    """Each role's nodes and address. Where the variables are missing, every role gets this role's own."""
     if not names:
         return {}, {}
     nodes = [expand_hostlist(word) for word in environment.get(ROLE_NODES_VARIABLE, "").split()]
@@ -59,7 +59,7 @@ def find_roles(
 
 
 def gpu_variable(environment: Mapping[str, str]) -> str:
-    """The one to read and to narrow. Only one may be narrowed, as AMD applies each on top of the other."""
+    """The variable that lists this process's GPUs. Narrow only this one, as AMD's drivers combine them."""
     return next((name for name in GPU_VARIABLES if name in environment), GPU_VARIABLES[0])
 
 

@@ -38,7 +38,7 @@ class DamagedRecord(Exception):
 
 
 class MissingRecord(DamagedRecord, FileNotFoundError):
-    """Unlike other damage, this may pass."""
+    """The file is missing. Unlike other damage, this may be temporary on a shared file system."""
 
     def __str__(self) -> str:
         return f"{self.filename} is missing"
@@ -46,14 +46,14 @@ class MissingRecord(DamagedRecord, FileNotFoundError):
 
 class Record(NamedTuple):
     event: str
-    # The task that it is about, or in a note on an element, the element.
+    # The task that the record is about. In a note on an element, it is the element.
     number: int
     facts_json: bytes
     path: Path
     payload_offset: int
     payload_size: int
     payload_checksum: int
-    # A tiny payload, to spare opening the file again.
+    # A tiny payload is kept here, so that the file need not be opened again.
     kept: bytes | None
 
     @property
@@ -62,7 +62,7 @@ class Record(NamedTuple):
 
     @contextlib.contextmanager
     def payload(self, *, check: bool = True) -> Iterator[BinaryIO]:
-        """The file, placed at a payload whose checksum has just been checked."""
+        """Opens the file at the start of the payload, after checking its checksum if ``check`` is true."""
         with _open(self.path) as file:
             if check and not _payload_is_intact(file, self):
                 raise DamagedRecord(f"{self.path} fails its checksum")
@@ -85,7 +85,7 @@ class Record(NamedTuple):
         return self.payload_size <= SMALL_PAYLOAD or patiently(check_once, self.path)
 
     def has_gap(self) -> bool:
-        """Whether a payload that fails its checksum looks like one of which a part is yet to arrive."""
+        """Whether a payload that fails its checksum may only be waiting for NFS to deliver the rest."""
         with self.payload(check=False) as file:
             for start in range(0, self.payload_size, _BLOCK):
                 block = file.read(size := min(_BLOCK, self.payload_size - start))
@@ -102,7 +102,7 @@ class RecordReader:
         self.size = 0
         self.offset = offset
         self.corrupt = False
-        # The record before which it has stopped may be one of which a part is yet to arrive.
+        # True if the next record has a run of zeros, which NFS may yet replace with the real bytes.
         self.at_gap = False
         self._skipped = False
 
@@ -111,7 +111,7 @@ class RecordReader:
         return self.offset < self.size
 
     def read_new(self, most: int = sys.maxsize, *, past_damage: bool = False) -> list[Record]:
-        """``past_damage`` is for a file whose writer has gone, where waiting will mend nothing."""
+        """``past_damage`` skips damaged records. Use it once the writer has gone, as they will stay so."""
         try:
             return self.read_existing(most, past_damage=past_damage)
         except MissingRecord:
@@ -226,7 +226,7 @@ def append(path: Path, chunks: Chunks, *, patient: bool = True) -> None:
         try:
             if start is None:
                 start = os.lseek(descriptor, 0, os.SEEK_END)
-            else:  # There is no telling how much of the last try has arrived.
+            else:  # The last try may have written any part of the records, so it is undone.
                 os.ftruncate(descriptor, start)
             for chunk in [b"".join(chunks)] if size_of(chunks) <= _BLOCK else chunks:
                 rest = memoryview(chunk)

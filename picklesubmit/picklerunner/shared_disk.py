@@ -1,4 +1,4 @@
-"""Living with a shared file system, which has passing errors and may deny a file that is there."""
+"""Copes with a shared file system, which has temporary errors and may report an existing file as missing."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ SECONDS_FOR_ERRORS = 60.0
 SECONDS_FOR_MISSING = 10.0
 PAUSE_SECONDS = 0.2
 
-# What NFS, Lustre and FUSE give while a server restarts or fails over.
+# NFS, Lustre and FUSE give these errors while a server restarts or fails over.
 _PASSING = {errno.ESTALE, errno.EIO, errno.ESHUTDOWN}
-# The user's own code has these too, as for a socket or a file that does not exist.
+# The user's own code can cause these too, so they count as temporary only for our own files.
 _PASSING_FOR_OUR_FILES = {errno.ENOENT, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN}
-# By file name. It keeps each of many tasks from waiting anew for a file that is gone for good.
+# When we last gave up on each file, so that later tasks do not all wait for one that is gone for good.
 _given_up_at: dict[object, float] = {}
 
 
 def may_pass(error: OSError, within: Path) -> bool:
-    """``within`` is a file or folder of ours."""
+    """Whether the error may be temporary. ``within`` is the file or folder of ours that was being used."""
     if error.errno in _PASSING_FOR_OUR_FILES:
         return str(error.filename).startswith(str(within))
     return error.errno in _PASSING
@@ -54,7 +54,7 @@ def patiently(action: Callable[[], T], within: Path) -> T:
 
 
 def exists(path: Path) -> bool:
-    """Unlike the standard library's, it never takes a passing error for absence."""
+    """Unlike ``Path.exists``, this raises on a temporary error instead of returning False."""
     try:
         os.stat(path)
     except OSError as error:
@@ -69,7 +69,7 @@ def surely_exists(path: Path) -> bool:
 
 
 def is_there(path: Path) -> bool:
-    """NFS goes on denying a name that was asked for too early, until the folder is listed."""
+    """Like ``exists``, but it also lists the folder, because NFS caches that a name was missing."""
     if exists(path):
         return True
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
@@ -78,7 +78,7 @@ def is_there(path: Path) -> bool:
 
 
 def flush_logs() -> None:
-    """NFS holds back what is written to an open file, until any descriptor of it is closed."""
+    """Closes a copy of each log's descriptor, because NFS holds back writes until a close."""
     for descriptor in (1, 2):
         try:  # noqa: SIM105 (This runs for every task, and suppress() would double its cost.)
             os.close(os.dup(descriptor))

@@ -1,6 +1,6 @@
-"""Whether a partition has the nodes for one element, and if not, why. In doubt, it has.
+"""Whether a partition has the nodes for one element, and if not, why. When in doubt, the answer is yes.
 
-How busy the nodes are plays no part, nor whether they are up today.
+It does not matter how busy the nodes are, or whether they are up today.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Need:
         )
 
     def gpu_types(self, nodes: Nodes) -> list[str]:
-        """Those on these nodes that would do."""
+        """The types of GPU on these nodes that meet the request."""
         least = self.options.get("gpu_memory", 0)
         return [
             kind
@@ -96,7 +96,7 @@ _Demand = tuple[str, Callable[[Nodes], bool], Callable[[list[Nodes]], str]]
 
 
 def _demands(partition: Partition, need: Need) -> Iterator[_Demand]:
-    """Each in words, as a test of nodes, and with words for what some nodes have instead."""
+    """Yields each demand's description, a test for it, and a way to describe what nodes offer instead."""
     options, layout = need.options, need.shape
 
     def memory(nodes: Nodes) -> int:

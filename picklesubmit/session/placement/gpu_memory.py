@@ -9,10 +9,10 @@ from ...options.layers import Layer
 from ..scheduler.inventory import Nodes
 
 DEFAULT_PATTERN = r"(?:gpu|vram)[-_:]?(?:mem[-_:]?)?(\d+)gb?$"
-# What sites call a GRES that states it.
+# Sites give these names to a GRES that states a GPU's memory.
 _GRES_NAME = re.compile(r"gpu[-_]?(mem|memory|ram)|gmem|vram", re.IGNORECASE)
 
-# Gigabytes as sold. Where a model comes in several sizes, the smallest.
+# These are the advertised gigabytes. A model that comes in several sizes is under its smallest.
 _MODELS_BY_GIGABYTES = {
     8: "1080 2080 m60",
     10: "3080",
@@ -48,7 +48,7 @@ class Published(NamedTuple):
 
 
 def published(nodes: Nodes, kind: str) -> Published | None:
-    """Where a node has several types, a GRES without one cannot speak for each."""
+    """The GRES that states this GPU type's memory. An untyped one counts only on a node with one type."""
     kinds = (kind, "") if len(nodes.gpus) == 1 else (kind,)
     found = (Published(*key, amount) for key, amount in nodes.gres.items() if key[1] in kinds and amount)
     return next((each for each in found if _GRES_NAME.fullmatch(each.name)), None)
@@ -56,7 +56,7 @@ def published(nodes: Nodes, kind: str) -> Published | None:
 
 def of(nodes: Nodes, kind: str, options: Layer) -> int | None:
     """MiB in one GPU of that type: by the options, else a GRES, else a feature, else the type's name."""
-    # Where a node has several types, its features cannot speak for each.
+    # On a node with several types of GPU, a feature does not tell which type it describes.
     features = nodes.features if len(nodes.gpus) == 1 else ()
     configured = {name.lower(): size for name, size in options.get("gpu_memory_by_type", {}).items()}
     for name in (kind, *features):
@@ -70,7 +70,7 @@ def of(nodes: Nodes, kind: str, options: Layer) -> int | None:
     if not (gres := published(nodes, kind)):
         return guess
     size = gres.amount * gres.unit >> 20
-    # One that jobs use up is taken as the sum over the GPUs, unless that leaves each less than it must have.
+    # A consumable GRES is taken as the total of all GPUs, unless each would then have less than the guess.
     share = size // max(nodes.gpus[kind], 1)
     return size if gres.name in nodes.unconsumed or share < (guess or 0) else share
 

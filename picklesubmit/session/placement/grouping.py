@@ -19,7 +19,7 @@ from .fitting import Misfit, Need
 
 
 def in_one_partition(options: Layer, inventory: Inventory) -> Layer:
-    """The first that suits. Components that each list several can wait for ever on an idle cluster."""
+    """Keeps the first partition that suits, since components that each list several can wait for ever."""
     choices = [options | {"partition": name} for name in options.get("partition", "").split(",") if name]
     return next((choice for choice in choices if _suited(choice, inventory)[0]), options)
 
@@ -28,7 +28,7 @@ def in_order_of_choice(roles: Mapping[str, Layer], inventory: Inventory) -> list
     """The most particular role first, where an earlier one might take the only nodes that suit it.
 
     Raises:
-        TooFewNodes: They do not go round.
+        TooFewNodes: There are too few nodes for each role to have its own.
     """
     found = {name: _suited(options, inventory) for name, options in roles.items()}
     suited = {name: nodes for name, (nodes, _) in found.items()}
@@ -65,7 +65,7 @@ def without_inheritance(options: Layer, earlier: Sequence[Layer], inventory: Inv
 
 
 def _memory_per_node(options: Layer, partition: Partition) -> int:
-    """Zero is all of it."""
+    """Returns MiB. Zero means all of the node's memory."""
     need = Need(options)
     cpus = need.cpus_per_rank * -(-need.shape.ranks // need.nodes)
     if memory_rules.is_asked(options):
@@ -95,7 +95,7 @@ def warn_of_early_end(roles: Mapping[str, Layer], inventory: Inventory) -> None:
 
 
 def _suited(options: Layer, inventory: Inventory) -> tuple[set[str], int]:
-    """The nodes that would do, or none where that cannot be told; and how many of them it takes."""
+    """Returns the nodes that suit the role, or none if that is unknown, and how many of them it needs."""
     names, counts, need = set[str](), [], Need(options)
     is_open = "partition" not in options and inventory.rewrites_jobs
     for partition in (

@@ -1,4 +1,7 @@
-"""Whether a partition's rules, and those of an account and a QOS, allow one element. In doubt, they do."""
+"""Whether a partition's rules, and those of an account and a QOS, allow one element.
+
+When in doubt, the answer is yes.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from ..scheduler.accounts import SCOPES, Account, Accounting, Amounts, Associati
 from ..scheduler.inventory import Inventory, Partition
 from .fitting import Misfit, Need
 
-# Some limits, and words for whose they are.
+# Some limits, and the name of the QOS or account that sets them.
 _Limits = tuple[Amounts, str]
 
 
@@ -19,14 +22,14 @@ class Route(NamedTuple):
 
     account: str | None
     qos: str | None
-    # None where accounting does not know of this way in.
+    # This is None if accounting has no association for the route.
     association: Association | None = None
     is_default_account: bool = True
     is_default_qos: bool = True
 
 
 def routes(inventory: Inventory, partition: Partition, options: Layer) -> list[Route]:
-    """Those that the options leave open, the one that Slurm would take first."""
+    """The routes that the options allow. The first is the one that Slurm would take."""
     account, qos = (options[name].lower() if name in options else None for name in ("account", "qos"))
     accounting = inventory.accounting
     found = [
@@ -47,7 +50,7 @@ def routes(inventory: Inventory, partition: Partition, options: Layer) -> list[R
 
 
 def check_access(inventory: Inventory, partition: Partition, route: Route, options: Layer) -> None:
-    """For a choice among partitions. One that the user names is left to Slurm, as it may open later."""
+    """Use this only to choose a partition. One that the user names is left to Slurm, as it may open."""
     if partition.state != "UP":
         raise Misfit(f"is {partition.state.lower()}")
     if partition.needs_reservation and "reservation" not in options:
@@ -104,13 +107,13 @@ def max_queued(inventory: Inventory, partition: Partition, options: Layer) -> in
 
 
 def _ranked_qos(accounting: Accounting, partition: Partition, route: Route) -> list[Qos]:
-    """The partition's and the job's, the one that overrules first."""
+    """The partition's QOS and the job's. The one that overrules the other comes first."""
     ranked = [accounting.qos[name] for name in (partition.qos, route.qos) if name and name in accounting.qos]
     return ranked[::-1] if ranked and "OverPartQOS" in ranked[-1].flags else ranked
 
 
 def _accounts_above(inventory: Inventory, route: Route) -> list[str] | None:
-    """Those through which a partition can allow or deny the account, or None if they cannot be seen."""
+    """The parent accounts by which a partition can allow or deny this one, or None if they are hidden."""
     accounting = inventory.accounting
     if not inventory.covers_sub_accounts or route.account is None or (accounting and not accounting.qos):
         return []

@@ -16,9 +16,9 @@ from .fitting import Need, has_gres
 
 
 def to_gpu_memory(options: Layer, groups: list[Nodes], gres_types: Collection[str] = ()) -> Layer:
-    """By the site's GRES for it, else by features, else by the GPUs' type, else by excluding nodes.
+    """Narrows the request by the site's GRES, else by features, else by GPU type, else by excluding nodes.
 
-    ``gres_types`` are those that Slurm takes.
+    ``gres_types`` has the names of the GRES that Slurm accepts in a request.
     """
     need = Need(options)
     kind = need.shape.gpu_type
@@ -64,7 +64,7 @@ def _telling_gres(good: list[Nodes], bad: list[Nodes], need: Need, gres_types: C
 
 
 def _telling_features(good: list[Nodes], bad: list[Nodes], options: Layer) -> list[str]:
-    """Those that state a GPU's memory, if each good node has one and no bad node has it too."""
+    """The features that state a GPU's memory, if each good node has one that no bad node has."""
     taken = {feature for nodes in bad for feature in nodes.features}
     own = [
         [f for f in nodes.features if gpu_memory.gigabytes_in(f, options) and f not in taken]

@@ -33,9 +33,9 @@ class Fit(NamedTuple):
     partition: Partition
     route: Route
     nodes: list[Nodes]
-    # With the memory as this partition takes it.
+    # The options, with the memory requested in the form that this partition accepts.
     options: Layer
-    # It fits only if what Slurm did not show is in its favour.
+    # True if the fit depends on limits or accounts that Slurm did not show.
     is_in_doubt: bool = False
 
 
@@ -56,7 +56,7 @@ def place(options: Layer, controller: Controller) -> Layer:
         inventory, defaults = discover(controller), controller.host.facts().defaults
         with contextlib.suppress(NoFit):
             return _first_that_fits(candidates, inventory, defaults)
-        # Only what Slurm says now is reason enough to refuse.
+        # The inventory may be out of date, so Slurm is asked again before the request is refused.
         return _first_that_fits(candidates, discover(controller, not_before=began), defaults)
     except Undiscoverable as error:
         if must_resolve:
@@ -75,7 +75,7 @@ def without_cluster(options: Layer) -> Layer:
 
 
 def as_slurm_sees(options: Layer, defaults: Mapping[str, str]) -> Layer:
-    """With what reaches it through ``sbatch_flags``, and through the SBATCH_* variables in ``defaults``."""
+    """The options, plus what Slurm gets from ``sbatch_flags`` and the SBATCH_* variables in ``defaults``."""
     flags = {name.replace("-", "_"): value or "" for name, value in options.get("sbatch_flags", ())}
     variables = {name: defaults.get(f"SBATCH_{name.upper()}") for name in _READ_FROM_ELSEWHERE}
     elsewhere = {name: value for name, value in variables.items() if value} | flags
@@ -176,7 +176,7 @@ class _Placer:
         raise NoFit(f"This request can never run: {'; '.join(misfits)}. {self._where_else()}")
 
     def _likely_routes(self, partition: Partition) -> list[Route]:
-        """The one that Slurm will take, where that is certain."""
+        """Only the route that Slurm will take if that is certain, and otherwise all of them."""
         routes = limits.routes(self._inventory, partition, self._effective)
         return routes if _differences(routes[0]) or self._inventory.rewrites_jobs else routes[:1]
 
@@ -284,7 +284,7 @@ class _Placer:
 
 
 def _differences(route: Route) -> dict[str, str | None]:
-    """From what Slurm would take by itself."""
+    """The route's account and QOS, where they differ from those that Slurm would take by itself."""
     account = {} if route.is_default_account else {"account": route.account}
     return account | ({} if route.is_default_qos else {"qos": route.qos})
 

@@ -28,7 +28,7 @@ class RunningElement:
         self.gpus = gpus
         self.attempt = folder.next_attempt(element)
         self.job = f"{config.job}_{element}"
-        # In Slurm's words, why the supervisor is ending it.
+        # Why the supervisor is ending it, as the name of a Slurm state.
         self.stopped_as: str | None = None
         self._config = config
         self._folder = folder
@@ -72,7 +72,7 @@ class RunningElement:
         for rank, process in list(self._processes.items()):
             if (status := process.poll()) is not None:
                 del self._processes[rank]
-                processes.signal_group(process.pid, signal.SIGKILL)  # Whatever it left behind.
+                processes.signal_group(process.pid, signal.SIGKILL)  # This ends its leftover subprocesses.
                 if status:
                     self._fail(RankExit(rank, status))
         if self._processes and self._config.time_limit:
@@ -132,7 +132,7 @@ class RunningElement:
 
     def _keep_time(self, limit: int) -> None:
         elapsed = time.monotonic() - self._started
-        # Never at the very start, when nothing listens yet.
+        # The warning is never sent at the very start, when the task has no handler for it yet.
         if (
             self._config.signal
             and not self._warned

@@ -28,7 +28,7 @@ class AsStored(Loader):
         self._names: dict[int, tuple[str, object]] = {}
 
     def fingerprints(self) -> Fingerprints:
-        """For what this loader loads, whose names in the script are those of the time."""
+        """Fingerprints for what this loader loads. They use the names that the script had at the time."""
         return Fingerprints(lambda definition: self._names.get(id(definition), (None,))[0])
 
     def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,16 +73,16 @@ class AsOfToday(Loader):
 
 
 def differences(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:
-    """A name that only one side has comes with a change to whatever uses it."""
+    """The names whose digests differ. One that was added or removed shows as a change to its user."""
     return [name for name, digest in new.items() if old.get(name, digest) != digest]
 
 
 def changed_files(submission: Submission) -> list[str]:
-    """Of the user's files, as they were when the submission's function was given."""
+    """The user's files that have changed since the submission's function was given."""
     origin = submission.folder.sweep.submission(submission.code_from)
     frozen = Archive(origin).files if origin.code.exists() else {}
     checksums = {path: entry.checksum for path, entry in frozen.items()} | submission.unfrozen
-    # What matters in the calling script is compared by definition; the rest of it is the grid.
+    # The calling script is left out: its definitions are compared one by one, and the rest may change.
     script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)
     return [
         f"file {path}"

@@ -40,7 +40,7 @@ _CLASS_BOOKKEEPING = {
 
 
 def code_digest(code: types.CodeType) -> bytes:
-    """What the code does, whichever file and lines it stands in."""
+    """A digest of what the code does, which ignores its file and line numbers."""
     return Fingerprints().of(code)
 
 
@@ -68,7 +68,7 @@ class Fingerprints:
 
     def of(self, value: Any) -> bytes:
         digest = self._of(value)
-        # Each from a clean slate, so that it does not matter by which way it was reached.
+        # Definitions are digested separately, so that a digest does not depend on how it was reached.
         self._in_code = True
         try:
             while self._postponed:
@@ -96,7 +96,7 @@ class Fingerprints:
         finally:
             del self._open[id(value)]
         is_costly = self._steps - steps >= _LARGE or isinstance(value, type | types.FunctionType)
-        if is_costly and self._cycles == cycles:  # Tasks often share it.
+        if is_costly and self._cycles == cycles:  # Tasks often share a costly value.
             self._known[id(value), self._in_code] = digest, value
         return digest
 
@@ -164,7 +164,7 @@ class Fingerprints:
         try:
             reduce = copyreg.dispatch_table.get(type(value))
             recipe = reduce(value) if reduce else value.__reduce_ex__(4)
-        except Exception:  # cloudpickle has its own way with it, as with descriptors.
+        except Exception:  # Only cloudpickle can pickle it, as is the case with descriptors.
             return self._join("opaque", [type(value), getattr(value, "func", None)])
         if isinstance(recipe, str):
             module = getattr(value, "__module__", None)

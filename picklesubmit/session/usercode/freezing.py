@@ -28,7 +28,7 @@ _MOST_DATA_FILES = 100
 _MOST_ENTRIES_WITHOUT_CODE = 1000
 _DEEPEST_WITHOUT_CODE = 2
 _NEVER_CODE = {"__pycache__", "site-packages", "dist-packages", "node_modules"}
-# What marks a virtual environment, a conda environment and a sweep.
+# These files mark a virtual environment, a conda environment and a sweep.
 _FOREIGN = ({"pyvenv.cfg"}, {"conda-meta"}, {"manifest.json", "submissions"})
 _NOT_DATA = (".pyc", ".so", ".dylib", ".pyd", ".o", ".log", ".out", ".err")
 _LIBRARY = sysconfig.get_path("stdlib")
@@ -50,7 +50,7 @@ class CodeSnapshot(NamedTuple):
         return index
 
     def import_path_elsewhere(self) -> tuple[list[str], list[str]]:
-        """On another host, an entry means only what was frozen under it."""
+        """The import path for another host, which keeps only the entries that have frozen files."""
         folders = {str(folder) for path in self.files for folder in Path(path).parents}
         before, after = ([entry for entry in entries if entry in folders] for entries in import_path())
         return before, after
@@ -68,7 +68,7 @@ class CodeSnapshot(NamedTuple):
 
 
 def import_path() -> tuple[list[str], list[str]]:
-    """The user's own entries, before and after those of the interpreter, which the node's brings itself."""
+    """The user's entries before and after the interpreter's own, which the node's Python supplies."""
     provided = {_LIBRARY, sysconfig.get_config_var("DESTSHARED"), os.path.join(_LIBRARY, "lib-dynload")}
     provided |= {*site.getsitepackages(), site.getusersitepackages()}
     provided.add(

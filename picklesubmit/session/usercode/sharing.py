@@ -20,7 +20,7 @@ from ...picklerunner.pickling import WHOLE, Reference
 from ...picklerunner.records import Chunks
 
 _LARGE = 4096
-# So few scalars are never worth sharing.
+# A call with fewer scalars than this has nothing worth sharing.
 _FEW = 20
 # These are found by name or have no identity, and a reference would load a shared object for no reason.
 _NEVER_REFERRED_TO = (type, types.FunctionType, types.ModuleType, types.CodeType, types.CellType, enum.Enum)
@@ -35,7 +35,7 @@ class Sharing:
         # Where the functions that were pickled by value come from.
         self.source_files: set[str] = set()
         self._folder = folder
-        # By id. Holding the objects keeps the ids from being reused.
+        # The keys are ids. Holding the objects keeps the ids from being reused.
         self._shared: dict[int, tuple[Reference, object]] = {}
         self._in_large_pickles: set[int] = set()
         self._too_small: set[int] = set()
@@ -46,7 +46,7 @@ class Sharing:
     def dump_all(
         self, function: object, calls: Sequence[Arguments], on_error: Callable[[int, Exception], Exception]
     ) -> Iterator[Chunks]:
-        """A pickle for the function, then one for each call. ``on_error`` is told which of those has none."""
+        """Pickles the function, then each call. ``on_error`` gets the position of the one that fails."""
         small: list[bytes | None] = []
         try:
             small.append(self._share_function(function))
@@ -99,7 +99,7 @@ class Sharing:
             common := (memo.keys() & self._in_large_pickles) - self._too_small
         ):
             self._pickler(lambda obj: self._share_if_large(obj, common)).dump_chunks(call)
-            # Once more: that walk may have met a part before the whole that it belongs to.
+            # It is pickled again, as that walk may have met a part before the whole that it belongs to.
             chunks, memo = self._dump(call)
         if records.size_of(chunks) < _LARGE:
             return b"".join(chunks)

@@ -65,7 +65,7 @@ def _differs(module: types.ModuleType, path: str) -> bool:
 
 def _literals(tree: ast.Module, namespace: Mapping[str, Any]) -> Iterator[tuple[object, object]]:
     """Pairs of the value in memory and the one that the file spells out, for variables and defaults."""
-    # Only of a name that is bound once is the literal sure to be the value.
+    # A literal is sure to be a name's value only if the name is bound once.
     bindings = [
         node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     ]
@@ -79,7 +79,7 @@ def _literals(tree: ast.Module, namespace: Mapping[str, Any]) -> Iterator[tuple[
             elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
                 target = node.targets[0] if isinstance(node, ast.Assign) else node.target
                 value = ast.literal_eval(node.value)
-                # An empty container is there to be filled.
+                # An empty container is skipped, since the program probably fills it.
                 if (
                     isinstance(target, ast.Name)
                     and bindings.count(target.id) == 1
