@@ -1,6 +1,7 @@
 """dependency= with a sweep: never pending for ever, and never started after a failure."""
 
 import os
+import re
 import time
 from pathlib import Path
 
@@ -16,8 +17,9 @@ def flaky(name):
     return name if name.islower() or ps.context().attempt else 1 / 0
 
 
-def assert_never_runs(sweep):
-    with pytest.raises(ps.TaskCancelled, match="before it started|was cancelled"):
+def assert_never_runs(sweep, because_of):
+    reason = f"before it started, by someone or because dependency='{because_of.folder.name}' could no longer"
+    with pytest.raises(ps.TaskCancelled, match=re.escape(reason)):
         sweep.results(PATIENCE)
     assert starts("later") == []
 
@@ -37,8 +39,7 @@ def test_a_failure_cancels_it_and_retrying_both_mends_the_chain(submit):
     first = submit(flaky, ["a", "B"], name="first")
     later = submit(gated, ["later"], dependency=first)
     open_gate()
-    assert_never_runs(later)
-    assert "because dependency='first-" in str(later[0].exception())
+    assert_never_runs(later, because_of=first)
     first.wait(PATIENCE)
     for refused in (later.retry, lambda: submit(abs, [1], dependency=first)):
         with pytest.raises(ps.OptionError, match="never be met: Task 1 of sweep 'first' is failed"):
@@ -54,7 +55,7 @@ def test_a_cancelled_packed_task_is_a_failure_too(submit):
     first[1].cancel()
     time.sleep(1)  # The packer reads the notes four times a second.
     open_gate()
-    assert_never_runs(later)
+    assert_never_runs(later, because_of=first)
 
 
 def test_a_sweep_that_slurm_has_forgotten_leaves_no_condition(slurm):
@@ -73,7 +74,7 @@ def test_a_pending_element_that_is_cancelled_from_a_shell_is_a_failure(slurm, re
     later = ps.submit_array(gated, ["later"], dependency=first.retry())
     slurm.run("scancel", first[2].job_id)
     open_gate()
-    assert_never_runs(later)
+    assert_never_runs(later, because_of=first)
 
 
 def test_a_failure_that_was_retried_does_not_count(slurm):
@@ -91,7 +92,8 @@ def test_every_array_of_a_long_sweep_is_waited_for(custom_slurm):
     first = ps.submit_array(flaky, ["a", "b", "C"])
     later = ps.submit_array(gated, ["later"], dependency=first)
     open_gate()
-    assert (len(first.job_ids), assert_never_runs(later)) == (2, None)
+    assert len(first.job_ids) == 2
+    assert_never_runs(later, because_of=first)
 
 
 def test_what_slurm_cannot_follow_is_refused(slurm, local):
