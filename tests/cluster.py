@@ -1,5 +1,6 @@
 """A real, throw-away Slurm cluster on loopback, from Debian's packages. It needs root."""
 
+import contextlib
 import os
 import pwd
 import random
@@ -8,6 +9,7 @@ import shlex
 import shutil
 import socket
 import stat
+import struct
 import subprocess
 import tempfile
 import threading
@@ -53,13 +55,13 @@ class Cluster:
     def __init__(
         self, accounting=True, nodes=NODES, partitions=PARTITIONS, confined=False, lag=0, files=None, **config
     ):
-        needed = PROGRAMS + ACCOUNTING_PROGRAMS * accounting
+        needed = PROGRAMS + ACCOUNTING_PROGRAMS if accounting else PROGRAMS
         if missing := [name for name in needed if not shutil.which(name, path=SEARCH_PATH)]:
             raise Unavailable(f"{', '.join(missing)} not installed; .ci/run lists the packages")
         if os.geteuid() != 0:
             raise Unavailable("only root can start the test cluster's daemons")
         self.release = releases.in_use()
-        # Not under pytest's folder: a socket's path must be short.
+        # This is not under pytest's folder, because a socket's path must be short.
         self.folder = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
         self.conf = self.folder / "slurm.conf"
         self.work = self.folder / "work"
@@ -115,6 +117,17 @@ class Cluster:
 
     def stop_controller(self):
         self._end("slurmctld")
+
+    def release_ended_step(self, job_id):
+        """Kills the daemon of a step that ended while the controller was down.
+
+        That daemon sleeps for a minute before it reports again, and its job stays in the queue until then.
+        """
+        for path in self.folder.glob(f"spool/*/*_{self.job(job_id)['JobId']}.0"):
+            with socket.socket(socket.AF_UNIX) as peer, contextlib.suppress(OSError):  # It may have gone.
+                peer.connect(str(path))
+                pid, _, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                self.run("sh", "-c", f"kill -KILL {pid}", check=False)
 
     def signal_controller(self, number):
         self._daemons["slurmctld"].send_signal(number)
@@ -315,7 +328,7 @@ def _conf(settings):
 
 
 def free_ports(count):
-    """From below the range that the kernel hands out, so that no srun takes one in the meantime."""
+    """The ports lie below the range that the kernel hands out, so that no srun takes one in the meantime."""
     ports = set()
     while len(ports) < count:
         port = random.SystemRandom().randrange(10000, 32000)

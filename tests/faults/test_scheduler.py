@@ -3,6 +3,7 @@ import shutil
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -167,6 +168,7 @@ def test_a_wait_outlasts_a_controller_that_is_down(slurm):
         slurm.start_controller()
     open_gate()
     assert sweep.results(PATIENCE) == ["early", "late"]
+    slurm.release_ended_step(sweep[0].job_id)
 
 
 @pytest.mark.filterwarnings("ignore:Slurm is not answering")
@@ -317,16 +319,14 @@ def test_sweeps_and_threads_share_queries_that_back_off(slurm, wrap):
     for name in ("squeue", "sacct", "scontrol"):
         wrap(name, f'echo {name} >>calls; exec "$REAL" "$@"')
 
-    def wait(sweep):
+    with ThreadPoolExecutor(2 * len(sweeps)) as pool:
+        waits = [pool.submit(sweep.wait, 12) for sweep in sweeps * 2]
+        while not all(wait.done() for wait in waits):
+            assert {task.state for task in sweeps[0]} == {"pending"}
+            time.sleep(0.2)
+    for wait in waits:
         with pytest.raises(TimeoutError):
-            sweep.wait(12)
-
-    threads = [threading.Thread(target=wait, args=[sweep]) for sweep in sweeps * 2]
-    for thread in threads:
-        thread.start()
-    while any(thread.is_alive() for thread in threads):
-        assert {task.state for task in sweeps[0]} == {"pending"}
-        time.sleep(0.2)
+            wait.result()
     calls = Path("calls").read_text().split()
     assert set(calls) == {"squeue"}
     assert len(calls) <= 6
