@@ -23,18 +23,22 @@ class History:
         self.next_task = 0
         self._sweep = sweep
         self._latest_phase: Phase | None = None
+        self._is_checked = False
 
     def read_new(self) -> None:
         """It stops before a transaction that is under way, as that may yet be refused."""
         # A transaction may have gained folders since they were listed, so they are listed again.
         while numbers := [number for number in submission_numbers(self._sweep) if number >= self.next_number]:
-            for folder in map(self._sweep.submission, numbers):
-                if not self._take_in(folder):
-                    return
-        if not self.submissions:
-            raise self._loss_of(0)
+            if not all(map(self._take_in, map(self._sweep.submission, numbers))):
+                break
+        if not self._is_checked:
+            if not (self.submissions and all(map(self.owners.__contains__, self.rows))):
+                absent = set(range(self.next_number)) - {each.number for each in self.submissions}
+                raise self._loss_of(max(absent, default=self.next_number))
+            self._is_checked = True
 
     def _take_in(self, folder: SubmissionFolder) -> bool:
+        """Returns ``False`` if its transaction is under way."""
         # If the first submission is refused, the whole sweep goes; until then it is better seen than empty.
         phase = Phase.COMMITTED if folder.number == 0 else current_phase(folder)
         # Only the first release left gaps between the numbers, and never at the start.
@@ -54,16 +58,14 @@ class History:
 
     def _add(self, submission: Submission) -> None:
         tasks = dict.fromkeys(chain.from_iterable(submission.tasks_by_element.values()), submission.number)
-        if set(submission.rows or ()).difference(tasks, self.owners):
-            absent = set(range(submission.number)) - {each.number for each in self.submissions}
-            raise self._loss_of(max(absent, default=submission.number))
+        self._is_checked = False
         self.submissions.append(submission)
         self.owners |= tasks
         self.rows = self.rows if submission.rows is None else submission.rows
         self.next_task = max(self.next_task, max(tasks, default=-1) + 1)
 
     def _loss_of(self, number: int) -> PickleSubmitError:
-        return damaged(self._sweep.submission(number).description, "is missing, or lacks some of its tasks")
+        return damaged(self._sweep.submission(number).description, "is missing")
 
 
 def was_submitted(folder: SubmissionFolder) -> bool:
