@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 import pty
 import re
 import subprocess
@@ -139,3 +140,27 @@ def test_debug_replays_the_call_here_and_stores_nothing(local):
     )
     assert sweep[1].debug(lambda x: (x, os.getpid())) == (0, os.getpid())
     assert (ps.load(sweep.folder).status(), ps.context().index) == ({"done": 1, "failed": 1}, 0)
+
+
+def test_errors_carry_their_place_and_give_a_terminal_no_commands(submit):
+    def fail(how):
+        print("\x1b[2Jcleared", file=sys.stderr, flush=True)
+        if how == "crash":
+            os._exit(3)
+        raise ValueError("\x1b]0;title\x07 and \x9b1m")
+
+    sweep = submit(fail, ["raise", "crash"])
+    raised, crashed = sweep.results(PATIENCE, return_exceptions=True)
+    assert (crashed.index, crashed.job_id, crashed.log.read_text()) == (1, sweep[1].job_id, sweep[1].stderr())
+    assert vars(pickle.loads(pickle.dumps(crashed))) == vars(crashed)
+    assert raised.args == ("\x1b]0;title\x07 and \x9b1m",)
+    shown = [repr(sweep.failures()), str(raised.__cause__), str(crashed), *sweep.to_dict()["error"]]
+    assert "".join(shown).replace("\n", "").isprintable()
+    assert "ValueError: \\x1b]0;title\\x07" in shown[0]
+
+
+def test_an_error_has_no_job_id_or_log_where_there_is_none(slurm):
+    ps.to_array_batch_script("dest", abs, [1])
+    (task,) = ps.load("dest")
+    task.cancel()
+    assert [getattr(task.exception(), name) for name in ("index", "job_id", "log")] == [0, None, None]

@@ -41,7 +41,7 @@ class Sweep(Sequence[Task[R]]):
         self._tracker = tracker
 
     def __len__(self) -> int:
-        return len(self._tracker.snapshot.rows)
+        return len(self._tracker.rows())
 
     @overload
     def __getitem__(self, index: int | str) -> Task[R]: ...
@@ -49,7 +49,7 @@ class Sweep(Sequence[Task[R]]):
     def __getitem__(self, index: slice) -> list[Task[R]]: ...
     def __getitem__(self, index: int | str | slice) -> Task[R] | list[Task[R]]:
         """A group's tasks can also be had by the name of their role."""
-        rows, roles = (snapshot := self._tracker.snapshot).rows, snapshot.roles
+        rows, roles = self._tracker.rows(), self._tracker.snapshot.roles
         if isinstance(index, str):
             if index not in roles:
                 raise KeyError(f"Sweep {self.name!r} has no role {index!r}. Its roles are: {roles}.")
@@ -62,7 +62,7 @@ class Sweep(Sequence[Task[R]]):
         return Task(self._tracker, indices[index], rows[index])
 
     def __iter__(self) -> Iterator[Task[R]]:
-        return (Task(self._tracker, index, task) for index, task in enumerate(self._tracker.snapshot.rows))
+        return (Task(self._tracker, index, task) for index, task in enumerate(self._tracker.rows()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It travels as its folder, so that a task can be given an earlier sweep and read its results."""
@@ -76,7 +76,7 @@ class Sweep(Sequence[Task[R]]):
         """``async for task in sweep`` is ``as_completed()`` that leaves the event loop free."""
         import asyncio
 
-        awaited = _Unseen(self._tracker, await asyncio.to_thread(self._rows))
+        awaited = _Unseen(self._tracker, await asyncio.to_thread(self._tracker.rows))
         async for look in Wait(self._tracker, awaited.rows):
             for task in awaited.take(look):
                 yield task
@@ -120,7 +120,7 @@ class Sweep(Sequence[Task[R]]):
     @property
     def script(self) -> str:
         """The latest batch script's text. For a local sweep, it is what Slurm would have been given."""
-        for each in reversed(list(self._tracker.snapshot.submissions.values())):
+        for each in reversed(list(self._tracker.find_submissions().submissions.values())):
             if each.tasks:
                 folder = each.submission.folder
                 script = folder.group_script if each.submission.is_component else folder.launch_script
@@ -139,13 +139,13 @@ class Sweep(Sequence[Task[R]]):
 
     def wait(self, timeout: float | None = None, *, progress: bool = True) -> Self:
         """Return once every task has ended. No task's error is raised."""
-        for _ in self._looks(self._rows(), timeout, progress):
+        for _ in self._looks(self._tracker.rows(), timeout, progress):
             pass
         return self
 
     def as_completed(self, timeout: float | None = None, *, progress: bool = True) -> Generator[Task[R]]:
         """Yield each task as it ends, in whichever way. The time-out counts from this call."""
-        awaited = _Unseen(self._tracker, self._rows())
+        awaited = _Unseen(self._tracker, self._tracker.rows())
         looks = self._looks(awaited.rows, timeout, progress)
 
         def tasks() -> Generator[Task[R]]:
@@ -156,10 +156,6 @@ class Sweep(Sequence[Task[R]]):
                         return
 
         return tasks()
-
-    def _rows(self) -> Sequence[int]:
-        """As they are now, whichever client has changed them."""
-        return self._tracker.find_submissions(may_skip=True).rows
 
     def _looks(self, rows: Sequence[int], timeout: float | None, progress: bool) -> Generator[Look]:
         display = Progress()
@@ -194,7 +190,7 @@ class Sweep(Sequence[Task[R]]):
         tasks go on, and their values stay reachable. With ``return_exceptions``, errors take their tasks'
         places in the list instead.
         """
-        results = _InOrder(self._tracker, rows := self._rows(), return_exceptions)
+        results = _InOrder(self._tracker, rows := self._tracker.rows(), return_exceptions)
         with contextlib.closing(self._looks(rows, timeout, progress)) as looks:
             for look in looks:
                 if (error := results.advance(look.snapshot)) is not None:
@@ -205,7 +201,7 @@ class Sweep(Sequence[Task[R]]):
         import asyncio
 
         results = _InOrder(
-            self._tracker, rows := await asyncio.to_thread(self._rows), return_exceptions=False
+            self._tracker, rows := await asyncio.to_thread(self._tracker.rows), return_exceptions=False
         )
         async for look in Wait(self._tracker, rows):
             if (error := await asyncio.to_thread(results.advance, look.snapshot)) is not None:

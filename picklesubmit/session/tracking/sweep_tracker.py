@@ -56,7 +56,7 @@ class SweepTracker:
         self._history = History(self.folder)
         self._trackers: dict[int, SubmissionTracker] = {}
         self._refreshed = False
-        self._fresh_until = 0.0
+        self._fresh_until = self._rows_fresh_until = 0.0
 
     def require_trust(self) -> None:
         if not self._trusted:
@@ -68,10 +68,18 @@ class SweepTracker:
         there = (each.submission.node_folder.sweep.path for each in self.snapshot.submissions.values())
         return tuple(dict.fromkeys(map(str, [self.folder.path, *there])))
 
-    def find_submissions(self, *, may_skip: bool = False) -> SweepSnapshot:
+    def find_submissions(self) -> SweepSnapshot:
         """Take in what any client has added, without asking how it stands."""
-        self.outages.outlast(self._find_submissions, may_skip=may_skip)
+        self.outages.outlast(self._find_submissions)
         return self.snapshot
+
+    def rows(self) -> Sequence[int]:
+        """As they are now, whichever client has changed them; or as they were, if the folder is away."""
+        if time.monotonic() >= self._rows_fresh_until and not self.outages.is_deleted:
+            started = time.monotonic()
+            self.outages.outlast(self._find_submissions, may_skip=True)
+            self._rows_fresh_until = _fresh_until(time.monotonic() - started)
+        return self.snapshot.rows
 
     def refresh(self, patience: float = PATIENCE, *, may_skip: bool = False) -> SweepSnapshot:
         """It waits for a folder that cannot be read; or, if it ``may_skip``, keeps the old verdicts."""
@@ -178,12 +186,14 @@ class SweepTracker:
             (history := self._history).read_new()
             new = history.submissions[len(self._trackers) :]
             self._trackers |= {each.number: SubmissionTracker(each, self.require_trust) for each in new}
-            self._fresh_until = 0.0 if new else self._fresh_until
+            if not new and history.next_number == self.snapshot.next_number:
+                return
+            self._fresh_until = 0.0
             self.snapshot = SweepSnapshot(
                 folder=self.folder,
                 manifest=self.manifest,
                 submissions={number: tracker.snapshot() for number, tracker in self._trackers.items()},
-                owners=dict(history.owners) if new else self.snapshot.owners,
+                owners=dict(history.owners),
                 rows=history.rows,
                 next_number=history.next_number,
                 next_task=history.next_task,
@@ -199,11 +209,15 @@ class SweepTracker:
                 tracker.refresh(patience)
             self._publish()
             self._refreshed = True
-            self._fresh_until = time.monotonic() + min(0.1, (time.thread_time() - started) / _READING_SHARE)
+            self._fresh_until = _fresh_until(time.thread_time() - started)
 
     def _publish(self) -> None:
         submissions = {number: tracker.snapshot() for number, tracker in self._trackers.items()}
         self.snapshot = self.snapshot._replace(submissions=submissions)
+
+
+def _fresh_until(seconds_spent: float) -> float:
+    return time.monotonic() + min(0.1, seconds_spent / _READING_SHARE)
 
 
 def _forget_in_child() -> None:

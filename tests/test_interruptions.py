@@ -1,0 +1,71 @@
+"""A submission that is interrupted or killed at each of its steps in turn."""
+
+import pytest
+from helpers import run_script
+
+# The jobs are held, so the queue shows exactly which tasks have one.
+SCRIPT = """
+    import itertools, os, signal, subprocess, sys, picklesubmit as ps
+
+    action, how = sys.argv[1:]
+
+    def submit(name):
+        return ps.submit_array(abs, [1, 2], name=name, resume=True, hold=True, snapshot=False)
+
+    def is_stopped_at(step, act):
+        steps = itertools.count()
+
+        def hook(event, arguments):
+            if event in ("os.rename", "subprocess.Popen") and is_armed and next(steps) == step:
+                os.kill(os.getpid(), getattr(signal, how))
+
+        is_armed = True
+        if how == "SIGKILL" and (child := os.fork()):
+            return os.waitpid(child, 0)[1] != 0
+        sys.addaudithook(hook)
+        try:
+            act()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            is_armed = False
+        if how == "SIGKILL":
+            os._exit(0)
+        return next(steps) > step
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sweep = submit("first")
+    sweep.extend(abs, [3], hold=True)
+    seen = set()
+    for step in itertools.count():
+        sweep.cancel()
+        if action == "retry":
+            was_stopped = is_stopped_at(step, lambda: sweep.retry(hold=True))
+            seen.add(" ".join(f"{task.state}/{bool(task.job_id)}" for task in ps.load("first")[1:]))
+            sweep = ps.load("first").retry(hold=True)
+        else:
+            was_stopped = is_stopped_at(step, lambda: submit(f"s{step}"))
+            found = [each for each in ps.sweeps() if each.name == f"s{step}"]
+            seen.add(" ".join(f"{each[0].state}/{bool(each[0].job_id)}" for each in found))
+            sweep = submit(f"s{step}")
+        queued = subprocess.check_output(["squeue", "-hr", "-tPD", "-o%i"], text=True).split()
+        assert sorted(queued) == sorted(task.job_id for task in sweep), (step, queued, list(sweep))
+        if not was_stopped:
+            break
+    print(*sorted(seen), sep="\\n")
+"""
+STATES_LEFT = {
+    "first": ["", "pending/False", "pending/True"],
+    "retry": [
+        "cancelled/True cancelled/True",
+        "pending/False pending/False",
+        "pending/True pending/False",
+        "pending/True pending/True",
+    ],
+}
+
+
+@pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
+@pytest.mark.parametrize("action", ["first", "retry"])
+def test_the_sweep_is_as_it_was_or_whole_or_is_mended(slurm, action, how):
+    assert run_script(SCRIPT, action, how).split("\n")[:-1] == STATES_LEFT[action]
