@@ -1,6 +1,7 @@
 """``concurrent.futures`` on a sweep.
 
-submit() -> waiting calls -> the thread: one array for calls that came close together -> Futures
+``submit`` only records a call. A thread gathers the calls that came close together into one array,
+submits it, and passes each task's outcome on to its future.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import functools
 import math
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -18,32 +20,27 @@ from typing import Any, NamedTuple, TypeVar
 
 from typing_extensions import Unpack
 
-from ._submit import BackendName, submit_array
-from .errors import FolderUnreadable, OptionError, PickleSubmitError, SerializationError, warn
-from .options import layers, profiles
-from .options.keywords import SlurmJobKwargs
-from .picklerunner.pickling import dump, invoke
-from .session import items
-from .session.catalog import PathName, root_folder
-from .session.sweep import Sweep
-from .session.task import Task
-from .session.usercode import unpicklable
+import picklesubmit as ps
+
+from . import _support
+from ._support import BackendName, FunctionCall, PathName
 
 R = TypeVar("R")
 
-# Calls are gathered until none has come for the first of these, but for no longer than the second.
-_SECONDS_OF_QUIET, _SECONDS_TO_GATHER = 0.2, 5.0
+# An array is submitted once no call has come for this long.
+_SECONDS_OF_QUIET = 0.2
+# A steady stream of calls is cut into arrays after this long.
+_SECONDS_TO_GATHER = 5.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 
 class _Pending(NamedTuple):
     future: Future[Any]
-    fn: Callable[..., Any]
-    call: items.Call
+    call: FunctionCall
 
 
 class _Batch(NamedTuple):
-    """The calls of one array. Only a map's have ``workers`` of their own."""
+    """The calls of one array. ``workers`` is set only by a ``map`` that has a ``chunksize``."""
 
     calls: list[_Pending]
     is_map: bool = False
@@ -65,16 +62,15 @@ class Executor(concurrent.futures.Executor):
         folder: PathName | None = None,
         backend: BackendName = "auto",
         dry_run: bool = False,
-        **options: Unpack[SlurmJobKwargs],
+        **options: Unpack[ps.SlurmJobKwargs],
     ) -> None:
-        given = layers.normalise(options)
-        merged = profiles.merge_with_files(given).options
-        self._is_named = "name" in given
-        self._most_at_once: float = merged.get("array_parallelism", 1 if dry_run else math.inf)
-        self._workers: int | None = merged.get("workers")
-        self.sweep: Sweep[Any] | None = None
+        configured = _support.configure(folder, options)
+        self._is_named = configured.is_named
+        self._most_at_once = configured.array_parallelism or (1 if dry_run else math.inf)
+        self._workers = configured.workers
+        self.sweep: ps.Sweep[Any] | None = None
         self._submit_array = functools.partial(
-            submit_array, folder=root_folder(folder), backend=backend, dry_run=dry_run
+            ps.submit_array, folder=configured.folder, backend=backend, dry_run=dry_run
         )
         self._options = options
         self._changed = threading.Condition()
@@ -85,14 +81,16 @@ class Executor(concurrent.futures.Executor):
         self._unfinished: set[Future[Any]] = set()
         self._thread: threading.Thread | None = None
         self._is_shut_down = False
-        # Only the thread uses the rest. A future is announced, as running or as cancelled, exactly once.
-        self._queued: dict[Future[Any], Task[Any]] = {}
+        # Only the thread uses these two, so they need no lock.
+        self._queued: dict[Future[Any], ps.Task[Any]] = {}
+        # The futures that have had set_running_or_notify_cancel(), which may be called only once.
         self._announced: set[Future[Any]] = set()
 
     def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
         """The arguments are pickled a moment later, with the rest of their array."""
+        calls = _support.function_calls(fn, [ps.call(*args, **kwargs)])
         with self._changed:
-            (pending,) = self._accept(fn, [items.Call(args, kwargs)])
+            (pending,) = self._accept(calls)
             self._last_arrival = time.monotonic()
             if not self._waiting:
                 self._first_arrival = self._last_arrival
@@ -107,16 +105,16 @@ class Executor(concurrent.futures.Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[R]:
-        """One array. A ``chunksize`` packs that many calls into each element, unless ``workers`` is given."""
+        """Submit one array. Each element gets ``chunksize`` calls, unless ``workers`` is given."""
         if chunksize < 1:
-            raise OptionError(f"chunksize={chunksize!r} is not valid. Expected a whole number from 1 up.")
+            raise ps.OptionError(f"chunksize={chunksize!r} is not valid. Expected a whole number from 1 up.")
         if buffersize is not None:
-            raise OptionError("buffersize cannot be used, as a map is one array. See array_parallelism.")
+            raise ps.OptionError("buffersize cannot be used, as a map is one array. See array_parallelism.")
         deadline = None if timeout is None else time.monotonic() + timeout
-        calls = items.to_calls(zip(*iterables, strict=False))
+        calls = _support.function_calls(fn, zip(*iterables, strict=False))
         workers = math.ceil(len(calls) / chunksize) if chunksize > 1 else None
         with self._changed:
-            batch = self._accept(fn, calls)
+            batch = self._accept(calls)
             self._ready.append(_Batch(list(batch), True, workers))
         return _results([pending.future for pending in reversed(batch)], deadline)
 
@@ -144,11 +142,10 @@ class Executor(concurrent.futures.Executor):
         if wait and thread and thread is not threading.current_thread():
             thread.join()
 
-    def _accept(self, fn: Callable[..., Any], calls: list[items.Call]) -> list[_Pending]:
+    def _accept(self, calls: list[FunctionCall]) -> list[_Pending]:
         if self._is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        items.check_function(fn)
-        batch = [_Pending(Future(), fn, call) for call in calls]
+        batch = [_Pending(Future(), call) for call in calls]
         self._unfinished.update(pending.future for pending in batch)
         if not (self._waiting and self._thread):
             self._changed.notify()
@@ -185,7 +182,7 @@ class Executor(concurrent.futures.Executor):
                 self._waiting = []
             for batch in self._ready:
                 batch.calls[:] = [each for each in batch.calls if not self._finish_if_cancelled(each.future)]
-            # Slurm throttles each array alone, so one that might exceed the limit waits for the others.
+            # Slurm limits each array separately, so an array waits if it might take the total over the limit.
             if self._ready and (
                 not self._queued or len(self._queued) + len(self._ready[0].calls) <= self._most_at_once
             ):
@@ -199,18 +196,20 @@ class Executor(concurrent.futures.Executor):
             self._queued.update(zip((pending.future for pending in calls), tasks, strict=True))
         except Exception as error:
             # A call that cannot be pickled fails alone.
-            faults = list(map(_why_unpicklable, calls)) if isinstance(error, SerializationError) else []
+            faults = []
+            if isinstance(error, ps.SerializationError):
+                faults = [_support.why_unpicklable(pending.call) for pending in calls]
             for pending, fault in zip(calls, faults if any(faults) else [error] * len(calls), strict=True):
                 if fault:
                     self._finish_future(pending.future, error=fault)
             self._queue(batch._replace(calls=[each for each in calls if each.future in self._unfinished]))
 
-    def _submit(self, batch: _Batch) -> list[Task[Any]]:
-        fn, calls = _as_one_function(batch.calls)
+    def _submit(self, batch: _Batch) -> list[ps.Task[Any]]:
+        name, fn, calls = _support.as_one_array([pending.call for pending in batch.calls])
         options: Any = {**self._options, "workers": self._workers or batch.workers}
         if self.sweep is not None:
             return self.sweep.extend(fn, calls, **options)
-        named = {} if self._is_named else {"name": items.name_of(batch.calls[0].fn)}
+        named = {} if self._is_named else {"name": name}
         self.sweep = self._submit_array(fn, calls, **named | options)
         return list(self.sweep)
 
@@ -222,9 +221,10 @@ class Executor(concurrent.futures.Executor):
                     self._start(future)
                 elif state != "pending":
                     self._collect(future, task)
-        except FolderUnreadable:
-            pass  # The tasks go on, so their futures do too.
-        except Exception as error:  # The sweep was deleted, say. No future may be left waiting.
+        except Exception as error:
+            if _support.is_outage(error):
+                return  # The tasks are still running, so their futures keep waiting.
+            # The sweep may have been deleted, for example. No future may be left waiting for ever.
             for future in list(self._queued):
                 self._finish_future(future, error=error)
 
@@ -232,8 +232,8 @@ class Executor(concurrent.futures.Executor):
         if self.sweep is not None and (cancelled := [f for f in self._queued if f.cancelled()]):
             try:
                 self.sweep.cancel(self._queued[future].index for future in cancelled)
-            except PickleSubmitError as error:
-                warn(str(error))
+            except ps.PickleSubmitError as error:
+                warnings.warn(str(error), ps.PickleSubmitWarning, stacklevel=1)
             for future in cancelled:
                 self._finish_future(future)
 
@@ -249,7 +249,7 @@ class Executor(concurrent.futures.Executor):
             return future.set_running_or_notify_cancel()
         return not future.cancelled()
 
-    def _collect(self, future: Future[Any], task: Task[Any]) -> None:
+    def _collect(self, future: Future[Any], task: ps.Task[Any]) -> None:
         try:
             value = task.result()
         except BaseException as error:
@@ -262,7 +262,7 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         self._queued.pop(future, None)
         if self._start(future) and not future.done():
-            with contextlib.suppress(SystemExit):  # From a callback, which must not end this thread.
+            with contextlib.suppress(SystemExit):  # A callback that exits must not end this thread.
                 if error is None:
                     future.set_result(value)
                 else:
@@ -270,25 +270,6 @@ class Executor(concurrent.futures.Executor):
         self._announced.discard(future)
         with self._changed:
             self._unfinished.discard(future)
-
-
-def _as_one_function(batch: list[_Pending]) -> tuple[Callable[..., Any], list[items.Call]]:
-    """A call that does not fit its function must fail alone, with the ``TypeError`` that it raises."""
-    fn, calls = batch[0].fn, [pending.call for pending in batch]
-    with contextlib.suppress(OptionError):
-        if all(pending.fn is fn for pending in batch):
-            items.check_calls(fn, dict(enumerate(calls)))
-            return fn, calls
-    return invoke, [items.Call((each.fn, *each.call.args), each.call.kwargs) for each in batch]
-
-
-def _why_unpicklable(pending: _Pending) -> Exception | None:
-    parts = {items.name_of(pending.fn): pending.fn, "args": pending.call.args, "kwargs": pending.call.kwargs}
-    try:
-        dump(parts)
-    except Exception as error:
-        return unpicklable.explain(error, parts)
-    return None
 
 
 def _results(reversed_futures: list[Future[R]], deadline: float | None) -> Iterator[R]:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from ._executor import Executor
-from .picklerunner.pickling import invoke
-from .session.display.extras import require
+import picklesubmit as ps
+
+from ._support import require
 
 _parallel = require("joblib.parallel", "joblib", "picklesubmit.joblib")
 
@@ -39,7 +39,7 @@ class _Backend(_parallel.ParallelBackendBase):  # type: ignore[misc, name-define
         super().__init__(nesting_level=nesting_level)
         self._options = {"name": "joblib"} | options if "job_name" not in options else options
         self._workers: dict[str, int] = {}
-        self._executor = Executor(**self._options)
+        self._executor = ps.Executor(**self._options)
         self._gathering = contextlib.ExitStack()
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
@@ -49,10 +49,10 @@ class _Backend(_parallel.ParallelBackendBase):  # type: ignore[misc, name-define
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **_: Any) -> int:
         self.parallel = parallel
-        # joblib would otherwise hold calls back, and each that it then let go would be a job of its own.
+        # By default joblib hands calls over a few at a time, and each of those would become its own job.
         parallel.pre_dispatch = "all"
         self._workers = {"workers": n_jobs} if n_jobs and n_jobs > 0 else {}
-        self._executor = Executor(**self._workers | self._options)
+        self._executor = ps.Executor(**self._workers | self._options)
         return self.effective_n_jobs(n_jobs)
 
     def start_call(self) -> None:
@@ -67,18 +67,18 @@ class _Backend(_parallel.ParallelBackendBase):  # type: ignore[misc, name-define
         self._gathering.close()
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], None] | None = None) -> Any:
-        future = self._executor.submit(invoke, func)
+        future = self._executor.submit(func)
         if callback:
             future.add_done_callback(callback)
         return future
 
-    apply_async = submit  # Its name before joblib 1.5.
+    apply_async = submit  # joblib called it this before 1.5.
 
     def retrieve_result_callback(self, future: Future[Any]) -> Any:
         return future.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        executor, self._executor = self._executor, Executor(**self._workers | self._options)
+        executor, self._executor = self._executor, ps.Executor(**self._workers | self._options)
         executor.shutdown(wait=False, cancel_futures=True)
         if executor.sweep is not None:
             executor.sweep.cancel()

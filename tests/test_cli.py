@@ -1,16 +1,38 @@
+import contextlib
 import csv
+import dataclasses
 import json
 import os
+import pty
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from helpers import PATIENCE, cli, gated, has_started, open_gate
 
 import picklesubmit as ps
+from picklesubmit.cli import app, formats
 
 COMMAND = Path(sys.executable).with_name("picklesubmit")
+
+
+def invoke(*arguments):
+    """Runs the command in this process, which is quicker than ``cli`` and lets a test step in."""
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def on_a_terminal(*arguments):
+    ours, theirs = pty.openpty()
+    environment, printed = {**os.environ, "TERM": "dumb"}, b""  # So that rich adds no colours of its own.
+    with subprocess.Popen([COMMAND, *arguments], stdout=theirs, stderr=theirs, env=environment):
+        os.close(theirs)
+        with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+            while chunk := terminal.read(4096):
+                printed += chunk
+    return printed.decode().replace("\r\n", "\n")
 
 
 @pytest.fixture
@@ -58,6 +80,7 @@ def test_follow_watch_and_cancel(submit):
     assert follower.communicate(timeout=PATIENCE)[0] == "[0] a ends\n"
     assert "Submitted 1" in cli("retry", "live")
     assert "2 done" in cli("status", "live", "--watch")
+    assert invoke("retry", "live").output == "Nothing to retry.\n"
 
 
 def test_retry_by_error_with_new_options_from_another_directory(tune):
@@ -89,3 +112,113 @@ def test_clean_asks_first_and_never_takes_a_live_sweep(tune, local):
     assert len(ps.sweeps()) == 2
     assert "keep (live)" in cli("clean", input="y\n")
     assert [sweep.name for sweep in ps.sweeps()] == ["live"]
+
+
+def test_a_missing_command_and_an_interrupt_have_their_own_exit_status(monkeypatch):
+    def interrupted(folder):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ps, "sweeps", interrupted)
+    assert [invoke(*words).exit_code for words in ([], ["list"], ["list", "--help"])] == [2, 130, 0]
+
+
+def test_bash_completes_commands_flags_and_the_names_that_need_no_quotes(local):
+    for name in ("tune", "tu ne"):
+        local(abs, [], name=name, folder="elsewhere")
+    script = """
+        eval "$(_PICKLESUBMIT_COMPLETE=bash_source picklesubmit)"
+        for line in "sta" "logs --fol" "status --folder elsewhere tu"; do
+            COMP_WORDS=(picklesubmit $line) COMPREPLY=()
+            COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+            _picklesubmit_completion picklesubmit
+            echo "${COMPREPLY[@]}"
+        done
+    """
+    environment = {**os.environ, "PATH": f"{COMMAND.parent}:{os.environ['PATH']}"}
+    offered = subprocess.check_output(["bash", "-c", script], env=environment, text=True)
+    assert offered.splitlines() == ["status", "--follow --folder", "tune"]
+
+
+def test_export_finishes_for_any_value_and_writes_a_repeated_object_twice():
+    @dataclasses.dataclass
+    class Node:
+        next: object = None
+
+    class Mute:
+        def __str__(self):
+            raise RuntimeError
+
+    loop, table, node, shared, deep = [1], {}, Node(), {"a": [1]}, []
+    loop.append(loop)
+    table["self"], node.next = table, Node(node)
+    for _ in range(5000):
+        deep = [deep, deep]
+    clique = [[number] for number in range(30)]
+    for member in clique:
+        member.extend(clique)
+    mute = "<Mute: str() raised RuntimeError>"
+    cases = [
+        ([loop, loop], [[1, "..."], [1, "..."]]),
+        (table, {"self": "..."}),
+        (node, {"next": {"next": "..."}}),
+        ([shared, [shared]], [{"a": [1]}, [{"a": [1]}]]),
+        ({Mute(): Mute()}, {mute: mute}),
+        (16**5000, "0x1" + "0" * 5000),
+    ]
+    columns = {"result": [*(value for value, _ in cases), deep, clique[0]]}
+    *written, cut, walked = (row["result"] for row in json.loads(formats.to_json(columns)))
+    assert written == [expected for _, expected in cases]
+    assert (str(cut).count("["), str(walked).count("[")) == (101, 30)
+    assert len(formats.to_csv(columns).splitlines()) == 1 + len(columns["result"])
+
+
+def test_a_task_cannot_send_commands_to_the_terminal(local):
+    title = "\x1b]0;title\x07"
+
+    def task(text):
+        print(f"10%\r\x1b[32m100%\x1b[0m {text}")
+        raise ValueError(text)
+
+    sweep = local(task, [title], name="loud", folder=title).wait(PATIENCE)
+    spelt = r"\x1b]0;title\x07"
+    assert on_a_terminal("logs", sweep.folder, "0") == f"100% {spelt}\n"
+    for command in (["status", sweep.folder], ["export", sweep.folder], ["status", "x", "--folder", title]):
+        printed = on_a_terminal(*command)
+        assert ("\x1b" in printed, spelt in printed) == (False, True), printed
+    piped = subprocess.check_output([COMMAND, "logs", sweep.folder, "0"])
+    assert piped == f"10%\r\x1b[32m100%\x1b[0m {title}\n".encode()
+
+
+@pytest.mark.parametrize("command", [["list"], ["list", "--json"], ["clean", "--yes"]], ids=" ".join)
+def test_a_sweep_that_is_damaged_or_deleted_meanwhile_does_not_stop_the_others(local, monkeypatch, command):
+    damaged, deleted, sound = (local(abs, [], name=name) for name in ("damaged", "deleted", "sound"))
+
+    def find_and_then_delete(folder, find=ps.sweeps):
+        found = find(folder)
+        shutil.rmtree(deleted.folder)
+        return found
+
+    def status(sweep, real=ps.Sweep.status):
+        if sweep.name == "damaged":
+            raise ps.PickleSubmitError("Cannot read submission.json.")
+        return real(sweep)
+
+    monkeypatch.setattr(ps, "sweeps", find_and_then_delete)
+    monkeypatch.setattr(ps.Sweep, "status", status)
+    done = invoke(*command)
+    assert (done.exit_code, sound.folder.name in done.output) == (0, True)
+    assert f"warning: Skipping the sweep in {damaged.folder}. Cannot read submission.json." in done.output
+    assert (damaged.folder.exists(), sound.folder.exists()) == (True, "list" in command)
+
+
+def test_clean_goes_on_after_a_sweep_that_refuses_to_be_deleted(local, monkeypatch):
+    refusing, _ = (local(abs, [], name=name) for name in "ab")
+
+    def delete(sweep, real=ps.Sweep.delete):
+        if sweep.name == "a":
+            raise ps.PickleSubmitError("It is not trusted.")
+        real(sweep)
+
+    monkeypatch.setattr(ps.Sweep, "delete", delete)
+    assert f"{refusing.folder}. It is not trusted." in invoke("clean", "--yes").output
+    assert [sweep.name for sweep in ps.sweeps()] == ["a"]

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,7 +22,7 @@ SESSION_LAYERS = """
 LAYERS = [
     *("picklerunner", "errors", "options", "_script"),
     *(f"session.{layer}" for layer in SESSION_LAYERS),
-    *("_submit", "_group", "_plan", "_executor", "joblib", "cli"),
+    *("_submit", "_group", "_plan", "_support", "_executor", "joblib", "cli"),
 ]
 
 
@@ -48,6 +49,28 @@ def test_every_module_is_in_a_layer_and_imports_point_one_way():
         if module != "picklesubmit.__init__":
             upward = [n for n in reached - {"picklesubmit.__version__"} if rank_of(n) > rank_of(module)]
             assert upward == [], module
+
+
+def test_the_adapters_import_only_public_names_and_the_support_module():
+    offered = {f"picklesubmit.{name}" for name in [*ps.__all__, "__version__", "_support"]}
+    support = ast.parse((PACKAGE / "_support.py").read_text())
+    for node in support.body:  # What it merely imports for its own use is not on offer.
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            offered.add(f"picklesubmit._support.{node.name}")
+        elif isinstance(node, ast.ImportFrom):
+            offered.update(f"picklesubmit._support.{alias.name}" for alias in node.names if alias.asname)
+    for path in [PACKAGE / "_executor.py", PACKAGE / "joblib.py", *PACKAGE.glob("cli/*.py")]:
+        own = "picklesubmit.cli." if path.parent.name == "cli" else ()
+        reached = {
+            name for name in imports(path) if name.startswith("picklesubmit.") and not name.startswith(own)
+        }
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute):
+                owner = ast.unparse(node.value)
+                assert owner == "self" or not re.match("_(?!_|replace$)", node.attr), (path.name, node.attr)
+                if module := {"ps": "picklesubmit", "_support": "picklesubmit._support"}.get(owner):
+                    reached.add(f"{module}.{node.attr}")
+        assert reached - offered == set(), path.name
 
 
 def test_the_top_of_session_stays_small_and_its_folders_import_nothing_by_themselves():

@@ -5,20 +5,26 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-EXIT_NEGATIVE, EXIT_ERROR, EXIT_UNFINISHED = 1, 2, 3
+from .._support import printable
 
-Folder = Annotated[Path | None, typer.Option(help="Where the sweeps are, if not in ./.picklesubmit.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Others = Annotated[list[str] | None, typer.Option("--set", metavar="OPTION=VALUE", help="Any other option.")]
-Profile = Annotated[str | None, typer.Option(help="A profile of picklesubmit.toml.")]
-Host = Annotated[str | None, typer.Option(help="A login node to reach over SSH.")]
+EXIT_NEGATIVE, EXIT_ERROR, EXIT_UNFINISHED, EXIT_INTERRUPTED = 1, 2, 3, 130
+
+folder_option = click.option(
+    "--folder", type=click.Path(path_type=Path), help="Where the sweeps are, if not in ./.picklesubmit."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+set_option = click.option("--set", "others", multiple=True, metavar="OPTION=VALUE", help="Any other option.")
+profile_option = click.option("--profile", help="A profile of picklesubmit.toml.")
+host_option = click.option("--host", help="A login node to reach over SSH.")
 
 
 def console() -> Console:
@@ -26,19 +32,31 @@ def console() -> Console:
 
 
 def plain(text: str, style: str = "") -> Text:
-    """A user's text is neither markup nor terminal codes."""
-    return Text("".join(character if character.isprintable() else "?" for character in text), style)
+    """One line of text that neither rich nor the terminal will take for a command."""
+    return Text(printable(text).replace("\n", "\\n"), style)
 
 
-def keywords(others: list[str] | None, **named: str | None) -> Any:
-    """Options as ``submit_array`` takes them."""
-    return {name: value for name, value in named.items() if value} | dict(map(_option, others or ()))
+def print_table(headings: Iterable[str], rows: Iterable[Iterable[Text]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    table.columns[-1].overflow = "fold"
+    for row in rows:
+        table.add_row(*row)
+    console().print(table)
+
+
+def warn(message: str) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr)
+
+
+def keywords(others: Iterable[str], **named: str | None) -> Any:
+    """Turn the named flags and each ``--set`` into keywords for ``submit_array``."""
+    return {name: value for name, value in named.items() if value} | dict(map(_option, others))
 
 
 def _option(assignment: str) -> tuple[str, Any]:
     name, equals, value = assignment.partition("=")
     if not equals:
-        raise typer.BadParameter("expected OPTION=VALUE, such as partition=gpu", param_hint="--set")
+        raise click.BadParameter("expected OPTION=VALUE, such as partition=gpu", param_hint="--set")
     with contextlib.suppress(ValueError):
         return name.replace("-", "_"), json.loads(
             {"True": "true", "False": "false", "None": "null"}.get(value, value)

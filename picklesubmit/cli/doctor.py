@@ -2,52 +2,62 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Any
 
-import typer
+import click
 from rich.text import Text
 
 import picklesubmit as ps
 
-from ..errors import collecting_warnings
-from ..session.scheduler import queue, replies
-from ..session.scheduler.controller import Controller
-from .common import EXIT_NEGATIVE, Folder, Host, Others, Profile, console, keywords, plain
+from .._support import look_for_job, reason_of
+from .common import (
+    EXIT_NEGATIVE,
+    console,
+    folder_option,
+    host_option,
+    keywords,
+    plain,
+    profile_option,
+    set_option,
+)
 
-# Whether it holds, or None if that could not be told; then what was checked, and what was seen.
+# Whether a check passed (None if that could not be told), what was checked, and what was seen.
 Finding = tuple[bool | None, str, str]
 
 _FOLDER, _PYTHON, _SIGNAL = "the node sees the folder", "the same Python", "the warning signal arrives"
 _QUEUE, _CANCEL = "the queue shows the job", "the job can be cancelled"
-# The probe asks Slurm for the signal at once. Where it cannot, as in a container, the timed one comes.
+# The probe sends itself the warning signal with scancel. Where it cannot, as in a container, it waits for
+# the signal that Slurm sends before the time limit.
 _PROBE = {"name": "doctor", "time": "2m", "signal_delay": 75, "workers": None, "retries": 0}
 _SECONDS_FOR_SIGNAL = 90
 _SECONDS_FOR_QUEUE = 10
-_NOT_LISTED = "squeue does not list it"
-_NOT_RECOGNISED = "its row in squeue names neither its script nor its log"
 _MARKS = {True: ("ok     ", "green"), False: ("FAILED ", "bold red"), None: ("unknown", "yellow")}
 
 
+@click.command(short_help="Try the cluster out, with a held job and a probe task.")
+@profile_option
+@host_option
+@set_option
+@folder_option
+@click.option("--timeout", type=float, default=600, show_default=True, help="Seconds to wait for the probe.")
 def doctor(
-    profile: Profile = None,
-    host: Host = None,
-    others: Others = None,
-    folder: Folder = None,
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for the probe.")] = 600,
+    profile: str | None, host: str | None, others: tuple[str, ...], folder: Path | None, timeout: float
 ) -> None:
     """Check that a job can be seen and cancelled, and that a node has the folder, Python and the warning."""
     options = _PROBE | keywords(others, profile=profile, host=host)
     merged = ps.plan(abs, [], backend="slurm", **options).options
     signal, options = merged.get("signal"), options | {"folder": folder, "backend": "slurm"}
-    with collecting_warnings():  # The findings say the same.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ps.PickleSubmitWarning)  # They would only repeat the findings.
         held = ps.submit_array(abs, [0], **options | {"hold": True})
-        findings = list(_findings_of_queue(held, Controller.of(merged)))
+        findings = list(_findings_of_queue(held, merged))
     sweep = ps.submit_array(_make_probe(), [(signal, _SECONDS_FOR_SIGNAL)], **options)
-    console().print(f"Sent the probe as job {sweep.job_ids[0]}.")
+    console().print(plain(f"Sent the probe as job {sweep.job_ids[0]}."))
     try:
         findings += _findings(sweep.wait(timeout)[0], signal)
     except TimeoutError:
@@ -60,54 +70,53 @@ def doctor(
         console().print(Text(*_MARKS[holds]), plain(f"{what}: {first}"), soft_wrap=True)
         for line in rest:
             console().print(plain(f"        {line}"), soft_wrap=True)
+    # Every check must pass, except that the signal may be turned off.
     if any(holds is False or what != _SIGNAL for holds, what, _ in findings if not holds):
-        raise typer.Exit(EXIT_NEGATIVE)
+        sys.exit(EXIT_NEGATIVE)
     sweep.delete()
 
 
-def _findings_of_queue(held: ps.Sweep[Any], controller: Controller) -> Iterator[Finding]:
-    """The queue is asked directly, since a sweep takes its own cancellation on trust."""
-    job, problem = held.job_ids[0], None
+def _findings_of_queue(held: ps.Sweep[Any], options: dict[str, Any]) -> Iterator[Finding]:
+    """This asks squeue directly, because a sweep reports a task as cancelled once it has sent scancel."""
+    job, refusal = held.job_ids[0], None
     try:
-        before = _await_state(controller, job, held.folder.name, unlike=_NOT_LISTED)
+        state, problem = _await_change(held, options, None)
     finally:
         try:
             held.cancel()
         except ps.PickleSubmitError as error:
-            problem = str(error)
-    is_seen = before == "PENDING"
-    yield is_seen, _QUEUE, f"job {job} is pending" if is_seen else f"job {job} was queued, but {before}"
-    after = before
-    if is_seen and not problem:
-        after = _await_state(controller, job, held.folder.name, unlike="PENDING")
-    if problem or after == "PENDING":
-        yield False, _CANCEL, f"{problem or 'it is still pending.'} Remove it with: scancel {job}"
+            refusal = str(error)
+    if was_pending := state == "PENDING":
+        yield True, _QUEUE, f"job {job} is pending"
+    else:
+        seen = f"it is {state}" if state else problem or "squeue does not list it"
+        yield False, _QUEUE, f"job {job} was queued, but {seen}"
+    if was_pending and not refusal:
+        state, problem = _await_change(held, options, "PENDING")
+    if refusal or state == "PENDING":
+        yield False, _CANCEL, f"{refusal or 'it is still pending.'} Remove it with: scancel {job}"
         return
-    if is_seen and after in ("CANCELLED", "COMPLETING", _NOT_LISTED):
+    if was_pending and not problem and state in ("CANCELLED", "COMPLETING", None):
         yield True, _CANCEL, f"job {job} has left the queue"
     else:
         yield None, _CANCEL, "scancel was sent, but the queue does not show what came of it"
     held.delete()
 
 
-def _await_state(controller: Controller, job: str, name: str, unlike: str) -> str:
-    """The job's state, or else a sentence that says why there is none. ``name`` is its folder's."""
-    deadline = time.monotonic() + _SECONDS_FOR_QUEUE
+def _await_change(
+    held: ps.Sweep[Any], options: dict[str, Any], old_state: str | None
+) -> tuple[str | None, str | None]:
+    """The job's state (``None`` if it is not listed), and any problem with squeue's reply."""
+    job, deadline = held.job_ids[0], time.monotonic() + _SECONDS_FOR_QUEUE
     while True:
-        rows, reply = queue.list_jobs(controller.host.facts().uid, controller)
-        if rows is None:
-            return queue.why_no_list(reply)
-        lines = (line for line in replies.unread_lines(reply.stdout) if replies.begins_with_id(line, [job]))
-        unread = [replies.complaint("squeue", line) for line in lines]
-        states = [row.state if name in row.origin else _NOT_RECOGNISED for row in rows if row.array == job]
-        state = next(iter([*states, *unread]), _NOT_LISTED)
-        if state != unlike or time.monotonic() > deadline:
-            return state
+        state, problem = look_for_job(job, held.folder, options)
+        if problem or state != old_state or time.monotonic() > deadline:
+            return state, problem
         time.sleep(1)
 
 
 def _make_probe() -> Callable[[str | None, float], dict[str, Any]]:
-    """An inner function travels by value, so the node need not import the command line's libraries."""
+    """An inner function is pickled by value, so the node need not import the command line's libraries."""
 
     def probe(signal: str | None, patience: float) -> dict[str, Any]:
         import contextlib
@@ -134,7 +143,7 @@ def _make_probe() -> Callable[[str | None, float], dict[str, Any]]:
 
 def _findings(task: ps.Task[dict[str, Any]], signal: str | None) -> Iterator[Finding]:
     if (error := task.exception()) is not None:
-        yield from _findings_of_failure(str(error))
+        yield from _findings_of_failure(error)
         return
     seen = task.result()
     yield True, _FOLDER, f"{seen['node']} read the task and stored its result"
@@ -148,14 +157,15 @@ def _findings(task: ps.Task[dict[str, Any]], signal: str | None) -> Iterator[Fin
         yield False, _SIGNAL, f"no SIG{signal} came. {advice}"
 
 
-def _findings_of_failure(message: str) -> Iterator[Finding]:
-    not_reached = "the probe did not get that far"
-    if "shared with the nodes" in message:
-        yield False, _FOLDER, message
+def _findings_of_failure(error: BaseException) -> Iterator[Finding]:
+    reason, not_reached = reason_of(error), "the probe did not get that far"
+    if reason == "folder-not-shared":
+        yield False, _FOLDER, str(error)
         yield None, _PYTHON, not_reached
     else:
-        has_started = "\nLog: " in message
-        yield has_started or None, _FOLDER, "it wrote its log there" if has_started else not_reached
-        is_python = re.search(r"is Python \d|program is missing", message)
-        yield False, _PYTHON if is_python else "the probe runs", message
+        if isinstance(error, ps.SubmitError) or (isinstance(error, ps.TaskError) and error.log is None):
+            yield None, _FOLDER, not_reached
+        else:
+            yield True, _FOLDER, "it wrote its log there"
+        yield False, _PYTHON if reason == "no-fitting-python" else "the probe runs", str(error)
     yield None, _SIGNAL, not_reached

@@ -2,56 +2,80 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-from rich.table import Table
+import click
 from rich.text import Text
 
 import picklesubmit as ps
 
-from ..options.units import parse_duration
-from ..session.display.overview import COLOURS
-from .common import EXIT_NEGATIVE, EXIT_UNFINISHED, AsJson, Folder, Others, console, keywords, plain
+from .._support import COLOURS, parse_duration, printable
+from .common import (
+    EXIT_NEGATIVE,
+    EXIT_UNFINISHED,
+    console,
+    folder_option,
+    json_option,
+    keywords,
+    plain,
+    print_table,
+    set_option,
+    warn,
+)
 from .formats import FORMATS
 
-Name = Annotated[str, typer.Argument(help="A sweep's name, which gives its newest sweep, or its folder.")]
-Trust = Annotated[bool, typer.Option("--trust", help="Open a sweep that another user could have written.")]
+_ABOUT_NAME = "NAME is a sweep's name, which gives its newest sweep, or its folder."
 
 
-def list_sweeps(folder: Folder = None, as_json: AsJson = False) -> None:
+def _complete_name(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+    """Bash inserts a completion without quoting it, so only names that need no quotes are offered."""
+    with warnings.catch_warnings(), contextlib.suppress(ps.PickleSubmitError, OSError):
+        warnings.simplefilter("ignore")
+        names = {sweep.name for sweep in ps.sweeps(context.params.get("folder"))}
+        return sorted(name for name in names if name.startswith(start) and re.fullmatch(r"\w[\w.+-]*", name))
+    return []
+
+
+name_argument = click.argument("name", shell_complete=_complete_name)
+trust_option = click.option(
+    "--trust", is_flag=True, help="Open a sweep that another user could have written."
+)
+
+
+@click.command("list")
+@folder_option
+@json_option
+def list_sweeps(folder: Path | None, as_json: bool) -> None:
     """List the sweeps, oldest first."""
-    sweeps = ps.sweeps(folder)
+    rows: list[Any] = []
+    for sweep in ps.sweeps(folder):
+        with _skipping_on_error(sweep):
+            rows.append(_describe(sweep) if as_json else _row(sweep))
     if as_json:
-        print(json.dumps([_describe(sweep) for sweep in sweeps], indent=2))
-    elif not sweeps:
-        print(f"No sweeps in {folder or '.picklesubmit'}.")
+        print(json.dumps(rows, indent=2))
+    elif rows:
+        print_table(("name", "submitted", "tasks", "folder"), rows)
     else:
-        table = Table("name", "submitted", "tasks", "folder", box=None, pad_edge=False)
-        table.columns[-1].overflow = "fold"
-        for sweep in sweeps:
-            name = plain(sweep.name + " (dry run)" * sweep.dry_run)
-            table.add_row(
-                name, f"{sweep.created:%Y-%m-%d %H:%M}", _counts(sweep), Text(sweep.folder.name, "dim")
-            )
-        console().print(table)
+        print(printable(f"No sweeps in {folder or '.picklesubmit'}."))
 
 
-def status(
-    name: Name,
-    watch: Annotated[bool, typer.Option("--watch", help="Show progress until every task has ended.")] = False,
-    folder: Folder = None,
-    trust: Trust = False,
-    as_json: AsJson = False,
-) -> None:
+@click.command(epilog=_ABOUT_NAME)
+@name_argument
+@click.option("--watch", is_flag=True, help="Show progress until every task has ended.")
+@folder_option
+@trust_option
+@json_option
+def status(name: str, watch: bool, folder: Path | None, trust: bool, as_json: bool) -> None:
     """Count the tasks by state, and say why they wait or failed."""
     sweep = ps.load(name, folder=folder, trust=trust)
     if watch:
@@ -64,46 +88,51 @@ def status(
     else:
         console().print(plain(sweep.name, "bold"), _counts(sweep), sep=": ")
         console().print(
-            Text(f"jobs {', '.join(sweep.job_ids) or 'none'} in {sweep.folder}", "dim"), soft_wrap=True
+            plain(f"jobs {', '.join(sweep.job_ids) or 'none'} in {sweep.folder}", "dim"), soft_wrap=True
         )
         for line in [*(f"pending: {reason}" for reason in reasons), *(group.heading for group in failures)]:
             console().print(plain(line), soft_wrap=True)
-    raise typer.Exit(EXIT_UNFINISHED if sweep.is_live() else EXIT_NEGATIVE if failures else 0)
+    sys.exit(EXIT_UNFINISHED if sweep.is_live() else EXIT_NEGATIVE if failures else 0)
 
 
+@click.command(epilog=f"{_ABOUT_NAME} INDEX is one task or role. Without it, each line names its task.")
+@name_argument
+@click.argument("index", required=False)
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the tasks end.")
+@click.option("--grep", metavar="RE", help="Only lines that match.")
+@click.option("--stderr", is_flag=True, help="The error stream, not the output.")
+@folder_option
+@trust_option
 def logs(
-    name: Name,
-    index: Annotated[
-        str | None, typer.Argument(help="One task or role. Without it, each line names its task.")
-    ] = None,
-    follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing until the tasks end.")
-    ] = False,
-    grep: Annotated[str | None, typer.Option(metavar="RE", help="Only lines that match.")] = None,
-    stderr: Annotated[bool, typer.Option("--stderr", help="The error stream, not the output.")] = False,
-    folder: Folder = None,
-    trust: Trust = False,
+    name: str,
+    index: str | None,
+    follow: bool,
+    grep: str | None,
+    stderr: bool,
+    folder: Path | None,
+    trust: bool,
 ) -> None:
     """Print what the tasks have printed."""
     sweep = ps.load(name, folder=folder, trust=trust)
     try:
         pattern = re.compile(grep or "")
     except re.error as error:
-        raise typer.BadParameter(f"not a regular expression: {error}", param_hint="--grep") from None
-    matched = False
+        raise click.BadParameter(f"not a regular expression: {error}", param_hint="--grep") from None
+    matched, is_terminal = False, sys.stdout.isatty()
     for task, line in _lines(list(sweep) if index is None else [_task(sweep, index)], stderr, follow):
         if pattern.search(line):
             matched = True
-            print(f"[{task.index}] {line}" if index is None else line, flush=follow)
-    raise typer.Exit(EXIT_NEGATIVE if grep and not matched else 0)
+            shown = _for_terminal(line) if is_terminal else line
+            print(f"[{task.index}] {shown}" if index is None else shown, flush=follow)
+    sys.exit(EXIT_NEGATIVE if grep and not matched else 0)
 
 
-def cancel(
-    name: Name,
-    indices: Annotated[list[str] | None, typer.Argument(help="Tasks. Without them, the whole sweep.")] = None,
-    folder: Folder = None,
-    trust: Trust = False,
-) -> None:
+@click.command(epilog=f"{_ABOUT_NAME} INDICES are tasks. Without them, the whole sweep is cancelled.")
+@name_argument
+@click.argument("indices", nargs=-1)
+@folder_option
+@trust_option
+def cancel(name: str, indices: tuple[str, ...], folder: Path | None, trust: bool) -> None:
     """Stop tasks that have not ended. Stored results stay."""
     sweep = ps.load(name, folder=folder, trust=trust)
     before, was_live = sweep.status()["cancelled"], sweep.is_live()
@@ -116,85 +145,116 @@ def cancel(
     )
 
 
+@click.command(epilog=_ABOUT_NAME)
+@name_argument
+@click.option("--only", multiple=True, help="An index or an error's type. May be repeated.")
+@click.option("--time", "time_limit", help="A new time limit.")
+@click.option("--mem", help="A new memory limit.")
+@set_option
+@folder_option
+@trust_option
 def retry(
-    name: Name,
-    only: Annotated[
-        list[str] | None, typer.Option(help="An index or an error's type. May be repeated.")
-    ] = None,
-    time_limit: Annotated[str | None, typer.Option("--time", help="A new time limit.")] = None,
-    mem: Annotated[str | None, typer.Option(help="A new memory limit.")] = None,
-    others: Others = None,
-    folder: Folder = None,
-    trust: Trust = False,
+    name: str,
+    only: tuple[str, ...],
+    time_limit: str | None,
+    mem: str | None,
+    others: tuple[str, ...],
+    folder: Path | None,
+    trust: bool,
 ) -> None:
     """Run the failed and cancelled tasks again, with their stored code."""
     sweep = ps.load(name, folder=folder, trust=trust)
     options = keywords(others, time=time_limit, mem=mem)
-    failures = sweep.failures()
-    chosen = set() if only else {index for group in failures for index in group.indices}
-    for selector in only or ():
-        matching = [index for group in failures if group.type == selector for index in group.indices]
-        if not matching and not selector.isdecimal():
-            types = ", ".join(dict.fromkeys(group.type for group in failures)) or "none"
-            print(f"No task failed with {selector}, so nothing was retried. The errors are: {types}.")
-            raise typer.Exit(EXIT_NEGATIVE)
-        chosen.update(matching or [int(selector)])
-    if not chosen:
-        print("Nothing to retry.")
-        raise typer.Exit
-    sweep.retry(only=sorted(chosen), **options)
-    print(f"Submitted {len(chosen)} task(s) again.")
+    earlier_jobs = {task: task.job_id for task in sweep}
+    sweep.retry(only=_selected(sweep, only) if only else None, **options)
+    count = sum(task.job_id != job for task, job in earlier_jobs.items())
+    print(f"Submitted {count} task(s) again." if count else "Nothing to retry.")
 
 
-def export(
-    name: Name,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A file, not the standard output.")
-    ] = None,
-    form: Annotated[str | None, typer.Option("--format", help="csv (the default) or json.")] = None,
-    folder: Folder = None,
-    trust: Trust = False,
-) -> None:
+@click.command(epilog=_ABOUT_NAME)
+@name_argument
+@click.option("--output", "-o", type=click.Path(path_type=Path), help="A file, not the standard output.")
+@click.option(
+    "--format", "form", type=click.Choice(list(FORMATS)), help="The default is csv, or json for a .json file."
+)
+@folder_option
+@trust_option
+def export(name: str, output: Path | None, form: str | None, folder: Path | None, trust: bool) -> None:
     """Write a row for each task: its arguments, results and state."""
     form = form or ("json" if output and output.suffix == ".json" else "csv")
-    if form not in FORMATS:
-        raise typer.BadParameter("expected csv or json", param_hint="--format")
     text = FORMATS[form](ps.load(name, folder=folder, trust=trust).to_dict())
     if output:
         # Spreadsheets need the byte order mark to read a CSV file as UTF-8.
         output.write_bytes(text.encode("utf-8-sig" if form == "csv" else "utf-8", errors="replace"))
     else:
-        sys.stdout.write(text)
+        sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
 
 
-def clean(
-    names: Annotated[list[str] | None, typer.Argument(help="Only sweeps of these names.")] = None,
-    older_than: Annotated[
-        str | None, typer.Option(metavar="7d", help="Only sweeps submitted that long ago.")
-    ] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
-    folder: Folder = None,
-) -> None:
+@click.command(epilog="With NAMES, only the sweeps of those names or folders are deleted.")
+@click.argument("names", nargs=-1, shell_complete=_complete_name)
+@click.option("--older-than", metavar="7d", help="Only sweeps submitted that long ago.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@folder_option
+def clean(names: tuple[str, ...], older_than: str | None, yes: bool, folder: Path | None) -> None:
     """Delete sweeps that have ended, with their results and logs."""
     age = 0 if older_than is None else parse_duration(older_than)
     if age is None:
-        raise typer.BadParameter("expected a duration such as 12h or 7d", param_hint="--older-than")
-    wanted = {*(names or ()), *map(os.path.abspath, names or ())}
-    sweeps = [s for s in ps.sweeps(folder) if not names or {s.name, s.folder.name, str(s.folder)} & wanted]
-    sweeps = [sweep for sweep in sweeps if datetime.now() - sweep.created >= timedelta(seconds=age)]
-    doomed = [sweep for sweep in sweeps if not sweep.is_live()]
-    for sweep in sweeps:
-        console().print(
-            "delete" if sweep in doomed else "keep (live)", Text(sweep.folder.name), _counts(sweep)
-        )
+        raise click.BadParameter("expected a duration such as 12h or 7d", param_hint="--older-than")
+    wanted, doomed = {*names, *map(os.path.abspath, names)}, []
+    for sweep in ps.sweeps(folder):
+        with _skipping_on_error(sweep):
+            is_wanted = not names or {sweep.name, sweep.folder.name, str(sweep.folder)} & wanted
+            if is_wanted and datetime.now() - sweep.created >= timedelta(seconds=age):
+                is_live = sweep.is_live()
+                console().print(
+                    "keep (live)" if is_live else "delete", plain(sweep.folder.name), _counts(sweep)
+                )
+                if not is_live:
+                    doomed.append(sweep)
     if not doomed:
         print("Nothing to delete.")
-        raise typer.Exit(EXIT_NEGATIVE if names else 0)
+        sys.exit(EXIT_NEGATIVE if names else 0)
     if not yes:
-        typer.confirm(f"Delete {len(doomed)} sweep(s), with their results?", abort=True)
+        click.confirm(f"Delete {len(doomed)} sweep(s), with their results?", abort=True)
     for sweep in doomed:
-        if not sweep.is_live():  # It may have been retried while the question stood.
-            sweep.delete()
+        with _skipping_on_error(sweep):
+            if not sweep.is_live():  # Somebody may have retried it while we waited for the answer.
+                sweep.delete()
+
+
+COMMANDS = [list_sweeps, status, logs, cancel, retry, export, clean]
+
+
+@contextlib.contextmanager
+def _skipping_on_error(sweep: ps.Sweep[Any]) -> Iterator[None]:
+    """A sweep that is damaged, untrusted or deleted meanwhile must not stop a command for all the others."""
+    try:
+        yield
+    except (ps.PickleSubmitError, OSError) as error:
+        warn(f"Skipping the sweep in {sweep.folder}. {error}")
+
+
+def _selected(sweep: ps.Sweep[Any], selectors: tuple[str, ...]) -> list[int]:
+    """The indices that ``--only`` names. The command ends here if no task has one of the error types."""
+    failures, chosen = sweep.failures(), set()
+    for selector in selectors:
+        matching = [index for group in failures if group.type == selector for index in group.indices]
+        if not matching and not selector.isdecimal():
+            types = printable(", ".join(dict.fromkeys(group.type for group in failures))) or "none"
+            print(f"No task failed with {selector}, so nothing was retried. The errors are: {types}.")
+            sys.exit(EXIT_NEGATIVE)
+        chosen.update(matching or [int(selector)])
+    return sorted(chosen)
+
+
+def _row(sweep: ps.Sweep[Any]) -> list[Text]:
+    name = f"{sweep.name} (dry run)" if sweep.dry_run else sweep.name
+    return [
+        plain(name),
+        plain(f"{sweep.created:%Y-%m-%d %H:%M}"),
+        _counts(sweep),
+        plain(sweep.folder.name, "dim"),
+    ]
 
 
 def _counts(sweep: ps.Sweep[Any]) -> Text:
@@ -239,3 +299,8 @@ def _lines(tasks: list[ps.Task[Any]], stderr: bool, follow: bool) -> Iterator[tu
             if is_last:
                 del printed[task]
         time.sleep(0.5 if printed else 0)
+
+
+def _for_terminal(line: str) -> str:
+    """Drop colours, keep the last drawing of a progress bar, and spell out other control characters."""
+    return printable(re.sub(r"\x1b\[[\d;]*m", "", line).rstrip("\r").rpartition("\r")[2])

@@ -5,8 +5,6 @@ import inspect
 import re
 from pathlib import Path
 
-import typer.main
-
 import picklesubmit as ps
 from picklesubmit.cli import app
 
@@ -51,8 +49,7 @@ def public_api():
                 name + member for member in members(value if isinstance(value, type) else type(value))
             )
     yield f"joblib.register{signature(ps.joblib.register)}"
-    command = typer.main.get_command(app)
-    for name, each in {"": command, **command.commands}.items():
+    for name, each in {"": app, **app.commands}.items():
         yield from (f"picklesubmit {name} {flag}".replace("  ", " ") for p in each.params for flag in p.opts)
 
 

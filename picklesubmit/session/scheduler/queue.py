@@ -59,6 +59,29 @@ def why_no_list(reply: commands.Reply) -> str:
     return reply.words if reply.words.startswith("squeue") else f"squeue: {reply.words}"
 
 
+class Sighting(NamedTuple):
+    """What squeue shows of one job. Both fields are ``None`` if it does not list the job."""
+
+    state: str | None = None
+    # Why the reply does not tell the job's state.
+    problem: str | None = None
+
+
+def look_for(array: str, folder_name: str, controller: Controller) -> Sighting:
+    """Run squeue once, for a job whose script or log lies in the folder of that name."""
+    rows, reply = list_jobs(controller.host.facts().uid, controller)
+    if rows is None:
+        return Sighting(problem=why_no_list(reply))
+    if row := next((row for row in rows if row.array == array), None):
+        if folder_name in row.origin:
+            return Sighting(row.state)
+        return Sighting(problem="its row in squeue names neither its script nor its log")
+    for line in replies.unread_lines(reply.stdout):
+        if replies.begins_with_id(line, [array]):
+            return Sighting(problem=replies.complaint("squeue", line))
+    return Sighting()
+
+
 class Queue:
     """One user's jobs on one cluster."""
 

@@ -1,0 +1,94 @@
+"""All that the adapters (``cli/``, ``joblib.py`` and ``_executor.py``) may use beyond the public names.
+
+The functions here take and return plain data, so that the internals can change without the adapters.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ._submit import BackendName as BackendName
+from .errors import FolderUnreadable, OptionError, PickleSubmitError, Reason
+from .options import layers, profiles
+from .options.units import parse_duration as parse_duration
+from .picklerunner.pickling import dump, invoke
+from .session import catalog, items
+from .session.catalog import PathName as PathName
+from .session.display import cluster
+from .session.display.extras import require as require
+from .session.display.overview import COLOURS as COLOURS
+from .session.scheduler import queue
+from .session.scheduler.controller import Controller
+from .session.text import printable as printable
+from .session.usercode import unpicklable
+
+
+class Configuration(NamedTuple):
+    """What an executor must know of its keywords before it submits anything."""
+
+    folder: Path
+    is_named: bool
+    array_parallelism: int | None
+    workers: int | None
+
+
+class FunctionCall(NamedTuple):
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def configure(folder: PathName | None, options: Mapping[str, object]) -> Configuration:
+    """Check the keywords, and merge them with the user's profiles."""
+    root, given = catalog.root_folder(folder), layers.normalise(options)
+    merged = profiles.merge_with_files(given).options
+    return Configuration(root, "name" in given, merged.get("array_parallelism"), merged.get("workers"))
+
+
+def function_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> list[FunctionCall]:
+    """Read the items as ``submit_array`` does, but without checking that they fit ``fn``."""
+    items.check_function(fn)
+    return [FunctionCall(fn, call.args, call.kwargs) for call in items.to_calls(args_list)]
+
+
+def as_one_array(calls: Sequence[FunctionCall]) -> tuple[str, Callable[..., Any], list[Any]]:
+    """A name, a function and an ``args_list`` with which ``submit_array`` makes all these calls."""
+    fn, name = calls[0].fn, items.name_of(calls[0].fn)
+    if all(call.fn is fn for call in calls):
+        args_list = [items.Call(call.args, call.kwargs) for call in calls]
+        with contextlib.suppress(OptionError):
+            items.check_calls(fn, dict(enumerate(args_list)))
+            return name, fn, args_list
+    # Each task carries its own function. A call that does not fit then fails alone, with a TypeError.
+    return name, invoke, [items.Call((call.fn, *call.args), call.kwargs) for call in calls]
+
+
+def why_unpicklable(call: FunctionCall) -> Exception | None:
+    parts = {items.name_of(call.fn): call.fn, "args": call.args, "kwargs": call.kwargs}
+    try:
+        dump(parts)
+    except Exception as error:
+        return unpicklable.explain(error, parts)
+    return None
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the error only says that the sweep's folder cannot be read for now."""
+    return isinstance(error, FolderUnreadable)
+
+
+def reason_of(error: BaseException) -> Reason | None:
+    return error._reason if isinstance(error, PickleSubmitError) else None
+
+
+def describe_cluster(options: Mapping[str, object]) -> cluster.Description:
+    """Ask the cluster that these keywords of ``submit_array`` lead to what it offers."""
+    return cluster.describe(profiles.merge_with_files(layers.normalise(options)).options)
+
+
+def look_for_job(job_id: str, folder: Path, options: Mapping[str, Any]) -> queue.Sighting:
+    """Ask squeue for a job of the sweep in ``folder``. ``options`` are those of its ``Plan``."""
+    return queue.look_for(job_id, folder.name, Controller.of(options))
