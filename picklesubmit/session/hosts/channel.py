@@ -16,6 +16,7 @@ from ..._script import quote
 from ...errors import Unreachable
 from ..settings import settings
 from ..store.shipping import source_of
+from . import forks
 from .agent import BLOCK
 
 _GREETING = b"picklesubmit-agent-listens\n"
@@ -52,7 +53,7 @@ class Channel:
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             # With no terminal and no askpass, not even a jump host can prompt.
-            self._process = subprocess.Popen(
+            self._process = forks.start_process(
                 [*command, "--", host, "sh"],
                 env={**os.environ, "SSH_ASKPASS_REQUIRE": "never", "DISPLAY": ""},
                 stdin=subprocess.PIPE,
@@ -91,6 +92,11 @@ class Channel:
         # Only this process: its group may hold the jump host's, which the master connection needs.
         self._process.kill()
         self._process.wait()
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Close our files but leave ssh running, as a forked child must, since its parent still uses it."""
+        self._process.poll()  # Otherwise Popen warns that nobody has waited for the process.
         for stream in (self._requests, self._replies, self._stderr):
             stream.close()
 

@@ -9,12 +9,14 @@ import re
 import shutil
 import signal
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ...picklerunner import protocol
 from ..settings import settings
+from . import forks
 
 # A job's variables would be read as options by the srun of a job that is submitted from inside it.
 _JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_JOBID")
@@ -105,15 +107,19 @@ def run(
     """Run a command to its end, or to the time-out. Failure is part of the reply and is never raised."""
     pipe, timeout = subprocess.PIPE, timeout or settings.command_timeout
     try:
-        # In a session of its own, it is out of Ctrl-C's way and can be ended along with its children.
-        process = subprocess.Popen(
-            command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-        )
+        # The input is a file, because a forked child could hold a pipe open and the input would never end.
+        with tempfile.TemporaryFile() if stdin else open(os.devnull, "r+b") as source:
+            source.write(stdin.encode())
+            source.seek(0)
+            # In a session of its own, Ctrl-C does not reach it, and it can be killed along with its children.
+            process = forks.start_process(
+                command, env=environment, stdin=source, stdout=pipe, stderr=pipe, start_new_session=True
+            )
     except OSError as error:
         return Reply(127, "", f"cannot run {command[0]}: {error.strerror}")
     with process:
         try:
-            output = process.communicate(stdin.encode(), timeout=timeout)
+            output = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired as expiry:
             said = (expiry.stderr or b"").decode(errors="replace")  # It may tell what the command waits for.
             return Reply(None, "", f"{said}{command[0]} timed out after {timeout:g} s")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import hashlib
 import os
 import re
@@ -15,7 +14,7 @@ from typing import Any
 
 from ...errors import SubmitError, Unreachable
 from ..settings import settings
-from . import commands
+from . import commands, forks
 from .channel import Channel
 from .commands import Facts, Host, Reply
 from .private_folder import private_folder
@@ -52,6 +51,7 @@ class Connection(Host):
         self._options = options
         self._facts: Facts | None = None
         self._idle: list[Channel] = []
+        self._known_command: list[str] | None = None
         self._places = threading.BoundedSemaphore(_MOST_CHANNELS)
         self._opening = threading.Lock()
         self._has_connected = False
@@ -137,6 +137,13 @@ class Connection(Host):
         while channel := self._take_idle():
             channel.close()
 
+    def reset_after_fork(self) -> None:
+        """The channels still serve the parent, and its threads may have held the locks."""
+        while channel := self._take_idle():
+            channel.abandon()
+        self._places = threading.BoundedSemaphore(_MOST_CHANNELS)
+        self._opening = threading.Lock()
+
     def _take_idle(self) -> Channel | None:
         try:
             return self._idle.pop()
@@ -175,8 +182,13 @@ class Connection(Host):
         self._setback = error, time.monotonic(), gap if error.may_pass else _SECONDS_AFTER_REFUSAL
         return gap
 
-    @functools.cached_property
+    @property
     def _command(self) -> list[str]:
+        """Not a ``cached_property``, whose lock before Python 3.12 a forked child could inherit."""
+        self._known_command = self._known_command or self._make_command()
+        return self._known_command
+
+    def _make_command(self) -> list[str]:
         """A ControlPath of the user's is kept, since their own login may be open on it."""
         command = ["ssh", *(f"-o{option}" for option in _REQUIRED), *self._options]
         # In batch mode Debian's ssh has other defaults, which would be taken for the user's choices.
@@ -194,7 +206,15 @@ class Connection(Host):
 
 
 _connections: dict[tuple[str, ...], Connection] = {}
-os.register_at_fork(after_in_child=_connections.clear)
+
+
+def _reset_after_fork() -> None:
+    """Each is reset in place, because the sweeps that the child inherits still refer to it."""
+    for connection in _connections.values():
+        connection.reset_after_fork()
+
+
+forks.in_every_child(_reset_after_fork)
 
 
 def connection_for(options: Mapping[str, Any]) -> Connection:

@@ -16,9 +16,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...errors import SubmitError
-from ..hosts import commands
+from ..hosts import commands, forks
 from ..settings import settings
-from . import replies
+from . import inventory, replies
 from .controller import Controller
 from .replies import Row
 
@@ -98,6 +98,10 @@ class Queue:
         self._wanted: weakref.WeakKeyDictionary[object, Mapping[str, set[int]]] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
+    def reset_after_fork(self) -> None:
+        """The parent's threads may have held the lock, and its query will never be answered here."""
+        self._lock, self._query, self._asked_at = threading.Lock(), None, -float("inf")
+
     def want(self, watcher: object, indices_by_array: Mapping[str, set[int]]) -> None:
         """Name the elements that accounting should be asked about if the queue lacks them."""
         with self._lock:
@@ -158,9 +162,10 @@ class Queue:
         except SubmitError:
             return True
         if self._is_private is None:
+            # Unlike discovery.ask_config, a query in the background must neither warn nor keep reconnecting.
             config = self._controller.run("scontrol", "show", "config", in_background=True).stdout
-            if match := re.search(r"^PrivateData\s*=(.*)", config, re.MULTILINE):
-                self._is_private = "jobs" in match[1]
+            if (private := inventory.parse_config(config).get("PrivateData")) is not None:
+                self._is_private = "jobs" in private
         return self._is_private is not False
 
     def _arrays_with_missing_elements(self, queued: list[Row]) -> frozenset[str]:
@@ -184,7 +189,15 @@ class Queue:
 
 
 _queues: dict[tuple[object, ...], Queue] = {}
-os.register_at_fork(after_in_child=_queues.clear)
+
+
+def _reset_after_fork() -> None:
+    """Each is reset in place, because the sweeps that the child inherits still refer to it."""
+    for queue in _queues.values():
+        queue.reset_after_fork()
+
+
+forks.in_every_child(_reset_after_fork)
 
 
 def shared(user: int, controller: Controller) -> Queue:
