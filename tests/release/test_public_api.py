@@ -9,7 +9,9 @@ import picklesubmit as ps
 from picklesubmit.cli import app
 
 LISTING = Path(__file__).with_name("public-api.txt")
-PROTOCOLS = ("__aiter__", "__await__", "__getitem__", "__len__")
+DOCS = Path(__file__).parents[2] / "docs"
+# Each special method, and how its entry in the manual begins.
+PROTOCOLS = {"__aiter__": "async for", "__await__": "await", "__getitem__": "sweep[index]", "__len__": "len"}
 MADE_BY_USERS = (ps.Executor,)
 
 
@@ -41,6 +43,7 @@ def public_api():
             yield name + signature(value)
         elif isinstance(value, type) and issubclass(value, BaseException):
             yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
+            yield from (name + member for member in members(value))
         elif value is ps.State:
             yield from (f"State.{state.name} = {state.value}" for state in value)
         else:
@@ -57,15 +60,38 @@ def test_the_public_names_and_signatures_are_as_listed():
     assert sorted(set(public_api())) == LISTING.read_text().splitlines()
 
 
-def test_the_manual_has_every_name():
-    root = Path(__file__).parents[2]
-    manual = "".join(page.read_text() for page in root.glob("docs/*.md"))
-    plain_sbatch = {f"option {name}" for name in ps.SlurmJobKwargs.__orig_bases__[0].__annotations__}
-    lines = [
-        line for line in public_api() if line not in plain_sbatch and not line.startswith("picklesubmit")
-    ]
-    names = {re.match(r"(?:option |\w+\.)?(\w+)", line)[1] for line in lines if not line.startswith("State.")}
-    assert [name for name in names if not (name in PROTOCOLS or re.search(rf"\b{name}\b", manual))] == []
+def entries_by_section():
+    """An entry is code in the first column of a table, without its arguments. Prose does not count."""
+    entries = {}
+    for section in (DOCS / "api.md").read_text().split("\n## ")[1:]:
+        heading, _, text = section.partition("\n")
+        first_column = " ".join(re.findall(r"^\| (.*?) \|", text, re.MULTILINE))
+        entries[heading.strip("`")] = {
+            re.sub(r"\(.*|(?<=await) .*|(?<=async for) .*", "", code)
+            for code in re.findall("`(.*?)`", first_column)
+        }
+    return entries
+
+
+def test_the_reference_has_an_entry_for_every_name_and_for_every_member_under_its_class():
+    entries = entries_by_section()
+    top_level = {*entries, *entries["Functions"], *entries["Errors"]}
+    missing = []
+    for line in public_api():
+        if not line.startswith(("option ", "picklesubmit ")):
+            name = re.match(r"[\w.]+", line)[0]
+            owner, _, member = name.partition(".")
+            if name not in top_level and PROTOCOLS.get(member, member) not in entries.get(owner, ()):
+                missing.append(name)
+    assert missing == []
+
+
+def test_the_manual_has_every_option_that_is_not_simply_sbatchs():
+    manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    ours = (
+        ps.SlurmJobKwargs.__annotations__.keys() - ps.SlurmJobKwargs.__orig_bases__[0].__annotations__.keys()
+    )
+    assert [name for name in ours if not re.search(rf"`{name}\b", manual)] == []
 
 
 if __name__ == "__main__":
