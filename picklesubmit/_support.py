@@ -20,6 +20,7 @@ from .session.catalog import PathName as PathName
 from .session.display import cluster
 from .session.display.extras import require as require
 from .session.display.overview import COLOURS as COLOURS
+from .session.hosts.posix import require_posix
 from .session.scheduler import queue
 from .session.scheduler.controller import Controller
 from .session.text import printable as printable
@@ -86,6 +87,7 @@ def reason_of(error: BaseException) -> Reason | None:
 
 def describe_cluster(options: Mapping[str, object]) -> cluster.Description:
     """Ask the cluster that these keywords of ``submit_array`` lead to what it offers."""
+    require_posix()
     return cluster.describe(profiles.merge_with_files(layers.normalise(options)).options)
 
 

@@ -15,6 +15,7 @@ from helpers import PATIENCE, cli, gated, has_started, open_gate
 
 import picklesubmit as ps
 from picklesubmit.cli import app, formats
+from picklesubmit.picklerunner import shared_disk
 
 COMMAND = Path(sys.executable).with_name("picklesubmit")
 
@@ -203,6 +204,7 @@ def test_a_sweep_that_is_damaged_or_deleted_meanwhile_does_not_stop_the_others(l
             raise ps.PickleSubmitError("Cannot read submission.json.")
         return real(sweep)
 
+    monkeypatch.setattr(shared_disk, "SECONDS_FOR_MISSING", 0.0)
     monkeypatch.setattr(ps, "sweeps", find_and_then_delete)
     monkeypatch.setattr(ps.Sweep, "status", status)
     done = invoke(*command)

@@ -42,7 +42,7 @@ class Context:
         self.rank = 0
         self.local_rank = 0
         self.world_size = 1
-        self.hostnames = [os.uname().nodename]
+        self.hostnames = [os.uname().nodename if hasattr(os, "uname") else "localhost"]  # Windows lacks it.
         self.gpus = visible_gpus(os.environ)
         self.role: str | None = None
         self.roles: dict[str, list[str]] = {}

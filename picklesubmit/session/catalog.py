@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import NewerFormat, OptionError, PickleSubmitError, warn
 from ..picklerunner.layout import DEFAULT_FOLDER, SweepFolder
 from ..picklerunner.shared_disk import exists, patiently, surely_exists
+from .hosts.posix import require_posix
 from .store.descriptions import Manifest
 from .sweep import Sweep
 from .tracking.sweep_tracker import SweepTracker
@@ -18,6 +19,7 @@ PathName = str | os.PathLike[str]
 
 
 def root_folder(folder: PathName | None) -> Path:
+    require_posix()  # Every way to submit or open a sweep passes through here.
     if not isinstance(folder, str | os.PathLike | None):
         raise OptionError(f"folder={folder!r} is not valid. Expected a path.")
     return Path(os.path.abspath(os.path.expanduser(DEFAULT_FOLDER if folder is None else folder)))

@@ -32,7 +32,8 @@ def run(*command, **options):
 
 
 def built(kind):
-    run(sys.executable, "-m", "build", *["--sdist"] * (kind == "*.tar.gz"), "--outdir", "dist", REPOSITORY)
+    flags = ["--sdist"] if kind == "*.tar.gz" else []
+    run(sys.executable, "-m", "build", *flags, "--outdir", "dist", REPOSITORY)
     (path,) = Path("dist").glob(kind)
     return path.absolute()
 

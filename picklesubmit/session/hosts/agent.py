@@ -1,4 +1,4 @@
-"""What runs on the far side. Its source is sent down the connection, so nothing is installed there.
+"""The program that runs on the login node. Its source is sent over SSH, so nothing is installed there.
 
 A login node's own Python may be as old as 3.6, so this keeps to that, and to the standard library.
 
@@ -8,7 +8,6 @@ names a request, and the agent answers with any number of frames and then one th
 
 import json
 import os
-import pwd
 import re
 import select
 import shutil
@@ -30,7 +29,10 @@ _PRINT_ENVIRONMENT = "import json, os; print('\\npicklesubmit-environment', json
 
 
 def unsettled_files(root: str, folder: str, settled: List[List[int]], offsets: Dict[str, int]) -> List[str]:
-    """``settled`` has the first and last of runs of elements, and ``offsets`` each job's first element."""
+    """The files of the elements that the client still follows.
+
+    ``settled`` lists the other elements, as [first, last] ranges. ``offsets`` gives each job's first element.
+    """
     skipped = {element for first, last in settled for element in range(first, last + 1)}
     names = []
     for name in os.listdir(os.path.join(root, folder)) if os.path.isdir(os.path.join(root, folder)) else ():
@@ -44,7 +46,7 @@ def unsettled_files(root: str, folder: str, settled: List[List[int]], offsets: D
 
 
 def tail_checksum(file: BinaryIO, size: int) -> int:
-    """Files mostly grow. This tells when one was cut and written anew."""
+    """Tells a file that has only grown from one that was cut short and written again."""
     file.seek(max(0, size - _TAIL_BYTES))
     return zlib.crc32(file.read(min(size, _TAIL_BYTES)))
 
@@ -55,7 +57,9 @@ class Agent:
         self._environment: Dict[str, str] = {}
 
     def serve(self) -> None:
-        signal.signal(signal.SIGHUP, lambda *_: None)  # An sbatch under way must have its reply recorded.
+        signal.signal(
+            signal.SIGHUP, lambda *_: None
+        )  # Outlive a hang-up, to record a running sbatch's reply.
         os.chdir(os.path.expanduser("~") if os.path.isdir(os.path.expanduser("~")) else "/")
         self._send({"result": None})
         while select.select([self._in], [], [], _IDLE_SECONDS)[0]:
@@ -69,6 +73,8 @@ class Agent:
                 self._send({"error": str(error)})
 
     def describe(self) -> Dict[str, Any]:
+        import pwd  # The client imports this module too, and Windows lacks pwd.
+
         environment = self._login_environment()
         return {
             "uid": os.getuid(),
@@ -101,7 +107,7 @@ class Agent:
         return [name for name in names if not os.path.exists(os.path.join(root, name))]
 
     def put(self, root: str, folders: List[str]) -> None:
-        """Takes frames until one has no name. An error waits for that, to keep the two sides in step."""
+        """Store the files that follow. Even after an error all frames are read, to stay in step."""
         problem = None
         for header, data in self._frames():
             try:
@@ -115,7 +121,11 @@ class Agent:
             os.makedirs(os.path.join(root, name), exist_ok=True)
 
     def pull(self, root: str, have: Dict[str, List[int]], **skipping: Any) -> None:
-        """Sends what is new: logs, then outcomes, then markers, each as it was before those sent earlier."""
+        """Send what the client lacks.
+
+        Markers are read first and sent last, and logs the other way round. So the client never sees that an
+        attempt has ended before it has the outcome, nor an outcome before it has the log.
+        """
         markers = {}
         for name in unsettled_files(root, "attempts", **skipping):
             if name.endswith(".marker"):
@@ -138,7 +148,7 @@ class Agent:
                 self._send({"name": name, "offset": 0}, content)
 
     def remove(self, path: str) -> None:
-        """A sweep or a submission. It is moved first, so that dying tasks cannot add to it."""
+        """Remove a sweep or a submission. It is moved first, so that dying tasks cannot add to it."""
         if os.path.isdir(path):
             doomed = os.path.join(os.path.dirname(path), ".deleted-" + os.urandom(4).hex())
             os.rename(path, doomed)
@@ -207,7 +217,7 @@ def _await_reply(path: str, timeout: float) -> Any:
 
 
 def _store(root: str, header: Dict[str, Any], data: bytes) -> None:
-    """A file gets its name only when it is whole. An earlier try may still be writing, so drafts differ."""
+    """Write a draft, and rename it when whole. Its name has our pid, as an earlier agent may still write."""
     path = os.path.join(root, header["name"])
     draft = "{}.{}.part".format(path, os.getpid())
     if not header["offset"]:
@@ -221,7 +231,10 @@ def _store(root: str, header: Dict[str, Any], data: bytes) -> None:
 
 
 def _new_stretch(root: str, name: str, have: Optional[List[int]]) -> List[Tuple[str, int, int]]:
-    """None or one. A log may be a link to a file of the user's, to a device, or to nothing."""
+    """The part of the file that the client lacks, in a list that is empty if there is none.
+
+    A log may be a link to a device or to nothing, and is then skipped.
+    """
     path = os.path.join(root, name)
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pwd
 import re
 import shutil
 import signal
@@ -49,12 +48,12 @@ class Reply(NamedTuple):
 
     @property
     def words(self) -> str:
-        """What the command had to say for itself."""
+        """The command's output, for use in an error message."""
         return self.stderr.strip() or self.stdout.strip() or f"no output; exit status {self.status}"
 
 
 class Facts(NamedTuple):
-    """Of a host, and of the user there."""
+    """What we know of a host and of the user there."""
 
     uid: int
     user: str
@@ -66,9 +65,11 @@ class Facts(NamedTuple):
 
 
 class Host:
-    """Where Slurm's commands run. This class is this machine, and ``ssh.Connection`` is another."""
+    """Where Slurm's commands run. This class is this machine, and ``Connection`` is another."""
 
     def facts(self) -> Facts:
+        import pwd  # Windows lacks it, and must still be able to import this module.
+
         try:
             user = pwd.getpwuid(os.getuid()).pw_name
         except KeyError:
@@ -89,8 +90,9 @@ class Host:
     ) -> Reply:
         """Run a command in the user's environment, ``without`` the variables that match that pattern.
 
-        The last two matter where a connection can drop. ``once`` is a file there that keeps the command from
-        being run twice, and a command ``in_background`` is not tried again.
+        ``once`` and ``in_background`` matter only over SSH, where a command is sent again if the connection
+        drops. ``once`` names a file on the host that records the reply, so that the command never runs twice.
+        A command ``in_background`` is not sent again.
         """
         kept = {
             name: text for name, text in environment_outside_job().items() if not re.fullmatch(without, name)

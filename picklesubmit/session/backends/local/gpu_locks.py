@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 from urllib.parse import quote
 
@@ -39,6 +38,8 @@ class GpuPool:
 
 def _lock(gpu: str) -> int | None:
     """Raises ``BlockingIOError`` if another sweep has the GPU. Without a safe place there is no lock."""
+    import fcntl  # Windows lacks it, and must still be able to import this module.
+
     name = quote(f"gpu-{gpu}-{os.environ.get(SCOPE_VARIABLE, '')}", safe="")
     if (folder := private_folder()) is None:
         return None
