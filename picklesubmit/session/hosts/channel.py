@@ -1,4 +1,4 @@
-"""One ssh process with an agent at its far end, and why one could not be had."""
+"""One ssh process that talks to an agent on the host, and advice for when it fails."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Channel:
     def __init__(self, host: str, command: Sequence[str], python: str | None) -> None:
         self._host = host
         self._unread = bytearray()
-        # A file, since a master connection that stays behind would keep a pipe open.
+        # This is a file, because the master connection outlives this ssh and would keep a pipe open.
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             # With no terminal and no askpass, not even a jump host can prompt.
@@ -89,7 +89,7 @@ class Channel:
         return header, self._take(size)
 
     def close(self) -> None:
-        # Only this process: its group may hold the jump host's, which the master connection needs.
+        # Do not kill the whole group: it may include the ssh to a jump host, which the master still needs.
         self._process.kill()
         self._process.wait()
         self.abandon()
@@ -113,7 +113,7 @@ class Channel:
         attempt = f'"$1" -c {is_recent} </dev/null >/dev/null 2>&1 && exec "$1" -I -c {boot}'
         tries = "".join(f"try {candidate}; " for candidate in candidates)
         self._write(os.fsencode(f"try() {{ {attempt}; }}; {tries}echo {_NO_PYTHON} >&2; exit\n"))
-        self._read_until(_GREETING, settings.command_timeout)  # Past whatever the login scripts print.
+        self._read_until(_GREETING, settings.command_timeout)  # This skips what login scripts print.
         self._write(source)
         self.receive(settings.command_timeout)
 
@@ -154,7 +154,7 @@ class Channel:
 
     def _failure(self, what: str) -> Unreachable:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.5)  # For its last words.
+            self._process.wait(0.5)  # Give ssh time to print why it failed.
         self._stderr.seek(0)
         stderr = self._stderr.read().decode(errors="replace")[-_LONGEST_CHATTER:]
         fitting = ((may_pass, text) for pattern, may_pass, text in _DIAGNOSES if re.search(pattern, stderr))

@@ -34,7 +34,7 @@ _REQUIRED = (
     "ClearAllForwardings=yes",
     "ForwardX11=no",
 )
-# Each with its value where the user's config is silent, and ours.
+# For each option: the value that ssh reports if the user has not set it, and the value that we then use.
 _DEFAULTS = {
     "ControlMaster": ("false", "auto"),
     "ControlPersist": ("no", "60"),
@@ -46,7 +46,7 @@ _DEFAULTS = {
 class Connection(Host):
     def __init__(self, destination: str, options: Sequence[str]) -> None:
         self.destination = destination
-        # For the agent, should the host have no Python on its PATH.
+        # The agent runs under this Python if the host has none on its PATH.
         self.python: str | None = None
         self._options = options
         self._facts: Facts | None = None
@@ -55,7 +55,7 @@ class Connection(Host):
         self._places = threading.BoundedSemaphore(_MOST_CHANNELS)
         self._opening = threading.Lock()
         self._has_connected = False
-        # The latest failure, and for how long requests in the background should stay away after it.
+        # The latest failure, its time, and for how many seconds background requests then fail at once.
         self._setback: tuple[Unreachable, float, float] | None = None
         atexit.register(self.close)
 
@@ -99,7 +99,8 @@ class Connection(Host):
     ) -> Any:
         """Every request is safe to repeat, and is repeated for a while if the connection drops.
 
-        One ``in_background`` is not, as its caller will come again; and it leaves a failing host in peace.
+        A request ``in_background`` is not repeated, because its caller polls anyway. For a while after a
+        failure it does not even try to connect.
 
         Raises:
             SubmitError: The host cannot be reached, or the agent met an error.
@@ -118,7 +119,7 @@ class Connection(Host):
                     channel, self._setback = None, None
                     break
                 except Unreachable as error:
-                    if was_idle:  # Its agent may simply have gone home.
+                    if was_idle:  # An idle agent exits after a while, so try a new channel.
                         self.close()
                         continue
                     gap = self._note_setback(error)
@@ -153,7 +154,7 @@ class Connection(Host):
     def _channel(self) -> tuple[Channel, bool]:
         if channel := self._take_idle():
             return channel, True
-        with self._opening:  # Or several would each try to become the master.
+        with self._opening:  # Otherwise several ssh processes would each try to become the master.
             channel = Channel(self.destination, self._command, self.python)
         self._has_connected = True
         return channel, False
@@ -218,7 +219,7 @@ forks.in_every_child(_reset_after_fork)
 
 
 def connection_for(options: Mapping[str, Any]) -> Connection:
-    """One for each host in a process. Nothing is opened until it is needed."""
+    """A process has one connection for each host. Nothing is opened until it is needed."""
     host, flags = options["host"], options.get("ssh_options", ())
     key = (host, *flags)
     connection = _connections.get(key) or _connections.setdefault(key, Connection(host, flags))

@@ -7,7 +7,7 @@ import stat
 
 
 def private_folder() -> str | None:
-    """``None`` if somebody else has taken its name."""
+    """The folder's path, or ``None`` if somebody else has taken its name."""
     # Not TMPDIR, which may differ between two shells, lie on NFS, or be too long for a socket's name.
     folder = f"/tmp/picklesubmit-{os.getuid()}"
     try:

@@ -1,4 +1,4 @@
-"""What must hold on another host before anything is written for it, and its paths and Python."""
+"""Checking that another host can run a sweep, and finding the paths and the Python to use there."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def resolve_remote_options(options: Layer, version: str) -> Layer:
 
 
 def _python(connection: Connection, options: Layer, version: str) -> str:
-    """Set-up commands never run on the login node, so what they may change is left to the task to check."""
+    """Set-up commands may change the Python, but run only on the node. The task then checks it itself."""
     given = options.get("python")
     may_change = any(map(options.get, ("setup_commands", "command_prefix", "python_command_prefix")))
     may_change |= "command_template" in options or "PATH" in options.get("environment", {})
@@ -54,7 +54,7 @@ def _python(connection: Connection, options: Layer, version: str) -> str:
 
 
 def _look_up(connection: Connection, python: str, wanted: str) -> tuple[str, str] | None:
-    """Its version and path. Only a success is remembered, as the user may mend the rest."""
+    """That Python's version and path. Only the wanted version is cached, as the user may fix a wrong one."""
     if (connection, python) in _found:
         return _found[connection, python]
     reply = connection.run([python, "-c", _DESCRIBE])

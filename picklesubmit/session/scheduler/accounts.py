@@ -26,7 +26,7 @@ QOS_COLUMNS = (
 )
 
 ROOT = "root"
-# Whose resources a limit counts. One on all the jobs of a user or a group also limits a single job.
+# Whose resources a limit counts. A limit on all of a user's or group's jobs also binds a single job.
 SCOPES = ("job", "user", "group")
 
 Row = Mapping[str, str]
@@ -60,7 +60,7 @@ class Association:
 
 @dataclass(frozen=True)
 class Account:
-    """Its limits are on all the jobs in and below it."""
+    """An account, whose limits cover all the jobs in it and in its sub-accounts."""
 
     name: str
     parent: str | None
@@ -77,12 +77,12 @@ class Accounting:
     accounts: dict[str, Account] = field(default_factory=dict)
 
     def associations_in(self, partition: str) -> list[Association]:
-        """One for each account, since Slurm takes that for the partition over the general one."""
+        """One for each account. Slurm prefers an association for this partition to the general one."""
         usable = (each for scope in (None, partition.lower()) for each in self._only_for(scope))
         return list({each.account: each for each in usable}.values())
 
     def lineage(self, name: str) -> list[Account]:
-        """From that account upwards, as far as it is known."""
+        """That account and its parents, as far up as they are known."""
         found: list[Account] = []
         account = self.accounts.get(name)
         while account and account not in found:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from ..hosts.commands import Host, Reply
 from ..hosts.connection import host_for
 
-# A user's defaults for these commands can hide jobs and nodes, or spare them.
+# A user's defaults for these commands can hide jobs and nodes, or make scancel skip jobs.
 _FILTERS = r"(SQUEUE|SACCT|SCANCEL|SCONTROL|SINFO)_.*"
 
 
 class Controller(NamedTuple):
     host: Host
-    # As for --clusters. None is the host's own.
+    # The name to pass to --clusters, or None for the host's own cluster.
     cluster: str | None
 
     @classmethod
@@ -28,7 +28,7 @@ class Controller(NamedTuple):
         return self.host.run(
             [name, *which, *arguments],
             without=_FILTERS,
-            adding={"SLURM_BITSTR_LEN": "0"},  # Or long lists of indices are cut short.
+            adding={"SLURM_BITSTR_LEN": "0"},  # Otherwise long lists of indices are cut short.
             timeout=timeout,
             in_background=in_background,
         )

@@ -30,7 +30,7 @@ _kept: dict[tuple[object, ...], _Kept] = {}
 
 
 def discover(controller: Controller, not_before: float | None = None) -> Inventory:
-    """``not_before`` is a time on the monotonic clock. Raises ``Undiscoverable``."""
+    """An answer from before the monotonic time ``not_before`` is not reused. Raises ``Undiscoverable``."""
     key, now = (os.environ.get("SLURM_CONF"), controller), time.monotonic()
     if key not in _kept or _kept[key].since < (now - _SECONDS_KEPT if not_before is None else not_before):
         _kept[key] = _Kept(now, _fetch(controller))
@@ -38,7 +38,7 @@ def discover(controller: Controller, not_before: float | None = None) -> Invento
 
 
 def ask_config(controller: Controller) -> str:
-    """Raises ``Undiscoverable``."""
+    """The text of ``scontrol show config``. Raises ``Undiscoverable``."""
     with _only_if_legible():
         legibility.check_config(text := _ask(controller, "scontrol", "show", "config"))
     return text
@@ -117,13 +117,13 @@ class _Database:
         defaults = {row["user"].lower(): row["defaultaccount"].lower() for row in users.rows}
         default_account = defaults.get(self._user.lower()) or None
         associations = list(map(accounts.parse_association, own.rows))
-        # Each table names rows of the others, which shows up a row that was lost.
+        # Each table refers to rows of the others, so a row that went missing can be noticed.
         users.require("user", [self._user.lower()] if associations else [])
         own.require("account", [default_account])
         qos.require("name", (name for each in associations for name in each.qos))
         qos.require("name", (each.qos for each in partitions.values()))
 
-        # A relative QOS shares out its partition if it has one, and else the cluster.
+        # A relative QOS's limits are shares of its partition, or of the cluster if it has none.
         totals = {each.qos: each.totals for each in partitions.values()}
         whole = self._cluster_totals() if any(map(accounts.is_relative, qos.rows)) else {}
         limits = (accounts.parse_qos(row, totals.get(row["name"].lower(), whole)) for row in qos.rows)
@@ -131,7 +131,7 @@ class _Database:
         return self._with_accounts_above(known) if associations else known
 
     def _with_accounts_above(self, known: Accounting) -> Accounting:
-        """PrivateData may hide them, and the rest is of use without them."""
+        """Add the parent accounts. PrivateData may hide them, which is not an error."""
         rows = self._if_shown(accounts.ACCOUNT_COLUMNS, "assoc", "user=", self._cluster)
         known = known.with_accounts(accounts.parse_account(row) for row in rows if not row["user"])
         if self._has_lineage and not all(known.knows_all_above(each.account) for each in known.associations):

@@ -53,7 +53,7 @@ class Partition:
     max_nodes: int | None
     max_cpus_per_node: int | None
     max_memory_per_node: int | None
-    # What a job gets that asks for none.
+    # The memory that a job gets if it asks for none.
     memory_per_node: int | None
     memory_per_cpu: int | None
     tier: int
@@ -64,7 +64,7 @@ class Partition:
     allowed_qos: list[str] | None
     denied_accounts: list[str]
     denied_qos: list[str]
-    # All that its nodes have.
+    # The resources of all its nodes together.
     totals: Amounts
 
     @property
@@ -94,7 +94,7 @@ class Inventory:
     gres_types: tuple[str, ...]
 
     def partitions_for(self, names: str | None) -> list[Partition]:
-        """Those in a list as for --partition, or without one the default."""
+        """The partitions in a comma-separated list, or the default partition if there is no list."""
         named = names.split(",") if names else None
         return [
             each for each in self.partitions.values() if (each.name in named if named else each.is_default)
@@ -106,7 +106,7 @@ def parse_config(text: str) -> dict[str, str]:
 
 
 def release(config: dict[str, str]) -> tuple[int, ...]:
-    """The controller's, such as ``(24, 11)``."""
+    """The controller's Slurm release, such as ``(24, 11)``."""
     return tuple(map(int, re.findall(r"\d+", config.get("SLURM_VERSION", ""))[:2]))
 
 
@@ -115,7 +115,7 @@ def covers_sub_accounts(config: dict[str, str]) -> bool:
 
 
 def parse_nodes(text: str) -> dict[str, list[Nodes]]:
-    """By partition."""
+    """The nodes of each partition."""
     found: dict[str, list[Nodes]] = {}
     for partition, names, cpus, memory, features, gres, state in _SINFO_ROW.findall(text):
         nodes = Nodes(

@@ -1,6 +1,7 @@
 """Telling a row that cannot be read from the chatter of a site's wrapper.
 
-Chatter is passed over. A lost row makes the whole reply no answer, since it could be the one that fits.
+Chatter is ignored. If a row cannot be read, the whole reply is discarded, because that row might describe the
+only place where a request fits.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ def check_config(text: str) -> None:
 
 
 def check_partitions(text: str, listed_by_sinfo: Iterable[str]) -> dict[str, int]:
-    """How many nodes each has."""
+    """Returns the number of nodes in each partition."""
     sizes, strays = {}, []
     for line in text.splitlines():
         if _is_partition(pairs := fields.pairs(line)) and line.startswith("PartitionName="):
@@ -62,7 +63,7 @@ def check_partitions(text: str, listed_by_sinfo: Iterable[str]) -> dict[str, int
 
 
 def check_nodes(text: str, nodes: Mapping[str, list[Nodes]], sizes: Mapping[str, int]) -> None:
-    """sinfo may leave nodes out by design, so a partition that is short of some is no proof by itself."""
+    """sinfo may leave nodes out by design, so missing nodes alone do not prove that a row was lost."""
     short = [name for name, size in sizes.items() if sum(len(n.names) for n in nodes.get(name, ())) < size]
     strays = [line for line in text.splitlines() if not inventory.parse_nodes(line).keys() & sizes.keys()]
     lost = [*filter(_LIKE_A_ROW.match, strays), *_naming(short, strays)] if short else []
@@ -86,7 +87,7 @@ def table(command: str, text: str, columns: Sequence[str]) -> list[Row]:
 
 
 def require(command: str, text: str, wanted: Iterable[str], found: Iterable[str]) -> None:
-    """For names that another reply has shown to exist."""
+    """Raise unless every wanted name was found. Another reply has shown that they exist."""
     if missing := sorted(set(wanted) - set(found)):
         lines = text.splitlines()
         raise Illegible(command, likeliest_row(_naming(missing, lines) or lines))

@@ -2,7 +2,7 @@
 
     ask() -> a thread, if a query is due: squeue, then sacct for what squeue has forgotten -> .latest
 
-Queries run aside, so that a controller that hangs holds up no result and no time-out.
+Queries run in their own thread, so that a controller that hangs delays neither results nor time-outs.
 """
 
 from __future__ import annotations
@@ -34,10 +34,10 @@ class QueueSnapshot(NamedTuple):
     accounted: list[Row]
     # The arrays that accounting was asked about, whether or not it answered.
     looked_up: frozenset[str]
-    # What each command printed that is no row.
+    # The lines of each reply that could not be read as rows.
     unread_in_queue: list[str]
     unread_in_accounting: list[str]
-    # The site shows this user's jobs to nobody else, and we are somebody else.
+    # The jobs are another user's, and the site may be hiding them from us.
     is_hidden: bool
     # Arrays that squeue left out, though accounting and the controller both know them as live.
     left_out: frozenset[str]
@@ -53,7 +53,7 @@ def list_jobs(
 
 
 def why_no_list(reply: commands.Reply) -> str:
-    """For a reply from which ``list_jobs`` had no rows."""
+    """Explain a reply for which ``list_jobs`` gave ``None``."""
     if reply.ok and reply.stdout.strip() and not _QUERY_FAILED.search(reply.stderr):
         return replies.complaint("squeue", reply.stdout.strip().splitlines()[-1])
     return reply.words if reply.words.startswith("squeue") else f"squeue: {reply.words}"
@@ -148,7 +148,7 @@ class Queue:
         self.trouble = None
 
     def _is_live(self, array: str) -> bool:
-        """Accounting alone will not do, as it may call a job running for ever."""
+        """Ask the controller, because accounting may go on showing a job as running after it has ended."""
         shown = self._controller.run(
             "scontrol", "--oneliner", "show", "job", array, in_background=True
         ).stdout

@@ -1,7 +1,7 @@
 """Parsing what Slurm's commands print, from 22.05 on.
 
-A line that is no row may be a site's chatter, or a row in a form that we do not know. ``unread_lines`` gives
-them, so that a caller can see whether one concerns it.
+A line that cannot be parsed may be a site's banner, or a row in a form that we do not know. ``unread_lines``
+gives such lines, so that a caller can check whether one is about its job.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def without_colour(text: str) -> str:
 
 
 def parse_squeue(text: str) -> list[Row] | None:
-    """``None`` unless the text really is squeue's: no rows must never be mistaken for no jobs."""
+    """``None`` if squeue's header is missing, so that a failed query is never taken for an empty queue."""
     text = without_colour(text)
     if not _SQUEUE_HEADER.search(text):
         return None
@@ -73,14 +73,14 @@ def parse_sacct(text: str) -> list[Row] | None:
 
 
 def unread_lines(text: str) -> list[str]:
-    """Of squeue or sacct: the lines that are neither a header nor a row."""
+    """The lines from squeue or sacct that are neither a header nor a row."""
     known = (_SQUEUE_HEADER, _SQUEUE_ROW, _SACCT_HEADER, _SACCT_ROW)
     lines = without_colour(text).split("\n")
     return [line for line in lines if line.strip() and not any(pattern.match(line) for pattern in known)]
 
 
 def begins_with_id(line: str, job_ids: Collection[str]) -> bool:
-    """As a row does, and not as a count at the start of a sentence."""
+    """Whether the line starts with one of the ids. A number that begins a sentence does not count."""
     number = re.match(r"\W*(\d+)(?!\d| [a-z])", line)
     return number is not None and number[1] in job_ids
 
@@ -117,7 +117,7 @@ def compress_indices(indices: Iterable[int]) -> str:
 
 
 def runs_of(indices: Iterable[int]) -> list[list[int]]:
-    """The first and last of each."""
+    """The first and last index of each run of consecutive indices."""
     runs: list[list[int]] = []
     for index in sorted(indices):
         if runs and runs[-1][1] == index - 1:
