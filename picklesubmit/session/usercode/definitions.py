@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...picklerunner import cloudpickle_internals as internals
 from ...picklerunner.frozen import Archive
 from ...picklerunner.layout import SweepFolder
-from ...picklerunner.pickling import MAKERS, Loader, find_in_script
+from ...picklerunner.pickling import Loader, find_in_script
 from ..store.descriptions import Submission
 from .fingerprint import Fingerprints
 
@@ -27,21 +28,22 @@ class AsStored(Loader):
         self._names: dict[int, tuple[str, object]] = {}
 
     def fingerprints(self) -> Fingerprints:
-        """For what this loader loads, whose names in the script are those of the time."""
+        """Fingerprints for what this loader loads. They use the names that the script had at the time."""
         return Fingerprints(lambda definition: self._names.get(id(definition), (None,))[0])
 
     def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
         def make(*args: Any) -> Any:
-            if name == "_make_function":
+            if name == internals.FUNCTION_MAKER:
                 made = helper(*args)
-            elif (made := self._classes.get(args[-2])) is None:
-                # The last but one is the id by which cloudpickle would find the live class.
-                made = self._classes[args[-2]] = helper(*args[:-2], None, args[-1])
-            if name_in_script := args[MAKERS[name]]:
+            else:
+                class_id, without_id = internals.split_class_id(args)
+                if (made := self._classes.get(class_id)) is None:
+                    made = self._classes[class_id] = helper(*without_id)
+            if name_in_script := internals.stored_name(name, args):
                 self._names[id(made)] = name_in_script, made
             return made
 
-        return make if name in MAKERS else super().adapt(name, helper)
+        return make if name in internals.MAKERS else super().adapt(name, helper)
 
 
 class AsOfToday(Loader):
@@ -55,8 +57,8 @@ class AsOfToday(Loader):
         usual = super().adapt(name, helper)
 
         def make(*args: Any) -> Any:
-            today = find_in_script(args[MAKERS[name]] or "")
-            if not callable(today) or isinstance(today, type) == (name == "_make_function"):
+            today = find_in_script(internals.stored_name(name, args) or "")
+            if not callable(today) or isinstance(today, type) == (name == internals.FUNCTION_MAKER):
                 return usual(*args)
             self._todays.add(id(today))
             return today
@@ -65,22 +67,22 @@ class AsOfToday(Loader):
             if id(obj) not in self._todays:
                 usual(obj, state)
 
-        if name in ("_class_setstate", "_function_setstate"):
+        if name in internals.STATE_SETTERS:
             return set_state
-        return make if name in MAKERS else usual
+        return make if name in internals.MAKERS else usual
 
 
 def differences(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:
-    """A name that only one side has comes with a change to whatever uses it."""
+    """The names whose digests differ. One that was added or removed shows as a change to its user."""
     return [name for name, digest in new.items() if old.get(name, digest) != digest]
 
 
 def changed_files(submission: Submission) -> list[str]:
-    """Of the user's files, as they were when the submission's function was given."""
+    """The user's files that have changed since the submission's function was given."""
     origin = submission.folder.sweep.submission(submission.code_from)
     frozen = Archive(origin).files if origin.code.exists() else {}
     checksums = {path: entry.checksum for path, entry in frozen.items()} | submission.unfrozen
-    # What matters in the calling script is compared by definition; the rest of it is the grid.
+    # The calling script is left out: its definitions are compared one by one, and the rest may change.
     script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)
     return [
         f"file {path}"

@@ -21,6 +21,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ...picklerunner import hints
+from ...picklerunner.cloudpickle_internals import travels_by_value
 from ...picklerunner.pickling import name_in_script
 
 _LARGE = 1000
@@ -39,7 +40,7 @@ _CLASS_BOOKKEEPING = {
 
 
 def code_digest(code: types.CodeType) -> bytes:
-    """What the code does, whichever file and lines it stands in."""
+    """A digest of what the code does, which ignores its file and line numbers."""
     return Fingerprints().of(code)
 
 
@@ -67,7 +68,7 @@ class Fingerprints:
 
     def of(self, value: Any) -> bytes:
         digest = self._of(value)
-        # Each from a clean slate, so that it does not matter by which way it was reached.
+        # Definitions are digested separately, so that a digest does not depend on how it was reached.
         self._in_code = True
         try:
             while self._postponed:
@@ -95,7 +96,7 @@ class Fingerprints:
         finally:
             del self._open[id(value)]
         is_costly = self._steps - steps >= _LARGE or isinstance(value, type | types.FunctionType)
-        if is_costly and self._cycles == cycles:  # Tasks often share it.
+        if is_costly and self._cycles == cycles:  # Tasks often share a costly value.
             self._known[id(value), self._in_code] = digest, value
         return digest
 
@@ -163,7 +164,7 @@ class Fingerprints:
         try:
             reduce = copyreg.dispatch_table.get(type(value))
             recipe = reduce(value) if reduce else value.__reduce_ex__(4)
-        except Exception:  # cloudpickle has its own way with it, as with descriptors.
+        except Exception:  # Only cloudpickle can pickle it, as is the case with descriptors.
             return self._join("opaque", [type(value), getattr(value, "func", None)])
         if isinstance(recipe, str):
             module = getattr(value, "__module__", None)
@@ -174,7 +175,7 @@ class Fingerprints:
         return self._join("object", [list(part) if isinstance(part, Iterator) else part for part in recipe])
 
     def _definition(self, value: Any) -> bytes:
-        if not _travels_by_value(value):
+        if not travels_by_value(value):
             return self._join("import", [value.__module__, value.__qualname__])
         self.met.append(value)
         kind, content = ("class", self._class) if isinstance(value, type) else ("function", self._function)
@@ -215,13 +216,6 @@ class Fingerprints:
         return self._join(
             "class", [cls.__qualname__, cls.__bases__, sorted(members, key=lambda pair: pair[0])]
         )
-
-
-def _travels_by_value(definition: Any) -> bool:
-    module = definition.__module__
-    if module == "__main__" or module not in sys.modules:
-        return True
-    return "<" in definition.__qualname__ and module.partition(".")[0] not in sys.stdlib_module_names
 
 
 def _is_generated(cls: type, name: str, member: object) -> bool:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import OptionError
-from ...picklerunner import records
+from ...picklerunner import events, records
 from ...picklerunner.frozen import Entry
 from ..store.shipping import PACKAGE
 
@@ -28,7 +28,7 @@ _MOST_DATA_FILES = 100
 _MOST_ENTRIES_WITHOUT_CODE = 1000
 _DEEPEST_WITHOUT_CODE = 2
 _NEVER_CODE = {"__pycache__", "site-packages", "dist-packages", "node_modules"}
-# What marks a virtual environment, a conda environment and a sweep.
+# These files mark a virtual environment, a conda environment and a sweep.
 _FOREIGN = ({"pyvenv.cfg"}, {"conda-meta"}, {"manifest.json", "submissions"})
 _NOT_DATA = (".pyc", ".so", ".dylib", ".pyd", ".o", ".log", ".out", ".err")
 _LIBRARY = sysconfig.get_path("stdlib")
@@ -44,13 +44,13 @@ class CodeSnapshot(NamedTuple):
         for name, details in self.files.items():
             content = Path(name).read_bytes()
             index[name] = Entry(offset, details.st_size, details.st_mtime_ns, zlib.crc32(content))
-            body += (encoded := records.encode("file", 0, [content]))
+            body += (encoded := records.encode(events.FILE, 0, [content]))
             offset += records.size_of(encoded)
-        records.append(path, [*records.encode("index", files=index, mapped=self.mapped), *body])
+        records.append(path, [*records.encode(events.INDEX, files=index, mapped=self.mapped), *body])
         return index
 
     def import_path_elsewhere(self) -> tuple[list[str], list[str]]:
-        """On another host, an entry means only what was frozen under it."""
+        """The import path for another host, which keeps only the entries that have frozen files."""
         folders = {str(folder) for path in self.files for folder in Path(path).parents}
         before, after = ([entry for entry in entries if entry in folders] for entries in import_path())
         return before, after
@@ -68,7 +68,7 @@ class CodeSnapshot(NamedTuple):
 
 
 def import_path() -> tuple[list[str], list[str]]:
-    """The user's own entries, before and after those of the interpreter, which the node's brings itself."""
+    """The user's entries before and after the interpreter's own, which the node's Python supplies."""
     provided = {_LIBRARY, sysconfig.get_config_var("DESTSHARED"), os.path.join(_LIBRARY, "lib-dynload")}
     provided |= {*site.getsitepackages(), site.getusersitepackages()}
     provided.add(
