@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..errors import OptionError, PickleSubmitError, warn
 from ..picklerunner.layout import DEFAULT_FOLDER, SweepFolder
 from ..picklerunner.shared_disk import is_there, patiently
+from .hosts.posix import require_posix
 from .store import folder_names
 from .store.descriptions import Manifest
 from .store.history import was_submitted
@@ -30,6 +31,7 @@ class _Found(NamedTuple):
 
 
 def root_folder(folder: PathName | None) -> Path:
+    require_posix()  # Every way to submit or open a sweep passes through here.
     if not isinstance(folder, str | os.PathLike | None):
         raise OptionError(f"folder={folder!r} is not valid. Expected a path.")
     return Path(os.path.abspath(os.path.expanduser(DEFAULT_FOLDER if folder is None else folder)))

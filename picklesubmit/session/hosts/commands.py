@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pwd
 import re
 import shutil
 import signal
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ...picklerunner import protocol
 from ..settings import settings
+from . import forks
 
 # A job's variables would be read as options by the srun of a job that is submitted from inside it.
 _JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_JOBID")
@@ -47,12 +48,12 @@ class Reply(NamedTuple):
 
     @property
     def words(self) -> str:
-        """What the command had to say for itself."""
+        """The command's output, for use in an error message."""
         return self.stderr.strip() or self.stdout.strip() or f"no output; exit status {self.status}"
 
 
 class Facts(NamedTuple):
-    """Of a host, and of the user there."""
+    """What we know of a host and of the user there."""
 
     uid: int
     user: str
@@ -64,9 +65,11 @@ class Facts(NamedTuple):
 
 
 class Host:
-    """Where Slurm's commands run. This class is this machine, and ``ssh.Connection`` is another."""
+    """Where Slurm's commands run. This class is this machine, and ``Connection`` is another."""
 
     def facts(self) -> Facts:
+        import pwd  # Windows lacks it, and must still be able to import this module.
+
         try:
             user = pwd.getpwuid(os.getuid()).pw_name
         except KeyError:
@@ -87,8 +90,9 @@ class Host:
     ) -> Reply:
         """Run a command in the user's environment, ``without`` the variables that match that pattern.
 
-        The last two matter where a connection can drop. ``once`` is a file there that keeps the command from
-        being run twice, and a command ``in_background`` is not tried again.
+        ``once`` and ``in_background`` matter only over SSH, where a command is sent again if the connection
+        drops. ``once`` names a file on the host that records the reply, so that the command never runs twice.
+        A command ``in_background`` is not sent again.
         """
         kept = {
             name: text for name, text in environment_outside_job().items() if not re.fullmatch(without, name)
@@ -105,15 +109,19 @@ def run(
     """Run a command to its end, or to the time-out. Failure is part of the reply and is never raised."""
     pipe, timeout = subprocess.PIPE, timeout or settings.command_timeout
     try:
-        # In a session of its own, it is out of Ctrl-C's way and can be ended along with its children.
-        process = subprocess.Popen(
-            command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
-        )
+        # The input is a file, because a forked child could hold a pipe open and the input would never end.
+        with tempfile.TemporaryFile() if stdin else open(os.devnull, "r+b") as source:
+            source.write(stdin.encode())
+            source.seek(0)
+            # In a session of its own, Ctrl-C does not reach it, and it can be killed along with its children.
+            process = forks.start_process(
+                command, env=environment, stdin=source, stdout=pipe, stderr=pipe, start_new_session=True
+            )
     except OSError as error:
         return Reply(127, "", f"cannot run {command[0]}: {error.strerror}")
     with process:
         try:
-            output = process.communicate(stdin.encode(), timeout=timeout)
+            output = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired as expiry:
             said = (expiry.stderr or b"").decode(errors="replace")  # It may tell what the command waits for.
             return Reply(None, "", f"{said}{command[0]} timed out after {timeout:g} s")

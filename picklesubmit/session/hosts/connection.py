@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import hashlib
 import os
 import re
@@ -15,7 +14,7 @@ from typing import Any
 
 from ...errors import SubmitError, Unreachable
 from ..settings import settings
-from . import commands
+from . import commands, forks
 from .channel import Channel
 from .commands import Facts, Host, Reply
 from .private_folder import private_folder
@@ -35,7 +34,7 @@ _REQUIRED = (
     "ClearAllForwardings=yes",
     "ForwardX11=no",
 )
-# Each with its value where the user's config is silent, and ours.
+# For each option: the value that ssh reports if the user has not set it, and the value that we then use.
 _DEFAULTS = {
     "ControlMaster": ("false", "auto"),
     "ControlPersist": ("no", "60"),
@@ -47,15 +46,16 @@ _DEFAULTS = {
 class Connection(Host):
     def __init__(self, destination: str, options: Sequence[str]) -> None:
         self.destination = destination
-        # For the agent, should the host have no Python on its PATH.
+        # The agent runs under this Python if the host has none on its PATH.
         self.python: str | None = None
         self._options = options
         self._facts: Facts | None = None
         self._idle: list[Channel] = []
+        self._known_command: list[str] | None = None
         self._places = threading.BoundedSemaphore(_MOST_CHANNELS)
         self._opening = threading.Lock()
         self._has_connected = False
-        # The latest failure, and for how long requests in the background should stay away after it.
+        # The latest failure, its time, and for how many seconds background requests then fail at once.
         self._setback: tuple[Unreachable, float, float] | None = None
         atexit.register(self.close)
 
@@ -99,7 +99,8 @@ class Connection(Host):
     ) -> Any:
         """Every request is safe to repeat, and is repeated for a while if the connection drops.
 
-        One ``in_background`` is not, as its caller will come again; and it leaves a failing host in peace.
+        A request ``in_background`` is not repeated, because its caller polls anyway. For a while after a
+        failure it does not even try to connect.
 
         Raises:
             SubmitError: The host cannot be reached, or the agent met an error.
@@ -118,7 +119,7 @@ class Connection(Host):
                     channel, self._setback = None, None
                     break
                 except Unreachable as error:
-                    if was_idle:  # Its agent may simply have gone home.
+                    if was_idle:  # An idle agent exits after a while, so try a new channel.
                         self.close()
                         continue
                     gap = self._note_setback(error)
@@ -137,6 +138,13 @@ class Connection(Host):
         while channel := self._take_idle():
             channel.close()
 
+    def reset_after_fork(self) -> None:
+        """The channels still serve the parent, and its threads may have held the locks."""
+        while channel := self._take_idle():
+            channel.abandon()
+        self._places = threading.BoundedSemaphore(_MOST_CHANNELS)
+        self._opening = threading.Lock()
+
     def _take_idle(self) -> Channel | None:
         try:
             return self._idle.pop()
@@ -146,7 +154,7 @@ class Connection(Host):
     def _channel(self) -> tuple[Channel, bool]:
         if channel := self._take_idle():
             return channel, True
-        with self._opening:  # Or several would each try to become the master.
+        with self._opening:  # Otherwise several ssh processes would each try to become the master.
             channel = Channel(self.destination, self._command, self.python)
         self._has_connected = True
         return channel, False
@@ -175,8 +183,13 @@ class Connection(Host):
         self._setback = error, time.monotonic(), gap if error.may_pass else _SECONDS_AFTER_REFUSAL
         return gap
 
-    @functools.cached_property
+    @property
     def _command(self) -> list[str]:
+        """Not a ``cached_property``, whose lock before Python 3.12 a forked child could inherit."""
+        self._known_command = self._known_command or self._make_command()
+        return self._known_command
+
+    def _make_command(self) -> list[str]:
         """A ControlPath of the user's is kept, since their own login may be open on it."""
         command = ["ssh", *(f"-o{option}" for option in _REQUIRED), *self._options]
         # In batch mode Debian's ssh has other defaults, which would be taken for the user's choices.
@@ -194,11 +207,19 @@ class Connection(Host):
 
 
 _connections: dict[tuple[str, ...], Connection] = {}
-os.register_at_fork(after_in_child=_connections.clear)
+
+
+def _reset_after_fork() -> None:
+    """Each is reset in place, because the sweeps that the child inherits still refer to it."""
+    for connection in _connections.values():
+        connection.reset_after_fork()
+
+
+forks.in_every_child(_reset_after_fork)
 
 
 def connection_for(options: Mapping[str, Any]) -> Connection:
-    """One for each host in a process. Nothing is opened until it is needed."""
+    """A process has one connection for each host. Nothing is opened until it is needed."""
     host, flags = options["host"], options.get("ssh_options", ())
     key = (host, *flags)
     connection = _connections.get(key) or _connections.setdefault(key, Connection(host, flags))

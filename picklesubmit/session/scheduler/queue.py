@@ -2,7 +2,7 @@
 
     ask() -> a thread, if a query is due: squeue, then sacct for what squeue has forgotten -> .latest
 
-Queries run aside, so that a controller that hangs holds up no result and no time-out.
+Queries run in their own thread, so that a controller that hangs delays neither results nor time-outs.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...errors import SubmitError
-from ..hosts import commands
+from ..hosts import commands, forks
 from ..settings import settings
-from . import replies
+from . import inventory, replies
 from .controller import Controller
 from .replies import Row
 
@@ -34,10 +34,10 @@ class QueueSnapshot(NamedTuple):
     accounted: list[Row]
     # The arrays that accounting was asked about, whether or not it answered.
     looked_up: frozenset[str]
-    # What each command printed that is no row.
+    # The lines of each reply that could not be read as rows.
     unread_in_queue: list[str]
     unread_in_accounting: list[str]
-    # The site shows this user's jobs to nobody else, and we are somebody else.
+    # The jobs are another user's, and the site may be hiding them from us.
     is_hidden: bool
     # Arrays that squeue left out, though accounting and the controller both know them as live.
     left_out: frozenset[str]
@@ -53,10 +53,33 @@ def list_jobs(
 
 
 def why_no_list(reply: commands.Reply) -> str:
-    """For a reply from which ``list_jobs`` had no rows."""
+    """Explain a reply for which ``list_jobs`` gave ``None``."""
     if reply.ok and reply.stdout.strip() and not _QUERY_FAILED.search(reply.stderr):
         return replies.complaint("squeue", reply.stdout.strip().splitlines()[-1])
     return reply.words if reply.words.startswith("squeue") else f"squeue: {reply.words}"
+
+
+class Sighting(NamedTuple):
+    """What squeue shows of one job. Both fields are ``None`` if it does not list the job."""
+
+    state: str | None = None
+    # Why the reply does not tell the job's state.
+    problem: str | None = None
+
+
+def look_for(array: str, folder_name: str, controller: Controller) -> Sighting:
+    """Run squeue once, for a job whose script or log lies in the folder of that name."""
+    rows, reply = list_jobs(controller.host.facts().uid, controller)
+    if rows is None:
+        return Sighting(problem=why_no_list(reply))
+    if row := next((row for row in rows if row.array == array), None):
+        if folder_name in row.origin:
+            return Sighting(row.state)
+        return Sighting(problem="its row in squeue names neither its script nor its log")
+    for line in replies.unread_lines(reply.stdout):
+        if replies.begins_with_id(line, [array]):
+            return Sighting(problem=replies.complaint("squeue", line))
+    return Sighting()
 
 
 class Queue:
@@ -74,6 +97,10 @@ class Queue:
         self._query: threading.Thread | None = None
         self._wanted: weakref.WeakKeyDictionary[object, Mapping[str, set[int]]] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
+
+    def reset_after_fork(self) -> None:
+        """The parent's threads may have held the lock, and its query will never be answered here."""
+        self._lock, self._query, self._asked_at = threading.Lock(), None, -float("inf")
 
     def want(self, watcher: object, indices_by_array: Mapping[str, set[int]]) -> None:
         """Name the elements that accounting should be asked about if the queue lacks them."""
@@ -121,7 +148,7 @@ class Queue:
         self.trouble = None
 
     def _is_live(self, array: str) -> bool:
-        """Accounting alone will not do, as it may call a job running for ever."""
+        """Ask the controller, because accounting may go on showing a job as running after it has ended."""
         shown = self._controller.run(
             "scontrol", "--oneliner", "show", "job", array, in_background=True
         ).stdout
@@ -135,9 +162,10 @@ class Queue:
         except SubmitError:
             return True
         if self._is_private is None:
+            # Unlike discovery.ask_config, a query in the background must neither warn nor keep reconnecting.
             config = self._controller.run("scontrol", "show", "config", in_background=True).stdout
-            if match := re.search(r"^PrivateData\s*=(.*)", config, re.MULTILINE):
-                self._is_private = "jobs" in match[1]
+            if (private := inventory.parse_config(config).get("PrivateData")) is not None:
+                self._is_private = "jobs" in private
         return self._is_private is not False
 
     def _arrays_with_missing_elements(self, queued: list[Row]) -> frozenset[str]:
@@ -161,7 +189,15 @@ class Queue:
 
 
 _queues: dict[tuple[object, ...], Queue] = {}
-os.register_at_fork(after_in_child=_queues.clear)
+
+
+def _reset_after_fork() -> None:
+    """Each is reset in place, because the sweeps that the child inherits still refer to it."""
+    for queue in _queues.values():
+        queue.reset_after_fork()
+
+
+forks.in_every_child(_reset_after_fork)
 
 
 def shared(user: int, controller: Controller) -> Queue:
