@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ..errors import SerializationError
-from ..picklerunner import context, frozen, pickling, records
+from ..picklerunner import context, events, frozen, pickling, records
 from ..picklerunner.records import DamagedRecord, Record
 from ..picklerunner.shared_disk import PAUSE_SECONDS
 from .items import Call
@@ -137,7 +137,9 @@ class Task(Generic[R]):
             frozen.show_in_tracebacks(
                 {name: text for name, text in sources.items() if not linecache.getlines(name)}
             )
-            fn = self._load(records.read_all(owner.submission.folder.function)[0], "function", loader)
+            fn = self._load(
+                records.read_first(owner.submission.folder.function, events.FUNCTION), "function", loader
+            )
         args, kwargs = self._load(owner.input(self._id), "arguments", loader)
         stand_in = context.Context()
         stand_in.index = self.index

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import OptionError, SerializationError, warn
 from ...options import layers, profiles, retrying
-from ...picklerunner import records
+from ...picklerunner import events, records
 from ...picklerunner.pickling import find_in_script
 from ...picklerunner.records import DamagedRecord, Record
 from .. import items
@@ -194,7 +194,7 @@ def _stored_calls(
     changes = [change for each in earlier for change in changed_files(each)]
     with contextlib.suppress(Exception):  # What does not load here may still load on the node.
         if any(getattr(value, "__module__", None) == "__main__" for value in list(script.values())):
-            functions = [records.read_all(each.folder.function)[0] for each in earlier]
+            functions = [records.read_first(each.folder.function, events.FUNCTION) for each in earlier]
             for record in (*functions, *inputs.values()):
                 old.of(loader.load(record))
             new.of(

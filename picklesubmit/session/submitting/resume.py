@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...errors import OptionError, SerializationError, warn
-from ...picklerunner import records
+from ...picklerunner import events, records
 from ...picklerunner.pickling import name_in_script
 from ..items import Call, name_of
 from ..tracking.snapshots import SweepSnapshot
@@ -109,7 +109,8 @@ def _changes(
     loader = AsStored(sweep.folder)
     old = loader.fingerprints()
     try:
-        stored, *_ = [old.of(loader.load(record)) for record in records.read_all(latest.folder.function)]
+        pickles = records.read_all(latest.folder.function, events.FUNCTION, events.DEFINITIONS)
+        stored, *_ = [old.of(loader.load(record)) for record in pickles]
     except Exception:
         stored = None
     changes = [] if stored == new.of(fn) else [f"function {name_of(fn)}"]

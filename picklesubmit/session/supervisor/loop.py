@@ -148,8 +148,7 @@ def _is_being_removed() -> bool:
 
 
 def main() -> None:
-    # One line is read, since a child that the client has forked may hold the pipe open.
-    config = SupervisorConfig(**json.loads(sys.stdin.readline()))
+    config = SupervisorConfig(**json.load(sys.stdin))
     folder = SubmissionFolder(Path(config.folder))
     # The client waits for this process's pipes, which the child closes once it has announced itself.
     if os.fork():

@@ -102,7 +102,7 @@ def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, st
         **variables,
     }
     command = [sys.executable, "-c", _START_SUPERVISOR, *_supervisor_import_path()]
-    reply = commands.run(command, environment, stdin=json.dumps(config._asdict()) + "\n")
+    reply = commands.run(command, environment, stdin=json.dumps(config._asdict()))
     if not surely_exists(submission.folder.supervisor):
         raise SubmitError(f"The local supervisor did not start:\n{reply.words}")
     return Job(config.job, None, 0, config.elements[-1])
