@@ -1,9 +1,15 @@
-"""A submission that is interrupted or killed at each of its steps in turn."""
+"""Clients that are interrupted or killed halfway."""
+
+from pathlib import Path
 
 import pytest
-from helpers import run_script
+from helpers import PATIENCE, run_script, start_script, until
 
-# The jobs are held, so the queue shows exactly which tasks have one.
+import picklesubmit as ps
+from picklesubmit.picklerunner.records import RecordReader
+
+# It stops a submission at each of its steps in turn. The jobs are held,
+# so the queue shows exactly which tasks have one.
 SCRIPT = """
     import itertools, os, signal, subprocess, sys, picklesubmit as ps
 
@@ -69,3 +75,30 @@ STATES_LEFT = {
 @pytest.mark.parametrize("action", ["first", "retry"])
 def test_the_sweep_is_as_it_was_or_whole_or_is_mended(slurm, action, how):
     assert run_script(SCRIPT, action, how).split("\n")[:-1] == STATES_LEFT[action]
+
+
+def test_a_wait_that_is_interrupted_while_it_reads_loses_no_result(local, monkeypatch):
+    folder = local(abs, [-1, -2], workers=1).wait(PATIENCE).folder
+    sweep, read_new = ps.load(folder), RecordReader.read_new
+
+    def interrupted(reader):
+        if read_new(reader) and "attempts" in reader.path.parts:
+            raise KeyboardInterrupt
+        return []
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RecordReader, "read_new", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            sweep.results()
+    assert sweep.results(0) == [1, 2]
+
+
+def test_a_job_that_arrives_after_the_retry_of_its_tasks_is_cancelled_with_the_sweep(slurm, wrap):
+    wrap("sbatch", 'kill -9 $PPID; until [[ -e go ]]; do sleep 0.1; done; "$REAL" "$@" >/dev/null')
+    start_script("import picklesubmit as ps; ps.submit_array(abs, [1], hold=True)").wait()
+    wrap("sbatch", 'exec "$REAL" "$@"')
+    ps.load("abs").retry(hold=True)
+    Path("go").touch()
+    until(lambda: len(slurm.live_jobs()) == 2)
+    ps.load("abs").delete()
+    assert slurm.live_jobs() == []

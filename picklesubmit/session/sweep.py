@@ -200,9 +200,8 @@ class Sweep(Sequence[Task[R]]):
     async def _results_soon(self) -> list[R]:
         import asyncio
 
-        results = _InOrder(
-            self._tracker, rows := await asyncio.to_thread(self._tracker.rows), return_exceptions=False
-        )
+        rows = await asyncio.to_thread(self._tracker.rows)
+        results = _InOrder(self._tracker, rows, return_exceptions=False)
         async for look in Wait(self._tracker, rows):
             if (error := await asyncio.to_thread(results.advance, look.snapshot)) is not None:
                 raise error
@@ -228,9 +227,7 @@ class Sweep(Sequence[Task[R]]):
         """Stop every task that has not ended, or those at the given indices. Stored results stay."""
         ended = self._tracker.cancel(None if only is None else [self[index]._id for index in only])
         if ended and any(is_copy(each.submission) for each in self._tracker.snapshot.submissions.values()):
-            warn(
-                f"{self.folder} is a copy, so the jobs of the original sweep go on. Cancel them through that."
-            )
+            warn(f"{self.folder} is a copy, so its jobs go on. To end them, cancel the original sweep.")
 
     def extend(
         self, fn: Callable[..., R], args_list: Iterable[Any], /, **options: Unpack[SlurmJobKwargs]
@@ -265,9 +262,8 @@ class Sweep(Sequence[Task[R]]):
 
     def delete(self) -> None:
         """Cancel what has not ended, and remove the folder. In a copy, the original's jobs are spared."""
-        if not surely_exists(self.folder):
-            return
-        pipeline.delete(self._tracker)
+        if surely_exists(self.folder):
+            pipeline.delete(self._tracker)
 
 
 def _reopen(*paths: str) -> Sweep[Any]:
@@ -305,17 +301,11 @@ class _InOrder:
             task: Task[Any] = Task(self._tracker, index, self.rows[index])
             values, error = task._outcome(snapshot)
             if error is not None and not self._return_exceptions:
-                return self._root_of(error) if snapshot.roles else error
+                return self._root_of(error) if snapshot.roles and isinstance(error, TaskCancelled) else error
             self.values.append(values[0] if error is None else error)
         return None
 
-    def _root_of(self, error: BaseException) -> BaseException:
+    def _root_of(self, cancellation: TaskCancelled) -> BaseException:
         """In a group, the failure that had the other roles cancelled."""
-        others = (
-            (task.exception() for task in Sweep[Any](self._tracker))
-            if isinstance(error, TaskCancelled)
-            else ()
-        )
-        return next(
-            (each for each in others if each is not None and not isinstance(each, TaskCancelled)), error
-        )
+        errors = (task.exception() for task in Sweep[Any](self._tracker))
+        return next((e for e in errors if not isinstance(e, TaskCancelled | None)), cancellation)

@@ -14,7 +14,7 @@ from .transactions import UNDER_WAY, Phase, current_phase, facts_of, phase_of, s
 
 class History:
     def __init__(self, sweep: SweepFolder) -> None:
-        self.submissions: list[Submission] = []
+        self.submissions: dict[int, Submission] = {}
         # For every task, the number of the latest submission that has it.
         self.owners: dict[int, int] = {}
         self.rows: list[int] = []
@@ -33,7 +33,7 @@ class History:
                 break
         if not self._is_checked:
             if not (self.submissions and all(map(self.owners.__contains__, self.rows))):
-                absent = set(range(self.next_number)) - {each.number for each in self.submissions}
+                absent = set(range(self.next_number)) - self.submissions.keys()
                 raise self._loss_of(max(absent, default=self.next_number))
             self._is_checked = True
 
@@ -59,7 +59,7 @@ class History:
     def _add(self, submission: Submission) -> None:
         tasks = dict.fromkeys(chain.from_iterable(submission.tasks_by_element.values()), submission.number)
         self._is_checked = False
-        self.submissions.append(submission)
+        self.submissions[submission.number] = submission
         self.owners |= tasks
         self.rows = self.rows if submission.rows is None else submission.rows
         self.next_task = max(self.next_task, max(tasks, default=-1) + 1)

@@ -24,7 +24,7 @@ from .snapshots import SubmissionSnapshot, SweepSnapshot
 from .submission_tracker import SubmissionTracker
 
 # How long a question such as `task.state` may wait for the scheduler before it goes by the files alone.
-PATIENCE = 3.0
+_PATIENCE = 3.0
 # Reading the folder may take this share of the time of a loop that asks about task after task.
 _READING_SHARE = 0.2
 _MOST_BYTES_CHECKED = 2**30
@@ -42,7 +42,8 @@ class SweepTracker:
         self.manifest = Manifest.read(folder)
         self.outages = Outages(folder.path)
         self._trusted = trusted
-        self._start_afresh()
+        self._lock = threading.RLock()
+        self._forget()
         _all_trackers.add(self)
         self.find_submissions()
 
@@ -51,8 +52,8 @@ class SweepTracker:
         """The counterpart of ``paths``, in a process that may be on another host."""
         return cls(SweepFolder(Path(next(filter(os.path.isdir, paths), paths[0]))), trusted=False)
 
-    def _start_afresh(self) -> None:
-        self._lock = threading.RLock()
+    def _forget(self) -> None:
+        """Drop all that was read, so that the next refresh reads the folder from its start."""
         self._history = History(self.folder)
         self._trackers: dict[int, SubmissionTracker] = {}
         self._refreshed = False
@@ -81,12 +82,12 @@ class SweepTracker:
             self._rows_fresh_until = _fresh_until(time.monotonic() - started)
         return self.snapshot.rows
 
-    def refresh(self, patience: float = PATIENCE, *, may_skip: bool = False) -> SweepSnapshot:
+    def refresh(self, patience: float = _PATIENCE, *, may_skip: bool = False) -> SweepSnapshot:
         """It waits for a folder that cannot be read; or, if it ``may_skip``, keeps the old verdicts."""
         self.outages.outlast(lambda: self._refresh(patience), may_skip=may_skip)
         return self.snapshot
 
-    def refresh_anew(self, patience: float = PATIENCE, *, may_skip: bool = False) -> SweepSnapshot:
+    def refresh_anew(self, patience: float = _PATIENCE, *, may_skip: bool = False) -> SweepSnapshot:
         """Like ``refresh``, but it relies on no recent reading, nor on old word that a task has no job."""
         with self._lock:
             self._fresh_until = 0.0
@@ -95,7 +96,7 @@ class SweepTracker:
         return self.refresh(patience, may_skip=may_skip)
 
     def begin_wait(self, timeout: float) -> SweepSnapshot:
-        return self.refresh_anew(0.0 if self._refreshed else max(0.0, min(PATIENCE, timeout)), may_skip=True)
+        return self.refresh_anew(0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout)), may_skip=True)
 
     def seconds_of_calm(self) -> float:
         """How long ago something last happened that the scheduler has to be asked about."""
@@ -124,20 +125,25 @@ class SweepTracker:
         """The default is every task. Returns how many of them had not ended yet."""
         with self._lock:
             snapshot = self.refresh_anew(may_skip=True)  # Jobs can be ended even while their folder is away.
-            count = 0
-            for number, owned in snapshot.by_owner(snapshot.owners if tasks is None else tasks).items():
-                unfinished = [task for task in owned if not snapshot.verdict(task).final]
-                self._trackers[number].cancel_presumed_ended(owned, (Cause.LOST, Cause.CANCELLED))
-                self._trackers[number].cancel(unfinished)
+            count, owned = 0, snapshot.by_owner(snapshot.owners if tasks is None else tasks)
+            try:
+                for number, each in snapshot.submissions.items():
+                    # A job that arrived late may still hold tasks that a later submission has taken over.
+                    chosen = each.tasks if tasks is None else owned.get(number, ())
+                    unfinished = [task for task in chosen if not each.tasks[task].verdict.final]
+                    tracker = self._trackers[number]
+                    tracker.cancel_presumed_ended(owned.get(number, ()), (Cause.LOST, Cause.CANCELLED))
+                    tracker.cancel(unfinished)
+                    count += len(unfinished)
+            finally:
                 self._publish()
-                count += len(unfinished)
             return count
 
     def release(self, tasks: Iterable[int]) -> None:
         """Make sure that no earlier job runs the tasks, before they are given to a new one."""
         with self._lock:
             for number, owned in self.snapshot.by_owner(tasks).items():
-                self._trackers[number].release(owned)
+                self._tracker_of(self.snapshot.submissions[number]).release(owned)
             self._publish()
 
     def fetch_again(self, owner: SubmissionSnapshot, record: Record) -> None:
@@ -167,24 +173,21 @@ class SweepTracker:
     def delete_elsewhere(self) -> None:
         """Remove the sweep's folders on other hosts."""
         with self._lock:
-            by_place: dict[object, SubmissionTracker] = {}
-            for tracker in self._trackers.values():
-                by_place.setdefault(
-                    (tracker.submission.options.get("host"), tracker.submission.node_root), tracker
-                )
-            for tracker in by_place.values():
+            # For each folder there, the first submission that used it tells whose folder it is.
+            firsts = {each.submission.node_root: each for each in reversed(self._trackers.values())}
+            for tracker in firsts.values():
                 if not is_copy(tracker.submission):
                     tracker.backend.delete()
 
     def _tracker_of(self, owner: SubmissionSnapshot) -> SubmissionTracker:
-        if not self._refreshed:  # A forked child has to read the folder first.
+        if not self._refreshed:  # The trackers may have been forgotten.
             self.refresh(0.0)
         return self._trackers[owner.submission.number]
 
     def _find_submissions(self) -> None:
         with self._lock:
             (history := self._history).read_new()
-            new = history.submissions[len(self._trackers) :]
+            new = [each for number, each in history.submissions.items() if number not in self._trackers]
             self._trackers |= {each.number: SubmissionTracker(each, self.require_trust) for each in new}
             if not new and history.next_number == self.snapshot.next_number:
                 return
@@ -205,8 +208,12 @@ class SweepTracker:
                 return
             started = time.thread_time()
             self._find_submissions()
-            for tracker in self._trackers.values():
-                tracker.refresh(patience)
+            try:
+                for tracker in self._trackers.values():
+                    tracker.refresh(patience)
+            except KeyboardInterrupt:  # Records may have been read and not yet taken in.
+                self._forget()
+                raise
             self._publish()
             self._refreshed = True
             self._fresh_until = _fresh_until(time.thread_time() - started)
@@ -223,7 +230,8 @@ def _fresh_until(seconds_spent: float) -> float:
 def _forget_in_child() -> None:
     """Another thread may have held a tracker's lock at the fork, halfway through a change."""
     for tracker in list(_all_trackers):
-        tracker._start_afresh()
+        tracker._lock = threading.RLock()
+        tracker._forget()
 
 
 forks.in_every_child(_forget_in_child)
