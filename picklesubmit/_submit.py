@@ -153,5 +153,5 @@ def _resume_or_create(
             try:
                 return pipeline.create(root, first_job(spec, fn, calls), lambda: len(same_name()) > 1)
             except transactions.Overtaken:
-                # The user's seed must not count, or rivals would all pause alike.
+                # SystemRandom is used, because clients that share a seed would collide again.
                 time.sleep(random.SystemRandom().uniform(0.05, 0.5))

@@ -38,6 +38,9 @@ CLIENT = """
         assert [task.args for task in added] == [(n,) for n in items]
         print("added", *items)
 
+    def submit():
+        ps.submit_array(abs, [1], hold=True)
+
     def cancel():
         task = dice.choice(sweep)
         print("cancelled", *task.args)
@@ -68,7 +71,7 @@ CLIENT = """
         pass
     sweep = ps.load("shared")
     for _ in range(steps):
-        attempt(dice.choice([resume, extend, extend, sweep.retry, sweep.retry, cancel, read]))
+        attempt(dice.choice([submit, resume, extend, extend, sweep.retry, sweep.retry, cancel, read]))
         read()
 """
 
@@ -100,10 +103,11 @@ def test_no_value_is_wrong_no_task_runs_twice_and_no_job_is_orphaned(custom_slur
     assert added
     assert ["refused"] in said
 
-    [sweep] = ps.sweeps()
-    pending = slurm.run("squeue", "--noheader", "--states=PENDING", "--format=%F").split()
-    assert set(pending) <= set(sweep.job_ids)
-    for job in pending:
+    [sweep] = [each for each in ps.sweeps() if each.name == "shared"]
+    known = {job for each in ps.sweeps() for job in each.job_ids}
+    live = slurm.run("squeue", "--noheader", "--states=PENDING,RUNNING", "--format=%F").split()
+    assert set(live) <= known
+    for job in known:
         slurm.run("scontrol", "release", job, check=False)
     until(lambda: not slurm.live_jobs())
     # A resume with every item shows the tasks that earlier ones have hidden.

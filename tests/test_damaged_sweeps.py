@@ -14,6 +14,9 @@ DAMAGE = {
     "missing": Path.unlink,
     "cut short": lambda path: path.write_text(path.read_text()[:30]),
     "without its keys": lambda path: path.write_text("{}"),
+    "of a wrong type": lambda path: path.write_text(
+        re.sub(r'"(rows|created)":', r'"\1":{},"x":', path.read_text())
+    ),
     "no object": lambda path: path.write_text("[]"),
 }
 
@@ -44,9 +47,10 @@ def test_damage_is_named_and_no_other_sweep_stands_in_or_suffers(local, is_of_fi
     (hurt.folder / "submissions/1/runner.json").write_text("")
     with pytest.raises(ps.PickleSubmitError, match="1/runner.json is empty"):
         hurt.retry(only=1)
-    shutil.rmtree(hurt.folder / "submissions/0")
-    with pytest.raises(ps.PickleSubmitError, match="0/submission.json is missing"):
-        ps.load("a b")
+    for name in ("submissions/0", "submissions"):
+        shutil.rmtree(hurt.folder / name)
+        with pytest.raises(ps.PickleSubmitError, match="0/submission.json is missing"):
+            ps.load("a b")
 
 
 def test_what_a_killed_client_of_the_first_release_left_is_no_damage(local):

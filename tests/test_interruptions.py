@@ -93,12 +93,26 @@ def test_a_wait_that_is_interrupted_while_it_reads_loses_no_result(local, monkey
     assert sweep.results(0) == [1, 2]
 
 
-def test_a_job_that_arrives_after_the_retry_of_its_tasks_is_cancelled_with_the_sweep(slurm, wrap):
+@pytest.fixture
+def left_by_a_killed_client(slurm, wrap):
+    """Its sbatch delivers the held job once there is a file named go."""
     wrap("sbatch", 'kill -9 $PPID; until [[ -e go ]]; do sleep 0.1; done; "$REAL" "$@" >/dev/null')
     start_script("import picklesubmit as ps; ps.submit_array(abs, [1], hold=True)").wait()
     wrap("sbatch", 'exec "$REAL" "$@"')
-    ps.load("abs").retry(hold=True)
+    return ps.load("abs")
+
+
+def test_a_job_that_arrives_after_a_retry_is_cancelled_with_the_sweep(slurm, left_by_a_killed_client):
+    sweep = left_by_a_killed_client.retry(hold=True)
     Path("go").touch()
     until(lambda: len(slurm.live_jobs()) == 2)
-    ps.load("abs").delete()
+    sweep.delete()
     assert slurm.live_jobs() == []
+
+
+def test_a_job_that_arrives_after_a_cancel_runs_nothing(slurm, left_by_a_killed_client):
+    left_by_a_killed_client.cancel()
+    Path("go").touch()
+    slurm.run("scontrol", "release", *until(slurm.live_jobs))
+    until(lambda: not slurm.live_jobs())
+    assert ps.load("abs").status() == {"cancelled": 1}

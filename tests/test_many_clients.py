@@ -181,19 +181,41 @@ def test_a_copy_spares_the_originals_jobs_and_a_moved_folder_does_not(slurm, is_
 
 def test_a_copy_spares_the_originals_folder_on_the_cluster(ssh, slurm):
     sweep = ps.submit_array(abs, [1], hold=True, **ssh.options)
-    ps.load(shutil.copytree(sweep.folder, Path("backup", sweep.folder.name))).delete()
+    copy = ps.load(shutil.copytree(sweep.folder, Path("backup", sweep.folder.name)))
+    with pytest.raises(ps.SubmitError, match="is a copy of"):
+        copy.extend(abs, [2])
+    copy.delete()
     assert slurm.live_jobs() == [sweep[0].job_id]
     assert (ssh.home / ".picklesubmit" / sweep.folder.name).exists()
 
 
-def test_deleting_waits_for_a_submission_and_leaves_no_job(slurm, wrap):
+def test_cancelling_waits_for_a_submission_and_leaves_no_job(slurm, wrap):
     sweep = ps.submit_array(abs, [1], hold=True)
     wrap("sbatch", 'touch queueing; sleep 1; exec "$REAL" "$@"')
     with ThreadPoolExecutor() as pool:
-        pool.submit(ps.load("abs").extend, abs, [2], hold=True)
+        extension = pool.submit(ps.load("abs").extend, abs, [2], hold=True)
         until(lambda: is_there("queueing"))
+        sweep.cancel()
+    assert (slurm.live_jobs(), extension.result()[0].state) == ([], "cancelled")
+
+
+def test_deleting_does_so_too_even_twice_at_once(slurm, wrap):
+    sweep = ps.submit_array(abs, [1], hold=True)
+    wrap("sbatch", 'touch queueing; sleep 1; exec "$REAL" "$@"')
+    with ThreadPoolExecutor() as pool:
+        extension = pool.submit(ps.load("abs").extend, abs, [2], hold=True)
+        until(lambda: is_there("queueing"))
+        other = pool.submit(ps.load("abs").delete)
         sweep.delete()
+    other.result()
+    assert extension.exception() is None or "deleted" in str(extension.exception())
     assert (slurm.live_jobs(), ps.sweeps()) == ([], [])
+
+
+def test_the_cluster_learns_of_a_resume_that_only_changes_the_rows(ssh):
+    for items in ([1, 2, 3], [3, 1]):
+        sweep = ps.submit_array(abs, items, name="n", resume=True, hold=True, **ssh.options)
+    assert [task.args for task in ps.load(ssh.home / ".picklesubmit" / sweep.folder.name)] == [(3,), (1,)]
 
 
 def test_an_untrusted_folder_cancels_no_job(slurm):
@@ -253,13 +275,62 @@ def test_a_client_that_has_fallen_silent_is_overtaken_and_nothing_runs_twice(slu
         stuck = pool.submit(ps.load("abs").extend, gated, ["a"])
         until(lambda: is_there("stuck"))
 
-        def is_taken_for_dead():
-            for path in sweep.folder.glob("submissions/1/transaction.starting"):
-                os.utime(path, (time.time() - 600,) * 2)
-            return sweep.status().total() == 2
-
-        until(is_taken_for_dead)
+        until(lambda: silence(sweep, 1) and len(sweep) == 2)
         assert sweep.retry().results(PATIENCE) == [1, "a"]
         Path("go").touch()
     until(lambda: not slurm.live_jobs())
     assert (stuck.result()[0].result(PATIENCE), len(starts("a")), len(sweep.job_ids)) == ("a", 1, 3)
+
+
+def silence(sweep, number):
+    """Makes the client of a transaction seem to have been silent for ten minutes."""
+    for path in sweep.folder.glob(f"submissions/{number}/transaction.*"):
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(path, (time.time() - 600,) * 2)
+    return True
+
+
+def test_a_silent_client_that_is_refused_spares_what_others_have_added(slurm, wrap):
+    wrap(
+        "sbatch",
+        f'mkdir stuck 2>/dev/null || exec "$REAL" "$@"; until [[ -e go ]]; do sleep 0.1; done; {REFUSE}',
+    )
+    with ThreadPoolExecutor() as pool:
+        stuck = pool.submit(ps.submit_array, abs, [-1])
+        until(lambda: is_there("stuck"))
+        sweep = ps.load("abs")
+        extension = pool.submit(sweep.extend, abs, [-2])
+        until(lambda: silence(sweep, 0) and extension.done())
+        Path("go").touch()
+    with pytest.raises(ps.SubmitError, match="could not be taken back"):
+        stuck.result()
+    assert sweep.retry().results(PATIENCE) == [1, 2]
+
+
+def test_a_client_that_is_overtaken_while_it_writes_starts_over(local, monkeypatch):
+    is_pickling, may_go = threading.Event(), threading.Event()
+
+    class Slow:
+        def __reduce__(self):
+            is_pickling.set()
+            may_go.wait()
+            return int, (-2,)
+
+    sweep = local(abs, [-1])
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(ps.load("abs").extend, abs, [Slow()])
+        is_pickling.wait()
+        quick = pool.submit(sweep.extend, abs, [-3])
+        with monkeypatch.context() as patch:  # A clock that is ahead is no reason to overtake it.
+            patch.setattr(time, "time", lambda now=time.time: now() + 600)
+            time.sleep(0.5)
+        was_overtaken_early = not (sweep.folder / "submissions/1/transaction.writing").exists()
+        until(lambda: silence(sweep, 1) and quick.done())
+        may_go.set()
+    assert (was_overtaken_early, slow.result()[0].index, sweep.results(PATIENCE)) == (False, 2, [1, 3, 2])
+
+
+def test_a_calls_results_are_those_of_its_own_items_whoever_resumes_next(local):
+    first, second, third = (local(abs, items, name="n", resume=True) for items in ([-1, -2], [-7], [-8, -1]))
+    assert [each.results(PATIENCE) for each in (first, second, third)] == [[1, 2], [7], [8, 1]]
+    assert first.results(PATIENCE) == [8, 1]

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from ..errors import OptionError, PickleSubmitError, warn
 from ..picklerunner.layout import DEFAULT_FOLDER, SweepFolder
-from ..picklerunner.shared_disk import is_there, patiently
+from ..picklerunner.shared_disk import exists, is_there, patiently
 from .hosts.posix import require_posix
 from .store import folder_names
 from .store.descriptions import Manifest
 from .store.history import was_submitted
+from .store.transactions import Phase
 from .sweep import Sweep
 from .tracking.sweep_tracker import SweepTracker
 
@@ -100,7 +101,13 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
 
 
 def _is_sweep(folder: SweepFolder) -> bool:
-    return patiently(lambda: is_there(folder.manifest) or was_submitted(folder.submission(0)), folder.path)
+    def look() -> bool:
+        first = folder.submission(0)
+        if not is_there(folder.manifest):
+            return was_submitted(first)
+        return not exists(first.transaction(Phase.REFUSED.value))  # Its client is about to remove it.
+
+    return patiently(look, folder.path)
 
 
 def _scan(root: Path) -> list[_Found]:

@@ -143,7 +143,7 @@ def _arguments(owner: SubmissionSnapshot, task: int, loader: Loader) -> dict[Any
     try:
         args, kwargs = loader.load(owner.input(task))
     except Exception as error:  # The results are still worth a table.
-        return {"arguments": f"cannot be loaded: {error!r}"}
+        return {"arguments": f"cannot be loaded: {type(error).__name__}: {error}"}
     names = owner.submission.parameters
     named = {
         names[place] if place < len(names) else f"args[{place}]": value for place, value in enumerate(args)

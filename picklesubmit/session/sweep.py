@@ -52,7 +52,8 @@ class Sweep(Sequence[Task[R]]):
         rows, roles = self._tracker.rows(), self._tracker.snapshot.roles
         if isinstance(index, str):
             if index not in roles:
-                raise KeyError(f"Sweep {self.name!r} has no role {index!r}. Its roles are: {roles}.")
+                advice = f"Its roles are: {roles}." if roles else "It is no group, so give a task's index."
+                raise KeyError(f"Sweep {self.name!r} has no role {index!r}. {advice}")
             index = rows.index(roles.index(index))
         indices = range(len(rows))
         if isinstance(index, slice):
@@ -262,8 +263,7 @@ class Sweep(Sequence[Task[R]]):
 
     def delete(self) -> None:
         """Cancel what has not ended, and remove the folder. In a copy, the original's jobs are spared."""
-        if surely_exists(self.folder):
-            pipeline.delete(self._tracker)
+        pipeline.delete(self._tracker)
 
 
 def _reopen(*paths: str) -> Sweep[Any]:

@@ -169,6 +169,7 @@ class Task(Generic[R]):
 
         async for look in Wait(self._tracker, [self._id]):
             snapshot = look.snapshot
+        # The error is raised here, as a future cannot carry a task's StopIteration or SystemExit.
         values, error = await asyncio.to_thread(self._outcome, snapshot)
         if error is not None:
             raise error

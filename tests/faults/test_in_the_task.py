@@ -91,7 +91,7 @@ def test_a_kill_is_reported_without_waiting_for_the_next_regular_query(submit, m
     sweep = submit(gated, ["a"])
     pid = has_started("a")
     for tracker in sweep._tracker._trackers.values():
-        tracker.curious_since -= 9999  # As if the task had run for hours.
+        tracker.answer_needed_after -= 9999  # As if the task had run for hours.
     os.kill(pid, signal.SIGKILL)
     assert isinstance(sweep[0].exception(PATIENCE), ps.TaskCrashed)
 

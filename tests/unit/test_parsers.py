@@ -31,6 +31,12 @@ def test_squeues_exit_code_in_each_release(printed, exit_code):
     assert row.exit_code == exit_code
 
 
+def test_a_new_array_that_sacct_shows_without_indices_is_not_unreadable():
+    assert replies.unread_lines("170|CANCELLED by 0|0:0|sbatch launch.sh\n170;FAILED;1:0;\n") == [
+        "170;FAILED;1:0;"
+    ]
+
+
 def test_sacct():
     text = (
         "JobID|State|ExitCode|SubmitLine\n7_[1-3%1]|CANCELLED by 0|0:0|sbatch a|b\n7_0|OUT_OF_MEMORY|0:125|\n"

@@ -31,8 +31,8 @@ class Backend(Protocol):
     def start(self, parts: Sequence[StagedSubmission]) -> None:
         """Have every element run, or raise ``SubmitError``. The first part is this back end's own."""
 
-    def take_back(self, parts: Sequence[StagedSubmission]) -> None:
-        """Undo ``start``, whether or not it went through. Raises ``MaybeQueued`` if a job may be left."""
+    def take_back(self) -> None:
+        """End the jobs that ``start`` has queued. Raises ``MaybeQueued`` if one may be left."""
 
     def answer(self) -> Answer | None:
         """The latest word on the elements. It never blocks, and is the same object until there is news."""
@@ -50,6 +50,10 @@ class Backend(Protocol):
 
     def send_cancel_note(self, tasks: list[int]) -> None:
         """Let the runner know of tasks that it must not run."""
+        return
+
+    def discard(self, parts: Sequence[StagedSubmission]) -> None:
+        """Remove the nodes' copy of submissions that were refused."""
         return
 
     def fetch_logs(self, element: int) -> None:

@@ -23,6 +23,8 @@ _SQUEUE_ROW = re.compile(
 )
 _SACCT_HEADER = re.compile(r"^JobID\|", re.MULTILINE)
 _SACCT_ROW = re.compile(r"^(\d+)[_+]\[?([\d,:%-]+)\]?\|(\w+)[^|\n]*\|([\d:]*)\|(.*)$", re.MULTILINE)
+# For a moment sacct shows a new array without indices. That row is sound, but says nothing of any element.
+_SACCT_BARE_ROW = re.compile(r"\d+\|\w[^|]*\|\d+:\d+\|")
 _SUBMITTED = re.compile(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LONGEST_SAMPLE = 300
@@ -74,7 +76,7 @@ def parse_sacct(text: str) -> list[Row] | None:
 
 def unread_lines(text: str) -> list[str]:
     """The lines from squeue or sacct that are neither a header nor a row."""
-    known = (_SQUEUE_HEADER, _SQUEUE_ROW, _SACCT_HEADER, _SACCT_ROW)
+    known = (_SQUEUE_HEADER, _SQUEUE_ROW, _SACCT_HEADER, _SACCT_ROW, _SACCT_BARE_ROW)
     lines = without_colour(text).split("\n")
     return [line for line in lines if line.strip() and not any(pattern.match(line) for pattern in known)]
 

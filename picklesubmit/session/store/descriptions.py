@@ -35,6 +35,7 @@ class Manifest:
     dry_run: bool
 
     def write(self, folder: SweepFolder) -> None:
+        # Only the first release reads the number.
         content = {"format": FORMAT_VERSION, **vars(self)}
         patiently(lambda: records.publish_json(folder.manifest, content), folder.path)
 
@@ -116,7 +117,10 @@ class Submission:
     @classmethod
     def read(cls, folder: SubmissionFolder) -> Submission:
         def convert(content: dict[str, Any]) -> Submission:
-            elements = {int(element): tasks for element, tasks in content["tasks_by_element"].items()}
+            elements = {int(element): list(tasks) for element, tasks in content["tasks_by_element"].items()}
+            for name, kind in {"options": dict, "asked": dict, "roles": list, "rows": list | None}.items():
+                if not isinstance(content[name], kind):
+                    raise TypeError(f"{name} is {content[name]!r}")
             return cls(**known_fields(cls, content | {"folder": folder, "tasks_by_element": elements}))
 
         return _read_json(folder.description, convert)
@@ -168,7 +172,9 @@ def _read_json(path: Path, convert: Callable[[dict[str, Any]], T]) -> T:
 
 
 def damaged(path: Path, problem: str) -> PickleSubmitError:
-    return PickleSubmitError(f"{path} {problem}. Restore it from a backup, or remove the sweep's folder.")
+    return PickleSubmitError(
+        f"{path} {problem}. Restore it from a backup; or scancel the sweep's jobs, and remove its folder."
+    )
 
 
 def known_fields(cls: type, content: Mapping[str, Any]) -> dict[str, Any]:

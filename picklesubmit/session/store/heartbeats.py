@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import time
@@ -12,18 +13,29 @@ SECONDS_BETWEEN_BEATS = 2.0
 
 
 class Heartbeat(NamedTuple):
+    path: Path
     facts: dict[str, Any]
-    seconds_silent: float
+    last_beat: float
 
     @classmethod
     def read(cls, path: Path) -> Heartbeat:
         """A file that cannot be parsed has no facts, which leaves only its silence to go by."""
         with path.open("rb") as file:  # Opening makes NFS fetch the true time.
-            seconds_silent = time.time() - os.fstat(file.fileno()).st_mtime - SECONDS_BETWEEN_BEATS
+            last_beat = os.fstat(file.fileno()).st_mtime
             try:
-                return cls(dict(json.load(file)), seconds_silent)
+                return cls(path, dict(json.load(file)), last_beat)
             except (ValueError, TypeError):
-                return cls({}, seconds_silent)
+                return cls(path, {}, last_beat)
+
+    def is_silent_for(self, seconds: float) -> bool:
+        limit = self.last_beat + SECONDS_BETWEEN_BEATS + seconds
+        if time.time() < limit:
+            return False
+        # This host's clock may be ahead of the file server's, so the folder is touched to read that one.
+        with contextlib.suppress(OSError):
+            os.utime(self.path.parent)
+            return self.path.parent.stat().st_mtime >= limit
+        return True
 
     def is_running(self) -> bool | None:
         """``None`` where that cannot be seen from here, as for a process on another host."""

@@ -9,7 +9,7 @@ from itertools import chain
 from ...errors import PickleSubmitError
 from ...picklerunner.layout import SubmissionFolder, SweepFolder
 from .descriptions import Submission, damaged
-from .transactions import UNDER_WAY, Phase, current_phase, facts_of, phase_of, submission_numbers
+from .transactions import UNDER_WAY, Phase, facts_of, phase_after_recovery, phase_of, submission_numbers
 
 
 class History:
@@ -26,7 +26,9 @@ class History:
         self._is_checked = False
 
     def read_new(self) -> None:
-        """It stops before a transaction that is under way, as that may yet be refused."""
+        """Reading stops before a transaction that is under way, as that may yet be refused."""
+        if not self.submissions and self._sweep.submissions.name not in os.listdir(self._sweep.path):
+            raise self._loss_of(0)
         # A transaction may have gained folders since they were listed, so they are listed again.
         while numbers := [number for number in submission_numbers(self._sweep) if number >= self.next_number]:
             if not all(map(self._take_in, map(self._sweep.submission, numbers))):
@@ -39,8 +41,10 @@ class History:
 
     def _take_in(self, folder: SubmissionFolder) -> bool:
         """Returns ``False`` if its transaction is under way."""
-        # If the first submission is refused, the whole sweep goes; until then it is better seen than empty.
-        phase = Phase.COMMITTED if folder.number == 0 else current_phase(folder)
+        # Submission 0 counts at once, or a new sweep would look empty. Its refusal removes the sweep.
+        phase = Phase.COMMITTED if folder.number == 0 else phase_of(folder)
+        if phase is Phase.STARTING:  # Its jobs must not go unseen if its client has died.
+            phase = phase_after_recovery(folder)
         # Only the first release left gaps between the numbers, and never at the start.
         if folder.number > self.next_number and (phase or not self.submissions):
             raise self._loss_of(self.next_number)
@@ -69,7 +73,7 @@ class History:
 
 
 def was_submitted(folder: SubmissionFolder) -> bool:
-    """It tells a file that has been lost from one that a client has yet to write, or never wrote."""
+    """Whether it was committed, or has notes or attempts. A JSON file that it lacks has then been lost."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         return phase_of(folder) is Phase.COMMITTED or any(map(os.listdir, (folder.notes, folder.attempts)))
     return False

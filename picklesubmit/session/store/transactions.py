@@ -12,6 +12,7 @@ succeeds, and no lock is needed. A folder stays whatever becomes of it, so that 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -51,7 +52,7 @@ class Overtaken(Exception):
 
 
 class Transaction:
-    """A block that is left before ``commit`` or ``refuse`` ends as if its process had been killed."""
+    """If an exception leaves its ``with`` block, it ends as if its process had been killed."""
 
     def __init__(self, sweep: SweepFolder, first_number: int, count: int, next_task: int) -> None:
         """``next_task`` is above the id of each of its tasks."""
@@ -59,6 +60,7 @@ class Transaction:
         self._first = self.folders[0]
         self._facts = {
             **this_process(),
+            "thread": threading.get_ident(),
             "token": os.urandom(8).hex(),
             "sweep": str(sweep.path),
             "next_task": next_task,
@@ -81,6 +83,12 @@ class Transaction:
             self._create(folder, Phase.WRITING if folder is self._first else Phase.JOINED)
         threading.Thread(target=self._beat, name="picklesubmit heartbeat", daemon=True).start()
 
+    def raise_if_overtaken(self) -> None:
+        """Another client may have taken this one for dead, and cleared its folders while it wrote."""
+        with contextlib.suppress(OSError):
+            if phase_of(self._first) is Phase.DROPPED:
+                raise Overtaken
+
     def mark_as_starting(self) -> None:
         if not _step(self._first, Phase.WRITING, Phase.STARTING):
             raise Overtaken
@@ -94,7 +102,7 @@ class Transaction:
         return _step(self._first, Phase.STARTING, Phase.REFUSED)
 
     def _create(self, folder: SubmissionFolder, phase: Phase) -> None:
-        """The folder appears with its file in it, since a rename fails only on a folder that is not empty."""
+        """A draft that holds the file is renamed. That fails on a folder with files, so one client wins."""
         draft = SubmissionFolder(folder.path.with_name(f".{self._facts['token']}"))
 
         def create_once() -> None:
@@ -151,7 +159,7 @@ def facts_of(folder: SubmissionFolder) -> dict[str, Any]:
     return {}
 
 
-def current_phase(folder: SubmissionFolder) -> Phase | None:
+def phase_after_recovery(folder: SubmissionFolder) -> Phase | None:
     """Like ``phase_of``, but first it ends a transaction whose client has gone."""
     phase = phase_of(folder)
     if phase not in UNDER_WAY:
@@ -160,9 +168,7 @@ def current_phase(folder: SubmissionFolder) -> Phase | None:
         heartbeat = Heartbeat.read(folder.transaction(phase.value))
     except FileNotFoundError:
         return phase_of(folder)
-    # A client that is only stopped or slow is safe, as it finds its next step taken and starts nothing twice.
-    is_silent = heartbeat.seconds_silent > max(settings.grace, SECONDS_FOR_MISSING)
-    if is_silent or heartbeat.is_running() is False:
+    if heartbeat.is_running() is False or heartbeat.is_silent_for(max(settings.grace, SECONDS_FOR_MISSING)):
         try:
             _abandon(folder, phase)
         except OSError:  # The folder may be somebody else's.
@@ -175,24 +181,28 @@ def await_end_of_latest(sweep: SweepFolder) -> None:
     """Return once no transaction is under way."""
     began, has_warned = time.monotonic(), False
     while folder := _under_way(sweep):
-        waited = time.monotonic() - began
+        waited, facts = time.monotonic() - began, facts_of(folder)
+        if facts.items() >= {**this_process(), "thread": threading.get_ident()}.items():
+            return  # A signal handler would otherwise wait for the very code that it has interrupted.
         if waited > settings.command_timeout and not has_warned:
-            has_warned, facts = True, facts_of(folder)
+            has_warned = True
             warn(f"Waiting for process {facts.get('pid')} on {facts.get('host')!r} to add to {sweep.path}.")
         time.sleep(min(max(_SHORTEST_PAUSE, waited / 10), _LONGEST_PAUSE))
 
 
-def empty(folder: SubmissionFolder) -> None:
+def clear_files(folder: SubmissionFolder) -> None:
     """Remove everything but the transaction's own file."""
     kept = {folder.transaction(phase.value) for phase in Phase}
     with contextlib.suppress(OSError):
         for path in set(folder.path.iterdir()) - kept:
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+            shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def _under_way(sweep: SweepFolder) -> SubmissionFolder | None:
     for folder in map(sweep.submission, reversed(submission_numbers(sweep))):
-        if (phase := current_phase(folder)) is not Phase.JOINED:
+        if (phase := phase_after_recovery(folder)) is not Phase.JOINED:
             return folder if phase in UNDER_WAY else None
     return None
 
@@ -214,9 +224,11 @@ def _step(first: SubmissionFolder, old: Phase, new: Phase) -> bool:
         return True
 
     has_stepped = patiently(step_once, first.sweep.path)
-    if has_stepped and new in (Phase.DROPPED, Phase.REFUSED):
-        empty(folder := first)
-        with contextlib.suppress(OSError):
-            while phase_of(folder := first.sweep.submission(folder.number + 1)) is Phase.JOINED:
-                empty(folder)
+    # Where the first submission fails, its client removes the whole sweep instead.
+    if has_stepped and new in (Phase.DROPPED, Phase.REFUSED) and first.number:
+        with contextlib.suppress(OSError):  # It is raised at the first number that has no folder.
+            for folder in map(first.sweep.submission, itertools.count(first.number)):
+                if folder.number > first.number and phase_of(folder) is not Phase.JOINED:
+                    break
+                clear_files(folder)
     return has_stepped

@@ -26,7 +26,7 @@ def _check(folder: Path) -> None:
             continue
         raise PickleSubmitError(
             f"{path} {problem}, and what it holds can run any code. "
-            f"If you trust them, use ps.load({str(folder)!r}, trust=True)."
+            f"If you trust them, use ps.load({str(folder)!r}, trust=True), or --trust in a shell."
         )
 
 

@@ -10,11 +10,12 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ...errors import MaybeQueued, SubmitError
 from ...picklerunner.layout import SweepFolder
+from ...picklerunner.shared_disk import surely_exists
 from ..backends.base import Backend, StagedSubmission
 from ..state import State, Verdict
 from ..store import transactions
@@ -33,25 +34,31 @@ _SECONDS_FOR_FIRST_REASON = 4.5
 _StagedJob = list[StagedSubmission]
 
 
+class _Begun(NamedTuple):
+    job: _StagedJob
+    backend: Backend
+    scheduler_log: SchedulerLog
+
+
 def create(root: Path, job: PlannedJob, has_rival: Callable[[], bool] = lambda: False) -> SweepTracker:
-    """Make a new sweep of the job.
+    """Make a new sweep of the job. ``has_rival`` is asked once other clients can see the sweep.
 
     Raises:
-        Overtaken: It ``has_rival``, which is asked once other clients can see the sweep. No trace is left.
+        Overtaken: It has a rival, and has been removed again.
     """
     first = job.specs[0]
-    with staging.new_sweep(root, first.request.name) as sweep:
-
-        def publish() -> None:
+    with staging.new_sweep(root, first.request.name) as sweep, _transaction(sweep, 0, [job]) as transaction:
+        with staging.explaining_os_errors(root):
+            staged = _write_all(transaction, [job])
+            transaction.mark_as_starting()
             Manifest(first.request.name, time.time(), first.dry_run).write(sweep)
-            if has_rival():
-                staging.remove(sweep)
+            if has_rival() and _withdraw(transaction):
                 raise Overtaken
-
-        _carry_out(sweep, 0, [job], before_start=publish)
+        _start_all(transaction, staged, dry_run=first.dry_run)
     tracker = SweepTracker(sweep, trusted=True)
     if not first.by_hand:
         _look_for_trouble(tracker, 0)
+    tracker.submitted_rows = job.batches[0].rows
     return tracker
 
 
@@ -62,21 +69,26 @@ def add(tracker: SweepTracker, plan: Callable[[SweepSnapshot], Sequence[PlannedJ
         snapshot = tracker.refresh_anew()
         if not (jobs := plan(snapshot)):
             return jobs
-        again = snapshot.owners.keys() & (task for job in jobs for task in job.tasks)
-        with contextlib.suppress(Overtaken):
-            _carry_out(
-                tracker.folder, snapshot.next_number, jobs, after_writing=partial(tracker.release, again)
-            )
-            tracker.find_submissions()
-            _look_for_trouble(tracker, snapshot.next_number)
-            return jobs
+        number = snapshot.next_number
+        with contextlib.suppress(Overtaken), _transaction(tracker.folder, number, jobs) as transaction:
+            with staging.explaining_os_errors(tracker.folder.path):
+                staged = _write_all(transaction, jobs)
+                tracker.cancel_earlier_jobs(snapshot, (task for job in jobs for task in job.tasks))
+                transaction.mark_as_starting()
+            _start_all(transaction, staged, dry_run=tracker.manifest.dry_run)
+            break
+    tracker.find_submissions()
+    _look_for_trouble(tracker, number)
+    return jobs
 
 
 def delete(tracker: SweepTracker) -> None:
-    """It holds a transaction meanwhile, so that no other client queues a job that would be left behind."""
+    """A transaction is held meanwhile, so that no other client queues a job that would be left behind."""
     while True:
         with contextlib.suppress(OSError):  # A full disk must not stand in the way of freeing it.
             transactions.await_end_of_latest(tracker.folder)
+        if not surely_exists(tracker.folder.path):
+            return
         number = tracker.find_submissions().next_number
         with contextlib.suppress(Overtaken), Transaction(tracker.folder, number, 1, 0) as transaction:
             with contextlib.suppress(OSError):
@@ -99,69 +111,73 @@ def rehearse(scratch: Path, job: PlannedJob) -> Submission:
     return submission
 
 
-def _carry_out(
-    sweep: SweepFolder,
-    first_number: int,
-    jobs: Sequence[PlannedJob],
-    *,
-    after_writing: Callable[[], None] = lambda: None,
-    before_start: Callable[[], None] = lambda: None,
-) -> None:
-    count = sum(len(job.specs) for job in jobs)
+def _transaction(sweep: SweepFolder, first_number: int, jobs: Sequence[PlannedJob]) -> Transaction:
     next_task = max((task for job in jobs for task in job.tasks), default=-1) + 1
-    with Transaction(sweep, first_number, count, next_task) as transaction:
-        with staging.explaining_os_errors(sweep.path):
-            transaction.begin()
-            folders = iter(transaction.folders)
-            staged = [staging.stage([next(folders) for _ in job.specs], job) for job in jobs]
-            after_writing()
-            transaction.mark_as_starting()
-            before_start()
-        _start_all(transaction, staged, dry_run=jobs[0].specs[0].dry_run)
-        try:
-            transaction.commit()
-        except OSError as error:
-            raise MaybeQueued(
-                f"The tasks are queued, but that could not be noted: {error}\nDo not submit them again: "
-                f"ps.load({str(sweep.path)!r}) shows them within a minute or so of the folder being back."
-            ) from None
+    return Transaction(sweep, first_number, sum(len(job.specs) for job in jobs), next_task)
+
+
+def _write_all(transaction: Transaction, jobs: Sequence[PlannedJob]) -> list[_StagedJob]:
+    transaction.begin()
+    folders = iter(transaction.folders)
+    try:
+        return [staging.stage([next(folders) for _ in job.specs], job) for job in jobs]
+    except OSError:
+        transaction.raise_if_overtaken()
+        raise
 
 
 def _start_all(transaction: Transaction, jobs: Sequence[_StagedJob], *, dry_run: bool) -> None:
-    begun: list[tuple[Backend, SchedulerLog, _StagedJob]] = []
+    """Start the jobs and commit the transaction; or else take them back and refuse it."""
+    begun: list[_Begun] = []
     try:
         for job in jobs:
             submission = job[0].submission
-            if submission.tasks_by_element and not submission.by_hand:
+            # A resume that only changes the rows has no job, but a folder on another host must learn of it.
+            is_needed = submission.tasks_by_element or (submission.node_root and submission.number)
+            if is_needed and not submission.by_hand:
                 scheduler_log = SchedulerLog(submission.folder)
-                begun.append((backend := backend_for(submission, scheduler_log), scheduler_log, job))
-                backend.start(list(map(_one_task_at_a_time, job)) if dry_run else job)
+                begun.append(_Begun(job, backend_for(submission, scheduler_log), scheduler_log))
+                begun[-1].backend.start(list(map(_one_task_at_a_time, job)) if dry_run else job)
     except MaybeQueued:
         raise
     except (SubmitError, OSError) as refusal:
-        sweep = transaction.folders[0].sweep
-        stays = f"Its tasks stay in {sweep.path}, where retry() submits those that no job has."
-        try:
-            for backend, _, job in reversed(begun):
-                backend.take_back(job)
-        except MaybeQueued as trouble:
-            raise MaybeQueued(f"{refusal}\n{trouble}\n{stays}") from None
-        if not _withdraw(transaction):
-            raise MaybeQueued(f"{refusal}\nThe submission could not be taken back. {stays}") from None
-        ids = ", ".join(job_id for _, scheduler_log, _ in begun for job_id in scheduler_log.jobs)
-        outcome = (
-            f"Job {ids} had been queued before that, and is cancelled." if ids else "Nothing was queued."
-        )
-        raise SubmitError(f"{refusal}\n{outcome}") from None
+        raise _take_back(transaction, begun, refusal) from None
+    try:
+        transaction.commit()
+    except OSError as error:
+        raise MaybeQueued(
+            f"The tasks are queued, but that could not be noted: {error}\nDo not submit them again: the "
+            "sweep shows them within a minute or so of its folder being back."
+        ) from None
+
+
+def _take_back(transaction: Transaction, begun: Sequence[_Begun], refusal: Exception) -> SubmitError:
+    """Returns the error to raise, which says what became of the jobs."""
+    stays = (
+        f"The tasks stay in {transaction.folders[0].sweep.path}, where retry() submits those without a job."
+    )
+    try:
+        for each in reversed(begun):
+            each.backend.take_back()
+    except MaybeQueued as trouble:
+        return MaybeQueued(f"{refusal}\n{trouble}\n{stays}")
+    if not _withdraw(transaction):
+        return MaybeQueued(f"{refusal}\nThe submission could not be taken back. {stays}")
+    for each in begun:
+        each.backend.discard(each.job)
+    if ids := ", ".join(job_id for each in begun for job_id in each.scheduler_log.jobs):
+        return SubmitError(f"{refusal}\nJob {ids} had been queued before that, and is cancelled.")
+    return SubmitError(f"{refusal}\nNothing was queued.")
 
 
 def _withdraw(transaction: Transaction) -> bool:
+    """Returns ``False`` if the submission stays, since other clients may have built on it."""
     first = transaction.folders[0]
     with contextlib.suppress(OSError):
-        if first.number:
-            return transaction.refuse()
-        staging.remove(first.sweep)
-        return True
+        if transaction.refuse():
+            if first.number == 0:
+                staging.remove(first.sweep)
+            return True
     return False
 
 

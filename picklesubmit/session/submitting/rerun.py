@@ -39,14 +39,9 @@ def retry(
 ) -> None:
     tracker.require_trust()
     changes = profiles.with_profile(layers.normalise(options))
-    # An iterator would be spent if the plan had to be made again.
-    selectors = (
-        None
-        if only is None
-        else list(only)
-        if isinstance(only, Iterable) and not isinstance(only, str)
-        else [only]
-    )
+    is_several = isinstance(only, Iterable) and not isinstance(only, str)
+    # They go into a list, since an iterator would be spent if the plan had to be made again.
+    selectors: Any = None if only is None else list(only) if is_several else [only]  # type: ignore[arg-type]
     tracker.check_large_values()
     pipeline.add(tracker, lambda sweep: _plan_retry(sweep, fn, selectors, changes))
 
@@ -125,7 +120,7 @@ def _spec(
     if earlier.backend == "slurm" and changes.get("host", host := earlier.options.get("host")) != host:
         raise OptionError(f"host={changes['host']!r} is not where these tasks ran. Submit a new sweep there.")
     where = {"chdir": earlier.runner_settings().working_directory}
-    # These were conditions on the first start. A sweep that was waited for must still succeed first.
+    # hold, begin and dependencies on jobs were for the first start only. Those on sweeps still apply.
     sweeps = [
         part for part in earlier.asked.get("dependency", ()) if os.path.isabs(part) and os.path.isdir(part)
     ]

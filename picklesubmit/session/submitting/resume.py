@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...errors import OptionError, SerializationError, warn
@@ -35,7 +35,15 @@ def resume(
     if tracker.snapshot.roles:
         raise OptionError(f"{tracker.manifest.name!r} is a group, which cannot be resumed. Use another name.")
     tracker.check_large_values()
-    pipeline.add(tracker, lambda sweep: _plan(sweep, spec, fn, calls, anyway))
+    rows: list[Sequence[int]] = []
+
+    def plan(sweep: SweepSnapshot) -> list[PlannedJob]:
+        jobs = _plan(sweep, spec, fn, calls, anyway)
+        rows.append(next((job.batches[0].rows or [] for job in jobs), sweep.rows))
+        return jobs
+
+    pipeline.add(tracker, plan)
+    tracker.submitted_rows = rows[-1]
 
 
 def _plan(

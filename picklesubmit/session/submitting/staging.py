@@ -103,7 +103,7 @@ def stage(folders: Sequence[SubmissionFolder], job: PlannedJob) -> list[StagedSu
     def stage_once() -> list[StagedSubmission]:
         parts, tag = [], os.urandom(8).hex()
         for folder, spec, batch in zip(folders, job.specs, job.batches, strict=True):
-            transactions.empty(folder)  # A try that met a passing error may have left files.
+            transactions.clear_files(folder)  # A try that met a passing error may have left files.
             parts.append(StagedSubmission(_fill(folder, spec, batch, tag), spec.request))
         if len(parts) > 1:
             flags = [arrays.flags(request, each, [request.role]) for each, request in parts]

@@ -63,15 +63,15 @@ class Failure:
         self._submission, self._options = owner.submission, owner.submission.options
         self._task, self._element = owner.tasks[task], owner.element(task)
         # The runner's word on a packed task that failed by itself, perhaps some attempts ago.
-        self._verdict = self._task.failure.facts if self._task.failure else {}
-        own = (each for each in self._element.attempts if each.number == self._verdict.get("attempt"))
+        self._failure_facts = self._task.failure.facts if self._task.failure else {}
+        own = (each for each in self._element.attempts if each.number == self._failure_facts.get("attempt"))
         self._attempt = next(own, latest_of(self._element.attempts))
         self._marker = self._attempt.marker if self._attempt else None
         self._job_id = self._marker.job if self._marker else self._element.job_id
         self._job_log = job_log(self._submission, self._attempt) if self._attempt else ""
-        if self._verdict:
-            crashed = "status" in self._verdict
-            self._first_exit = RankExit(0, self._verdict["status"]) if crashed else None
+        if self._failure_facts:
+            crashed = "status" in self._failure_facts
+            self._first_exit = RankExit(0, self._failure_facts["status"]) if crashed else None
             self._rank, record = 0, None if crashed else self._task.error
         else:
             self._first_exit = joblog.first_exit(self._job_log)
@@ -90,7 +90,7 @@ class Failure:
                 "",
                 self._facts["traceback"].rstrip(),
             ]
-            if not self._verdict and joblog.ranks_out_of_memory(self._job_log):
+            if not self._failure_facts and joblog.ranks_out_of_memory(self._job_log):
                 lines.append(
                     "\nBefore that, the kernel killed one of its processes for exceeding the memory limit."
                 )
@@ -197,7 +197,7 @@ class Failure:
         if self._status() == -signal.SIGKILL:
             # The log speaks of a whole element, so it counts only if the runner did not see the task die.
             if (
-                "out_of_memory" not in self._verdict
+                "out_of_memory" not in self._failure_facts
                 and joblog.implied_state(self._job_log) == "OUT_OF_MEMORY"
             ):
                 return self._out_of_memory()

@@ -33,6 +33,7 @@ from .snapshots import ElementSnapshot, SubmissionSnapshot, TaskSnapshot
 
 _DONE = decide(Evidence(stored=True))
 _DAMAGED = Verdict(State.FAILED, Cause.DAMAGED)
+_CANCELLED = Verdict(State.CANCELLED, Cause.CANCELLED)
 # Sweeps that are opened together can share one query, if it is this recent.
 _SECONDS_STILL_RECENT = 2.0
 
@@ -49,7 +50,7 @@ class SubmissionTracker:
     def __init__(self, submission: Submission, require_trust: Callable[[], None]) -> None:
         self.submission = submission
         # The scheduler is asked at once about what happened before this, then less and less often.
-        self.curious_since = time.monotonic()
+        self.answer_needed_after = time.monotonic()
         self._require_trust = require_trust
         self._scheduler_log = SchedulerLog(submission.folder)
         self._attempt_log = AttemptLog(submission)
@@ -87,42 +88,40 @@ class SubmissionTracker:
     def snapshot(self) -> SubmissionSnapshot:
         """The large tables are copied only if they have changed since the last one."""
         last = None if self._is_changed else self._published
-        self._is_changed, self._published = (
-            False,
-            SubmissionSnapshot(
-                submission=self.submission,
-                inputs=self._inputs,
-                element_of=self._element_of,
-                tasks=last.tasks if last else self._tasks.copy(),
-                elements=last.elements if last else self._elements.copy(),
-                job_ids=tuple(self._scheduler_log.jobs),
-                is_answered=self._answer is not None,
-                left_unqueued=self._left_unqueued(),
-                ended=self._ended,
-                ended_count=len(self._ended),
-            ),
+        self._published = SubmissionSnapshot(
+            submission=self.submission,
+            inputs=self._inputs,
+            element_of=self._element_of,
+            tasks=last.tasks if last else self._tasks.copy(),
+            elements=last.elements if last else self._elements.copy(),
+            job_ids=tuple(self._scheduler_log.jobs),
+            is_answered=self._answer is not None,
+            left_unqueued=self._left_unqueued(),
+            ended=self._ended,
+            ended_count=len(self._ended),
         )
+        self._is_changed = False
         return self._published
 
     def refresh(self, patience: float) -> None:
         """``patience`` is how long to wait for the scheduler, if a query is due."""
         if not self._asked_once:
-            self.curious_since = max(self.curious_since, time.monotonic() - _SECONDS_STILL_RECENT)
+            self.answer_needed_after = max(self.answer_needed_after, time.monotonic() - _SECONDS_STILL_RECENT)
         self._absorb()
         if self._without_job and not self._submitter_has_ended and self._has_submitter_ended():
             self._submitter_has_ended = True
-            self.doubt_absence()
+            self.recheck_unqueued()
         # Even a failed element is asked about once: its script may have been queued again by hand.
         if self._open or (self._unstored and not self._asked_once):
-            self.backend.ask(self._open, self.curious_since, patience)
+            self.backend.ask(self._open, self.answer_needed_after, patience)
             if self.backend.answer() is not self._answer:
                 self._absorb()
         self._asked_once = True
 
-    def doubt_absence(self) -> None:
+    def recheck_unqueued(self) -> None:
         """A job may have been queued since the scheduler last said that there was none."""
         if self._without_job:
-            self.curious_since = time.monotonic()
+            self.answer_needed_after = time.monotonic()
 
     def cancel(self, tasks: list[int]) -> None:
         """For tasks that have not ended. An element goes only when none of its tasks is left to run."""
@@ -141,7 +140,7 @@ class SubmissionTracker:
         try:
             self._scheduler_log.add_ends(ends, patient=True)
             if barred := [task for task in tasks if self._element_of[task] in unreached]:
-                self._bar(barred)
+                self._write_cancel_note(barred)
         except OSError as error:
             raise PickleSubmitError(
                 f"Could not note the cancellation: {error}\nSome tasks may still run. Try again."
@@ -157,8 +156,7 @@ class SubmissionTracker:
             except PickleSubmitError as error:
                 warn(f"Some tasks seem to have ended, but that could not be made sure of. {error}")
 
-    def release(self, tasks: list[int]) -> None:
-        """See ``SweepTracker.release``."""
+    def cancel_earlier_jobs(self, tasks: list[int]) -> None:
         self.cancel_presumed_ended(tasks, [Cause.LOST])
         self.cancel([task for task in tasks if not self._has_ended(task)])
 
@@ -179,7 +177,7 @@ class SubmissionTracker:
         if not is_copy(self.submission):
             self.backend.cancel(elements)
 
-    def _bar(self, tasks: list[int]) -> None:
+    def _write_cancel_note(self, tasks: list[int]) -> None:
         if not is_copy(self.submission):
             self.backend.send_cancel_note(tasks)
         self._scheduler_log.add_cancelled(tasks)
@@ -188,30 +186,32 @@ class SubmissionTracker:
         return self._tasks[task].verdict.final
 
     def _has_submitter_ended(self) -> bool:
-        if phase := transactions.current_phase(self.submission.folder):
+        if phase := transactions.phase_after_recovery(self.submission.folder):
             return phase not in transactions.UNDER_WAY
         # The first release did not say when it had finished.
         return self.submission.by_hand or time.time() - self.submission.created > settings.grace
 
     def _left_unqueued(self) -> frozenset[int]:
         answer = self._answer
-        if not (self._submitter_has_ended and answer and answer.asked_at >= self.curious_since):
+        if not (self._submitter_has_ended and answer and answer.asked_at >= self.answer_needed_after):
             return frozenset()
         return frozenset(filter(answer.status_of, self._without_job))
 
     def _absorb(self) -> None:
         answer = self.backend.answer()
         # After an error of the file system, what had been read until then has yet to be judged.
-        resumes, self._was_interrupted = self._was_interrupted, True
-        noted = self._scheduler_log.read_new() or resumes or not (self._asked_once or self._last_judged)
+        was_interrupted, self._was_interrupted = self._was_interrupted, True
+        must_judge_all = (
+            self._scheduler_log.read_new() or was_interrupted or not (self._asked_once or self._last_judged)
+        )
         news = self._attempt_log.read_new()
-        now = time.monotonic() if self._asked_once else self.curious_since
-        self._news_at.update(dict.fromkeys(self._unstored if resumes else news, now))
+        now = time.monotonic() if self._asked_once else self.answer_needed_after
+        self._news_at.update(dict.fromkeys(self._unstored if was_interrupted else news, now))
         if self.submission.by_hand and not self._scheduler_log.jobs:
             self._adopt_job_from_markers(news)
         stale = self._unstored if answer is not self._answer else self._in_grace
         self._answer = answer
-        if noted:
+        if must_judge_all:
             self._judge({**dict.fromkeys(self._elements, ()), **self._unstored})
         else:
             self._judge({**dict.fromkeys(stale, ()), **news})
@@ -245,8 +245,10 @@ class SubmissionTracker:
             element: self._judge_element(element, tasks) for element, tasks in tasks_by_element.items()
         }
         self._is_changed |= bool(verdicts)
-        if changed := {element for element, v in verdicts.items() if v.final == (element in self._open)}:
-            self._open ^= changed
+        ended = {element for element, verdict in verdicts.items() if verdict.final}
+        # The set is replaced only if it changes, because the back end then has to work out what to ask.
+        if (still_open := (self._open | verdicts.keys()) - ended) != self._open:
+            self._open = frozenset(still_open)
         with contextlib.suppress(OSError):  # Where the folder cannot be written, this process still knows.
             ends, self._new_ends = self._new_ends, {}
             self._scheduler_log.add_ends(ends)
@@ -283,7 +285,7 @@ class SubmissionTracker:
         if new_end:
             self._new_ends[element], self._elements[element] = new_end, described._replace(end=new_end)
         if verdict.provisional:
-            self.curious_since = max(self.curious_since, self._news_at[element])
+            self.answer_needed_after = max(self.answer_needed_after, self._news_at[element])
         return verdict
 
     def _judge_tasks(
@@ -302,6 +304,8 @@ class SubmissionTracker:
                 own = _DAMAGED
             elif self.submission.packed:
                 own = decide_packed(verdict, packed_task_state(task, failure, attempt, cancelled, forgiven))
+            elif verdict.final and task in cancelled:  # A late job has found the note, and has given up.
+                own = _CANCELLED
             if own.final and own != self._tasks[task].verdict:
                 self._ended.append(task)
             if task in log.starts or failure or damaged:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
@@ -19,6 +20,7 @@ from ..store.attempt_log import is_damaged
 from ..store.descriptions import Manifest, is_copy
 from ..store.history import History
 from ..store.outage import Outages
+from ..store.transactions import await_end_of_latest
 from ..store.trust import require_trust
 from .snapshots import SubmissionSnapshot, SweepSnapshot
 from .submission_tracker import SubmissionTracker
@@ -41,6 +43,9 @@ class SweepTracker:
         self.folder = folder
         self.manifest = Manifest.read(folder)
         self.outages = Outages(folder.path)
+        # The rows of the call that made this handle. They hold until its first refresh, so that another
+        # client's resume cannot make `submit_array(...).results()` give the values of other items.
+        self.submitted_rows: Sequence[int] | None = None
         self._trusted = trusted
         self._lock = threading.RLock()
         self._forget()
@@ -80,10 +85,16 @@ class SweepTracker:
             started = time.monotonic()
             self.outages.outlast(self._find_submissions, may_skip=True)
             self._rows_fresh_until = _fresh_until(time.monotonic() - started)
-        return self.snapshot.rows
+        rows, submitted = self.snapshot.rows, self.submitted_rows
+        if submitted is not None and rows is not submitted:
+            if rows[: len(submitted)] != submitted:
+                return submitted
+            self.submitted_rows = rows
+        return rows
 
     def refresh(self, patience: float = _PATIENCE, *, may_skip: bool = False) -> SweepSnapshot:
-        """It waits for a folder that cannot be read; or, if it ``may_skip``, keeps the old verdicts."""
+        """A folder that cannot be read is waited for; or with ``may_skip``, the old verdicts are kept."""
+        self.submitted_rows = None
         self.outages.outlast(lambda: self._refresh(patience), may_skip=may_skip)
         return self.snapshot
 
@@ -92,16 +103,18 @@ class SweepTracker:
         with self._lock:
             self._fresh_until = 0.0
             for tracker in self._trackers.values():
-                tracker.doubt_absence()
+                tracker.recheck_unqueued()
         return self.refresh(patience, may_skip=may_skip)
 
     def begin_wait(self, timeout: float) -> SweepSnapshot:
         return self.refresh_anew(0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout)), may_skip=True)
 
-    def seconds_of_calm(self) -> float:
+    def seconds_since_last_event(self) -> float:
         """How long ago something last happened that the scheduler has to be asked about."""
         with self._lock:
-            return time.monotonic() - max((each.curious_since for each in self._trackers.values()), default=0)
+            return time.monotonic() - max(
+                (each.answer_needed_after for each in self._trackers.values()), default=0
+            )
 
     def output(self, task: int, stream: output.Stream, rank: int) -> bytes:
         if rank not in range(ranks := self.snapshot.owner(task).submission.ranks):
@@ -123,6 +136,9 @@ class SweepTracker:
 
     def cancel(self, tasks: Iterable[int] | None = None) -> int:
         """The default is every task. Returns how many of them had not ended yet."""
+        if tasks is None:
+            with contextlib.suppress(OSError):  # The tasks that another client is adding are meant too.
+                await_end_of_latest(self.folder)
         with self._lock:
             snapshot = self.refresh_anew(may_skip=True)  # Jobs can be ended even while their folder is away.
             count, owned = 0, snapshot.by_owner(snapshot.owners if tasks is None else tasks)
@@ -131,19 +147,20 @@ class SweepTracker:
                     # A job that arrived late may still hold tasks that a later submission has taken over.
                     chosen = each.tasks if tasks is None else owned.get(number, ())
                     unfinished = [task for task in chosen if not each.tasks[task].verdict.final]
+                    doubted = [*owned.get(number, ()), *(t for t in chosen if not each.element(t).job)]
                     tracker = self._trackers[number]
-                    tracker.cancel_presumed_ended(owned.get(number, ()), (Cause.LOST, Cause.CANCELLED))
+                    tracker.cancel_presumed_ended(doubted, (Cause.LOST, Cause.CANCELLED))
                     tracker.cancel(unfinished)
                     count += len(unfinished)
             finally:
                 self._publish()
             return count
 
-    def release(self, tasks: Iterable[int]) -> None:
-        """Make sure that no earlier job runs the tasks, before they are given to a new one."""
+    def cancel_earlier_jobs(self, seen: SweepSnapshot, tasks: Iterable[int]) -> None:
+        """Make sure that the jobs which had the tasks in ``seen`` do not run them, as a new job will."""
         with self._lock:
-            for number, owned in self.snapshot.by_owner(tasks).items():
-                self._tracker_of(self.snapshot.submissions[number]).release(owned)
+            for number, owned in seen.by_owner(seen.owners.keys() & tasks).items():
+                self._tracker_of(seen.submissions[number]).cancel_earlier_jobs(owned)
             self._publish()
 
     def fetch_again(self, owner: SubmissionSnapshot, record: Record) -> None:
@@ -159,7 +176,7 @@ class SweepTracker:
             return seen._replace(submissions={n: self.snapshot.submissions[n] for n in seen.submissions})
 
     def check_large_values(self) -> None:
-        """Find damaged ones, which otherwise show only when loaded. It is left out if it would take long."""
+        """Find damage that would otherwise show only on loading, unless there is too much to read."""
         snapshot = self.refresh()
         stored = ((task, record) for task in snapshot.owners for record in snapshot.task(task).values)
         large = [(task, record) for task, record in stored if record.payload_size > SMALL_PAYLOAD]
@@ -174,7 +191,8 @@ class SweepTracker:
         """Remove the sweep's folders on other hosts."""
         with self._lock:
             # For each folder there, the first submission that used it tells whose folder it is.
-            firsts = {each.submission.node_root: each for each in reversed(self._trackers.values())}
+            newest_first = reversed(self._trackers.values())
+            firsts = {(t.submission.options.get("host"), t.submission.node_root): t for t in newest_first}
             for tracker in firsts.values():
                 if not is_copy(tracker.submission):
                     tracker.backend.delete()

@@ -94,7 +94,7 @@ class Wait:
                 "They go on; wait again, or cancel them."
             )
         # A long wait looks less often, except while the scheduler's word on an exit is awaited.
-        calm = min(time.monotonic() - self._started, self._tracker.seconds_of_calm())
+        calm = min(time.monotonic() - self._started, self._tracker.seconds_since_last_event())
         return min(max(0.02, min(calm / 20, 0.15), calm / 300), 1.0, left)
 
     def _refuse_if_unqueued(self, snapshot: SweepSnapshot) -> None:

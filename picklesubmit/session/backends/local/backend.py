@@ -46,7 +46,7 @@ class LocalBackend(Backend):
             job = _supervise(part, group, variables | scope)
             (SchedulerLog(part.submission.folder) if place else self._scheduler_log).add_job(job)
 
-    def take_back(self, parts: Sequence[StagedSubmission]) -> None:
+    def take_back(self) -> None:
         """A supervisor ends its tasks by itself once it finds that its files are being removed."""
 
     def answer(self) -> Answer | None:

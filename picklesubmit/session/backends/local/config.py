@@ -50,4 +50,4 @@ def is_alive(folder: SubmissionFolder, silence_allowed: float) -> bool:
     except PermissionError:
         return False
     is_running = heartbeat.is_running()
-    return heartbeat.seconds_silent < silence_allowed if is_running is None else is_running
+    return not heartbeat.is_silent_for(silence_allowed) if is_running is None else is_running

@@ -38,7 +38,7 @@ class SlurmBackend(Backend):
         site.warn_if_folder_is_local(there, self._controller, option)
         Submitter(parts, self._scheduler_log).submit()
 
-    def take_back(self, parts: Sequence[StagedSubmission]) -> None:
+    def take_back(self) -> None:
         # Later arrays go first, or they would start in the places that the earlier ones free.
         ids = list(reversed(self._scheduler_log.jobs))
         if ids and not (reply := self._controller.run("scancel", *ids)).ok:

@@ -38,11 +38,11 @@ class SshBackend(SlurmBackend):
 
     def start(self, parts: Sequence[StagedSubmission]) -> None:
         self._mirror.upload([part.submission for part in parts])
-        super().start(parts)
+        if self._submission.tasks_by_element:
+            super().start(parts)
 
-    def take_back(self, parts: Sequence[StagedSubmission]) -> None:
-        super().take_back(parts)
-        self._mirror.take_back([part.submission for part in parts])
+    def discard(self, parts: Sequence[StagedSubmission]) -> None:
+        self._mirror.discard([part.submission for part in parts])
 
     def answer(self) -> Answer | None:
         return self._vouched

@@ -23,8 +23,8 @@ from ...hosts import agent
 from ...hosts.connection import Frame, connection_for
 from ...scheduler.replies import runs_of
 from ...state import speaks_for_itself
-from ...store.descriptions import Submission
-from ...store.transactions import Phase, submission_numbers
+from ...store.descriptions import Submission, is_copy
+from ...store.transactions import Phase, facts_of, submission_numbers
 
 # Nothing else is written, whatever the far side sends.
 _ACCEPTED = re.compile(
@@ -77,6 +77,15 @@ class Mirror:
             sweep.runner(self._submission.runner),
             map(sweep.submission, submission_numbers(sweep)),
         )
+        origin = Path(facts_of(sweep.submission(0)).get("sweep", ""))
+        if (
+            origin != sweep.path
+            and origin.name == sweep.path.name
+            and is_copy(Submission.read(sweep.submission(0)))
+        ):
+            raise Diverged(
+                f"This is a copy of {origin}, which owns {self._root}. Add to that, or rename the copy."
+            )
         earlier = [each for each in every if each.number < min(own)]
         # The far side has these from earlier submissions, unless its scratch space has been purged.
         needed = [
@@ -101,7 +110,7 @@ class Mirror:
             files += sorted(path for path in set(each.folder.path.rglob("*")) - kept_here if path.is_file())
         return files
 
-    def take_back(self, submissions: Sequence[Submission]) -> None:
+    def discard(self, submissions: Sequence[Submission]) -> None:
         """Remove what ``upload`` has put there. A failure is passed over, as the refusal matters more."""
         with contextlib.suppress(SubmitError):
             if self._has_uploaded and self._submission.number == 0:

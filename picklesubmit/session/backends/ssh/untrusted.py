@@ -28,7 +28,7 @@ class UntrustedBackend(Backend):
     def start(self, parts: Sequence[StagedSubmission]) -> None:
         self._refuse()
 
-    def take_back(self, parts: Sequence[StagedSubmission]) -> None:
+    def take_back(self) -> None:
         self._refuse()
 
     def cancel(self, elements: Collection[int]) -> None:
