@@ -17,7 +17,7 @@ EVERYTHING = {
     "signal": "USR1",
     "requeue_on_exit_code": None,
     "environment": {"PATH": "~/bin", "A": "“$b” `c` \\", "B": "it's\r\n", "C": "done"},
-    "setup_commands": ["cd $HOME && ls *\nunset A", "echo 'x'"],
+    "setup_commands": ["cd $HOME && ls *\nunset A", "echo 'x'", "conda activate x"],
     "srun_flags": ["--mpi=none"],
     "command_prefix": "nice -n 5",
     "command_template": "bash -c 'exec bash {script}'",

@@ -9,6 +9,7 @@ from ..options.logs import Field, LogName
 from ..options.request import ARRAY_INDEX_VARIABLE, Request
 from ..picklerunner import protocol
 from ..picklerunner.layout import RunnerFolder, SubmissionFolder
+from .conda import with_activation
 from .container import run_in_container
 from .quoting import QUOTED_TEXT_CHECKS, Script, join, quote
 
@@ -72,6 +73,7 @@ def helper_script(
         f'picklesubmit_command={quote(command)}\neval "$picklesubmit_command"'
         for command in request.setup_commands
     ]
+    commands = with_activation(commands, request.setup_commands)
     exports = [f"export {name}={quote(value)}\n" for name, value in request.environment]
     if request.shape.ranks > 1:
         exports.insert(0, _RANK_VARIABLES.substitute(ranks=request.shape.ranks))
