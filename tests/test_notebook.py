@@ -3,7 +3,7 @@
 import nbclient
 import nbformat
 import pytest
-from helpers import REPOSITORY
+from helpers import PATIENCE, REPOSITORY
 
 import picklesubmit as ps
 
@@ -49,3 +49,21 @@ def test_a_cell_can_await_a_sweep(cells):
     submit = "import picklesubmit as ps\nsweep = ps.submit_array(abs, [-1, -2])"
     _, (shown,) = run_in_new_kernel([submit, "await sweep, sorted([await task async for task in sweep])"])
     assert shown.data["text/plain"] == "([1, 2], [1, 2])"
+
+
+def test_tasks_get_the_users_variables_and_none_of_the_kernels(cells, monkeypatch):
+    for name in ("MPLBACKEND", "FORCE_COLOR", "CLICOLOR", "CLICOLOR_FORCE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PAGER", "from-the-shell")
+    source = """if True:
+        import os, picklesubmit as ps
+        os.environ["GIT_PAGER"] = "from-a-cell"
+        for backend in ("slurm", "local"):
+            options = {"name": backend, "backend": backend, "environment": {"CLICOLOR": "1"}}
+            ps.submit_array(lambda: dict(os.environ), [()], **options)
+    """
+    run_in_new_kernel([source])
+    for backend in ("slurm", "local"):
+        (got,) = ps.load(backend).results(PATIENCE)
+        assert (got["PAGER"], got["GIT_PAGER"], got["CLICOLOR"]) == ("from-the-shell", "from-a-cell", "1")
+        assert got.keys() & {"MPLBACKEND", "FORCE_COLOR", "CLICOLOR_FORCE", "JPY_PARENT_PID"} == set()

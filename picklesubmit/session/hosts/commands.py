@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ...picklerunner import protocol
 from ..settings import settings
-from . import forks
+from . import forks, notebook
 
 # A job's variables would be read as options by the srun of a job that is submitted from inside it.
 _JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_JOBID")
@@ -134,11 +134,11 @@ def run(
 
 
 def environment_outside_job() -> dict[str, str]:
-    """This process's environment, less whatever describes a job that it may itself be part of."""
+    """This process's environment, less whatever describes a job or a notebook that it may be part of."""
     in_task = protocol.ELEMENT_VARIABLE in os.environ
     ours = {*_OUR_JOB_VARIABLES, *(protocol.DISTRIBUTED_VARIABLES if in_task else ())}
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in notebook.without_kernel(os.environ).items()
         if name in _CLIENT_SETTINGS or not (name.startswith(_JOB_PREFIXES) or name in ours)
     }
