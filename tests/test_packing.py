@@ -46,7 +46,7 @@ def test_each_task_keeps_its_own_outcome_and_output(submit, options):
         return mishaps.get(x, lambda: x)()
 
     sweep = submit(task, range(7), workers=1, **options)
-    assert kinds(sweep) == [0, ZeroDivisionError, ps.TaskCrashed, ps.TaskCrashed, ps.TaskCrashed, 5, 6]
+    assert kinds(sweep) == [0, ZeroDivisionError, ps.TaskCrashed, ps.TaskCrashed, None, 5, 6]
     assert [task.stdout() for task in sweep] == [f"out {x}\n" for x in range(7)]
     assert sweep[5].stderr() == "err 5\n"
     crash = str(sweep[2].exception())

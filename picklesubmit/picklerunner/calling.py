@@ -42,12 +42,17 @@ class Caller:
             OSError: Not even an error could be stored.
         """
         self._store(events.START, task.number, (), host=os.uname().nodename, **start_facts)
-        fault = Fault.UNLOADABLE_INPUT
+        fault, value = Fault.UNLOADABLE_INPUT, None
         try:
             function, args, kwargs = self.load(task, attempt)
             fault = Fault.RAISED
             try:
                 value = function(*args, **kwargs)
+            except SystemExit as stop:
+                from . import exits
+
+                if not exits.is_success(stop):
+                    raise
             finally:
                 self._end_if_forked()
             fault = Fault.UNPICKLABLE_VALUE
@@ -63,8 +68,8 @@ class Caller:
             self._store_error(task.number, Fault.EXITED, error)
             return _exit_status(error) or 1
         except BaseException as error:
-            missing = fault is Fault.UNLOADABLE_INPUT and isinstance(error, ImportError)
-            self._store_error(task.number, Fault.MISSING_MODULE if missing else fault, error)
+            fault, facts = self._diagnose(task, fault, error, value)
+            self._store_error(task.number, fault, error, **facts)
             return 1
         return 0
 
@@ -86,6 +91,19 @@ class Caller:
         if obj.__module__ == "__main__" and obj.__qualname__.isidentifier():
             self.script[obj.__qualname__] = obj
 
+    def _diagnose(
+        self, task: Record, fault: Fault, error: BaseException, value: object
+    ) -> tuple[Fault, dict[str, str]]:
+        """The exact fault, and the facts that name the object to blame."""
+        if fault is Fault.UNPICKLABLE_VALUE:
+            return fault, context.locate_unpicklable("result", value)
+        if fault is not Fault.UNLOADABLE_INPUT:
+            return context.mark_of(error) or (fault, {})
+        self._loader.forget()
+        payloads = [("function", self._function), ("arguments", task)] if self._function else []
+        facts = context.locate_unloadable(error, self._sweep, self._loader, payloads)
+        return Fault.MISSING_MODULE if isinstance(error, ImportError) else fault, facts
+
     def _end_if_forked(self) -> None:
         """A child of ``os.fork`` that unwinds to here must not store an outcome as if it were the task."""
         if os.getpid() == self._pid:
@@ -98,7 +116,7 @@ class Caller:
     def _store(self, event: str, task: int, payload: Chunks = (), **facts: object) -> None:
         records.append(self._outcomes, records.encode(event, task, payload, time=time.time(), **facts))
 
-    def _store_error(self, task: int, fault: Fault, error: BaseException) -> None:
+    def _store_error(self, task: int, fault: Fault, error: BaseException, **known: str) -> None:
         below_runner = error.__traceback__ and error.__traceback__.tb_next
         text = _shorten("".join(traceback.format_exception(type(error), error, below_runner)))
         log(text.rstrip("\n"))
@@ -108,6 +126,7 @@ class Caller:
             "summary": _shorten("".join(traceback.format_exception_only(error)).strip()),
             "traceback": text,
             "peak_memory": _peak_memory(),
+            **{name: _shorten(fact) for name, fact in known.items()},
         }
         payload: Chunks = ()
         if fault is Fault.RAISED:
@@ -115,6 +134,7 @@ class Caller:
                 payload = pickling.dump(error)
             except BaseException as problem:
                 facts["unpicklable"] = _shorten(repr(problem))
+                facts["where"] = _shorten(context.locate_unpicklable("exception", error)["where"])
         shared_disk.flush_logs()
         self._store(events.ERROR, task, payload, **facts)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import signal
@@ -11,9 +12,11 @@ from typing import Any
 
 from . import events, pickling, records
 from .layout import SweepFolder
-from .protocol import WARNED_VARIABLE, RunnerSettings
+from .protocol import WARNED_VARIABLE, Fault, RunnerSettings
 from .rank_info import RankInfo, find_roles, visible_gpus
 from .shared_disk import exists, is_there, patiently
+
+_MARK = "_picklesubmit_fault"
 
 
 class RequeueRequested(BaseException):
@@ -105,14 +108,26 @@ class TaskContext(Context):
 
     def save_checkpoint(self, obj: object) -> None:
         path = self.workdir / self._sweep.checkpoint(self._task, self.rank).name
-        record = records.encode(events.CHECKPOINT, self._task, pickling.dump(obj))
+        try:
+            record = records.encode(events.CHECKPOINT, self._task, pickling.dump(obj))
+        except Exception as error:
+            _mark(error, Fault.UNPICKLABLE_CHECKPOINT, locate_unpicklable("checkpoint", obj))
+            raise
         patiently(lambda: records.publish(path, record, durable=True), self._sweep.path)
 
     def load_checkpoint(self, default: Any = None) -> Any:
         path = patiently(self._find_checkpoint, self._sweep.path)
         if path is None:
             return default
-        return pickling.Loader(self._sweep).load(records.read_first(path, events.CHECKPOINT))
+        record, loader = records.read_first(path, events.CHECKPOINT), pickling.Loader(self._sweep)
+        try:
+            return loader.load(record)
+        except records.DamagedRecord:
+            raise
+        except Exception as error:
+            facts = locate_unloadable(error, self._sweep, loader, [("checkpoint", record)])
+            _mark(error, Fault.UNLOADABLE_CHECKPOINT, facts)
+            raise
 
     def _find_checkpoint(self) -> Path | None:
         # is_there lists folders, which is slow, so it is used only if another node may have saved one.
@@ -144,6 +159,41 @@ def enter(task_context: Context | None) -> Context | None:
     global _current
     previous, _current = _current, task_context
     return previous
+
+
+def locate_unpicklable(name: str, value: object) -> dict[str, str]:
+    """The facts that say which part of ``value`` is to blame. It never raises, which would hide the error."""
+    with contextlib.suppress(Exception, SystemExit):
+        from . import parts
+
+        if culprit := parts.find_unpicklable({name: value}):
+            return {"where": str(culprit)}
+    return {"where": name}
+
+
+def locate_unloadable(
+    error: BaseException,
+    sweep: SweepFolder,
+    loader: pickling.Loader,
+    payloads: list[tuple[str, records.Record]],
+) -> dict[str, str]:
+    """The same for the first of the named ``payloads`` that cannot be loaded."""
+    with contextlib.suppress(Exception):
+        from . import unloadable
+
+        return unloadable.diagnose(error, sweep, loader, payloads)
+    return {}
+
+
+def _mark(error: Exception, fault: Fault, facts: dict[str, str]) -> None:
+    """The task may catch the error by its own type. If it does not, the runner stores the mark."""
+    vars(error)[_MARK] = fault.value, facts
+
+
+def mark_of(error: BaseException) -> tuple[Fault, dict[str, str]] | None:
+    """Why a checkpoint failed, if that is what raised ``error``."""
+    mark = vars(error).get(_MARK)
+    return (Fault(mark[0]), mark[1]) if mark else None
 
 
 def listen_for_warning(signal_name: str) -> None:

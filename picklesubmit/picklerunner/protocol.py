@@ -55,6 +55,8 @@ class Fault(str, Enum):
     MISSING_MODULE = "missing-module"
     UNLOADABLE_INPUT = "unloadable-input"
     UNPICKLABLE_VALUE = "unpicklable-value"
+    UNPICKLABLE_CHECKPOINT = "unpicklable-checkpoint"
+    UNLOADABLE_CHECKPOINT = "unloadable-checkpoint"
     UNWRITABLE = "unwritable"
 
 

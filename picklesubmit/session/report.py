@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..picklerunner.context import locate_unloadable
 from ..picklerunner.pickling import Loader
 from ..picklerunner.records import DamagedRecord
 from .state import State
@@ -114,7 +115,10 @@ def table(tracker: SweepTracker) -> dict[str, list[Any]]:
         except DamagedRecord:
             sweep = sweep if may_be_arriving(stored[0]) else tracker.reject(sweep, task, stored[0])
         except Exception as trouble:
-            error = f"SerializationError: its value cannot be loaded here: {trouble!r}"
+            where = locate_unloadable(trouble, tracker.folder, loader, [("result", stored[0])]).get("where")
+            error = (
+                f"SerializationError: its value cannot be loaded here, at {where or 'result'}: {trouble!r}"
+            )
         results.append(spread)
         if sweep.verdict(task).cause:
             error = Failure(sweep, task, index).summary().line

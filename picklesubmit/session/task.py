@@ -7,17 +7,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from ..errors import SerializationError
-from ..picklerunner import context, events, frozen, pickling, records
+from ..picklerunner import context, events, exits, frozen, pickling, records
 from ..picklerunner.records import DamagedRecord, Record
 from ..picklerunner.shared_disk import PAUSE_SECONDS
 from .items import Call
 from .settings import settings
 from .state import State, Verdict
 from .store.attempt_log import may_be_arriving
-from .tracking.explain import Failure
+from .text import printable
+from .tracking.explain import Failure, version_advice
 from .tracking.snapshots import SweepSnapshot
 from .tracking.sweep_tracker import SweepTracker
 from .tracking.waiting import Wait
@@ -146,6 +147,10 @@ class Task(Generic[R]):
         previous = context.enter(stand_in)
         try:
             return fn(*args, **kwargs)
+        except SystemExit as stop:
+            if not exits.is_success(stop):
+                raise
+            return cast("R", None)
         finally:
             context.enter(previous)
 
@@ -218,16 +223,23 @@ class Task(Generic[R]):
             raise SerializationError(f"{self._title} has damaged arguments: {error}.") from None
 
     def _load(self, record: Record, what: str, loader: pickling.Loader | None = None) -> Any:
+        loader = loader or pickling.Loader(self._tracker.folder)
         try:
-            return (loader or pickling.Loader(self._tracker.folder)).load(record)
+            return loader.load(record)
         except DamagedRecord:
             raise
         except (Exception, SystemExit) as error:
-            raise SerializationError(
-                f"{self._title}: its {what} cannot be loaded here: {type(error).__name__}: {error}\n"
-                f"The pickle is kept in {record.path}. "
-                "Load the sweep where the task's modules can be imported."
-            ) from error
+            name = "result" if what == "value" else what
+            facts = context.locate_unloadable(error, self._tracker.folder, loader, [(name, record)])
+            where = f", at {facts['where']}" if "where" in facts else ""
+            advice = "That object pickles, but cannot be rebuilt here: use plain data in its place."
+            if isinstance(error, ImportError | AttributeError):
+                advice = "Load the sweep where the task's modules can be imported, as the task had them."
+            message = (
+                f"{self._title}: its {what} cannot be loaded here{where}: {type(error).__name__}: {error}\n"
+                f"The pickle is kept in {record.path}. {version_advice(facts) or advice}"
+            )
+            raise SerializationError(printable(message)) from error
 
 
 def _reopen(index: int, task_id: int, *paths: str) -> Task[Any]:

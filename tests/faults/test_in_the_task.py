@@ -36,7 +36,7 @@ def test_a_scripts_exception_comes_back_whole(backend):
     assert run_script(source, backend) == "loss 1000000000.0 at step 7 7 True True\n"
 
 
-@pytest.mark.parametrize("failure", [lambda: 1 / 0, lambda: os._exit(0), lambda: sys.exit(0)])
+@pytest.mark.parametrize("failure", [lambda: 1 / 0, lambda: os._exit(0), lambda: sys.exit(1)])
 def test_slurm_shows_a_failed_task_as_failed(slurm, failure):
     sweep = ps.submit_array(lambda fails: fails and failure(), [True, False]).wait(PATIENCE)
     until(lambda: not slurm.live_jobs())

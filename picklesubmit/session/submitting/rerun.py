@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import OptionError, SerializationError, warn
 from ...options import layers, profiles, retrying
-from ...picklerunner import events, records
+from ...picklerunner import context, events, records
 from ...picklerunner.pickling import find_in_script
 from ...picklerunner.records import DamagedRecord, Record
 from .. import items
@@ -157,8 +157,10 @@ def _todays_calls(
     except DamagedRecord:
         raise
     except Exception as error:
+        payloads = [("arguments", record) for record in inputs.values()]
+        where = context.locate_unloadable(error, sweep.folder, loader, payloads).get("where", "args")
         raise SerializationError(
-            f"Cannot retry: the stored arguments do not load with today's code: {error!r}. "
+            f"Cannot retry: the stored arguments do not load with today's code, at {where}: {error!r}. "
             "Submit the list again, with the sweep's name and resume='anyway'."
         ) from error
     _warn_of_old_classes(calls.values(), fn)

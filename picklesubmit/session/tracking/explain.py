@@ -8,13 +8,14 @@ import re
 import shutil
 import signal
 import textwrap
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ... import errors
 from ...options import units
 from ...options.keywords import MEMORY_OPTIONS
-from ...picklerunner import pickling
+from ...picklerunner import context, pickling
 from ...picklerunner.protocol import BY_HAND, EXIT_CANNOT_WRITE, SCONTROL_NOTICE, Fault
 from ...picklerunner.records import Record
 from ...picklerunner.shared_disk import is_there, patiently
@@ -33,6 +34,15 @@ _LONGEST_LINE = 400
 _RETRY = "Run it again with sweep.retry()."
 # The runner's entry logs this, at a point where it cannot yet write a record.
 _WRONG_PYTHON = b"Pickled code needs the same minor version"
+# What conda, mamba and bash say when `activate` is not the shell function that it must be.
+_CANNOT_ACTIVATE = re.compile(
+    rb"(conda|mamba)( shell)? init\b|Shell not initialized|(conda|mamba)\w*: command not found"
+)
+_ACTIVATION_ADVICE = (
+    "Activating needs conda's shell function, in the shell that runs the set-up commands. "
+    'Before it, add "source /path/to/conda/etc/profile.d/conda.sh", or put conda or mamba on PATH, as with '
+    '"module load conda". Or leave it out, and give python="/path/to/env/bin/python".'
+)
 
 
 class Summary(NamedTuple):
@@ -147,17 +157,20 @@ class Failure:
         return min(by_rank.items(), key=lambda item: item[1].facts["time"], default=(0, None))
 
     def _raised(self, record: Record) -> BaseException:
-        problem = f"could not be pickled: {record.facts.get('unpicklable')}"
+        facts, sweep = record.facts, self._submission.folder.sweep
+        problem = f"could not be pickled{_at(facts)}: {facts.get('unpicklable')}"
         if record.payload_size:
+            loader = pickling.Loader(sweep)
             try:
-                error = pickling.Loader(self._submission.folder.sweep).load(record)
+                error = loader.load(record)
                 if isinstance(error, BaseException):
                     return error
                 problem = f"was loaded as a {type(error).__name__}"
             except Exception as trouble:
-                problem = f"cannot be loaded here from {record.path}: {trouble!r}"
+                facts = context.locate_unloadable(trouble, sweep, loader, [("exception", record)])
+                problem = f"cannot be loaded here from {record.path}{_at(facts)}: {trouble!r}"
         what = f"raised {record.facts['summary']}\nThat exception {problem}"
-        advice = "Its traceback is this error's cause."
+        advice = f"Its traceback is this error's cause. {version_advice(facts)}".rstrip()
         return self._error(_Explanation(errors.SerializationError, what, advice, quotes_output=False))
 
     def _faulted(self) -> _Explanation:
@@ -175,12 +188,24 @@ class Failure:
             Fault.UNLOADABLE_INPUT: (
                 errors.SerializationError,
                 "could not load its function or arguments on the node",
-                "Check that the node has the same library versions, or pass plainer arguments.",
+                "Create that object inside the function, or pass what is needed to make it."
+                if "where" in self._facts
+                else "The traceback is this error's cause.",
             ),
             Fault.UNPICKLABLE_VALUE: (
                 errors.SerializationError,
                 "returned a value that cannot be pickled",
                 "Return plain data, or save the object to a file and return its path.",
+            ),
+            Fault.UNPICKLABLE_CHECKPOINT: (
+                errors.SerializationError,
+                "saved a checkpoint that cannot be pickled",
+                "Leave that object out of the checkpoint, and create it again after loading.",
+            ),
+            Fault.UNLOADABLE_CHECKPOINT: (
+                errors.SerializationError,
+                "could not load its checkpoint",
+                "Keep plain data in checkpoints. To start afresh, delete this one from the task's workdir.",
             ),
             Fault.UNWRITABLE: (
                 errors.TaskLost,
@@ -188,7 +213,8 @@ class Failure:
                 f"Free some space or quota. {_RETRY}",
             ),
         }.get(self._facts["fault"], (errors.TaskError, "failed", _RETRY))
-        return _Explanation(kind, f"{what}: {self._facts['summary']}", advice, quotes_output=False)
+        what = f"{what}{_at(self._facts)}: {self._facts['summary']}"
+        return _Explanation(kind, what, version_advice(self._facts) or advice, quotes_output=False)
 
     def _crashed(self) -> _Explanation:
         advice = "It left no exception, so the log is the place to look."
@@ -206,14 +232,17 @@ class Failure:
 
     def _setup(self) -> _Explanation:
         advice = "Mend the step that is named above: a set-up command, python=, chdir=, a log or a flag."
-        if "container" in self._options:
+        stderr = self._stderr().read(joblog.TAIL_BYTES)
+        if _CANNOT_ACTIVATE.search(stderr) and b"this set-up command failed" in stderr:
+            advice = _ACTIVATION_ADVICE
+        elif "container" in self._options:
             advice = (
                 "Check the set-up commands, container= and its options, and that python= is in the image."
             )
         elif self._status() == 127:
             advice = "A program is missing on the node. Check python=, command_prefix= and command_template=."
         what = f"never started: its set-up {_how_it_exited(self._status())}"
-        lacks_python = self._status() == 127 or _WRONG_PYTHON in self._stderr().read(joblog.TAIL_BYTES)
+        lacks_python = self._status() == 127 or _WRONG_PYTHON in stderr
         return _Explanation(
             errors.SetupFailed, what, advice, reason="no-fitting-python" if lacks_python else None
         )
@@ -388,6 +417,17 @@ class Failure:
             error.index, error.log = self._index, path
             error.job_id = None if self._job_id == BY_HAND else self._job_id
         return error._because(explanation.reason)
+
+
+def version_advice(facts: Mapping[str, Any]) -> str:
+    """Empty unless an installed library lacked something that a pickle names."""
+    if "library" not in facts:
+        return ""
+    return f"The installed {facts['library']} lacks that name: use the version of it that made the pickle."
+
+
+def _at(facts: Mapping[str, Any]) -> str:
+    return f", at {facts['where']}" if "where" in facts else ""
 
 
 def _how_it_exited(status: int) -> str:

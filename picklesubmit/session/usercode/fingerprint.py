@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import copyreg
 import dataclasses
-import dis
 import enum
 import functools
 import hashlib
@@ -22,6 +21,7 @@ from typing import Any
 
 from ...picklerunner import hints
 from ...picklerunner.cloudpickle_internals import travels_by_value
+from ...picklerunner.parts import globals_read
 from ...picklerunner.pickling import name_in_script
 
 _LARGE = 1000
@@ -42,15 +42,6 @@ _CLASS_BOOKKEEPING = {
 def code_digest(code: types.CodeType) -> bytes:
     """A digest of what the code does, which ignores its file and line numbers."""
     return Fingerprints().of(code)
-
-
-def globals_read(code: types.CodeType) -> Iterator[str]:
-    yield from (
-        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    )
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from globals_read(constant)
 
 
 class Fingerprints:

@@ -1,0 +1,27 @@
+"""Telling the ``sys.exit`` that ends a ``main`` from one that cuts it short."""
+
+from __future__ import annotations
+
+from types import FrameType
+
+
+def is_success(stop: SystemExit) -> bool:
+    """A signal handler's exit is none, as the time limit or a preemption would then pass for a result."""
+    if not (stop.code is None or (isinstance(stop.code, int) and stop.code == 0)):
+        return False
+    entry = stop.__traceback__
+    while entry and entry.tb_next:
+        if _handles_signal(entry.tb_next.tb_frame, entry.tb_frame):
+            return False
+        entry = entry.tb_next
+    return True
+
+
+def _handles_signal(frame: FrameType, caller: FrameType) -> bool:
+    """Python hands a handler the frame that it interrupts, which then seems to have called it."""
+    given = frame.f_locals
+    names = frame.f_code.co_varnames[: frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount + 1]
+    values = [given.get(name) for name in names]
+    return any(
+        value is caller or (type(value) is tuple and value and value[-1] is caller) for value in values
+    )
