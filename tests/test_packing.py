@@ -42,11 +42,16 @@ def test_each_task_keeps_its_own_outcome_and_output(submit, options):
     def task(x):
         print("out", x)
         print("err", x, file=sys.stderr)
-        mishaps = {1: lambda: 1 / 0, 2: lambda: ctypes.string_at(0), 3: lambda: os._exit(0), 4: sys.exit}
+        mishaps = {
+            1: lambda: 1 / 0,
+            2: lambda: ctypes.string_at(0),
+            3: lambda: os._exit(0),
+            4: lambda: sys.exit(1),
+        }
         return mishaps.get(x, lambda: x)()
 
     sweep = submit(task, range(7), workers=1, **options)
-    assert kinds(sweep) == [0, ZeroDivisionError, ps.TaskCrashed, ps.TaskCrashed, None, 5, 6]
+    assert kinds(sweep) == [0, ZeroDivisionError, ps.TaskCrashed, ps.TaskCrashed, ps.TaskCrashed, 5, 6]
     assert [task.stdout() for task in sweep] == [f"out {x}\n" for x in range(7)]
     assert sweep[5].stderr() == "err 5\n"
     crash = str(sweep[2].exception())

@@ -82,7 +82,7 @@ class _Search:
             except Exception as error:
                 self.error, self.lacking = error, replay.lacking
         with _opened(record) as file:
-            sketcher = _Sketcher(file, replay.count)
+            sketcher = _Sketcher(file, replay.count, replay.shared_classes)
             whole = sketcher.load()
         steps, found = _route(whole, sketcher.marked)
         if self.steps == ["arguments"] and steps:
@@ -152,10 +152,18 @@ class _Replay(_Counting):
         super().__init__(file)
         self.functions: set[str] = set()
         self.lacking: str | None = None
-        self.persistent_load = loader.resolve
+        # The classes that the payload shares with the function.
+        self.shared_classes: dict[pickling.Reference, str] = {}
+        self._loader = loader
         # An unpickler finds dotted names only once it has seen a recent protocol.
         self._usual = pickling._Unpickler(io.BytesIO(pickle.dumps(None, 5)), loader)
         self._usual.load()
+
+    def persistent_load(self, reference: pickling.Reference) -> Any:
+        found = self._loader.resolve(reference)
+        if isinstance(found, type):
+            self.shared_classes[reference] = found.__name__
+        return found
 
     def find_class(self, module: str, name: str) -> Any:
         try:
@@ -229,10 +237,10 @@ class _Sketch:
 class _Sketcher(_Counting):
     """``marked`` is what instruction number ``wanted`` makes or fills."""
 
-    def __init__(self, file: BinaryIO, wanted: int) -> None:
+    def __init__(self, file: BinaryIO, wanted: int, shared_classes: dict[pickling.Reference, str]) -> None:
         super().__init__(file)
         self.marked: object = None
-        self._wanted = wanted
+        self._wanted, self._shared_classes = wanted, shared_classes
 
     def after(self) -> None:
         if self.count == self._wanted:
@@ -242,7 +250,7 @@ class _Sketcher(_Counting):
         return _Sketch(f"{module}.{name}")
 
     def persistent_load(self, reference: pickling.Reference) -> _Sketch:
-        sketch = _Sketch()
+        sketch = _Sketch(self._shared_classes.get(reference, ""))
         sketch.reference = reference
         return sketch
 

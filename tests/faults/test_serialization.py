@@ -168,3 +168,11 @@ def test_a_global_that_cannot_be_loaded_is_named_there_and_here(local):
     with pytest.raises(ps.SerializationError) as caught:
         task.debug()
     assert path in str(caught.value)
+
+
+def test_a_table_and_a_retry_name_it_too(local):
+    fragile = script().Fragile
+    sweep = local(lambda _: {"a": fragile()}, [0, [fragile()]], workers=1).wait(PATIENCE)
+    assert "at result['a'], which is a Fragile" in sweep.to_frame()["error"][0]
+    with pytest.raises(ps.SerializationError, match=r"Cannot retry.* at args\[0\]\[0\], which is a Fragile"):
+        sweep.retry(id)
