@@ -14,6 +14,7 @@ from ._submit import BackendName as BackendName
 from .errors import FolderUnreadable, OptionError, PickleSubmitError, Reason
 from .options import layers, profiles
 from .options.units import parse_duration as parse_duration
+from .picklerunner.owned import submitting
 from .picklerunner.pickling import dump, invoke
 from .session import catalog, items
 from .session.catalog import PathName as PathName
@@ -69,10 +70,11 @@ def as_one_array(calls: Sequence[FunctionCall]) -> tuple[str, Callable[..., Any]
 
 def why_unpicklable(call: FunctionCall) -> Exception | None:
     parts = {items.name_of(call.fn): call.fn, "args": call.args, "kwargs": call.kwargs}
-    try:
-        dump(parts)
-    except Exception as error:
-        return unpicklable.explain(error, parts)
+    with submitting():
+        try:
+            dump(parts)
+        except Exception as error:
+            return unpicklable.explain(error, parts)
     return None
 
 

@@ -16,6 +16,7 @@ from . import context, events, pickling, records, shared_disk
 from .assignment import Assignment
 from .protocol import Fault
 from .records import Chunks, Record
+from .surroundings import Surroundings
 
 _LONGEST_TEXT = 50_000
 
@@ -30,6 +31,7 @@ class Caller:
         self._rank_info = assignment.rank_info
         self._outcomes = outcomes
         self._function: Record | None = None
+        self._surroundings: Surroundings | None = None
         self._loader = pickling.Loader(self._sweep, self._define)
         self.script = vars(sys.modules["__main__"])
         self._pid = os.getpid()
@@ -82,12 +84,20 @@ class Caller:
         context.enter(
             context.TaskContext(self._sweep, task.number, index, attempt, self._settings, self._rank_info)
         )
-        self._function = self._function or records.read_first(self._folder.function, events.FUNCTION)
+        if self._function is None:
+            self._function, *rest = records.read_all(
+                self._folder.function, events.FUNCTION, events.SURROUNDINGS
+            )
+            self._surroundings = Surroundings(rest[0], log) if rest else None
         self._loader.forget()
-        return self._loader.load(self._function), *self._loader.load(task)
+        if self._surroundings is None or self._surroundings.is_lasting:
+            return self._loader.load(self._function), *self._loader.load(task)
+        with self._surroundings.loading(self._loader.load):
+            return self._loader.load(self._function), *self._loader.load(task)
 
-    def _define(self, obj: Any) -> None:
+    def _define(self, obj: Any, named_by_annotations: dict[str, Any]) -> None:
         """Plain pickle, as process pools use it, looks for the script's definitions in ``__main__``."""
+        self.script.update(named_by_annotations)
         if obj.__module__ == "__main__" and obj.__qualname__.isidentifier():
             self.script[obj.__qualname__] = obj
 

@@ -15,9 +15,9 @@ from typing import Any
 import cloudpickle
 
 FUNCTION_MAKER = "_make_function"
-_CLASS_MAKER = "_make_skeleton_class"
+CLASS_MAKER = "_make_skeleton_class"
 # Each maker has an argument that cloudpickle does not use. We store the name in the script there.
-_PLACE_OF_NAME = {FUNCTION_MAKER: 2, _CLASS_MAKER: -1, "_make_skeleton_enum": -1}
+_PLACE_OF_NAME = {FUNCTION_MAKER: 2, CLASS_MAKER: -1, "_make_skeleton_enum": -1}
 MAKERS = frozenset(_PLACE_OF_NAME)
 STATE_SETTERS = frozenset({"_class_setstate", "_function_setstate"})
 
@@ -42,7 +42,7 @@ def with_names(recipe: Recipe, name_in_script: str | None, qualified_name: str) 
     make, _, *rest = recipe
     maker, arguments = make.__name__, list(recipe[1])
     arguments[_PLACE_OF_NAME[maker]] = name_in_script
-    if maker == _CLASS_MAKER:
+    if maker == CLASS_MAKER:
         arguments[3] = {**arguments[3], "__qualname__": qualified_name}
     return make, tuple(arguments), *rest
 
@@ -62,6 +62,28 @@ def class_attributes(recipe: Recipe) -> dict[str, Any]:
     """The attributes that loading will set on the class. Changing the result changes the recipe."""
     attributes: dict[str, Any] = recipe[2][0]
     return attributes
+
+
+def function_slots(recipe: Recipe) -> dict[str, Any]:
+    """A function's ``__globals__``, ``__annotations__`` and the like. Changing them changes the recipe."""
+    slots: dict[str, Any] = recipe[2][1]
+    return slots
+
+
+def attributes_in(state: Any) -> dict[str, Any]:
+    """The same as ``class_attributes``, out of what a state setter is given."""
+    attributes: dict[str, Any] = state[0]
+    return attributes
+
+
+def metaclass_and_bases(arguments: Sequence[Any]) -> tuple[type, tuple[Any, ...]]:
+    return arguments[0], arguments[2]
+
+
+def live_class(arguments: Sequence[Any]) -> type | None:
+    """The class that its maker would give, after it has made another and thrown that away."""
+    found: type | None = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(arguments[-2] or "")
+    return found
 
 
 def split_class_id(arguments: Sequence[Any]) -> tuple[str, tuple[Any, ...]]:

@@ -21,6 +21,8 @@ from . import events
 from .layout import SubmissionFolder
 from .records import read_at, read_first
 
+_installed: list[Archive] = []
+
 
 class Entry(NamedTuple):
     offset: int  # Where the file's record starts, counted from the end of the index.
@@ -157,7 +159,16 @@ class _MappedFinder:
         return self._archive.spec(name, base) if base else None
 
 
+def spec_of_file(name: str, path: str) -> ModuleSpec | None:
+    """For a module that is loaded from a path. The frozen file is used if there is one."""
+    archive = next((each for each in _installed if path in each.files), None)
+    loader = _Loader(name, path, archive) if archive else SourceFileLoader(name, path)
+    return importlib.util.spec_from_file_location(name, path, loader=loader)
+
+
 def install(archive: Archive) -> None:
+    _installed.append(archive)
+
     def finder_for(entry: str) -> Any:
         if (folder := os.path.abspath(entry)) not in archive.folders:
             raise ImportError

@@ -16,13 +16,15 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from . import cloudpickle_internals as internals
-from . import hints
+from . import hints, owned, recipes
 from .layout import SweepFolder
 from .records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, read_at
 from .shared_disk import patiently
 
 # An object in a shared.rec: the submission, the record's offset, and the object's place in the pickle's memo.
 Reference = tuple[int, int, int]
+# It is given each function and class that is loaded by value, and the script's names that a class needs.
+OnDefinition = Callable[[Any, dict[str, Any]], None]
 # The place that stands for the shared object itself.
 WHOLE = -1
 
@@ -34,6 +36,8 @@ _FORMER_HOMES_OF_ERRORS = (
     "picklesubmit.session.stored",
 )
 
+# Among a pickled class's attributes, this has what its annotations name in the script.
+_NAMED_BY_ANNOTATIONS = "__named_by_annotations__"
 _SCALARS = {int, float, bool, type(None)}
 _CachedFunction: Any = type(functools.cache(id))
 # Classes that travel by value and are complete in this process.
@@ -59,8 +63,7 @@ def _forget_classes() -> None:
 class Loader:
     """Unpickles payloads. Those that one loader reads have one copy of each shared object between them."""
 
-    def __init__(self, sweep: SweepFolder, on_definition: Callable[[Any], None] | None = None) -> None:
-        """``on_definition`` is called with each function and class that is loaded by value."""
+    def __init__(self, sweep: SweepFolder, on_definition: OnDefinition | None = None) -> None:
         self._on_definition = on_definition
         self._sweep = sweep
         self._checked: dict[tuple[int, int], Record] = {}
@@ -85,6 +88,10 @@ class Loader:
         """What to call in place of one of cloudpickle's helpers. Their names are fixed by stored pickles."""
         if name in internals.STATE_SETTERS:
             return functools.partial(_define, helper, self._on_definition)
+        if name == internals.CLASS_MAKER:
+            from . import classes  # Many tasks have no class of their own, and start faster without this.
+
+            return functools.partial(classes.make, helper, _live_classes)
         return helper
 
     def resolve(self, reference: Reference) -> Any:
@@ -125,6 +132,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Where the functions that were pickled by value come from.
         self.source_files: set[str] = set()
         self.by_value: set[int] = set()
+        # The modules that loading will import, and every name in the code that travels by value.
+        self.names: set[str] = set()
+        # The random generators that were pickled by value, by id.
+        self.generators: dict[int, object] = {}
+        self._follows_annotations = True
         super().__init__(self._sink, protocol=5)
 
     def dump_chunks(self, value: object) -> Chunks:
@@ -140,6 +152,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _rebuild_exception, (type(obj), args), {**(state[0] if state else {}), **slots}
         if type(obj) is types.CodeType:
             self.source_files.add(obj.co_filename)
+            self.names.update(obj.co_names)
             return internals.reduce_code(obj)
         if isinstance(obj, enum.Enum) and _is_plain_member(obj):
             # A member is stored by name, because its value may mean another one once the enum is edited.
@@ -149,15 +162,32 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _rebuild_cached, (obj.__wrapped__, parameters["maxsize"], parameters["typed"])
         if hints.is_forward_reference(obj):
             return hints.reduce_forward_reference(obj)
+        if not issubclass(type(obj), type | types.FunctionType):
+            return self._reduce_instance(obj) or NotImplemented
         reduced = self._reduce_definition(obj)
         if reduced is NotImplemented:
-            return reduced
+            self.names.add(str(obj.__module__))
+            return recipes.of_orphan(obj) or NotImplemented
+        if recipes.is_dispatcher(obj):
+            return recipes.of_dispatcher(obj)
         self.by_value.add(id(obj))
         if isinstance(obj, type):
             _live_classes.add(obj)
         if not internals.has_maker(reduced):
             return reduced
+        if self._follows_annotations:
+            _add_what_annotations_name(obj, reduced)
         return internals.with_names(reduced, name_in_script(obj), obj.__qualname__)
+
+    def _reduce_instance(self, obj: Any) -> Any:
+        if type(obj) is types.ModuleType:
+            self.names.add(obj.__name__)
+        elif recipe := owned.current.get().reduce(obj, dump):
+            self.names.add(recipe[1][0])
+            return recipe
+        elif owned.is_generator(obj):
+            self.generators[id(obj)] = obj
+        return recipes.of_instance(obj)
 
     def _reduce_definition(self, obj: Any) -> Any:
         """cloudpickle's recipe for a function or class that travels by value, with its annotations."""
@@ -191,6 +221,30 @@ class ReferringPickler(Pickler):
 
     def persistent_id(self, obj: object) -> Reference | None:
         return self._refer(obj)
+
+    def _reduce_instance(self, obj: Any) -> Any:
+        return super()._reduce_instance(obj) or recipes.of_view(obj)
+
+
+def _add_what_annotations_name(definition: Any, recipe: internals.Recipe) -> None:
+    """``get_type_hints`` looks in a function's globals, and for a class in the module that it names."""
+    if not isinstance(definition, type):
+        slots = internals.function_slots(recipe)
+        named = recipes.named_in(slots["__annotations__"], definition.__globals__, _can_pickle)
+        slots["__globals__"] = named | slots["__globals__"]
+    elif definition.__module__ == "__main__" and type(own := vars(definition).get("__annotations__")) is dict:
+        named = recipes.named_in(own, vars(sys.modules["__main__"]), _can_pickle)
+        internals.class_attributes(recipe).update({_NAMED_BY_ANNOTATIONS: named} if named else {})
+
+
+def _can_pickle(value: object) -> bool:
+    pickler = Pickler()
+    pickler._follows_annotations = False  # Two classes may name each other.
+    try:
+        pickler.dump_chunks(value)
+    except Exception:
+        return False
+    return True
 
 
 def find_in_script(qualified_name: str) -> Any:
@@ -252,13 +306,15 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _define(
-    set_state: Callable[[Any, Any], object], on_definition: Callable[[Any], None] | None, obj: Any, state: Any
+    set_state: Callable[[Any, Any], object], on_definition: OnDefinition | None, obj: Any, state: Any
 ) -> None:
+    named = {}
     if isinstance(obj, type):
         # Left to itself, cloudpickle would replace a live class's methods with the pickled copies.
         if obj in _live_classes:
             return
         _live_classes.add(obj)
+        named = internals.attributes_in(state).pop(_NAMED_BY_ANNOTATIONS, {})
     set_state(obj, state)
     if on_definition:
-        on_definition(obj)
+        on_definition(obj, named)

@@ -12,8 +12,13 @@ from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.records import Chunks
 from ..items import Call, name_of
 from ..store.descriptions import Submission
-from ..usercode import unpicklable
+from ..usercode import generators, staleness, unpicklable
+from ..usercode.freezing import CodeSnapshot
 from ..usercode.sharing import Sharing
+from ..usercode.surroundings import Surroundings
+
+# A generator that tasks have in common is looked for among this many items, in order to name it.
+_ITEMS_SEARCHED = 1000
 
 
 class Input(NamedTuple):
@@ -49,8 +54,8 @@ def deal(tasks: list[int], workers: int) -> dict[int, list[int]]:
 
 def write_pickles(
     folder: SubmissionFolder, batch: TaskBatch, tasks_by_element: dict[int, list[int]]
-) -> set[str]:
-    """Returns the files and cells that the functions in them come from."""
+) -> Sharing:
+    """Returns what was found while they were made."""
     calls = [(index, call) for _, index, call, _ in batch.inputs if isinstance(call, Call)]
 
     def explain(place: int, error: Exception) -> Exception:
@@ -86,4 +91,27 @@ def write_pickles(
         unwritten.setdefault(element, []).extend(records.encode(events.INPUT, task, pickled, **facts))
         if task == tasks_by_element[element][-1] or records.size_of(pickled) > records.SMALL_PAYLOAD:
             records.append(folder.input(element), unwritten.pop(element))
-    return sharing.source_files
+    return sharing
+
+
+def write_code(
+    folder: SubmissionFolder, batch: TaskBatch, found: Sharing, snapshot: CodeSnapshot, *, may_add: bool
+) -> None:
+    """Store the user's files, and what the script has set up around today's function."""
+    surroundings = Surroundings(found.names, found.source_files)
+    if may_add:
+        snapshot.add(surroundings.files.values())
+    stale = (
+        staleness.warn_of_changes(snapshot.write(folder.code), surroundings.edited) if snapshot.files else []
+    )
+    surroundings.find_changes(stale)
+    records.append(folder.function, surroundings.to_record())
+    if len(batch.inputs) > 1:
+        roots: dict[str, object] = {name_of(batch.function): batch.function}
+        roots |= {".".join([module, *path]): value for module, path, value, _ in surroundings.changes}
+        for _, index, call, _ in batch.inputs[:_ITEMS_SEARCHED] if found.common_generators else ():
+            if isinstance(call, Call):
+                roots |= {f"item {index} -> args": call.args, f"item {index} -> kwargs": call.kwargs}
+        generators.warn_of_copies(
+            {*found.common_generators, *surroundings.generators}, roots, surroundings.modules
+        )

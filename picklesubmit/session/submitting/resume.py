@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -10,11 +11,14 @@ from typing import Any
 from ...errors import OptionError, SerializationError, warn
 from ...picklerunner import events, records
 from ...picklerunner.pickling import name_in_script
+from ...picklerunner.surroundings import Change, Facts
 from ..items import Call, name_of
+from ..store.descriptions import Submission
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 from ..usercode.definitions import AsStored, changed_files, differences, listed
 from ..usercode.fingerprint import Fingerprints
+from ..usercode.surroundings import Surroundings
 from . import pipeline
 from .batch import Input, TaskBatch
 from .spec import SubmissionSpec
@@ -123,4 +127,18 @@ def _changes(
         stored = None
     changes = [] if stored == new.of(fn) else [f"function {name_of(fn)}"]
     changes += differences(in_items.definitions | old.definitions, new.definitions)
-    return changes + changed_files(latest)
+    return changes + _changes_in_modules(latest, loader, old, new) + changed_files(latest)
+
+
+def _changes_in_modules(
+    latest: Submission, loader: AsStored, old: Fingerprints, new: Fingerprints
+) -> list[str]:
+    facts = Facts()
+    stored: list[Change] = []
+    with contextlib.suppress(Exception):  # The first release stored none, and carried none to its tasks.
+        record = records.read_first(latest.folder.function, events.SURROUNDINGS)
+        facts = Facts.of(record)
+        stored = loader.load(record) if record.payload_size else []
+    today = Surroundings(set(facts.needed), ())
+    today.find_changes(stale_files=())
+    return [f"value {name}" for name in today.differences(facts, stored, (old.of, new.of))]

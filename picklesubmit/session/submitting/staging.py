@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ... import _script
 from ...errors import SubmitError
 from ...options.request import Request
-from ...picklerunner import records
+from ...picklerunner import owned, records
 from ...picklerunner.layout import DEFAULT_FOLDER, DELETED_PREFIX, SubmissionFolder, SweepFolder
 from ...picklerunner.protocol import RunnerSettings
 from ...picklerunner.shared_disk import exists, is_there, patiently
@@ -25,8 +25,8 @@ from ..hosts.connection import host_for
 from ..items import positional_parameters
 from ..store import folder_names, shipping, transactions
 from ..store.descriptions import Submission
-from ..usercode import freezing, staleness
-from .batch import TaskBatch, deal, write_pickles
+from ..usercode import freezing
+from .batch import TaskBatch, deal, write_code, write_pickles
 from .spec import PYTHON_VERSION, SubmissionSpec
 
 
@@ -120,26 +120,25 @@ def _fill(folder: SubmissionFolder, spec: SubmissionSpec, batch: TaskBatch, tag:
     request = spec.request
     for subfolder in folder.subfolders:
         subfolder.mkdir(exist_ok=True)
+    tasks = [each.task for each in batch.inputs]
+    tasks_by_element = deal(tasks, request.workers) if request.workers else {task: [task] for task in tasks}
     if isinstance(batch.function, Submission):
         earlier, settings = batch.function, batch.function.runner_settings()
+        write_pickles(folder, batch, tasks_by_element)
         origin = _Origin(
             earlier.code_from, earlier.python, earlier.python_version, earlier.parameters, earlier.unfrozen
         )
         code = _Code(settings.path_before, settings.path_after, settings.frozen_in, settings.sources)
     else:
-        snapshot, number = freezing.take(spec.options.get("snapshot", True)), folder.number
-        if snapshot.files:
-            staleness.warn_of_changes(snapshot.write(folder.code))
-        origin = _Origin(
-            number, sys.executable, PYTHON_VERSION, positional_parameters(batch.function), snapshot.unfrozen()
-        )
+        snapshot = freezing.take(wanted := spec.options.get("snapshot", True))
+        with owned.submitting():
+            found = write_pickles(folder, batch, tasks_by_element)
+            write_code(folder, batch, found, snapshot, may_add=wanted is True)
+        parameters = positional_parameters(batch.function)
+        origin = _Origin(folder.number, sys.executable, PYTHON_VERSION, parameters, snapshot.unfrozen())
         path = snapshot.import_path_elsewhere() if "host" in spec.options else freezing.import_path()
-        code = _Code(*path, number if snapshot.files else None, {})
-    tasks = [each.task for each in batch.inputs]
-    tasks_by_element = deal(tasks, request.workers) if request.workers else {task: [task] for task in tasks}
-    for name in write_pickles(folder, batch, tasks_by_element):
-        if text := "".join(linecache.getlines(name)):
-            code.sources[name] = text
+        sources = {name: text for name in found.source_files if (text := "".join(linecache.getlines(name)))}
+        code = _Code(*path, folder.number if snapshot.files else None, sources)
     submission = Submission(
         folder=folder,
         tag=tag,

@@ -32,6 +32,8 @@ class AsStored(Loader):
         return Fingerprints(lambda definition: self._names.get(id(definition), (None,))[0])
 
     def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
+        helper = super().adapt(name, helper)
+
         def make(*args: Any) -> Any:
             if name == internals.FUNCTION_MAKER:
                 made = helper(*args)
@@ -43,7 +45,7 @@ class AsStored(Loader):
                 self._names[id(made)] = name_in_script, made
             return made
 
-        return make if name in internals.MAKERS else super().adapt(name, helper)
+        return make if name in internals.MAKERS else helper
 
 
 class AsOfToday(Loader):

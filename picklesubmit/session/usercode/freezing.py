@@ -10,7 +10,7 @@ import sysconfig
 import types
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +48,9 @@ class CodeSnapshot(NamedTuple):
             offset += records.size_of(encoded)
         records.append(path, [*records.encode(events.INDEX, files=index, mapped=self.mapped), *body])
         return index
+
+    def add(self, paths: Iterable[str]) -> None:
+        self.files.update((path, os.stat(path)) for path in paths if os.path.isfile(path))
 
     def import_path_elsewhere(self) -> tuple[list[str], list[str]]:
         """The import path for another host, which keeps only the entries that have frozen files."""

@@ -32,8 +32,13 @@ Memo = dict[int, tuple[int, Any]]
 
 class Sharing:
     def __init__(self, folder: SubmissionFolder) -> None:
-        # Where the functions that were pickled by value come from.
+        # These two are as for ``Pickler``.
         self.source_files: set[str] = set()
+        self.names: set[str] = set()
+        # The ids of the random generators that several tasks get copies of.
+        self.common_generators: set[int] = set()
+        self._generators: dict[int, object] = {}
+        self._generators_of_call: dict[int, object] = {}
         self._folder = folder
         # The keys are ids. Holding the objects keeps the ids from being reused.
         self._shared: dict[int, tuple[Reference, object]] = {}
@@ -65,7 +70,8 @@ class Sharing:
 
     def _pickler(self, refer: Callable[[object], Reference | None] | None = None) -> pickling.Pickler:
         pickler = pickling.ReferringPickler(refer) if refer else pickling.Pickler()
-        pickler.source_files = self.source_files
+        pickler.source_files, pickler.names = self.source_files, self.names
+        pickler.generators = self._generators_of_call
         share_namespaces(pickler, self._namespaces)
         return pickler
 
@@ -81,6 +87,8 @@ class Sharing:
     def _share_function(self, function: object) -> bytes:
         pickler = self._pickler()
         chunks = pickler.dump_chunks(function)
+        self.common_generators.update(self._generators_of_call)
+        self._generators |= self._generators_of_call
         # Every task loads the function anyway, so its definitions and namespace are free to refer to.
         self._store(
             function,
@@ -94,7 +102,10 @@ class Sharing:
         args, kwargs = call
         if len(args) + len(kwargs) < _FEW and pickling.are_scalars((*args, *kwargs, *kwargs.values())):
             return pickle.dumps(call, 5)
+        self._generators_of_call.clear()
         chunks, memo = self._dump(call)
+        self.common_generators |= self._generators_of_call.keys() & self._generators.keys()
+        self._generators |= self._generators_of_call
         if records.size_of(chunks) >= _LARGE and (
             common := (memo.keys() & self._in_large_pickles) - self._too_small
         ):

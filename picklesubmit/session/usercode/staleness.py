@@ -13,7 +13,7 @@ import os
 import sys
 import time
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,8 @@ from .fingerprint import code_digest
 _first_seen: dict[str, tuple[ModuleSpec, int]] = {}
 
 
-def warn_of_changes(files: Mapping[str, Entry]) -> None:
+def warn_of_changes(files: Mapping[str, Entry], edited: Container[tuple[str, tuple[str, ...]]]) -> list[str]:
+    """Returns the files that have changed. ``edited`` has the places that the script itself changes."""
     changed = []
     for name, module in list(sys.modules.items()):
         spec = vars(module).get("__spec__") if type(module) is types.ModuleType else None
@@ -35,13 +36,14 @@ def warn_of_changes(files: Mapping[str, Entry]) -> None:
             if _first_seen.get(name, (None,))[0] is not spec:
                 _first_seen[name] = spec, file.checksum
             rewritten = _first_seen[name][1] != file.checksum and not _reloads_itself()
-            if rewritten or (file.mtime_ns > _PROCESS_STARTED and _differs(module, spec.origin)):
+            if rewritten or (file.mtime_ns > _PROCESS_STARTED and _differs(module, spec.origin, edited)):
                 changed.append(spec.origin)
     if changed:
         warn(
             f"{', '.join(changed)} changed after this process imported it, on disk or in memory. "
             "The tasks will run the file as it is now. Reload the module or restart, so that the two agree."
         )
+    return changed
 
 
 def _reloads_itself() -> bool:
@@ -49,7 +51,7 @@ def _reloads_itself() -> bool:
     return bool(shell and any("autoreload" in name for name in shell.extension_manager.loaded))
 
 
-def _differs(module: types.ModuleType, path: str) -> bool:
+def _differs(module: types.ModuleType, path: str, edited: Container[tuple[str, tuple[str, ...]]]) -> bool:
     if type(module.__loader__).__module__.split(".")[0] not in ("_frozen_importlib_external", "importlib"):
         return False  # Another loader may have rewritten the code.
     try:
@@ -60,7 +62,10 @@ def _differs(module: types.ModuleType, path: str) -> bool:
     in_memory = (code for code in _functions(vars(module), module.__name__) if code.co_filename == path)
     if any(code_digest(code) not in on_disk for code in in_memory):
         return True
-    return any(repr(in_memory) != repr(in_file) for in_memory, in_file in _literals(tree, vars(module)))
+    literals = _literals(
+        tree, {k: v for k, v in vars(module).items() if (module.__name__, (k,)) not in edited}
+    )
+    return any(repr(in_memory) != repr(in_file) for in_memory, in_file in literals)
 
 
 def _literals(tree: ast.Module, namespace: Mapping[str, Any]) -> Iterator[tuple[object, object]]:
@@ -85,7 +90,7 @@ def _literals(tree: ast.Module, namespace: Mapping[str, Any]) -> Iterator[tuple[
                     and bindings.count(target.id) == 1
                     and value not in ({}, [], set())
                 ):
-                    yield namespace.get(target.id), value
+                    yield namespace[target.id], value
 
 
 def _digests(code: types.CodeType) -> Iterator[bytes]:

@@ -1,0 +1,213 @@
+"""Objects that belong to a module. They travel by name, so that the receiver uses its own and not a copy.
+
+A copy of a sentinel fails ``is``, a copy of a global generator repeats its numbers, and a copy of a
+singleton is cut off from its library. Data always travels by value.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import copy
+import dis
+import functools
+import importlib
+import io
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .cloudpickle_internals import Recipe, travels_by_value
+
+# A module's name, and the object's name in it.
+Place = tuple[str, str]
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = {"site-packages", "dist-packages"}
+# These hold whatever was last shown or raised, or are the script itself.
+_OWN_NOTHING = ("builtins", "sys", "__main__", "__mp_main__")
+# A class that has all the methods of one of these groups draws random numbers from a state of its own.
+_MARKS_OF_GENERATOR = (
+    ("getstate", "seed", "random"),
+    ("get_state", "seed"),
+    ("bit_generator", "random"),
+)
+
+
+class Owners:
+    """Decides for the objects of one submission, or for outcomes."""
+
+    def __init__(self, *, is_submission: bool) -> None:
+        # Names that get their value from the pickle which is being made, and so cannot stand for it.
+        self.left_out: set[Place] = set()
+        # A stored outcome must keep its state, so it never becomes an object that differs from it.
+        self._is_submission = is_submission
+        self._indices: dict[str | None, dict[int, Place]] = {}
+        self._module_count = 0
+        self._on_trial: set[int] = set()
+
+    def reduce(self, obj: object, dump: Callable[[object], object]) -> Recipe | None:
+        """``None`` for an object that travels as usual. ``dump`` pickles an object, to see whether it can."""
+        cls = type(obj)
+        if cls.__module__ == "builtins" and cls is not object:
+            return None
+        is_widely_held = cls is object or (self._is_submission and is_generator(obj))
+        place = self._index(None if is_widely_held else str(cls.__module__)).get(id(obj))
+        if place is None or place in self.left_out or id(obj) in self._on_trial or _find(*place) is not obj:
+            return None
+        if not place[1]:
+            return importlib.import_module, (place[0],)
+        if travels_by_value(cls) or _travels_by_name(obj):
+            return None
+        is_of_user = place[0] in user_modules()
+        if self._is_submission and (
+            (is_generator(obj) and (is_of_user or not _is_assigned_later(*place)))
+            or (not is_of_user and _is_singleton(obj, place))
+            or not self._can_pickle(obj, dump)
+        ):
+            return _own, (*place, cls.__name__)
+        is_data = hasattr(cls, "__len__") or (
+            is_of_user and cls.__module__ not in (*user_modules(), "builtins")
+        )
+        with contextlib.suppress(Exception):
+            if not is_data and (duplicate := copy.copy(obj)) is not obj and _state_of(duplicate):
+                return _own_if_equal, (*place, duplicate)
+        return None
+
+    def _can_pickle(self, obj: object, dump: Callable[[object], object]) -> bool:
+        self._on_trial.add(id(obj))
+        try:
+            dump(obj)
+        except Exception:
+            return False
+        finally:
+            self._on_trial.discard(id(obj))
+        return True
+
+    def _index(self, home: str | None) -> dict[int, Place]:
+        """What the user's modules hold, and the packages around the module ``home``; or all modules."""
+        if self._module_count != len(sys.modules):
+            self._module_count, self._indices = len(sys.modules), {}
+        if home not in self._indices:
+            modules, users = dict(sys.modules), user_modules()
+            libraries = [name for name in modules if home is None or f"{home}.".startswith(f"{name}.")]
+            # Later entries win: a library's name over the user's, a short one over a long one.
+            names = [*reversed(users), *sorted(set(libraries) - users.keys(), key=len, reverse=True)]
+            index = self._indices[home] = {
+                id(value): (name, attribute)
+                for name in names
+                if name not in _OWN_NOTHING
+                for attribute, value in reversed(list(_namespace(modules.get(name)).items()))
+            }
+            # Some libraries put an object of their own in a module's place.
+            index.update(
+                (id(module), (name, "")) for name, module in modules.items() if name not in _OWN_NOTHING
+            )
+        return self._indices[home]
+
+
+_FOR_OUTCOMES = Owners(is_submission=False)
+current: contextvars.ContextVar[Owners] = contextvars.ContextVar("owners", default=_FOR_OUTCOMES)
+
+
+@contextlib.contextmanager
+def submitting() -> Iterator[Owners]:
+    """What is pickled in this block is a task's input."""
+    token = current.set(owners := Owners(is_submission=True))
+    try:
+        yield owners
+    finally:
+        current.reset(token)
+
+
+def user_modules() -> dict[str, str]:
+    """The file of each imported module that is the user's own source, in the order of their import."""
+    return _user_modules(len(sys.modules), next(reversed(sys.modules)))
+
+
+@functools.lru_cache(1)
+def _user_modules(*_: object) -> dict[str, str]:
+    """The arguments only tell the cache when a module has been imported."""
+    files = {name: _namespace(module).get("__file__") for name, module in list(sys.modules.items())}
+    return {
+        name: file
+        for name, file in files.items()
+        if isinstance(file, str)
+        and name.partition(".")[0] not in ("picklesubmit", "cloudpickle", *_OWN_NOTHING)
+        if not is_installed(file) and not file.endswith((".so", ".pyd", ".pyc"))
+    }
+
+
+def is_installed(path: str) -> bool:
+    return (path + os.sep).startswith(_STANDARD_LIBRARY) or not _INSTALLED.isdisjoint(path.split(os.sep))
+
+
+def is_generator(obj: object) -> bool:
+    cls: Any = type(obj)
+    return _draws_numbers(cls)
+
+
+@functools.lru_cache(256)
+def _draws_numbers(cls: type) -> bool:
+    draws = any(all(hasattr(cls, name) for name in marks) for marks in _MARKS_OF_GENERATOR)
+    return draws and cls.__name__ != "SystemRandom"
+
+
+def _namespace(module: object) -> dict[str, Any]:
+    """The plain look-up would make a lazy module load itself."""
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
+
+
+def _find(module: str, name: str) -> object:
+    return _namespace(sys.modules.get(module)).get(name) if name else sys.modules.get(module)
+
+
+def _travels_by_name(obj: object) -> bool:
+    """Such an object has a name that its library keeps stable, which ours may not be."""
+    with contextlib.suppress(Exception):
+        return isinstance(obj.__reduce_ex__(5), str) or copy.copy(obj) is obj
+    return False
+
+
+def _is_singleton(obj: object, place: Place) -> bool:
+    is_data = isinstance(obj, dict | list | set | tuple) or hasattr(obj, "__dataclass_fields__")
+    return not is_data and not _is_assigned_later(*place)
+
+
+def _is_assigned_later(module: str, name: str) -> bool:
+    """Whether a function of the module can assign the name, which may then hold the user's own object."""
+    codes = (
+        v.__code__ for v in list(_namespace(sys.modules[module]).values()) if type(v) is types.FunctionType
+    )
+    steps = (step for code in codes if name in code.co_names for step in dis.get_instructions(code))
+    return any((step.opname, step.argval) == ("STORE_GLOBAL", name) for step in steps)
+
+
+def _state_of(obj: object) -> bytes:
+    """A pickle that does not depend on which parts are shared. It raises for an object with a cycle."""
+    pickler = pickle.Pickler(file := io.BytesIO(), 5)
+    pickler.fast = True
+    pickler.dump(obj)
+    return file.getvalue()
+
+
+def _own(module: str, name: str, class_name: str) -> object:
+    """Stored pickles name this function: it must stay importable from here."""
+    found = getattr(importlib.import_module(module), name, None)
+    if type(found).__name__ != class_name:
+        raise pickle.UnpicklingError(
+            f"{module}.{name} was a {class_name} at submission, but importing {module} does not make it one. "
+            "Set it up inside the function"
+        )
+    return found
+
+
+def _own_if_equal(module: str, name: str, duplicate: object) -> object:
+    """Stored pickles name this function: it must stay importable from here."""
+    with contextlib.suppress(Exception):
+        if _state_of(found := getattr(importlib.import_module(module), name)) == _state_of(duplicate):
+            return found
+    return duplicate

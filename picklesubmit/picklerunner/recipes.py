@@ -1,0 +1,119 @@
+"""Ordinary things that pickle and cloudpickle refuse, or carry badly."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import re
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .cloudpickle_internals import Recipe, travels_by_value
+
+_WEAK_MAPPINGS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+_KEPT_OF_DISPATCHER = ("__module__", "__name__", "__qualname__", "__doc__")
+
+
+def of_instance(obj: Any) -> Recipe | None:
+    """These hold a lock or a weak reference, which each makes anew."""
+    cls = type(obj)
+    if issubclass(cls, functools.cached_property):
+        return cls, (obj.func,), {name: value for name, value in vars(obj).items() if name != "lock"}
+    if cls is functools.singledispatchmethod:
+        return cls, (obj.func,), {"dispatcher": obj.dispatcher}
+    if cls in _WEAK_MAPPINGS:
+        return cls, (), None, None, iter(list(obj.items()))
+    return None
+
+
+def is_dispatcher(obj: object) -> bool:
+    """Whether ``functools.singledispatch`` made it. A decorator around one only copies its attributes."""
+    return (
+        type(obj) is types.FunctionType
+        and obj.__globals__ is vars(functools)
+        and {"registry", "dispatch"} <= vars(obj).keys()
+    )
+
+
+def of_dispatcher(function: Any) -> Recipe:
+    state = dict(function.registry), {name: getattr(function, name) for name in _KEPT_OF_DISPATCHER}
+    return functools.singledispatch, (function.__wrapped__,), state, None, None, _register
+
+
+def of_orphan(definition: Any) -> Recipe | None:
+    """A module that was loaded from a path may name a package that does not exist, and pickle imports it."""
+    package, dot, _ = str(definition.__module__).partition(".")
+    is_orphan = dot and package not in sys.modules and definition.__module__ in sys.modules
+    return (_import, (definition.__module__, definition.__qualname__)) if is_orphan else None
+
+
+def of_view(obj: Any) -> Recipe | None:
+    """A tensor is pickled with the whole storage that it is a view of, so a small view is copied first."""
+    with contextlib.suppress(Exception):  # A sparse tensor has no single storage.
+        is_view = hasattr(type(obj), "untyped_storage") and not vars(obj)
+        if is_view and obj.untyped_storage().nbytes() > obj.numel() * obj.element_size() and obj.is_leaf:
+            alone = obj.detach().clone().requires_grad_(obj.requires_grad)
+            return alone.__reduce_ex__(5) if type(alone) is type(obj) else None
+    return None
+
+
+def named_in(
+    annotations: Mapping[str, Any], namespace: Mapping[str, Any], can_pickle: Callable[[object], bool]
+) -> dict[str, object]:
+    """What ``typing.get_type_hints`` will look up for annotations that are, or contain, text."""
+    texts = (each if isinstance(each, str) else repr(each) for each in annotations.values())
+    spelt = (
+        text for text, each in zip(texts, annotations.values(), strict=True) if text is each or "'" in text
+    )
+    found: dict[str, object] = {}
+    for name in sorted(set(re.findall(r"(?<![\w.])[^\W\d]\w*", " ".join(spelt))) & namespace.keys()):
+        value = namespace[name]
+        if isinstance(value, types.ModuleType):
+            found[name] = _IfInstalled(value.__name__, "")
+        elif isinstance(value, type) and not hasattr(value, "__origin__") and not travels_by_value(value):
+            found[name] = _IfInstalled(value.__module__, value.__qualname__)
+        elif (isinstance(value, type) or _is_from_typing(value)) and can_pickle(value):
+            found[name] = value
+    return found
+
+
+def _is_from_typing(value: object) -> bool:
+    return type(value).__module__ in ("typing", "typing_extensions", "types") and not isinstance(
+        value, types.SimpleNamespace
+    )
+
+
+class _IfInstalled(typing.NamedTuple):
+    """A name that only an annotation uses, so a node that lacks its module can still run the task."""
+
+    module: str
+    name: str
+
+    def __reduce__(self) -> Recipe:
+        return _import_or_any, tuple(self)
+
+
+def _import(module: str, name: str) -> object:
+    """Stored pickles name this function: it must stay importable from here."""
+    return functools.reduce(getattr, filter(None, name.split(".")), importlib.import_module(module))
+
+
+def _import_or_any(module: str, name: str) -> object:
+    """Stored pickles name this function: it must stay importable from here."""
+    try:
+        return _import(module, name)
+    except (ImportError, AttributeError):
+        return Any
+
+
+def _register(dispatcher: Any, state: tuple[dict[type, Any], dict[str, Any]]) -> None:
+    """Stored pickles name this function: it must stay importable from here."""
+    for cls, implementation in state[0].items():
+        dispatcher.register(cls, implementation)
+    for name, value in state[1].items():
+        setattr(dispatcher, name, value)

@@ -1,0 +1,133 @@
+"""What the text of a script, a cell or a module says that it imports and changes."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import linecache
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ...picklerunner.owned import is_installed
+
+# The names in an expression such as ``knobs.CONFIG.rate``.
+Chain = tuple[str, ...]
+
+_CHANGES_ITS_OBJECT = re.compile(
+    r"update|append|extend|add|insert|pop|remove|discard|clear|sort|reverse|set|merge|register|load"
+)
+_DEFERRED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+class Import(NamedTuple):
+    # The name that it binds, and the dotted name of what that stands for.
+    bound: str
+    target: str
+    # The module that it imports; after ``from``, the name may be one too.
+    module: str
+    is_renamed: bool
+    # It has a noqa comment, as an import that is there only for its effect mostly does.
+    is_marked: bool
+    line: int
+
+
+class Edit(NamedTuple):
+    chain: Chain
+    # The object is changed where it is, as by ``x[key] = ...``, and not replaced.
+    is_in_place: bool
+    line: int
+
+
+class Source:
+    def __init__(self, text: str | bytes, package: str = "") -> None:
+        self.tree = ast.Module([], [])
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python has warned of it already, when it ran.
+            self.tree = ast.parse(text)
+        nodes = list(ast.walk(self.tree))
+        lines = (text if isinstance(text, str) else text.decode(errors="replace")).split("\n")
+        self.imports = [each for node in nodes for each in _imports(node, package, lines)]
+        self.names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        self.attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        self.edits = list(edits_in(nodes))
+        # The objects that get attributes by setattr, and all words that could name those.
+        calls = [node for node in nodes if isinstance(node, ast.Call) and node.args]
+        self.given_attributes = [
+            Edit(chain_of(call.args[0]), False, call.lineno)
+            for call in calls
+            if chain_of(call.func)[-1:] in (("setattr",), ("vars",))
+        ]
+        self.words = {node.value for node in nodes if isinstance(node, ast.Constant)}
+        self.words |= {node.arg for node in nodes if isinstance(node, ast.keyword)}
+
+
+@functools.lru_cache(4096)
+def of_text(text: str | bytes, package: str = "") -> Source:
+    return Source(text, package)
+
+
+def of_module(name: str, file: str) -> Source:
+    package = name if file.endswith("__init__.py") else name.rpartition(".")[0]
+    try:
+        return of_text(Path(file).read_bytes(), package)
+    except OSError:
+        return of_text("")
+
+
+def of_script(other_files: Iterable[str]) -> list[Source]:
+    """The script or the cells that were run, in order; then the files of functions that travel by value."""
+    script = vars(sys.modules["__main__"])
+    cells = [cell for cell in script.get("_ih", ()) if isinstance(cell, str)]
+    files = dict.fromkeys([str(script.get("__file__", "")), *sorted(other_files)])
+    texts = ("".join(linecache.getlines(file)) for file in files if file and not is_installed(file))
+    return list(map(of_text, dict.fromkeys([*cells, *texts])))
+
+
+def run_on_import(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes below ``node``, but for the bodies of functions and classes."""
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, (*_DEFERRED, ast.ClassDef)):
+            yield from run_on_import(child)
+
+
+def edits_in(nodes: Iterable[ast.AST]) -> Iterator[Edit]:
+    for node in nodes:
+        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            yield Edit(chain_of(node), _has_subscript(node), node.lineno)
+        elif isinstance(node, ast.Call) and _CHANGES_ITS_OBJECT.match(getattr(node.func, "attr", "")):
+            yield Edit(chain_of(getattr(node.func, "value", node)), True, node.lineno)
+
+
+def chain_of(node: ast.AST) -> Chain:
+    """It ends before the first subscript, and is empty unless the expression begins with a name."""
+    if isinstance(node, ast.Attribute):
+        before = chain_of(node.value)
+        return (*before, node.attr) if before and not _has_subscript(node.value) else before
+    if isinstance(node, ast.Subscript):
+        return chain_of(node.value)
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def _has_subscript(node: ast.AST) -> bool:
+    return isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and _has_subscript(node.value))
+
+
+def _imports(node: ast.AST, package: str, lines: list[str]) -> Iterator[Import]:
+    if not isinstance(node, ast.Import | ast.ImportFrom):
+        return
+    is_marked = "noqa" in "".join(lines[node.lineno - 1 : node.end_lineno])
+    for alias in node.names:
+        if isinstance(node, ast.Import):
+            module = alias.name
+            target = module if alias.asname else module.partition(".")[0]
+        else:
+            above = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            module = target = ".".join(filter(None, [above, node.module, alias.name]))
+        bound = alias.asname or (target if isinstance(node, ast.Import) else alias.name)
+        yield Import(bound, target, module, alias.asname is not None, is_marked, node.lineno)

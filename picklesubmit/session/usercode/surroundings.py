@@ -1,0 +1,188 @@
+"""Capturing what the script has set up around its tasks. picklerunner/surroundings.py sets it up again."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from importlib.machinery import PathFinder
+from typing import Any
+
+from ...errors import warn
+from ...picklerunner import events, owned, pickling, records
+from ...picklerunner.owned import user_modules
+from ...picklerunner.records import Chunks
+from ...picklerunner.surroundings import Change, Facts
+from . import module_state, sources
+from .module_state import Place
+
+Digests = tuple[Callable[[object], bytes], Callable[[object], bytes]]
+
+# A larger value is taken for a cache, unless the script has assigned it.
+_MOST_BYTES_UNASKED = 16 << 20
+
+
+class Surroundings:
+    def __init__(self, names: set[str], source_files: Collection[str]) -> None:
+        """The arguments are as ``Pickler`` collects them."""
+        self._script = sources.of_script(source_files)
+        self.edited = module_state.edited_by(self._script, vars(sys.modules["__main__"]))
+        # The tasks may need all of these, directly or through another module of the user's.
+        named = [name for name in user_modules() if set(name.split(".")) <= names]
+        needed = _with_their_imports(
+            [*(names & sys.modules.keys()), *named, *(place.module for place in self.edited)]
+        )
+        self._for_their_effect = list(self._imported_for_their_effect(needed))
+        needed = _with_their_imports([*needed, *self._for_their_effect])
+        self.modules = [name for name in user_modules() if name in needed]
+        self.files = _not_on_the_path(self.modules)
+        self.changes: list[Change] = []
+        # The random generators among the changes, by id.
+        self.generators: dict[int, object] = {}
+
+    def find_changes(self, stale_files: Collection[str]) -> None:
+        mentioned = {name for source in self._script for name in (*source.names, *source.attributes)}
+        self.changes = module_state.changes(self.modules, self.edited, stale_files, mentioned)
+
+    def to_record(self) -> Chunks:
+        owners = owned.current.get()
+        owners.left_out = {(module, path[0]) for module, path, *_ in self.changes}
+        try:
+            self.changes = list(filter(self._can_carry, self.changes))
+            pickler = pickling.Pickler()
+            payload = pickler.dump_chunks(self.changes) if self.changes else ()
+            self.generators = pickler.generators
+        finally:
+            owners.left_out = set()
+        before, after = self._order_of_imports()
+        facts = Facts(
+            argv=list(map(str, sys.argv)),
+            imported=list(user_modules()),
+            needed=self.modules,
+            parsed=dict(self._parsed_arguments()),
+            files=self.files,
+            before=before,
+            after=after,
+            has_definitions=bool(pickler.by_value),
+            levels=_logging_levels(),
+            disabled_level=logging.root.manager.disable,
+            handled_level=_handled_level(),
+        )
+        return records.encode(events.SURROUNDINGS, 0, payload, **facts._asdict())
+
+    def differences(self, stored: Facts, stored_changes: Sequence[Change], digest: Digests) -> list[str]:
+        """The places that had other values at an earlier submission. ``digest`` is for old, then new."""
+        old, new = (
+            {Place(*change[:2]): change for change in each} for each in (stored_changes, self.changes)
+        )
+        found = [name for name, text in self._parsed_arguments() if stored.parsed.get(name, text) != text]
+        for place in sorted(old.keys() | new.keys()):
+            # What only its own module has filled, or has made on first use, is mostly a cache.
+            _, _, value, how = new.get(place) or old[place]
+            if place in self.edited or (how == "assign" and pickling.are_scalars([value])):
+                if place not in old:
+                    found += [str(place)] if self._can_carry(new[place], quietly=True) else []
+                elif place not in new or digest[0](old[place][2]) != digest[1](value):
+                    found.append(str(place))
+        return found
+
+    def _parsed_arguments(self) -> Iterator[tuple[str, str]]:
+        for module in self.modules:
+            for name, value in list(vars(sys.modules[module]).items()):
+                if type(value).__module__ == "argparse" and type(value).__name__ == "Namespace":
+                    yield f"{module}.{name}", re.sub(r" at 0x\w+", "", repr(value))
+
+    def _can_carry(self, change: Change, *, quietly: bool = False) -> bool:
+        place = Place(*change[:2])
+        try:
+            size = records.size_of(pickling.dump(change[2]))
+            problem = "it is over 16 MiB" if size > _MOST_BYTES_UNASKED and place not in self.edited else None
+        except Exception as error:
+            problem = f"it cannot be pickled: {error}"
+        # A private name that only its own module has touched is mostly a cache.
+        if problem and not quietly and (place in self.edited or not place.path[-1].startswith("_")):
+            warn(
+                f"{place} has changed since its module was imported, but the tasks will not see that, as "
+                f"{problem}. Set it inside the function, or pass it as an argument."
+            )
+        return problem is None
+
+    def _imported_for_their_effect(self, needed: Collection[str]) -> Iterator[str]:
+        """Modules that the script imports without using them by name, such as a submodule or a plug-in."""
+        packages = {name.partition(".")[0] for name in needed}
+        used = {name for source in self._script for name in source.names}
+        for each in (each for source in self._script for each in source.imports):
+            package = each.module.partition(".")[0]
+            if each.module not in sys.modules or package in ("__future__", "picklesubmit"):
+                continue
+            is_unused = each.bound not in used and (each.is_marked or not each.is_renamed)
+            # An installed library can be slow to import, so a mere unused import of one is not enough.
+            is_wanted = each.is_marked or each.module in user_modules() or package in packages
+            if (is_unused and is_wanted) or (each.module != each.target and package in packages):
+                yield each.module
+
+    def _order_of_imports(self) -> tuple[list[str], list[str]]:
+        """A module may copy another's value on import, so it matters whether that came before the change."""
+        names = list(dict.fromkeys([*(self.modules if self.changes else ()), *self._for_their_effect]))
+        first_edit = min((edit.position for edit in self.edited.values()), default=None)
+        if first_edit is None:
+            return names, []
+        imports = ((each, (n, each.line)) for n, source in enumerate(self._script) for each in source.imports)
+        early = _with_their_imports(each.module for each, position in imports if position < first_edit)
+        early |= {module for module, *_ in self.changes}
+        return [name for name in names if name in early], [name for name in names if name not in early]
+
+
+def _with_their_imports(names: Iterable[str]) -> set[str]:
+    """The modules among ``names``, their packages, and all that those of them that are the user's import."""
+    found: set[str] = set()
+    left = list(names)
+    while left:
+        if (name := left.pop()) and name not in found:
+            found.add(name)
+            left.append(name.rpartition(".")[0])
+            if file := user_modules().get(name):
+                left += (each.module for each in sources.of_module(name, file).imports)
+    return found & sys.modules.keys()
+
+
+def _not_on_the_path(modules: Sequence[str]) -> dict[str, str]:
+    """See ``Facts.files``. A module is loaded from a path by hand, or by a test runner."""
+    files: dict[str, str] = {}
+    for name in sorted(modules):
+        file, package = os.path.abspath(user_modules()[name]), name.rpartition(".")[0]
+        if package in files or _origin(name) != os.path.realpath(file):
+            files[name] = file
+            while package and package not in modules and _origin(package) is None:
+                files[package], package = "", package.rpartition(".")[0]
+    return files
+
+
+def _origin(name: str) -> str | None:
+    """Where an import would find the module, or ``None``. A package without a file gives an empty text."""
+    package = name.rpartition(".")[0]
+    if package and (_origin(package) is None or not hasattr(sys.modules.get(package), "__path__")):
+        return None
+    path = list(sys.modules[package].__path__) if package else None
+    # Editable installs have finders of their own. A test runner's finder is not there on the node.
+    finders: list[Any] = [PathFinder, *(each for each in sys.meta_path if "editable" in repr(each).lower())]
+    spec = next(filter(None, (each.find_spec(name, path) for each in finders)), None)
+    return spec and (os.path.realpath(spec.origin) if spec.origin else "")
+
+
+def _loggers() -> Iterator[logging.Logger]:
+    named = list(logging.root.manager.loggerDict.values())
+    return (each for each in (logging.root, *named) if isinstance(each, logging.Logger))
+
+
+def _logging_levels() -> dict[str, int]:
+    levels = {each.name: each.level for each in _loggers() if each.level and each is not logging.root}
+    return levels if logging.root.level == logging.WARNING else levels | {"": logging.root.level}
+
+
+def _handled_level() -> int:
+    handlers = (handler for logger in _loggers() for handler in logger.handlers)
+    levels = (each.level for each in handlers if not isinstance(each, logging.NullHandler))
+    return min(levels, default=logging.WARNING)

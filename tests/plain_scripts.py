@@ -1,0 +1,453 @@
+"""Ordinary scripts. Each defines ``work``, and may define ``ITEMS``; the default is ``[1, 2]``.
+
+A line ``# file: NAME`` begins a file beside the script, and ``# script`` returns to the script.
+``# argv:`` gives its arguments, and ``# warns:`` a pattern for the warning that stands in for equal values.
+"""
+
+SCRIPTS = {
+    # Objects that belong to a module.
+    "a function of random, seeded in the task": """
+        import random
+        from random import gauss, random as uniform
+        def work(n):
+            random.seed(n)
+            return gauss(0, 1), uniform()
+    """,
+    "numpy's global generator, also inside other objects": """
+        import functools, numpy
+        from numpy.random import rand
+        SAMPLERS = {"normal": functools.partial(numpy.random.normal, 5)}
+        def work(n):
+            numpy.random.seed(n)
+            return rand(), SAMPLERS["normal"]()
+    """,
+    "a method of the global generator as an item": """
+        import random
+        def work(draw):
+            random.seed(7)
+            return draw(0, 1)
+        ITEMS = [random.uniform, random.gauss]
+    """,
+    "sentinels of one's own module": """
+        # file: lib.py
+        class _Missing:
+            def __init__(self, name): self.name = name
+        AUTO, MISSING = object(), _Missing("missing")
+        def width(given): return {id(AUTO): 64, id(MISSING): 0}.get(id(given), "a copy")
+        # script
+        from lib import AUTO, MISSING, width
+        def work(config): return width(config[0]), width(AUTO)
+        ITEMS = [[AUTO], [MISSING]]
+    """,
+    "a sentinel as the result": """
+        # file: lib.py
+        DIVERGED = object()
+        # script
+        import lib
+        def work(n): return lib.DIVERGED if n == 1 else n
+    """,
+    "a sentinel of the standard library": """
+        import dataclasses
+        from dataclasses import MISSING
+        def work(n): return dataclasses.field().default is MISSING
+    """,
+    "the environment, imported by name": """
+        import os
+        from os import environ
+        def work(n):
+            environ["SET_IN_TASK"] = str(n)
+            return os.getenv("SET_IN_TASK")
+    """,
+    "loguru's logger": """
+        import loguru
+        from loguru import logger
+        logger.add("run.log")
+        def work(n): return logger is loguru.logger
+    """,
+    "an object in a module's place": """
+        # file: flags.py
+        import sys, types
+        class Flags(types.ModuleType):
+            fast = False
+        sys.modules[__name__] = Flags(__name__)
+        # script
+        import flags
+        def work(n):
+            flags.fast = n
+            return __import__("flags").fast
+    """,
+    "a lock of one's own module": """
+        # file: lib.py
+        import threading
+        LOCK = threading.Lock()
+        # script
+        from lib import LOCK
+        def work(n):
+            with LOCK: return __import__("lib").LOCK.locked()
+    """,
+    "a module's data that the script has filled in": """
+        # file: lib.py
+        class Config:
+            def __init__(self): self.rate = 1
+        TABLE, CONFIG = {}, Config()
+        # script
+        from lib import CONFIG, TABLE
+        def fill(table, config): table["a"], config.rate = 3, 5
+        fill(TABLE, CONFIG)
+        def work(n): return n * TABLE["a"] * CONFIG.rate
+    """,
+    # Generators.
+    "a global generator": """
+        # warns: generator work -> global rng, .*same numbers.*seed
+        import numpy
+        rng = numpy.random.default_rng()
+        def work(n): return rng.random()
+    """,
+    "a generator inside a global": """
+        # warns: global ENV.dice
+        import random, types
+        ENV = types.SimpleNamespace(dice=random.Random(1))
+        def work(n): return ENV.dice.random()
+    """,
+    "one generator in every item": """
+        # warns: item 0 -> args\\[1\\]
+        import random
+        def work(n, dice): return dice.random()
+        dice = random.Random(1)
+        ITEMS = [(1, dice), (2, dice)]
+    """,
+    "a module's seeded generator": """
+        # warns: generator lib.dice
+        # file: lib.py
+        import random
+        dice = random.Random(1)
+        def draw(n): return dice.random()
+        # script
+        from lib import draw as work
+    """,
+    "a generator for each task": """
+        import random
+        def work(dice): return dice.random()
+        ITEMS = [random.Random(1), random.Random(2)]
+    """,
+    "a global generator that each task seeds": """
+        import random
+        dice = random.Random()
+        def work(n):
+            dice.seed(n)
+            return dice.random()
+    """,
+    # State that the script has set in a module.
+    "an assigned value": """
+        # file: knobs.py
+        import math
+        SCALE, OFFSET = 1, math.floor(0.5)
+        # script
+        import knobs
+        knobs.SCALE = 100
+        knobs.OFFSET += 3
+        def work(n): return n * knobs.SCALE + knobs.OFFSET
+    """,
+    "a value set through a function, and read two modules down": """
+        # file: knobs.py
+        _scale = 1
+        def configure(scale, name):
+            global _scale, NAME
+            _scale, NAME = scale, name
+        # file: model.py
+        def work(n):
+            import knobs
+            return n * knobs._scale, knobs.NAME
+        # script
+        from knobs import configure
+        from model import work
+        configure(100, "big")
+    """,
+    "values set by setattr": """
+        # file: knobs.py
+        import os
+        RATE = 0.1
+        OUT = os.path.join("a", "b")
+        # script
+        import knobs
+        for name, value in {"RATE": 0.5, "OUT": "c", "NEW": 1}.items(): setattr(knobs, name, value)
+        def work(n): return knobs.RATE, knobs.OUT, knobs.NEW
+    """,
+    "a config object and a default argument": """
+        # file: lib.py
+        import dataclasses
+        @dataclasses.dataclass
+        class Config:
+            rate: float = 1
+        CONFIG = Config()
+        LAYERS = [1]
+        def work(n, config=CONFIG, layers=LAYERS): return n * config.rate, layers
+        # script
+        import lib
+        def override(config, layers): config.rate = 7; layers += [2]
+        override(lib.CONFIG, lib.LAYERS)
+        work = lib.work
+    """,
+    "a class attribute and a patched function": """
+        # file: lib.py
+        class Model:
+            dropout = 0
+        def activate(x): return x
+        def work(n): return activate(n) + Model.dropout
+        # script
+        import lib
+        from lib import Model, work
+        Model.dropout = 0.5
+        lib.activate = lambda x: -x
+    """,
+    "a value that is copied on import, before the change and after": """
+        # file: knobs.py
+        SCALE = 1
+        # file: early.py
+        from knobs import SCALE
+        # file: late.py
+        import knobs
+        DOUBLE = 2 * knobs.SCALE
+        # script
+        import early, knobs
+        knobs.SCALE = 100
+        import late
+        def work(n): return early.SCALE, knobs.SCALE, late.DOUBLE
+    """,
+    "what a module works out for itself stays the node's": """
+        # file: lib.py
+        import os
+        PID = os.getpid()
+        SET_UP = _cached = None
+        FACTS = {}
+        FACTS["pid"] = os.getpid()
+        def set_up():
+            global SET_UP
+            SET_UP = os.getpid()
+        set_up()
+        def cached():
+            global _cached
+            if _cached is None: _cached = os.getpid()
+            return _cached
+        # script
+        import lib, os
+        lib.cached()
+        def work(n): return {lib.PID, lib.SET_UP, lib.FACTS["pid"], lib.cached()} == {os.getpid()}
+    """,
+    "a value that cannot be carried": """
+        # warns: knobs.LOCKS has changed.*cannot be pickled
+        # file: knobs.py
+        LOCKS = []
+        # script
+        import knobs, threading
+        knobs.LOCKS.append(threading.Lock())
+        def work(n): return len(knobs.LOCKS)
+    """,
+    "a module that parses the command line": """
+        # argv: --epochs 50
+        # file: opts.py
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--epochs", type=int, default=1)
+        args = parser.parse_args()
+        # script
+        import opts
+        def work(n): return n * opts.args.epochs
+    """,
+    "the same, imported inside the task": """
+        # argv: 50
+        # file: opts.py
+        import sys
+        EPOCHS = sys.argv[1:]
+        # script
+        import importlib
+        importlib.import_module("opts")
+        def work(n): return importlib.import_module("op" + "ts").EPOCHS
+    """,
+    "logging levels": """
+        import logging
+        logging.basicConfig(level=logging.INFO)
+        logging.getLogger("noisy").setLevel(logging.ERROR)
+        def work(n): return [logging.getLogger(name).getEffectiveLevel() for name in ("train", "noisy.part")]
+    """,
+    # Definitions.
+    "cached_property": """
+        import functools
+        class Data:
+            def __init__(self, n): self.n = n
+            @functools.cached_property
+            def rows(self): return [self.n] * 2
+        def work(data): return data.rows, data.rows is data.rows
+        ITEMS = [Data(1), Data(2)]
+        ITEMS[0].rows.append("filled")
+    """,
+    "singledispatch, with recursion": """
+        import functools
+        @functools.singledispatch
+        def size(x): return size([x]) + 10 if isinstance(x, str) else 1
+        @size.register
+        def _(x: list): return len(x)
+        @size.register(tuple)
+        def _(x): return sum(map(size, x))
+        size("warm")
+        def work(n): return size((n, [1, 2], "a")), size.__name__
+    """,
+    "singledispatchmethod": """
+        import functools
+        class Printer:
+            @functools.singledispatchmethod
+            def show(self, x): return "any"
+            @show.register
+            def _(self, x: int): return "int"
+        def work(n): return Printer().show(n), Printer().show("a")
+    """,
+    "a registration with a module's singledispatch": """
+        # file: lib.py
+        import functools
+        @functools.singledispatch
+        def work(x): return "any"
+        # script
+        from lib import work
+        @work.register
+        def _(x: int): return "int"
+    """,
+    "__init_subclass__ with keywords and a registry": """
+        class Model:
+            kinds = []
+            def __init_subclass__(cls, tag):
+                cls.tag = tag
+                Model.kinds.append(cls)
+        class Small(Model, tag="s"): pass
+        class Large(Model, tag="l"): pass
+        def work(model): return model.tag, [kind.tag for kind in Model.kinds], model
+        work.plain = lambda result: result[:2] + (len(Model.kinds),)
+        ITEMS = [Small(), Large()]
+    """,
+    "__init_subclass__ of a module's class": """
+        # file: lib.py
+        REGISTRY = {}
+        class Model:
+            by_name = {}
+            def __init_subclass__(cls, *, tag):
+                REGISTRY[tag] = Model.by_name[cls.name] = cls
+        # script
+        import lib
+        class Small(lib.Model, tag="s"):
+            name = "small"
+        def work(n): return lib.REGISTRY == {"s": Small}, lib.Model.by_name == {"small": Small}
+    """,
+    "a metaclass with keywords and a registry": """
+        SEEN = []
+        class Meta(type):
+            def __new__(meta, name, bases, body, *, size): return super().__new__(meta, name, bases, body)
+            def __init__(cls, name, bases, body, *, size):
+                cls.size = size
+                SEEN.append(name)
+        class Small(metaclass=Meta, size=1): pass
+        def work(n): return Small.size, SEEN, Meta("Late", (), {}, size=n).size, SEEN.pop()
+    """,
+    "postponed annotations": """
+        from __future__ import annotations
+        import dataclasses, decimal, typing
+        from pathlib import Path
+        from typing import Optional
+        Rates = list[float]
+        @dataclasses.dataclass
+        class Inner:
+            parent: Optional[Config]
+        @dataclasses.dataclass
+        class Config:
+            out: Path
+            inner: Inner
+            rates: Rates
+        def helper(x: decimal.Decimal) -> Optional[Path]: ...
+        def work(n): return [repr(typing.get_type_hints(each)) for each in (Config, helper)]
+    """,
+    "a quoted annotation": """
+        import typing
+        from fractions import Fraction
+        class Row(typing.NamedTuple):
+            share: "Fraction"
+        def work(n): return repr(typing.get_type_hints(Row))
+    """,
+    "a weak cache": """
+        import weakref
+        class Key: pass
+        KEY = Key()
+        NOTES = weakref.WeakKeyDictionary({KEY: "noted"})
+        def work(n): return NOTES[KEY]
+    """,
+    # Modules.
+    "a module that is loaded from a path": """
+        # file: my-configs/exp-1.py
+        import dataclasses
+        SCALE = 1
+        @dataclasses.dataclass
+        class Result:
+            value: int
+        def work(n): return Result(n * SCALE)
+        # script
+        import importlib.util, sys
+        spec = importlib.util.spec_from_file_location("configs.experiment", "my-configs/exp-1.py")
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        module.SCALE = 3
+        work = module.work
+    """,
+    "a package whose folder was on the path for a moment": """
+        # file: third-party/tools/__init__.py
+        from .inner import work
+        # file: third-party/tools/inner.py
+        def work(n): return n + 1
+        # script
+        import sys
+        sys.path.insert(0, "third-party")
+        from tools import work
+        del sys.path[0]
+    """,
+    "a submodule that only the script imported": """
+        # file: package/__init__.py
+        # file: package/part.py
+        VALUE = 5
+        # script
+        import package.part, xml.dom.minidom
+        def work(n): return [getattr(package, "part").VALUE, (lambda: xml.dom.minidom.__name__)()]
+    """,
+    "a module that is imported only to register things": """
+        # file: base.py
+        class Model: pass
+        def kinds(): return [each.__name__ for each in Model.__subclasses__()]
+        # file: plugins.py
+        import base
+        class Small(base.Model): pass
+        # script
+        import base
+        import plugins
+        def work(n): return base.kinds()
+    """,
+    "a registry that another module fills": """
+        # file: base.py
+        MODELS = {}
+        def register(function): return MODELS.setdefault(function.__name__, function)
+        # file: plugins.py
+        import base
+        @base.register
+        def double(x): return 2 * x
+        # script
+        import base, plugins as zoo
+        assert zoo.double
+        @base.register
+        def triple(x): return 3 * x
+        def work(n): return {name: model(n) for name, model in base.MODELS.items()}
+    """,
+    # Endings and items.
+    "a main that exits with zero": """
+        import sys
+        def work(n): sys.exit(0 if n == 1 else None)
+    """,
+    "rows of an array, and closures": """
+        import numpy
+        def scaled_by(factor): return lambda row: float(row.sum() * factor)
+        work, ITEMS = scaled_by(3), numpy.arange(6.0).reshape(2, 3)
+    """,
+}
