@@ -15,7 +15,7 @@ import picklesubmit as ps
 PACKAGE = REPOSITORY / "picklesubmit"
 # From the bottom up. A module may import only from its own layer and from those before it.
 SESSION_LAYERS = """
-    text settings state items store usercode hosts scheduler placement
+    text settings state frames growth items store usercode hosts scheduler placement
     backends.base backends.local backends.slurm backends.ssh
     tracking supervisor task report submitting display sweep catalog
 """.split()  # noqa: SIM905

@@ -21,7 +21,9 @@ CHECKS: dict[str, values.Check] = {
     **dict.fromkeys(("begin", "deadline"), values.moment),
     **dict.fromkeys(MEMORY_OPTIONS, values.size),
     **dict.fromkeys(GPU_OPTIONS, values.gpus),
-    **dict.fromkeys(("array_parallelism", "workers", "tasks_at_once"), values.integer(1)),
+    **dict.fromkeys(("array_parallelism", "workers"), values.integer(1)),
+    # Each is a process on one node, with files of its own that every client looks for.
+    "tasks_at_once": values.integer(1, 10_000),
     **dict.fromkeys(("chdir", "python", "remote_folder", "container"), values.line),
     **dict.fromkeys(("preferred_partitions", "disabled_partitions"), values.names),
     **dict.fromkeys(("preferred_qos", "disabled_qos"), values.names),

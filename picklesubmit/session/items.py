@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 import reprlib
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import OptionError
 from ..picklerunner import hints
+from . import frames, growth
 
 MOST_TASKS = 2_000_000
+# A grid may be larger than a sweep, since it can be sampled or submitted in parts.
+MOST_POINTS = 5_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,25 +35,29 @@ def grid(**axes: Any) -> list[dict[str, Any]]:
     """Every combination of the axes' values, as keyword items. The last axis varies fastest.
 
     A string, a mapping or anything that is not iterable is one fixed value.
+
+    Raises:
+        OptionError: There are more than 5,000,000 combinations.
     """
-    values = [axis if _is_collection(axis) else [axis] for axis in axes.values()]
+    values = [_axis(name, axis) for name, axis in axes.items()]
+    if (points := math.prod(map(len, values))) > MOST_POINTS:
+        raise OptionError(
+            f"The grid has {points:,} points, and the limit is {MOST_POINTS:,}. "
+            "Use fewer values, or draw a sample from each axis."
+        )
     return [dict(zip(axes, combination, strict=True)) for combination in itertools.product(*values)]
 
 
 def to_calls(args_list: Iterable[Any]) -> list[Call]:
-    if (pandas := sys.modules.get("pandas")) and isinstance(args_list, pandas.DataFrame):
-        if not args_list.columns.is_unique:
-            raise OptionError("The DataFrame has two columns of one name. Each column must be one keyword.")
-        args_list = args_list.to_dict("records")
+    too_many = f"args_list has more than {MOST_TASKS:,} items, or never ends. Submit it in parts."
+    if frames.is_frame(args_list):
+        args_list = _rows(args_list, MOST_TASKS, too_many)
     if not _is_collection(args_list):
         advice = "Use ps.grid(**axes) for combinations, or" if isinstance(args_list, Mapping) else "Use"
         raise OptionError(
             f"args_list={reprlib.repr(args_list)} is not a list of items. {advice} [item] for a single task."
         )
-    calls = [_to_call(item) for item in itertools.islice(args_list, MOST_TASKS + 1)]
-    if len(calls) > MOST_TASKS:
-        raise OptionError(f"args_list has more than {MOST_TASKS:,} items, or never ends. Submit it in parts.")
-    return calls
+    return _drawn(args_list, "args_list", MOST_TASKS, too_many, _to_call)
 
 
 def checked_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> dict[int, Call]:
@@ -99,6 +107,57 @@ def positional_parameters(fn: Callable[..., Any]) -> list[str]:
 def name_of(fn: object) -> str:
     fn = getattr(fn, "func", fn)  # functools.partial
     return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>")
+
+
+def _axis(name: str, axis: Any) -> Any:
+    too_many = f"The axis {name} has more than {MOST_POINTS:,} values, or never ends. Use fewer."
+    pandas = sys.modules.get("pandas")
+    # A pandas frame gives its labels, on which a program may rely. Others would give whole columns.
+    if frames.is_frame(axis) and not (pandas and isinstance(axis, pandas.DataFrame)):
+        return _rows(axis, MOST_POINTS, too_many)
+    if type(axis) is range and not axis[MOST_POINTS:]:
+        return axis
+    return _drawn(axis, f"The axis {name}", MOST_POINTS, too_many) if _is_collection(axis) else [axis]
+
+
+def _rows(frame: object, most: int, too_many: str) -> list[dict[str, Any]]:
+    if (rows := frames.rows(frame, most)) is None:
+        raise OptionError(too_many)
+    return rows
+
+
+def _drawn(
+    items: Iterable[Any], what: str, most: int, too_many: str, convert: Callable[[Any], Any] | None = None
+) -> list[Any]:
+    """The items as a list, unless there are too many or they fill the memory with no end in sight."""
+    length = _length(items)
+    if length is not None and length > most:
+        raise OptionError(too_many)
+    source = itertools.islice(growth.watched(items) if length is None else items, most + 1)
+    try:
+        drawn = list(map(convert, source) if convert else source)
+    except MemoryError:
+        if length is not None:
+            raise
+        drawn = None
+    if drawn is None:
+        raise OptionError(
+            f"{what} has made more than {growth.MOST_BYTES >> 20} MiB of items, or all that fit, and may "
+            "never end. If it does end, pass it as a list; or let each task make or load its own data."
+        )
+    if len(drawn) > most:
+        del drawn  # A notebook keeps the traceback, and with it this frame.
+        raise OptionError(too_many)
+    return drawn
+
+
+def _length(items: object) -> int | None:
+    try:
+        return len(items) if isinstance(items, Sized) else None
+    except OverflowError:
+        return sys.maxsize
+    except (TypeError, NotImplementedError):  # A progress bar or a data loader may not know its length.
+        return None
 
 
 def _is_collection(value: object) -> bool:
