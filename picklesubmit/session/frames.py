@@ -27,7 +27,8 @@ def rows(frame: Any, most: int) -> list[dict[str, Any]] | None:
         frame = bounded.toPandas() if _has(bounded, "toPandas") else getattr(bounded, evaluator)()
     if _has(frame, "__len__") and len(frame) > most:
         return None
-    names = list(getattr(frame, "column_names" if _has(frame, "column_names") else "columns", ()))
+    columns = getattr(frame, "column_names" if _has(frame, "column_names") else "columns", ())
+    names = list(columns() if callable(columns) else columns)
     if len(set(names)) < len(names):
         raise OptionError("The data frame has two columns of one name. Each column must be one keyword.")
     return list(_records(frame))
