@@ -13,16 +13,18 @@ import dis
 import enum
 import functools
 import hashlib
+import re
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 from ...picklerunner import hints
 from ...picklerunner.cloudpickle_internals import travels_by_value
 from ...picklerunner.pickling import name_in_script
+from . import caches
 
 _LARGE = 1000
 # These are derived from the rest, or tell only where in its file a class stands.
@@ -36,7 +38,13 @@ _CLASS_BOOKKEEPING = {
         "__slots__",
     ),
     *("__annotate_func__", "__annotations_cache__", "__orig_bases__", "__parameters__"),
+    "__signature__",
 }
+# A library may tell classes apart by adding the address to the name, as in "__main__.Config:94011270".
+_NAME_WITH_ADDRESS = re.compile(r"(\w+)\.[\w.<>]+:\d{7,}")
+_ADDRESS = re.compile(r":\d{7,}\b")
+_DISPATCHER = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 
 
 def code_digest(code: types.CodeType) -> bytes:
@@ -59,7 +67,12 @@ class Fingerprints:
         self.definitions: dict[str, bytes] = {}
         # Every function and class that was met and that travels by value.
         self.met: list[Any] = []
+        # Every short string that was met. Some may name a file or a module.
+        self.texts: set[str] = set()
         self._name_of = name_of
+        # The innermost container of a class of its own, such as a tree of settings, that is being digested.
+        self._container: object = None
+        self._refills: dict[int, tuple[set[str], object]] = {}
         self._postponed: deque[tuple[str, Callable[[], bytes]]] = deque()
         self._known: dict[tuple[int, bool], tuple[bytes, object]] = {}
         self._open: dict[int, int] = {}
@@ -81,7 +94,12 @@ class Fingerprints:
 
     def _of(self, value: Any) -> bytes:
         kind = type(value)
-        if value is None or kind in (bool, float, complex) or (kind is str and len(value) < _LARGE):
+        if kind is str and len(value) < _LARGE:
+            self.texts.add(value)
+            if ":" in value and (named := _NAME_WITH_ADDRESS.match(value)) and named[1] in sys.modules:
+                value = _ADDRESS.sub("", value)
+            return _digest(repr(value).encode())
+        if value is None or kind in (bool, float, complex):
             return _digest(repr(value).encode())
         if kind is int:
             return _digest(hex(value).encode())
@@ -119,6 +137,10 @@ class Fingerprints:
             return self._join("set", value, ordered=False)
         if kind in (dict, types.MappingProxyType):
             return self._join("dict", value.items(), ordered=self._in_code)
+        if kind in _VIEWS:
+            return self._join(kind.__name__, value)
+        if kind is types.FunctionType and value.__code__ is _DISPATCHER and travels_by_value(value):
+            return self._join("dispatcher", value.registry.items(), ordered=False)
         if isinstance(value, type | types.FunctionType):
             return self._definition(value)
         if isinstance(value, types.CodeType):
@@ -131,11 +153,20 @@ class Fingerprints:
             return self._join("member", [kind, value.name, value.value])
         if dataclasses.is_dataclass(value):
             fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-            return self._join("dataclass", [kind, fields | getattr(value, "__dict__", {})])
+            return self._join(
+                "dataclass", [kind, self._state(value, fields | getattr(value, "__dict__", {}))]
+            )
         if isinstance(value, classmethod | staticmethod):
             return self._join(kind.__name__, [value.__func__])
         if isinstance(value, property):
             return self._join("property", [value.fget, value.fset, value.fdel])
+        if isinstance(value, functools.cached_property):
+            return self._join("cached property", [kind, value.func])
+        if isinstance(value, functools.singledispatchmethod):
+            registry = self._join("dispatcher", value.dispatcher.registry.items(), ordered=False)
+            return self._join("dispatching method", [kind, registry])
+        if kind is TypeVar:  # One that was loaded takes cloudpickle for its module.
+            return self._join("type variable", [value.__name__, value.__bound__, value.__constraints__])
         if hints.is_forward_reference(value):
             return self._join("forward", hints.reduce_forward_reference(value)[1])
         return self._array(value) or self._reduced(value)
@@ -172,7 +203,55 @@ class Fingerprints:
                 "named",
                 [module, recipe, getattr(value, "__wrapped__", None) if module == "__main__" else None],
             )
-        return self._join("object", [list(part) if isinstance(part, Iterator) else part for part in recipe])
+        parts = [list(part) if isinstance(part, Iterator) else part for part in recipe]
+        outer = self._container
+        self._container = value if isinstance(value, Collection) else outer
+        try:
+            if len(parts) > 2:
+                parts[2] = self._state(value, parts[2])
+            return self._join("object", parts)
+        finally:
+            self._container = outer
+
+    def _state(self, owner: Any, state: Any) -> Any:
+        """An object's state without its caches. The order in which attributes were set does not count."""
+        if (
+            type(state) is tuple
+            and len(state) == 2
+            and all(type(part) in (dict, type(None)) for part in state)
+        ):
+            return [self._state(owner, part) for part in state]  # These are its __dict__ and its slots.
+        if type(state) is not dict:
+            return state
+        refilled = self._refilled(owner, state)
+        attributes = [
+            (
+                name,
+                self._state(owner, value)
+                if name == "__dict__"
+                else caches.in_use(name, value, self._container),
+            )
+            for name, value in state.items()
+            if name not in refilled and not caches.is_cache(name, value)
+        ]
+        return self._join("state", attributes, ordered=False) if attributes else None
+
+    def _refilled(self, owner: Any, state: dict[Any, Any]) -> set[str]:
+        """The cached properties that would get the same value again. One that was assigned may not."""
+        if not (names := caches.filled_properties(owner, state)):
+            return set()
+        if id(owner) not in self._refills:
+            self._refills[id(owner)] = set(names), owner  # A value may lead back to its owner.
+            again = caches.computed_again(owner, names)
+            same = {name for name, value in again.items() if self._is_same(value, state[name])}
+            self._refills[id(owner)] = same, owner
+        return self._refills[id(owner)][0]
+
+    def _is_same(self, one: Any, other: Any) -> bool:
+        """It is asked apart from this digest, so that a cache adds nothing to the definitions."""
+        apart = Fingerprints(self._name_of)
+        apart._refills = self._refills
+        return apart._of(one) == apart._of(other)
 
     def _definition(self, value: Any) -> bytes:
         if not travels_by_value(value):
@@ -224,6 +303,10 @@ def _is_generated(cls: type, name: str, member: object) -> bool:
         return True
     if issubclass(cls, enum.Enum) and name.startswith("_") and not isinstance(member, types.FunctionType):
         return True
+    if name.startswith("__") and name.endswith(("_namespace__", "_cache__", "_setattr_handlers__")):
+        return True  # A metaclass notes the frame that made the class, or fills a table as the class is used.
+    if name == "__hash__" and "generated" in getattr(getattr(member, "__code__", None), "co_filename", ""):
+        return True  # It may hold the hash of a string, which differs from process to process.
     generated = dataclasses.is_dataclass(cls) and name in ("__repr__", "__replace__", "__match_args__")
     return generated or any(name in vars(base) and vars(base)[name] is member for base in cls.__mro__[1:])
 

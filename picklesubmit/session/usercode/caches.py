@@ -1,0 +1,53 @@
+"""Telling what an object merely remembers from what it is. In doubt an attribute counts."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+_NAME = re.compile(r"_(\w*_)?(cache|memo)")
+
+
+def is_cache(name: object, value: object) -> bool:
+    """A private table by such a name. A setting such as ``_use_cache`` or ``_cache_dir`` is none."""
+    is_table = value is None or isinstance(value, Mapping)
+    return is_table and isinstance(name, str) and _NAME.fullmatch(name) is not None
+
+
+def in_use(name: object, value: object, container: object) -> object:
+    """Of a public table that fills itself, the entries that the container refers to. Others are as given.
+
+    A config may remember the time at which it was composed. That counts only if it holds a ``${now:...}``.
+    """
+    if container is None or not isinstance(value, defaultdict) or not _NAME.fullmatch(f"_{name}"):
+        return value
+    text = repr(container) if value else ""
+    return {key: entry for key, entry in value.items() if entry and f"{key}:" in text}
+
+
+def filled_properties(owner: object, state: Mapping[Any, Any]) -> list[str]:
+    return [
+        name
+        for cls in type(owner).__mro__[:-1]
+        for name in vars(cls).keys() & state.keys()
+        if isinstance(vars(cls)[name], functools.cached_property)
+    ]
+
+
+def computed_again(owner: object, names: Iterable[str]) -> dict[str, Any]:
+    """What the cached properties give on a copy that has forgotten them. One that fails is left out."""
+    values = {}
+    with contextlib.suppress(Exception):
+        if (twin := copy.copy(owner)) is owner or vars(twin) is vars(owner):
+            return {}
+        for name in names:
+            vars(twin).pop(name, None)
+        for name in names:
+            with contextlib.suppress(Exception):
+                values[name] = getattr(twin, name)
+    return values
