@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import context, events, pickling, records, shared_disk
+from . import context, events, imported, pickling, records, shared_disk
 from .assignment import Assignment
 from .protocol import Fault
 from .records import Chunks, Record
@@ -33,6 +33,7 @@ class Caller:
         self._loader = pickling.Loader(self._sweep, self._define)
         self.script = vars(sys.modules["__main__"])
         self._pid = os.getpid()
+        self._imports = imported.Watch()
 
     def run(self, task: Record, attempt: int, **start_facts: object) -> int:
         """Returns the exit status that the outcome calls for.
@@ -96,7 +97,13 @@ class Caller:
         os._exit(_exit_status(error) if error else 0)
 
     def _store(self, event: str, task: int, payload: Chunks = (), **facts: object) -> None:
-        records.append(self._outcomes, records.encode(event, task, payload, time=time.time(), **facts))
+        if event != events.START:
+            facts |= self._imports.news()
+        try:
+            records.append(self._outcomes, records.encode(event, task, payload, time=time.time(), **facts))
+        except BaseException:
+            self._imports.forget()
+            raise
 
     def _store_error(self, task: int, fault: Fault, error: BaseException) -> None:
         below_runner = error.__traceback__ and error.__traceback__.tb_next

@@ -124,6 +124,9 @@ class AttemptLog:
         # Only for packed tasks: the latest error, and the runner's last word on a failure.
         self.errors: dict[int, Record] = {}
         self.failures: dict[int, Record] = {}
+        # The user's files that any task has imported. It is None until a runner has told of them.
+        self.imported: frozenset[str] | None = None
+        self.has_had_children = False
         self._submission = submission
         self._files: dict[tuple[int, int], _AttemptFiles] = {}
         self._attempts: dict[int, dict[int, Attempt]] = {}
@@ -168,13 +171,12 @@ class AttemptLog:
         if marker and marker != files.marker:
             files.marker, files.marker_time = marker, min(time.time(), path.stat().st_mtime)
         tasks: set[int] = set()
-        take_in = self._take_in_packed if self._submission.packed else self._take_in_lone
         for rank, reader in files.readers.items():
-            tasks.update(record.number for record in reader.read_new() if take_in(files, rank, record))
+            tasks.update(record.number for record in reader.read_new() if self._take_in(files, rank, record))
             may_mend = reader.at_gap and time.time() - files.marker_time <= settings.grace
             if reader.corrupt and marker and marker.ending and not may_mend:
                 beyond = reader.read_new(past_damage=True)
-                tasks.update(record.number for record in beyond if take_in(files, rank, record))
+                tasks.update(record.number for record in beyond if self._take_in(files, rank, record))
         attempt = self._attempts.setdefault(files.element, {})[files.number] = files.summary()
         if marker and marker.ending and attempt.caught_up and not (attempt.has_gap or attempt.damaged_files):
             # A line that announces another attempt may yet be followed by one that takes it back.
@@ -182,6 +184,13 @@ class AttemptLog:
             if marker.ending not in RUNS_AGAIN or is_superseded:
                 self._growing.discard(files)
         return tasks if tasks or before != (files.marker, files.bytes_seen) else None
+
+    def _take_in(self, files: _AttemptFiles, rank: int, record: Record) -> bool:
+        # Few records have these facts, and parsing every record would slow a large sweep down.
+        if b'"imported":' in record.facts_json and "imported" in (facts := record.facts):
+            self.imported = (self.imported or frozenset()).union(facts["imported"])
+        self.has_had_children |= b'"children":true' in record.facts_json
+        return (self._take_in_packed if self._submission.packed else self._take_in_lone)(files, rank, record)
 
     def _take_in_lone(self, files: _AttemptFiles, rank: int, record: Record) -> bool:
         if record.event == events.START and rank == 0:

@@ -191,7 +191,6 @@ def _stored_calls(
 ) -> dict[int, Call | bytes]:
     loader = AsStored(sweep.folder)
     old, new, script = loader.fingerprints(), Fingerprints(), vars(sys.modules["__main__"])
-    changes = [change for each in earlier for change in changed_files(each)]
     with contextlib.suppress(Exception):  # What does not load here may still load on the node.
         if any(getattr(value, "__module__", None) == "__main__" for value in list(script.values())):
             functions = [records.read_first(each.folder.function, events.FUNCTION) for each in earlier]
@@ -200,12 +199,26 @@ def _stored_calls(
             new.of(
                 [find_in_script(name.split()[1]) for name in old.definitions if not name.startswith("global")]
             )
+    usage = sweep.usage(inputs)
+    changes = [change for each in earlier for change in changed_files(each, None, ())]
+    if changes and usage:
+        with contextlib.suppress(Exception):  # If the calls cannot be read here, every file counts.
+            texts = _texts_in(sweep, inputs.values(), earlier)
+            changes = [change for each in earlier for change in changed_files(each, usage, texts)]
     if changes := differences(old.definitions, new.definitions) + changes:
         warn(
             f"retry() runs the code as it was submitted, though this has changed since: {listed(changes)}. "
             "To run today's code, pass the function: retry(fn)."
         )
     return {task: record.read() for task, record in inputs.items()}
+
+
+def _texts_in(sweep: SweepSnapshot, inputs: Iterable[Record], earlier: list[Submission]) -> set[str]:
+    loader = AsStored(sweep.folder)
+    stored = loader.fingerprints()
+    for record in (*(records.read_first(each.folder.function, events.FUNCTION) for each in earlier), *inputs):
+        stored.of(loader.load(record))
+    return stored.texts
 
 
 def _choose(sweep: SweepSnapshot, only: Iterable[Selector] | None) -> list[int]:

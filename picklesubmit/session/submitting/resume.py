@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,7 +36,15 @@ def resume(
     if tracker.snapshot.roles:
         raise OptionError(f"{tracker.manifest.name!r} is a group, which cannot be resumed. Use another name.")
     tracker.check_large_values()
-    pipeline.add(tracker, lambda sweep: _plan(sweep, spec, fn, calls, anyway))
+    jobs = pipeline.add(tracker, lambda sweep: _plan(sweep, spec, fn, calls, anyway))
+    submitted = sum(1 for job in jobs for _ in job.tasks)
+    kept = len(calls) - submitted
+    if sys.stderr:
+        print(
+            f"picklesubmit: resuming {tracker.manifest.name!r}: "
+            f"kept {kept:,} task{'' if kept == 1 else 's'}, submitted {submitted:,}",
+            file=sys.stderr,
+        )
 
 
 def _plan(
@@ -115,4 +124,6 @@ def _changes(
         stored = None
     changes = [] if stored == new.of(fn) else [f"function {name_of(fn)}"]
     changes += differences(in_items.definitions | old.definitions, new.definitions)
-    return changes + changed_files(latest)
+    # Hidden tasks count too, since a later list may bring them back.
+    usage = sweep.usage([task for task in sweep.owners if _is_kept(sweep, task)])
+    return changes + changed_files(latest, usage, itertools.chain(in_items.texts, old.texts))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...picklerunner.layout import SweepFolder
@@ -13,6 +13,7 @@ from ..store.attempt_log import Attempt, Start, count_of, starts_until
 from ..store.descriptions import Manifest, Submission
 from ..store.inputs import Inputs
 from ..store.scheduler_log import End, Job
+from ..usercode.usage import Usage
 
 
 class TaskSnapshot(NamedTuple):
@@ -49,6 +50,9 @@ class SubmissionSnapshot(NamedTuple):
     # The tasks in the order in which they ended. Later snapshots share the list, so only so many count here.
     ended: Sequence[int] = ()
     ended_count: int = 0
+    # The user's files that its tasks have imported, if a runner has told; and whether they had children.
+    imported: frozenset[str] | None = None
+    has_had_children: bool = False
 
     def element(self, task: int) -> ElementSnapshot:
         return self.elements[self.element_of[task]]
@@ -63,6 +67,13 @@ class SubmissionSnapshot(NamedTuple):
         if own.values and own.start:  # Later attempts only skipped it.
             return own.start.attempt + 1
         return count_of(self.element(task).attempts)
+
+    def has_told_imports(self, task: int) -> bool:
+        """A task tells with its value or its error. The runners of earlier releases never do."""
+        own, attempts = self.tasks[task], self.element(task).attempts
+        if self.imported is None or not own.verdict.final or any(each.damaged_files for each in attempts):
+            return False
+        return bool(own.values or own.error or (attempts and attempts[-1].errors))
 
     def stretches(self, task: int, stream: output.Stream, rank: int) -> list[output.Stretch]:
         attempts, start = self.element(task).attempts, self.tasks[task].start
@@ -114,6 +125,18 @@ class SweepSnapshot(NamedTuple):
     def is_left_unqueued(self, task: int) -> bool:
         owner = self.owner(task)
         return owner.element_of[task] in owner.left_unqueued and not owner.tasks[task].verdict.final
+
+    def usage(self, tasks: Collection[int]) -> Usage | None:
+        """What the sweep's tasks have imported, or None unless each of these tasks has told."""
+        if not all(self.owner(task).has_told_imports(task) for task in tasks):
+            return None
+        submissions = self.submissions.values()
+        # An attempt that was ended from outside told nothing, but may have left a checkpoint.
+        was_restarted = any(self.task(task).values and self.attempts(task) > 1 for task in tasks)
+        return Usage(
+            frozenset().union(*(each.imported or () for each in submissions)),
+            was_restarted or any(each.has_had_children for each in submissions),
+        )
 
     def has_succeeded(self) -> bool | None:
         """``None`` until a task fails or all succeed."""

@@ -100,6 +100,8 @@ class SubmissionTracker:
                 left_unqueued=self._left_unqueued(),
                 ended=self._ended,
                 ended_count=len(self._ended),
+                imported=self._attempt_log.imported,
+                has_had_children=self._attempt_log.has_had_children,
             ),
         )
         return self._published

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ...picklerunner.layout import SweepFolder
 from ...picklerunner.pickling import Loader, find_in_script
 from ..store.descriptions import Submission
 from .fingerprint import Fingerprints
+from .usage import Usage
 
 _MOST_CHANGES_SHOWN = 8
 
@@ -77,19 +78,24 @@ def differences(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]
     return [name for name, digest in new.items() if old.get(name, digest) != digest]
 
 
-def changed_files(submission: Submission) -> list[str]:
-    """The user's files that have changed since the submission's function was given."""
+def changed_files(submission: Submission, usage: Usage | None, texts: Iterable[str]) -> list[str]:
+    """The user's files that have changed since the submission's function was given.
+
+    If the ``usage`` is known, code that no task used is left out. ``texts`` are as for ``Usage.among``.
+    """
     origin = submission.folder.sweep.submission(submission.code_from)
     frozen = Archive(origin).files if origin.code.exists() else {}
     checksums = {path: entry.checksum for path, entry in frozen.items()} | submission.unfrozen
     # The calling script is left out: its definitions are compared one by one, and the rest may change.
     script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)
-    return [
-        f"file {path}"
-        for path, checksum in checksums.items()
-        if os.path.realpath(path) != script
-        and not (os.path.isfile(path) and zlib.crc32(Path(path).read_bytes()) == checksum)
+    files = [path for path in checksums if os.path.realpath(path) != script]
+    changed = [
+        path
+        for path in files
+        if not (os.path.isfile(path) and zlib.crc32(Path(path).read_bytes()) == checksums[path])
     ]
+    used = usage.among(files, texts) if usage and changed else changed
+    return [f"file {path}" for path in changed if path in used]
 
 
 def listed(changes: list[str]) -> str:

@@ -10,11 +10,11 @@ import sysconfig
 import types
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import OptionError
+from ...errors import OptionError, warn
 from ...picklerunner import events, records
 from ...picklerunner.frozen import Entry
 from ..store.shipping import PACKAGE
@@ -108,7 +108,22 @@ def take(wanted: bool | list[str]) -> CodeSnapshot:
                 total += details.st_size
                 if total > MOST_BYTES or len(files) > MOST_FILES:
                     raise OptionError(_too_big(sizes))
+    if wanted is not True and (live := [place for place in wanted if _is_read_live(place, files)]):
+        warn(
+            f"snapshot= cannot freeze {', '.join(map(repr, live))}: only code and the data files of a frozen "
+            "package are. A task that opens a file there reads it as it is by then. "
+            "Read it before you submit, and pass its content as an argument."
+        )
     return CodeSnapshot(files, mapped)
+
+
+def _is_read_live(place: str, files: Collection[str]) -> bool:
+    """Tasks get frozen files only by importing them, or the package that they are in."""
+    if os.path.isdir(place):
+        inside = os.path.join(place, "")
+        return not any(path.startswith(inside) for path in files) and bool(_entries(place, is_root=True))
+    packages = (str(folder / "__init__.py") for folder in Path(place).parents)
+    return not place.endswith(".py") and not any(package in files for package in packages)
 
 
 def _walk(

@@ -1,0 +1,50 @@
+"""Which of the user's files a sweep's tasks have used, as far as that is known."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+_WORD = re.compile(r"\w+")
+_FILE_NAME = re.compile(r"[\w.-]+\.py\b")
+_COMMENT = re.compile(r"(?m)(?:^|\s)# .*$")
+_THAWED = re.compile(r".*/submissions/\d+/thawed/[^/]+(?=/)")
+
+
+class Usage(NamedTuple):
+    imported: frozenset[str] = frozenset()
+    # More may have been imported where no runner saw it: in a child process, or in an attempt that was ended.
+    is_partial: bool = False
+
+    def among(self, files: Collection[str], texts: Iterable[str]) -> set[str]:
+        """The files that may have had a part in a result. ``texts`` are the strings in the stored calls.
+
+        Code can be run without an import, as by ``runpy`` or another Python. So a file counts too if its
+        name occurs in what was used, and then so do the modules that it names.
+        """
+        imported = {os.path.realpath(_THAWED.sub("", path)) for path in self.imported}
+        code = {path for path in files if path.endswith(".py")}
+        unused = {path for path in code if os.path.realpath(path) not in imported}
+        unread = [(text, self.is_partial) for text in ("\n".join(texts), *map(_text, code - unused))]
+        while unread and unused:
+            text, may_import = unread.pop()
+            names = {*_FILE_NAME.findall(text), *(_WORD.findall(text) if may_import else ())}
+            named = {path for path in unused if not names.isdisjoint(_names_of(path))}
+            unused -= named
+            unread += [(_text(path), True) for path in named]
+        return set(files) - unused
+
+
+def _names_of(path: str) -> tuple[str, ...]:
+    folder, name = os.path.split(path)
+    return (os.path.basename(folder),) if name in ("__init__.py", "__main__.py") else (name, name[:-3])
+
+
+def _text(path: str) -> str:
+    with contextlib.suppress(OSError):
+        return _COMMENT.sub("", Path(path).read_text("utf-8", "replace"))
+    return ""
