@@ -33,7 +33,7 @@ class Model(pydantic.BaseModel):
     kind: Kind = Kind.A
     inner: Inner = pydantic.Field(default_factory=Inner)
     next: typing.Optional["Model"] = None
-    _note: str = "private"
+    _cache: dict = pydantic.PrivateAttr(default_factory=lambda: {os.getpid(): 1})
     @pydantic.field_validator("lr")
     @classmethod
     def positive(cls, value):
@@ -87,7 +87,13 @@ def test_equal_configs_match_in_a_new_process_and_edits_to_their_classes_are_see
     assert run_script(CONFIGS) == ""
     assert run_script(CONFIGS, "more") == "picklesubmit: resuming 'n': kept 9 tasks, submitted 9\n"
     edited = CONFIGS
-    for edit in [("abs(value)", "value"), ("gt=0", "gt=1"), ("= 3", "= 2"), ("(-5)", "(-6)"), ("16", "32")]:
+    for edit in [
+        ("abs(value)", "value"),
+        ("Field(8", "Field(9"),
+        ("= 3", "= 2"),
+        ("(-5)", "(-6)"),
+        ("16", "32"),
+    ]:
         edited = edited.replace(*edit)
     refusal = run_script(edited)
     names = ("Model", "Inner", "Checked", "Frozen", "Plain")
@@ -207,6 +213,15 @@ def test_retry_warns_of_a_module_that_failed_to_import_but_not_of_an_unused_one(
     write(broken="", plots="COLOUR = 1")
     with pytest.warns(ps.PickleSubmitWarning, match=r"since: file \S+broken\.py\. To run"):
         sweep.retry()
+
+
+def test_every_file_counts_for_a_runner_that_tells_of_no_imports(local, write):
+    write(plots="")
+    silence = "from picklesubmit.picklerunner import imported; imported.Watch.news = lambda self: {}"
+    local(exec, [silence], name="n").results(PATIENCE)
+    write(plots="COLOUR = 1")
+    with pytest.raises(ps.OptionError, match=r"plots\.py"):
+        local(exec, [silence], name="n", resume=True)
 
 
 def test_a_data_file_that_cannot_be_frozen_is_named():

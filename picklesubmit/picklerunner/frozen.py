@@ -17,9 +17,12 @@ from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import events, imported
+from . import events
 from .layout import SubmissionFolder
 from .records import read_at, read_first
+
+# The frozen files that were run. A module whose import failed leaves no trace in sys.modules.
+executed: set[str] = set()
 
 
 class Entry(NamedTuple):
@@ -103,7 +106,7 @@ class _Loader(SourceFileLoader):
         return super().path_stats(path)
 
     def exec_module(self, module: Any) -> None:
-        imported.executed.add(self.path)
+        executed.add(self.path)
         with contextlib.suppress(SyntaxError, UnicodeError):  # Compiling it gives a better error.
             show_in_tracebacks({self.path: importlib.util.decode_source(self.get_data(self.path))})
         super().exec_module(module)

@@ -7,12 +7,11 @@ import os
 import resource
 import sys
 
+from .frozen import executed
+
 _LIBRARY = os.path.dirname(os.__file__) + os.sep
 _RUNNER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
-
-# The frozen files that were run. A module whose import failed leaves no trace in sys.modules.
-executed: set[str] = set()
 
 
 class Watch:

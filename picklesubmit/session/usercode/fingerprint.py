@@ -224,13 +224,11 @@ class Fingerprints:
         if type(state) is not dict:
             return state
         refilled = self._refilled(owner, state)
+        # A class may split its state into tables with names such as "__dict__".
         attributes = [
-            (
-                name,
-                self._state(owner, value)
-                if name == "__dict__"
-                else caches.in_use(name, value, self._container),
-            )
+            (name, self._state(owner, value))
+            if isinstance(name, str) and name.startswith("__") and name.endswith(("dict__", "private__"))
+            else (name, caches.in_use(name, value, self._container))
             for name, value in state.items()
             if name not in refilled and not caches.is_cache(name, value)
         ]

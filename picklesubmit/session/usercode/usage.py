@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _WORD = re.compile(r"\w+")
-_FILE_NAME = re.compile(r"[\w.-]+\.py\b")
+_FILE_NAME = re.compile(r"(?<![\w.-])[\w.-]+\.py\b")
 _COMMENT = re.compile(r"(?m)(?:^|\s)# .*$")
 _THAWED = re.compile(r".*/submissions/\d+/thawed/[^/]+(?=/)")
 
