@@ -22,6 +22,8 @@ from .layout import SubmissionFolder
 from .records import read_at, read_first
 
 _installed: list[Archive] = []
+# The frozen files that were run. A module whose import failed leaves no trace in sys.modules.
+executed: set[str] = set()
 
 
 class Entry(NamedTuple):
@@ -105,6 +107,7 @@ class _Loader(SourceFileLoader):
         return super().path_stats(path)
 
     def exec_module(self, module: Any) -> None:
+        executed.add(self.path)
         with contextlib.suppress(SyntaxError, UnicodeError):  # Compiling it gives a better error.
             show_in_tracebacks({self.path: importlib.util.decode_source(self.get_data(self.path))})
         super().exec_module(module)

@@ -301,6 +301,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith(_FORMER_HOMES_OF_ERRORS):
             module = "picklesubmit.errors"
+        if recipes.is_orphan(module):
+            return recipes._import(module, name)
         found = super().find_class(module, name)
         return self._loader.adapt(name, found) if internals.is_own_module(module) else found
 

@@ -45,11 +45,14 @@ def of_dispatcher(function: Any) -> Recipe:
     return functools.singledispatch, (function.__wrapped__,), state, None, None, _register
 
 
-def of_orphan(definition: Any) -> Recipe | None:
+def is_orphan(module: str) -> bool:
     """A module that was loaded from a path may name a package that does not exist, and pickle imports it."""
-    package, dot, _ = str(definition.__module__).partition(".")
-    is_orphan = dot and package not in sys.modules and definition.__module__ in sys.modules
-    return (_import, (definition.__module__, definition.__qualname__)) if is_orphan else None
+    return module in sys.modules and module.partition(".")[0] not in sys.modules
+
+
+def of_orphan(definition: Any) -> Recipe | None:
+    module = str(definition.__module__)
+    return (_import, (module, definition.__qualname__)) if is_orphan(module) else None
 
 
 def of_view(obj: Any) -> Recipe | None:

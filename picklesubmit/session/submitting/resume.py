@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -46,8 +47,16 @@ def resume(
         rows.append(next((job.batches[0].rows or [] for job in jobs), sweep.rows))
         return jobs
 
-    pipeline.add(tracker, plan)
+    jobs = pipeline.add(tracker, plan)
     tracker.submitted_rows = rows[-1]
+    submitted = sum(1 for job in jobs for _ in job.tasks)
+    kept = len(calls) - submitted
+    if sys.stderr:
+        print(
+            f"picklesubmit: resuming {tracker.manifest.name!r}: "
+            f"kept {kept:,} task{'' if kept == 1 else 's'}, submitted {submitted:,}",
+            file=sys.stderr,
+        )
 
 
 def _plan(
@@ -127,7 +136,10 @@ def _changes(
         stored = None
     changes = [] if stored == new.of(fn) else [f"function {name_of(fn)}"]
     changes += differences(in_items.definitions | old.definitions, new.definitions)
-    return changes + _changes_in_modules(latest, loader, old, new) + changed_files(latest)
+    # Hidden tasks count too, since a later list may bring them back.
+    usage = sweep.usage([task for task in sweep.owners if _is_kept(sweep, task)])
+    changes += _changes_in_modules(latest, loader, old, new)
+    return changes + changed_files(latest, usage, itertools.chain(in_items.texts, old.texts))
 
 
 def _changes_in_modules(
