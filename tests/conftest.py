@@ -235,6 +235,12 @@ def wrap(monkeypatch):
 
 
 @pytest.fixture
+def no_warnings(monkeypatch):
+    """In the scripts that the test starts, a warning that is laid at the script's door is an error."""
+    monkeypatch.setenv("PYTHONWARNINGS", "error::UserWarning:__main__")
+
+
+@pytest.fixture
 def without_slurm(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("bin")
     for name in ("bash", "mkdir", "ln"):

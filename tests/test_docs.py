@@ -21,6 +21,7 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("code", blocks("python"))
+@pytest.mark.usefixtures("no_warnings")
 def test_the_code_runs(request, slurm, code):
     if "host=" in code:
         request.getfixturevalue("ssh").make_default()  # Its ssh config takes any name to the test's own sshd.

@@ -9,6 +9,7 @@ from helpers import PATIENCE, REPOSITORY, until
 import picklesubmit as ps
 
 EXAMPLES = REPOSITORY / "examples"
+pytestmark = pytest.mark.usefixtures("no_warnings")
 
 
 @pytest.fixture(scope="module")

@@ -114,6 +114,26 @@ def test_an_attribute_can_be_added_to_the_recipe_of_a_class(script):
     assert (made.size, made.added, hasattr(script.Inner, "added")) == (3, 1, False)
 
 
+def test_a_state_setter_is_given_the_attributes_of_the_recipe(script):
+    recipe = recipe_of(script.Inner)
+    assert internals.attributes_in(recipe[2]) is internals.class_attributes(recipe)
+
+
+def test_a_global_can_be_added_to_the_recipe_of_a_function(script):
+    slots = internals.function_slots(recipe := recipe_of(script.function))
+    slots["__globals__"]["added"] = 1
+    assert (build(recipe).__globals__["added"], slots["__annotations__"]) == (
+        1,
+        script.function.__annotations__,
+    )
+
+
+def test_the_makers_arguments_tell_a_classs_ancestry_and_whether_it_is_live(script):
+    recipe = recipe_of(script.Inner)
+    assert internals.metaclass_and_bases(recipe[1]) == (type, script.Inner.__bases__)
+    assert (internals.live_class(recipe[1]), internals.live_class(anew(recipe)[1])) == (script.Inner, None)
+
+
 def test_the_annotations_of_a_class_arrive(script):
     pickler = pickling.Pickler()
     made = build(anew(pickler.reducer_override(script.Inner)))
