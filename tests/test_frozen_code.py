@@ -141,6 +141,14 @@ def test_a_file_that_changed_after_its_import_warns_until_it_is_reloaded(local, 
         local(helper.f, [()])
 
 
+def test_a_module_that_takes_the_name_of_an_earlier_one_is_the_one_that_runs(local, monkeypatch):
+    for folder in ("first", "second", "third"):
+        write({f"{folder}/helper.py": f"def f(): return {folder!r}"})
+        monkeypatch.syspath_prepend(Path(folder).absolute())
+        sys.modules.pop("helper", None)
+        assert local(importlib.import_module("helper").f, [()]).results(PATIENCE) == [folder]
+
+
 def test_retry_keeps_the_frozen_code_unless_it_is_given_the_function(local):
     write({"helper.py": "VALUE = 1 / 0"})
     sweep = local(value_of("helper"), [()]).wait(PATIENCE)

@@ -116,6 +116,7 @@ current: contextvars.ContextVar[Owners] = contextvars.ContextVar("owners", defau
 @contextlib.contextmanager
 def submitting() -> Iterator[Owners]:
     """What is pickled in this block is a task's input."""
+    _user_modules.cache_clear()  # A module may have been replaced by another of the same name.
     token = current.set(owners := Owners(is_submission=True))
     try:
         yield owners
