@@ -96,6 +96,52 @@ SCRIPTS = {
         fill(TABLE, CONFIG)
         def work(n): return n * TABLE["a"] * CONFIG.rate
     """,
+    "sentinels in a module's classes": """
+        # file: lib.py
+        class Size:
+            AUTO = object()
+            class Depth:
+                AUTO = object()
+        def work(given): return given is Size.AUTO, given is Size.Depth.AUTO
+        # script
+        from lib import Size, work
+        ITEMS = [Size.AUTO, Size.Depth.AUTO]
+    """,
+    "a module's configs, which the task changes for that module": """
+        # file: lib.py
+        import os, types
+        class Node(dict): pass
+        class Plain:
+            def __init__(self): self.rate = 0
+        CONFIG = types.SimpleNamespace(rate=0, inner=types.SimpleNamespace(rate=0))
+        TREE, PLAIN = Node(rate=0), Plain()
+        HERE = types.SimpleNamespace(pid=os.getpid())
+        def override(config, rate): config.rate = rate
+        def rates(): return CONFIG.rate, CONFIG.inner.rate, TREE["rate"], PLAIN.rate, HERE.pid == os.getpid()
+        # script
+        from lib import CONFIG, HERE, PLAIN, TREE, override, rates
+        inner = CONFIG.inner
+        def work(n):
+            CONFIG.rate = inner.rate = TREE["rate"] = n
+            override(PLAIN, n)
+            return rates(), bool(HERE)
+    """,
+    "a module's config that refers to itself": """
+        # file: lib.py
+        import types
+        CONFIG = types.SimpleNamespace(rate=1)
+        CONFIG.root = CONFIG
+        # script
+        from lib import CONFIG
+        def work(n): return CONFIG.root is CONFIG
+    """,
+    "a library's table of settings, imported by name": """
+        import matplotlib
+        from matplotlib import rcParams
+        def work(n):
+            rcParams["lines.linewidth"] = n
+            return matplotlib.rcParams["lines.linewidth"]
+    """,
     # Generators.
     "a global generator": """
         # warns: generator work -> global rng, .*same numbers.*seed

@@ -6,9 +6,11 @@ singleton is cut off from its library. Data always travels by value.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import copy
+import copyreg
 import dis
 import functools
 import importlib
@@ -17,18 +19,22 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import cloudpickle
 
 from .cloudpickle_internals import Recipe, travels_by_value
 
-# A module's name, and the object's name in it.
+# A module's name, and the object's name in it, which has dots for an attribute of a class.
 Place = tuple[str, str]
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
 # These hold whatever was last shown or raised, or are the script itself.
 _OWN_NOTHING = ("builtins", "sys", "__main__", "__mp_main__")
+_CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, dict, list, set)
+_REFILLABLE = (object, types.SimpleNamespace, *_CONTAINERS)
 # A class that has all the methods of one of these groups draws random numbers from a state of its own.
 _MARKS_OF_GENERATOR = (
     ("getstate", "seed", "random"),
@@ -46,6 +52,7 @@ class Owners:
         # A stored outcome must keep its state, so it never becomes an object that differs from it.
         self._is_submission = is_submission
         self._indices: dict[str | None, dict[int, Place]] = {}
+        self._in_classes: dict[int, Place] = {}
         self._module_count = 0
         self._on_trial: set[int] = set()
 
@@ -56,7 +63,9 @@ class Owners:
             return None
         is_widely_held = cls is object or (self._is_submission and is_generator(obj))
         place = self._index(None if is_widely_held else str(cls.__module__)).get(id(obj))
-        if place is None or place in self.left_out or id(obj) in self._on_trial or _find(*place) is not obj:
+        if place is None or id(obj) in self._on_trial or _find(*place) is not obj:
+            return None
+        if (place[0], place[1].partition(".")[0]) in self.left_out:
             return None
         if not place[1]:
             return importlib.import_module, (place[0],)
@@ -69,12 +78,21 @@ class Owners:
             or not self._can_pickle(obj, dump)
         ):
             return _own, (*place, cls.__name__)
+        if self._is_submission and is_of_user and (recipe := self._with_its_state(obj, place)):
+            return recipe
         is_data = hasattr(cls, "__len__") or (
             is_of_user and cls.__module__ not in (*user_modules(), "builtins")
         )
         with contextlib.suppress(Exception):
             if not is_data and (duplicate := copy.copy(obj)) is not obj and _state_of(duplicate):
                 return _own_if_equal, (*place, duplicate)
+        return None
+
+    def _with_its_state(self, obj: object, place: Place) -> Recipe | None:
+        """A task may change a module's config, and the module's own functions must then see that."""
+        with contextlib.suppress(Exception):
+            if _can_refill(obj) and (duplicate := copy.copy(obj)) is not obj and not _leads_back(obj):
+                return _own_refilled, (*place, duplicate)
         return None
 
     def _can_pickle(self, obj: object, dump: Callable[[object], object]) -> bool:
@@ -90,13 +108,18 @@ class Owners:
     def _index(self, home: str | None) -> dict[int, Place]:
         """What the user's modules hold, and the packages around the module ``home``; or all modules."""
         if self._module_count != len(sys.modules):
-            self._module_count, self._indices = len(sys.modules), {}
+            self._module_count, self._indices, self._in_classes = len(sys.modules), {}, {}
         if home not in self._indices:
             modules, users = dict(sys.modules), user_modules()
             libraries = [name for name in modules if home is None or f"{home}.".startswith(f"{name}.")]
             # Later entries win: a library's name over the user's, a short one over a long one.
             names = [*reversed(users), *sorted(set(libraries) - users.keys(), key=len, reverse=True)]
-            index = self._indices[home] = {
+            self._in_classes = self._in_classes or {
+                id(value): (name, path)
+                for name in users
+                for path, value in _class_attributes(name, _namespace(modules.get(name)))
+            }
+            index = self._indices[home] = self._in_classes | {
                 id(value): (name, attribute)
                 for name in names
                 if name not in _OWN_NOTHING
@@ -107,6 +130,13 @@ class Owners:
                 (id(module), (name, "")) for name, module in modules.items() if name not in _OWN_NOTHING
             )
         return self._indices[home]
+
+
+class Node:
+    """What a process that runs tasks knows. In any other, loading a pickle must leave modules as they are."""
+
+    # The places whose objects get the submitted state for each task.
+    refilled: set[Place] | None = None
 
 
 _FOR_OUTCOMES = Owners(is_submission=False)
@@ -163,7 +193,30 @@ def _namespace(module: object) -> dict[str, Any]:
 
 
 def _find(module: str, name: str) -> object:
-    return _namespace(sys.modules.get(module)).get(name) if name else sys.modules.get(module)
+    first, *rest = name.split(".")
+    found = _namespace(sys.modules.get(module)).get(first) if name else sys.modules.get(module)
+    for each in rest:
+        found = vars(found).get(each) if isinstance(found, type) else None
+    return found
+
+
+def _class_attributes(
+    module: str, namespace: Mapping[str, Any], at: str = ""
+) -> Iterator[tuple[str, object]]:
+    """The values in the classes that the module defines, with their dotted names."""
+    for name, value in list(namespace.items()):
+        if issubclass(type(value), type):
+            if (value.__module__, value.__qualname__) == (module, f"{at}{name}"):
+                yield from _class_attributes(module, vars(value), f"{at}{name}.")
+        elif at and not name.startswith("__") and not hasattr(type(value), "__get__"):
+            yield at + name, value
+
+
+def _imported(module: str, name: str) -> Any:
+    found: Any = importlib.import_module(module)
+    for each in name.split("."):
+        found = getattr(found, each, None)
+    return found
 
 
 def _travels_by_name(obj: object) -> bool:
@@ -175,7 +228,9 @@ def _travels_by_name(obj: object) -> bool:
 
 def _is_singleton(obj: object, place: Place) -> bool:
     is_data = isinstance(obj, dict | list | set | tuple) or hasattr(obj, "__dataclass_fields__")
-    return not is_data and not _is_assigned_later(*place)
+    # A table that checks what is put into it, as one of settings does, is more than its content.
+    is_watched = isinstance(getattr(type(obj), "__setitem__", None), types.FunctionType)
+    return (is_watched or not is_data) and not _is_assigned_later(*place)
 
 
 def _is_assigned_later(module: str, name: str) -> bool:
@@ -195,9 +250,35 @@ def _state_of(obj: object) -> bytes:
     return file.getvalue()
 
 
+def _can_refill(obj: object) -> bool:
+    """Whether all of its state is in its attributes, and in its items if it is a built-in container."""
+    native = next(cls for cls in type(obj).__mro__ if cls in _REFILLABLE or _is_native(cls))
+    # An array or a frame keeps links to itself, and is too large to look through.
+    return native in _REFILLABLE and hasattr(obj, "__dict__") and not hasattr(type(obj), "__array__")
+
+
+def _is_native(cls: type) -> bool:
+    """A class that is written in C may have state that no attribute shows."""
+    return isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+
+
+def _leads_back(obj: object) -> bool:
+    """Such an object cannot be made from a copy of itself, as the copy's parts would need it first."""
+    met = []
+
+    class Search(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, part: object) -> int | None:
+            met.extend([part] if part is obj else [])
+            return 0 if part is obj else None
+
+    with open(os.devnull, "wb") as nowhere:
+        Search(nowhere, 5).dump(copy.copy(obj))
+    return bool(met)
+
+
 def _own(module: str, name: str, class_name: str) -> object:
     """Stored pickles name this function: it must stay importable from here."""
-    found = getattr(importlib.import_module(module), name, None)
+    found = _imported(module, name)
     if type(found).__name__ != class_name:
         raise pickle.UnpicklingError(
             f"{module}.{name} was a {class_name} at submission, but importing {module} does not make it one. "
@@ -209,6 +290,34 @@ def _own(module: str, name: str, class_name: str) -> object:
 def _own_if_equal(module: str, name: str, duplicate: object) -> object:
     """Stored pickles name this function: it must stay importable from here."""
     with contextlib.suppress(Exception):
-        if _state_of(found := getattr(importlib.import_module(module), name)) == _state_of(duplicate):
+        if _state_of(found := _imported(module, name)) == _state_of(duplicate):
             return found
     return duplicate
+
+
+def _own_refilled(module: str, name: str, duplicate: Any) -> object:
+    """Stored pickles name this function: it must stay importable from here."""
+    if Node.refilled is None:
+        return _own_if_equal(module, name, duplicate)
+    # One that differs unasked may hold what the module has worked out for this node, which must stay.
+    if (module, name) not in Node.refilled and _own_if_equal(module, name, duplicate) is duplicate:
+        return duplicate
+    if type(own := _imported(module, name)) is not type(duplicate):
+        return duplicate
+    Node.refilled.add((module, name))
+    if hasattr(own, "__dict__"):
+        attributes = dict(vars(duplicate))
+        vars(own).clear()
+        vars(own).update(attributes)
+    for slot in copyreg._slotnames(type(own)):  # type: ignore[attr-defined]
+        with contextlib.suppress(AttributeError):
+            object.__setattr__(own, slot, object.__getattribute__(duplicate, slot))
+    # The built-in methods are called, because a frozen config would refuse its own.
+    if kind := next((cls for cls in _CONTAINERS if isinstance(own, cls)), None):
+        kind.clear(own)
+        if isinstance(own, dict):
+            for key, value in kind.items(duplicate):
+                kind.__setitem__(own, key, value)
+        else:
+            (kind.extend if kind is list else kind.update)(own, duplicate)
+    return own

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any, Literal, NamedTuple
 
-from . import frozen
+from . import frozen, owned
 from .records import Record
 
 # A module's name, the attributes that lead to the place, the value, and how it gets there.
@@ -34,6 +34,8 @@ class Facts(NamedTuple):
     after: Sequence[str] = ()
     # The changes hold functions or classes of the script, which each task gets anew.
     has_definitions: bool = False
+    # The objects of modules that the script changes, each as its module and its name.
+    edited: Sequence[tuple[str, str]] = ()
     # By the logger's name, and "" for the root.
     levels: dict[str, int] = {}  # noqa: RUF012
     disabled_level: int = logging.NOTSET
@@ -53,6 +55,7 @@ class Surroundings:
         self._facts = Facts.of(record)
         self._imported = frozenset(self._facts.imported)
         self._is_set_up = False
+        owned.Node.refilled = {(module, name) for module, name in self._facts.edited}
         if self._imported:
             sys.meta_path.insert(0, self)
 

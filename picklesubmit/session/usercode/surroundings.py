@@ -66,6 +66,9 @@ class Surroundings:
             before=before,
             after=after,
             has_definitions=bool(pickler.by_value),
+            edited=sorted(
+                {(place.module, ".".join(place.path[:n])) for place in self.edited for n in (1, 2)}
+            ),
             levels=_logging_levels(),
             disabled_level=logging.root.manager.disable,
             handled_level=_handled_level(),
