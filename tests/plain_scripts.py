@@ -416,6 +416,11 @@ SCRIPTS = {
             share: "Fraction"
         def work(n): return repr(typing.get_type_hints(Row))
     """,
+    "a NewType, and the system's generator": """
+        import random, typing
+        Seed, dice = typing.NewType("Seed", int), random.SystemRandom()
+        def work(n: Seed): return Seed(n), repr(Seed), dice.random() < 1
+    """,
     "a weak cache": """
         import weakref
         class Key: pass

@@ -20,12 +20,16 @@ _KEPT_OF_DISPATCHER = ("__module__", "__name__", "__qualname__", "__doc__")
 
 
 def of_instance(obj: Any) -> Recipe | None:
-    """These hold a lock or a weak reference, which each makes anew."""
+    """These hold a lock, a weak reference or no state, or have a name that only the script knows."""
     cls = type(obj)
     if issubclass(cls, functools.cached_property):
         return cls, (obj.func,), {name: value for name, value in vars(obj).items() if name != "lock"}
     if cls is functools.singledispatchmethod:
         return cls, (obj.func,), {"dispatcher": obj.dispatcher}
+    if cls.__module__ == "random" and cls.__name__ == "SystemRandom":
+        return cls, ()
+    if cls.__name__ == "NewType" and hasattr(obj, "__supertype__") and travels_by_value(obj):
+        return cls, (obj.__name__, obj.__supertype__), dict(vars(obj))
     if cls in _WEAK_MAPPINGS:
         return cls, (), None, None, iter(list(obj.items()))
     return None
