@@ -171,6 +171,47 @@ SCRIPTS = {
         # script
         from lib import draw as work
     """,
+    "a seeded generator in a module's class": """
+        # warns: generator lib.Env.dice
+        # file: lib.py
+        import random
+        class Env:
+            dice = random.Random(1)
+        def work(n): return Env.dice.random()
+        # script
+        from lib import work
+    """,
+    "a seeded generator in a module's object": """
+        # warns: generator lib.ENV.dice
+        # file: lib.py
+        import random
+        class Env:
+            def __init__(self): self.dice = random.Random(1)
+        ENV = Env()
+        # script
+        import lib
+        def work(n): return lib.ENV.dice.random()
+    """,
+    "a sequence of seeds that each task spawns from": """
+        # warns: global seeds
+        import numpy
+        seeds = numpy.random.SeedSequence(1)
+        def work(n): return numpy.random.default_rng(seeds.spawn(1)[0]).random()
+    """,
+    "generators and values that the tasks do not use": """
+        # file: data.py
+        import random
+        dice = random.Random(1)
+        ROWS = [dice.random() for _ in range(3)]
+        # file: other.py
+        import random
+        dice, LOCKS = random.Random(1), []
+        def draw(): return dice.random()
+        # script
+        import data, other, threading
+        other.LOCKS.append(threading.Lock())
+        def work(n): return data.ROWS[n]
+    """,
     "a generator for each task": """
         import random
         def work(dice): return dice.random()

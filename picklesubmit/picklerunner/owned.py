@@ -40,6 +40,7 @@ _MARKS_OF_GENERATOR = (
     ("getstate", "seed", "random"),
     ("get_state", "seed"),
     ("bit_generator", "random"),
+    ("spawn", "generate_state"),
 )
 
 
@@ -49,6 +50,9 @@ class Owners:
     def __init__(self, *, is_submission: bool) -> None:
         # Names that get their value from the pickle which is being made, and so cannot stand for it.
         self.left_out: set[Place] = set()
+        # Once all is pickled: the names in the code, and the modules that the code leads to.
+        self.names: set[str] = set()
+        self.reached: set[str] = set()
         # A stored outcome must keep its state, so it never becomes an object that differs from it.
         self._is_submission = is_submission
         self._indices: dict[str | None, dict[int, Place]] = {}

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ...errors import warn
-from ...picklerunner import parts
+from ...picklerunner import owned, parts
 from ...picklerunner.cloudpickle_internals import travels_by_value
 from ...picklerunner.owned import is_generator, user_modules
 from . import sources
@@ -41,7 +41,8 @@ def _paths(generators: Collection[int], roots: Mapping[str, object]) -> Iterator
         if id(value) in seen or id(value) in reseeded:
             continue
         seen[id(value)] = value
-        if id(value) in generators:
+        # A source of seeds gives the same ones each time, which is its purpose, unless it is told to spawn.
+        if id(value) in generators and _is_drawn_from(value):
             yield path
             return
         if isinstance(value, types.FunctionType):
@@ -49,6 +50,10 @@ def _paths(generators: Collection[int], roots: Mapping[str, object]) -> Iterator
         # A fitted model keeps the generator that it was trained with, and does not draw from it to predict.
         if not hasattr(type(value), "predict") or travels_by_value(type(value)):
             left += ((path + step, part) for step, part in itertools.islice(parts.parts(value), _MOST_STEPS))
+
+
+def _is_drawn_from(generator: object) -> bool:
+    return not hasattr(generator, "generate_state") or "spawn" in owned.current.get().names
 
 
 def _reseeded_by(code: types.CodeType) -> Iterator[str]:
@@ -60,14 +65,51 @@ def _reseeded_by(code: types.CodeType) -> Iterator[str]:
 
 def _seeded_on_import(modules: Sequence[str]) -> Iterator[str]:
     """The node makes these anew, from the same seed each time. One without a seed differs in each process."""
-    for module in modules:
-        namespace, source = vars(sys.modules[module]), sources.of_module(module, user_modules()[module])
-        functions = [each for each in list(namespace.values()) if isinstance(each, types.FunctionType)]
-        for node in sources.run_on_import(source.tree):
-            if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(call := node.value, ast.Call):
-                name = ".".join(
-                    sources.chain_of(node.targets[0] if isinstance(node, ast.Assign) else node.target)
-                )
-                is_seeded = is_generator(namespace.get(name)) and (call.args or call.keywords)
-                if is_seeded and not any(name in _reseeded_by(each.__code__) for each in functions):
-                    yield f"{module}.{name}"
+    owners = owned.current.get()
+    reached = {
+        name: sources.of_module(name, user_modules()[name]) for name in modules if name in owners.reached
+    }
+    for module, source in reached.items():
+        for path, name in _held_by(module):
+            if _is_seeded(name, source) and not any(_is_reseeded(name, each) for each in reached.values()):
+                # One that only made a module's data on import is not drawn from again.
+                if name in owners.names or any(name in _read_by_functions(each) for each in reached.values()):
+                    yield path
+
+
+def _held_by(module: str) -> Iterator[tuple[str, str]]:
+    """The path and the last name of each generator in the module, and in its own classes and objects."""
+    for name, value in list(vars(sys.modules[module]).items()):
+        cls = value if issubclass(type(value), type) else type(value)
+        if is_generator(value):
+            yield from [(f"{module}.{name}", name)] if _is_drawn_from(value) else []
+        elif cls.__module__ == module and cls.__dictoffset__:
+            held = (attribute for attribute, part in list(vars(value).items()) if is_generator(part))
+            yield from ((f"{module}.{name}.{attribute}", attribute) for attribute in held)
+
+
+def _is_seeded(name: str, source: sources.Source) -> bool:
+    for node in ast.walk(source.tree):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(call := node.value, ast.Call):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if sources.chain_of(target)[-1:] == (name,) and (call.args or call.keywords):
+                return True
+    return False
+
+
+def _is_reseeded(name: str, source: sources.Source) -> bool:
+    """Whether a function seeds it or replaces it. A constructor does so only for a new object."""
+    functions = (each for each in source.functions if getattr(each, "name", "") != "__init__")
+    for node in (node for function in functions for node in ast.walk(function)):
+        if isinstance(node, ast.Global) and name in node.names:
+            return True
+        if isinstance(node, ast.Attribute):
+            is_seeding = node.attr in _RESEEDS and sources.chain_of(node.value)[-1:] == (name,)
+            if is_seeding or (node.attr == name and isinstance(node.ctx, ast.Store)):
+                return True
+    return False
+
+
+def _read_by_functions(source: sources.Source) -> set[str]:
+    nodes = (node for function in source.functions for node in ast.walk(function))
+    return {name for node in nodes for name in sources.chain_of(node)[-1:]}

@@ -54,6 +54,7 @@ class Source:
         self.imports = [each for node in nodes for each in _imports(node, package, lines)]
         self.names = {node.id for node in nodes if isinstance(node, ast.Name)}
         self.attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        self.functions = [node for node in nodes if isinstance(node, _DEFERRED)]
         self.edits = list(edits_in(nodes))
         # The objects that get attributes by setattr, and all words that could name those.
         calls = [node for node in nodes if isinstance(node, ast.Call) and node.args]

@@ -31,9 +31,8 @@ class Surroundings:
         self.edited = module_state.edited_by(self._script, vars(sys.modules["__main__"]))
         # The tasks may need all of these, directly or through another module of the user's.
         named = [name for name in user_modules() if set(name.split(".")) <= names]
-        needed = _with_their_imports(
-            [*(names & sys.modules.keys()), *named, *(place.module for place in self.edited)]
-        )
+        self._names, self._reached = names, _with_their_imports([*(names & sys.modules.keys()), *named])
+        needed = self._reached | _with_their_imports(place.module for place in self.edited)
         self._for_their_effect = list(self._imported_for_their_effect(needed))
         needed = _with_their_imports([*needed, *self._for_their_effect])
         self.modules = [name for name in user_modules() if name in needed]
@@ -48,6 +47,7 @@ class Surroundings:
 
     def to_record(self) -> Chunks:
         owners = owned.current.get()
+        owners.names, owners.reached = self._names, self._reached
         owners.left_out = {(module, path[0]) for module, path, *_ in self.changes}
         try:
             self.changes = list(filter(self._can_carry, self.changes))
@@ -105,7 +105,12 @@ class Surroundings:
         except Exception as error:
             problem = f"it cannot be pickled: {error}"
         # A private name that only its own module has touched is mostly a cache.
-        if problem and not quietly and (place in self.edited or not place.path[-1].startswith("_")):
+        is_meant = place in self.edited or not place.path[-1].startswith("_")
+        # A notebook has many modules that its present function has nothing to do with.
+        is_in_reach = place.module in self._reached or place.module in _with_their_imports(
+            self._for_their_effect
+        )
+        if problem and not quietly and is_meant and is_in_reach:
             warn(
                 f"{place} has changed since its module was imported, but the tasks will not see that, as "
                 f"{problem}. Set it inside the function, or pass it as an argument."
