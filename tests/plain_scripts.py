@@ -260,6 +260,19 @@ SCRIPTS = {
         for name, value in {"RATE": 0.5, "OUT": "c", "NEW": 1}.items(): setattr(knobs, name, value)
         def work(n): return knobs.RATE, knobs.OUT, knobs.NEW
     """,
+    "values set by patches, and by a module's own loader": """
+        # file: knobs.py
+        import os
+        OUT = TEMPORARY = os.path.join("a", "b")
+        def load(values): globals().update(values)
+        # script
+        import knobs
+        from unittest import mock
+        mock.patch("knobs.OUT", "c").start()
+        mock.patch.object(knobs, "TEMPORARY", "d").start()
+        knobs.load({"NEW": 1})
+        def work(n): return knobs.OUT, knobs.TEMPORARY, knobs.NEW
+    """,
     "a config object and a default argument": """
         # file: lib.py
         import dataclasses

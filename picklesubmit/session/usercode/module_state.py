@@ -64,8 +64,10 @@ def edited_by(script: Sequence[Source], namespace: Mapping[str, Any]) -> dict[Pl
         for edit in source.given_attributes:
             if _place_of(edit._replace(chain=(*edit.chain, "")), targets):
                 edits += (edit._replace(chain=(*edit.chain, word)) for word in words if word.isidentifier())
-        for edit in edits:
-            value = _value_at(place) if (place := _place_of(edit, targets)) else _UNKNOWN
+        places = [(edit, _place_of(edit, targets)) for edit in edits]
+        places += ((edit, _place_of(edit, {edit.chain[0]: edit.chain[0]})) for edit in source.patched)
+        for edit, place in places:
+            value = _value_at(place) if place else _UNKNOWN
             is_call_on_class = edit.is_in_place and isinstance(value, type | types.ModuleType)
             if place and value is not _UNKNOWN and not is_call_on_class:
                 found.setdefault(place, ScriptEdit(edit.is_in_place, (number, edit.line)))
@@ -110,9 +112,7 @@ class _Module:
     def changed(self) -> Iterator[tuple[Place, bool]]:
         """Each place, and whether its object was changed in place."""
         initial = self._initial_values(self._source.tree)
-        binds_by_stealth = self._source.names & {"globals", "locals", "vars", "exec", "setattr"} or any(
-            each.bound == "*" for each in self._source.imports
-        )
+        binds_by_stealth = self._binds_by_stealth()
         for name, value in list(self._namespace.items()):
             place, setters = Place(self._name, (name,)), self._setters.get(name, [])
             if name.startswith("__") or not name.isidentifier() or isinstance(value, types.ModuleType):
@@ -137,6 +137,25 @@ class _Module:
                         place = Place(self._name, (node.name, name))
                         if _is_of_script(value) or not hasattr(value, "__get__"):
                             yield from self._differences(place, value, values)
+
+    def _binds_by_stealth(self) -> bool:
+        """Whether its import may bind names that it does not spell out. What the script calls comes later."""
+        later = {
+            node
+            for node in self._source.tree.body
+            if isinstance(node, ast.FunctionDef) and node.name in self._mentioned
+            if node.name not in self._source.names
+        }
+        stealthy = {"globals", "locals", "vars", "exec", "setattr"} & self._source.names
+        nodes = (
+            node
+            for each in self._source.tree.body
+            if stealthy and each not in later
+            for node in ast.walk(each)
+        )
+        return any(isinstance(node, ast.Name) and node.id in stealthy for node in nodes) or any(
+            each.bound == "*" for each in self._source.imports
+        )
 
     def _differences(self, place: Place, value: Any, initial: list[Any]) -> Iterator[tuple[Place, bool]]:
         if _is_of_script(value):

@@ -62,6 +62,14 @@ class Source:
             Edit(chain_of(call.args[0]), False, call.lineno)
             for call in calls
             if chain_of(call.func)[-1:] in (("setattr",), ("vars",))
+            or chain_of(call.func)[-2:] in (("patch", "object"), ("patch", "multiple"))
+        ]
+        # The places that a test's patches name in text, as in ``patch("knobs.SCALE", 2)``.
+        self.patched = [
+            Edit(tuple(text.split(".")), chain_of(call.func)[-1] == "dict", call.lineno)
+            for call in calls
+            if {"patch", "setattr"} & set(chain_of(call.func)[-2:])
+            and isinstance(text := getattr(call.args[0], "value", None), str)
         ]
         self.words = {node.value for node in nodes if isinstance(node, ast.Constant)}
         self.words |= {node.arg for node in nodes if isinstance(node, ast.keyword)}
