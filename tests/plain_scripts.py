@@ -530,6 +530,31 @@ SCRIPTS = {
         import plugins
         def work(n): return base.kinds()
     """,
+    "plug-ins that are imported in a loop": """
+        # file: base.py
+        class Model: pass
+        # file: plugins/__init__.py
+        # file: plugins/small.py
+        import base
+        class Small(base.Model): pass
+        # script
+        import base, importlib
+        for name in ["small"]: importlib.import_module(f"plugins.{name}")
+        def work(n): return [each.__name__ for each in base.Model.__subclasses__()]
+    """,
+    "the script's classes, found as subclasses": """
+        # file: base.py
+        class Model: pass
+        def kinds(of=Model): return [each.__name__ for each in of.__subclasses__()]
+        # script
+        import base
+        class Small(base.Model): pass
+        class Loss: pass
+        class Hinge(Loss): pass
+        class Huber(Loss): pass
+        def work(n): return base.kinds(), base.kinds(Loss)
+        ITEMS = [1, 2, 3]
+    """,
     "a registry that another module fills": """
         # file: base.py
         MODELS = {}

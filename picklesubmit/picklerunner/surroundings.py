@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import logging
 import sys
@@ -34,6 +35,8 @@ class Facts(NamedTuple):
     after: Sequence[str] = ()
     # The changes hold functions or classes of the script, which each task gets anew.
     has_definitions: bool = False
+    # Some of them are there for ``__subclasses__`` to find.
+    has_subclasses: bool = False
     # The objects of modules that the script changes, each as its module and its name.
     edited: Sequence[tuple[str, str]] = ()
     # By the logger's name, and "" for the root.
@@ -74,6 +77,8 @@ class Surroundings:
                 self._change(load(self._record))
             self._import(facts.after if is_first else ())
             yield
+        if not is_first and facts.has_subclasses:
+            gc.collect()  # Until then, a module's class lists the subclasses of earlier tasks too.
         if is_first:  # It comes last, because importing a library may set that library's level.
             self._set_levels()
         self._is_set_up = True

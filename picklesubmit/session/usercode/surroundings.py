@@ -44,6 +44,7 @@ class Surroundings:
     def find_changes(self, stale_files: Collection[str]) -> None:
         mentioned = {name for source in self._script for name in (*source.names, *source.attributes)}
         self.changes = module_state.changes(self.modules, self.edited, stale_files, mentioned)
+        self.changes += self._found_as_subclasses()
 
     def to_record(self) -> Chunks:
         owners = owned.current.get()
@@ -66,6 +67,7 @@ class Surroundings:
             before=before,
             after=after,
             has_definitions=bool(pickler.by_value),
+            has_subclasses=any(module == "__main__" for module, *_ in self.changes),
             edited=sorted(
                 {(place.module, ".".join(place.path[:n])) for place in self.edited for n in (1, 2)}
             ),
@@ -84,7 +86,11 @@ class Surroundings:
         for place in sorted(old.keys() | new.keys()):
             # What only its own module has filled, or has made on first use, is mostly a cache.
             _, _, value, how = new.get(place) or old[place]
-            if place in self.edited or (how == "assign" and pickling.are_scalars([value])):
+            if place.module == "__main__":  # Digesting both has their definitions compared.
+                today = vars(sys.modules["__main__"]).get(place.path[0])
+                if place not in old or digest[0](old[place][2]) != digest[1](today):
+                    found.append(str(place))
+            elif place in self.edited or (how == "assign" and pickling.are_scalars([value])):
                 if place not in old:
                     found += [str(place)] if self._can_carry(new[place], quietly=True) else []
                 elif place not in new or digest[0](old[place][2]) != digest[1](value):
@@ -130,6 +136,30 @@ class Surroundings:
             is_wanted = each.is_marked or each.module in user_modules() or package in packages
             if (is_unused and is_wanted) or (each.module != each.target and package in packages):
                 yield each.module
+        yield from self._imported_by_text()
+
+    def _imported_by_text(self) -> Iterator[str]:
+        """The user's modules that the script may have imported by ``import_module``, as it does plug-ins."""
+        for source in self._script:
+            if {"import_module", "__import__"} & (source.names | source.attributes):
+                texts = [word for word in source.words if isinstance(word, str)]
+                texts += (each.module for each in source.imports if "__path__" in source.attributes)
+                packages = {text.partition(".")[0] for text in texts}
+                yield from (name for name in user_modules() if name.partition(".")[0] in packages)
+
+    def _found_as_subclasses(self) -> list[Change]:
+        """The script's classes that no name leads to, but ``__subclasses__`` does."""
+        of_modules = (sources.of_module(name, user_modules()[name]) for name in self.modules)
+        if "__subclasses__" not in self._names and not any(
+            "__subclasses__" in each.attributes for each in of_modules
+        ):
+            return []
+        return [
+            ("__main__", (name,), cls, "assign")
+            for name, cls in list(vars(sys.modules["__main__"]).items())
+            if issubclass(type(cls), type) and (cls.__module__, cls.__qualname__) == ("__main__", name)
+            if any(base.__module__ in ("__main__", *self.modules) for base in cls.__bases__)
+        ]
 
     def _order_of_imports(self) -> tuple[list[str], list[str]]:
         """A module may copy another's value on import, so it matters whether that came before the change."""
