@@ -104,6 +104,34 @@ def test_a_resume_notices_what_the_script_now_sets_or_parses_differently():
     assert printed == ["[2]", "[2]", "value knobs.SCALE", "value knobs.args"]
 
 
+@pytest.mark.parametrize(
+    ("definition", "name"),
+    [
+        ("@base.register\ndef small(): return FACTOR", "value base.MODELS"),
+        ("class Small(base.Model):\n    def __new__(cls): return FACTOR", "value __main__.Small"),
+    ],
+    ids=["registered", "subclass"],
+)
+def test_a_resume_notices_a_definition_that_only_a_module_leads_to(definition, name):
+    base = """
+        MODELS = {}
+        class Model: pass
+        def register(function): return MODELS.setdefault(function.__name__, function)
+        def work(): return [each() for each in (*MODELS.values(), *Model.__subclasses__())]
+    """
+    write("base.py", base)
+    submission = """
+        try: print(ps.submit_array(base.work, [()], name="n", resume=True, backend="local").results(120))
+        except ps.OptionError as error: print(str(error).partition("changed: ")[2].partition(". Pass")[0])
+    """
+
+    def run(factor, body="FACTOR"):
+        lines = ["import base, picklesubmit as ps", f"FACTOR = {factor}", definition.replace("FACTOR", body)]
+        return run_script("\n".join([*lines, textwrap.dedent(submission)])).strip()
+
+    assert [run(2), run(2), run(3), run(2, "-FACTOR")] == ["[[2]]", "[[2]]", name, name]
+
+
 @pytest.mark.parametrize("mode", ["prepend", "importlib"])
 def test_a_function_of_a_test_module(mode):
     write("knobs.py", "SCALE = 1")

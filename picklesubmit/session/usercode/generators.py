@@ -71,10 +71,13 @@ def _seeded_on_import(modules: Sequence[str]) -> Iterator[str]:
     }
     for module, source in reached.items():
         for path, name in _held_by(module):
-            if _is_seeded(name, source) and not any(_is_reseeded(name, each) for each in reached.values()):
-                # One that only made a module's data on import is not drawn from again.
-                if name in owners.names or any(name in _read_by_functions(each) for each in reached.values()):
-                    yield path
+            # One that only made a module's data on import is not drawn from again.
+            is_used = name in owners.names or any(
+                name in _read_by_functions(each) for each in reached.values()
+            )
+            is_reseeded = any(_is_reseeded(name, each) for each in reached.values())
+            if is_used and _is_seeded(name, source) and not is_reseeded:
+                yield path
 
 
 def _held_by(module: str) -> Iterator[tuple[str, str]]:

@@ -252,6 +252,16 @@ def _is_of_script(value: object) -> bool:
     return (value if isinstance(value, type | types.FunctionType) else type(value)).__module__ == "__main__"
 
 
+def definitions_in(value: Any) -> dict[str, object]:
+    """The script's functions and classes that it is or holds, under names that agree between processes."""
+    if isinstance(value, dict):
+        parts = {getattr(key, "__qualname__", None) or repr(key): each for key, each in value.items()}
+    else:
+        held = value if isinstance(value, list | set) else [value]
+        parts = {str(getattr(each, "__qualname__", "")): each for each in held}
+    return {key: each for key, each in parts.items() if callable(each) and _is_of_script(each)}
+
+
 def _holds_definitions(value: Any) -> bool:
     """Whether it is defined by the script, or is a registry of such. An import cannot have made it so."""
     inside = value.registry if recipes.is_dispatcher(value) else value

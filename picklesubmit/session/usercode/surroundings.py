@@ -16,6 +16,8 @@ from ...picklerunner.owned import user_modules
 from ...picklerunner.records import Chunks
 from ...picklerunner.surroundings import Change, Facts
 from . import module_state, sources
+from .definitions import differences
+from .fingerprint import Fingerprints
 from .module_state import Place
 
 Digests = tuple[Callable[[object], bytes], Callable[[object], bytes]]
@@ -86,11 +88,9 @@ class Surroundings:
         for place in sorted(old.keys() | new.keys()):
             # What only its own module has filled, or has made on first use, is mostly a cache.
             _, _, value, how = new.get(place) or old[place]
-            if place.module == "__main__":  # Digesting both has their definitions compared.
-                today = vars(sys.modules["__main__"]).get(place.path[0])
-                if place not in old or digest[0](old[place][2]) != digest[1](today):
-                    found.append(str(place))
-            elif place in self.edited or (how == "assign" and pickling.are_scalars([value])):
+            if place in old:
+                found += _edited_definitions(place, old[place][2], new.get(place))
+            if place in self.edited or (how == "assign" and pickling.are_scalars([value])):
                 if place not in old:
                     found += [str(place)] if self._can_carry(new[place], quietly=True) else []
                 elif place not in new or digest[0](old[place][2]) != digest[1](value):
@@ -113,7 +113,7 @@ class Surroundings:
         # A private name that only its own module has touched is mostly a cache.
         is_meant = place in self.edited or not place.path[-1].startswith("_")
         # A notebook has many modules that its present function has nothing to do with.
-        is_in_reach = place.module in self._reached or place.module in _with_their_imports(
+        is_in_reach = place.module in ("__main__", *self._reached) or place.module in _with_their_imports(
             self._for_their_effect
         )
         if problem and not quietly and is_meant and is_in_reach:
@@ -171,6 +171,20 @@ class Surroundings:
         early = _with_their_imports(each.module for each, position in imports if position < first_edit)
         early |= {module for module, *_ in self.changes}
         return [name for name in names if name in early], [name for name in names if name not in early]
+
+
+def _edited_definitions(place: Place, stored: object, change: Change | None) -> Iterator[str]:
+    """The script's functions and classes that reach tasks through a module, and are no longer the same."""
+    today = change[2] if change else vars(sys.modules["__main__"]).get(place.path[0])
+    if not change and place.module != "__main__":
+        return
+    old, new = module_state.definitions_in(stored), module_state.definitions_in(today)
+    # One that was added, as for a longer grid, has no bearing on the results so far.
+    for key in old.keys() & new.keys():
+        # Without names, a definition counts by its content.
+        before, now = Fingerprints(lambda _: None), Fingerprints(lambda _: None)
+        if before.of(old[key]) != now.of(new[key]) or differences(before.definitions, now.definitions):
+            yield str(place)
 
 
 def _with_their_imports(names: Iterable[str]) -> set[str]:
