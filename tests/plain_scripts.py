@@ -273,6 +273,44 @@ SCRIPTS = {
         knobs.load({"NEW": 1})
         def work(n): return knobs.OUT, knobs.TEMPORARY, knobs.NEW
     """,
+    "objects that the script changes by their methods": """
+        # file: lib.py
+        import os, threading
+        class Model:
+            def __init__(self): self.mode = os.sep
+            def freeze(self): self.mode = "frozen"
+        MODEL, READY = Model(), threading.Event()
+        def mode(model=MODEL): return model.mode
+        # script
+        from lib import MODEL, READY, mode
+        MODEL.freeze()
+        READY.wait(0)
+        def work(n): return mode(), MODEL.mode
+    """,
+    "a module's table and slotted config, which the task changes": """
+        # file: lib.py
+        import collections, dataclasses
+        @dataclasses.dataclass(slots=True)
+        class Config:
+            rate: int = 0
+        CONFIG, COUNTS = Config(), collections.defaultdict(int)
+        def read(): return CONFIG.rate, COUNTS["a"]
+        # script
+        from lib import CONFIG, COUNTS, read
+        def work(n):
+            CONFIG.rate = COUNTS["a"] = n
+            return read()
+    """,
+    "a module's generator that each task seeds": """
+        # file: lib.py
+        import random
+        dice = random.Random(1)
+        # script
+        import lib
+        def work(n):
+            lib.dice.seed(n)
+            return lib.dice.random()
+    """,
     "a config object and a default argument": """
         # file: lib.py
         import dataclasses

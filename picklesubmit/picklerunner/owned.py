@@ -33,7 +33,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
 # These hold whatever was last shown or raised, or are the script itself.
 _OWN_NOTHING = ("builtins", "sys", "__main__", "__mp_main__")
-_CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, dict, list, set)
+_CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, collections.defaultdict, dict, list, set)
 _REFILLABLE = (object, types.SimpleNamespace, *_CONTAINERS)
 # A class that has all the methods of one of these groups draws random numbers from a state of its own.
 _MARKS_OF_GENERATOR = (
@@ -95,7 +95,7 @@ class Owners:
     def _with_its_state(self, obj: object, place: Place) -> Recipe | None:
         """A task may change a module's config, and the module's own functions must then see that."""
         with contextlib.suppress(Exception):
-            if _can_refill(obj) and (duplicate := copy.copy(obj)) is not obj and not _leads_back(obj):
+            if can_refill(obj) and (duplicate := copy.copy(obj)) is not obj and not _leads_back(obj):
                 return _own_refilled, (*place, duplicate)
         return None
 
@@ -254,11 +254,11 @@ def _state_of(obj: object) -> bytes:
     return file.getvalue()
 
 
-def _can_refill(obj: object) -> bool:
+def can_refill(obj: object) -> bool:
     """Whether all of its state is in its attributes, and in its items if it is a built-in container."""
     native = next(cls for cls in type(obj).__mro__ if cls in _REFILLABLE or _is_native(cls))
     # An array or a frame keeps links to itself, and is too large to look through.
-    return native in _REFILLABLE and hasattr(obj, "__dict__") and not hasattr(type(obj), "__array__")
+    return native in _REFILLABLE and type(obj) is not object and not hasattr(type(obj), "__array__")
 
 
 def _is_native(cls: type) -> bool:
@@ -309,6 +309,12 @@ def _own_refilled(module: str, name: str, duplicate: Any) -> object:
     if type(own := _imported(module, name)) is not type(duplicate):
         return duplicate
     Node.refilled.add((module, name))
+    refill(own, duplicate)
+    return own
+
+
+def refill(own: Any, duplicate: Any) -> None:
+    """Give an object the state of another of its class."""
     if hasattr(own, "__dict__"):
         attributes = dict(vars(duplicate))
         vars(own).clear()
@@ -324,4 +330,3 @@ def _own_refilled(module: str, name: str, duplicate: Any) -> object:
                 kind.__setitem__(own, key, value)
         else:
             (kind.extend if kind is list else kind.update)(own, duplicate)
-    return own

@@ -120,10 +120,9 @@ class Surroundings:
                 for cls, implementation in value.items():
                     getattr(holder, name).register(cls, implementation)
             # It is filled where it is, because default arguments and other modules may hold it too.
-            elif how == "fill" and type(old) is type(value) and isinstance(old, dict | set | list):
-                container: Any = old
-                container.clear()
-                (container.extend if isinstance(old, list) else container.update)(value)
+            elif how == "fill" and type(old) is type(value) and owned.can_refill(old):
+                if old is not value:
+                    owned.refill(old, value)
             else:
                 setattr(holder, name, value)
 

@@ -75,7 +75,9 @@ def _seeded_on_import(modules: Sequence[str]) -> Iterator[str]:
             is_used = name in owners.names or any(
                 name in _read_by_functions(each) for each in reached.values()
             )
-            is_reseeded = any(_is_reseeded(name, each) for each in reached.values())
+            is_reseeded = any(
+                _is_reseeded(name, each) for each in (*reached.values(), *sources.of_script(()))
+            )
             if is_used and _is_seeded(name, source) and not is_reseeded:
                 yield path
 

@@ -18,7 +18,7 @@ import types
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...picklerunner import recipes
+from ...picklerunner import owned, recipes
 from ...picklerunner.owned import user_modules
 from ...picklerunner.surroundings import Change
 from . import sources
@@ -54,9 +54,7 @@ class ScriptEdit(NamedTuple):
 
 def edited_by(script: Sequence[Source], namespace: Mapping[str, Any]) -> dict[Place, ScriptEdit]:
     """The places in the user's modules that the script assigns to or changes."""
-    targets = {each.bound: each.target for source in script for each in source.imports}
-    # A module that was loaded from a path has no import statement.
-    targets |= {name: v.__name__ for name, v in list(namespace.items()) if type(v) is types.ModuleType}
+    targets = _targets(script, namespace)
     words = sorted(word for source in script for word in source.words if isinstance(word, str))
     found: dict[Place, ScriptEdit] = {}
     for number, source in enumerate(script):
@@ -72,6 +70,26 @@ def edited_by(script: Sequence[Source], namespace: Mapping[str, Any]) -> dict[Pl
             if place and value is not _UNKNOWN and not is_call_on_class:
                 found.setdefault(place, ScriptEdit(edit.is_in_place, (number, edit.line)))
     return found
+
+
+def commanded_by(
+    script: Sequence[Source], namespace: Mapping[str, Any], in_tasks: Container[str]
+) -> set[Place]:
+    """The objects that the script may have changed by a method. ``in_tasks`` has the names that tasks use."""
+    targets = _targets(script, namespace)
+    found = set()
+    for *chain, method in (each for source in script for each in source.commands):
+        if method not in in_tasks and (place := _place_of(Edit(tuple(chain), True, 0), targets)):
+            value = _value_at(place)
+            if "seed" in method if owned.is_generator(value) else owned.can_refill(value):
+                found.add(place)
+    return found
+
+
+def _targets(script: Sequence[Source], namespace: Mapping[str, Any]) -> dict[str, str]:
+    targets = {each.bound: each.target for source in script for each in source.imports}
+    # A module that was loaded from a path has no import statement.
+    return targets | {name: v.__name__ for name, v in list(namespace.items()) if type(v) is types.ModuleType}
 
 
 def changes(
@@ -93,7 +111,7 @@ def changes(
             for place, is_in_place in _Module(name, source, mentioned).changed():
                 if place not in done_on_import or _holds_definitions(_value_at(place)):
                     found.setdefault(place, is_in_place)
-    return [_change(place, is_in_place) for place, is_in_place in sorted(found.items())]
+    return [change_at(place, is_in_place) for place, is_in_place in sorted(found.items())]
 
 
 class _Module:
@@ -236,7 +254,7 @@ def _follow(holder: Any, path: Sequence[str]) -> Any:
         return _UNKNOWN
 
 
-def _change(place: Place, is_in_place: bool) -> Change:
+def change_at(place: Place, is_in_place: bool) -> Change:
     value = _value_at(place)
     if recipes.is_dispatcher(value) and is_in_place:
         return (

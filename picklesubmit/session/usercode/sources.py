@@ -21,6 +21,9 @@ Chain = tuple[str, ...]
 _CHANGES_ITS_OBJECT = re.compile(
     r"update|append|extend|add|insert|pop|remove|discard|clear|sort|reverse|set|merge|register|load"
 )
+_ONLY_REPORTS = re.compile(
+    r"print|show|display|summar|describe|plot|log|info|debug|warn|error|save|dump|write"
+)
 _DEFERRED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -56,6 +59,13 @@ class Source:
         self.attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         self.functions = [node for node in nodes if isinstance(node, _DEFERRED)]
         self.edits = list(edits_in(nodes))
+        # A method whose value is thrown away, as in ``model.eval()``, is called for what it does.
+        self.commands = [
+            chain
+            for node in nodes
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+            if len(chain := chain_of(node.value.func)) > 1 and not _ONLY_REPORTS.match(chain[-1])
+        ]
         # The objects that get attributes by setattr, and all words that could name those.
         calls = [node for node in nodes if isinstance(node, ast.Call) and node.args]
         self.given_attributes = [
@@ -66,10 +76,10 @@ class Source:
         ]
         # The places that a test's patches name in text, as in ``patch("knobs.SCALE", 2)``.
         self.patched = [
-            Edit(tuple(text.split(".")), chain_of(call.func)[-1] == "dict", call.lineno)
+            Edit(tuple(spelt.split(".")), chain_of(call.func)[-1] == "dict", call.lineno)
             for call in calls
             if {"patch", "setattr"} & set(chain_of(call.func)[-2:])
-            and isinstance(text := getattr(call.args[0], "value", None), str)
+            and isinstance(spelt := getattr(call.args[0], "value", None), str)
         ]
         self.words = {node.value for node in nodes if isinstance(node, ast.Constant)}
         self.words |= {node.arg for node in nodes if isinstance(node, ast.keyword)}

@@ -40,6 +40,8 @@ class Surroundings:
         self.modules = [name for name in user_modules() if name in needed]
         self.files = _not_on_the_path(self.modules)
         self.changes: list[Change] = []
+        # These are among the changes, though nothing proves that they have changed.
+        self._suspected: set[Place] = set()
         # The random generators among the changes, by id.
         self.generators: dict[int, object] = {}
 
@@ -47,6 +49,10 @@ class Surroundings:
         mentioned = {name for source in self._script for name in (*source.names, *source.attributes)}
         self.changes = module_state.changes(self.modules, self.edited, stale_files, mentioned)
         self.changes += self._found_as_subclasses()
+        commanded = module_state.commanded_by(self._script, vars(sys.modules["__main__"]), self._names)
+        self._suspected = {each for each in commanded if each.module in self._reached}
+        self._suspected -= {Place(*change[:2]) for change in self.changes}
+        self.changes += (module_state.change_at(place, True) for place in sorted(self._suspected))
 
     def to_record(self) -> Chunks:
         owners = owned.current.get()
@@ -71,7 +77,11 @@ class Surroundings:
             has_definitions=bool(pickler.by_value),
             has_subclasses=any(module == "__main__" for module, *_ in self.changes),
             edited=sorted(
-                {(place.module, ".".join(place.path[:n])) for place in self.edited for n in (1, 2)}
+                {
+                    (place.module, ".".join(place.path[:n]))
+                    for place in {*self.edited, *self._suspected}
+                    for n in (1, 2)
+                }
             ),
             levels=_logging_levels(),
             disabled_level=logging.root.manager.disable,
@@ -110,6 +120,7 @@ class Surroundings:
             problem = "it is over 16 MiB" if size > _MOST_BYTES_UNASKED and place not in self.edited else None
         except Exception as error:
             problem = f"it cannot be pickled: {error}"
+            quietly |= place in self._suspected  # It is a connection or the like, which the node makes anew.
         # A private name that only its own module has touched is mostly a cache.
         is_meant = place in self.edited or not place.path[-1].startswith("_")
         # A notebook has many modules that its present function has nothing to do with.
