@@ -134,7 +134,7 @@ def test_a_resume_notices_a_definition_that_only_a_module_leads_to(definition, n
 
 @pytest.mark.parametrize("mode", ["prepend", "importlib"])
 def test_a_function_of_a_test_module(mode):
-    write("knobs.py", "SCALE = 1")
+    write("knobs.py", "SCALE = len('a')")
     source = """
         import knobs, picklesubmit as ps
         def work(n): return n * knobs.SCALE

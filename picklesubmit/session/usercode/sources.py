@@ -8,12 +8,13 @@ import functools
 import linecache
 import re
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...picklerunner.owned import is_installed
+from ...picklerunner.owned import is_installed, user_modules
 
 # The names in an expression such as ``knobs.CONFIG.rate``.
 Chain = tuple[str, ...]
@@ -105,6 +106,12 @@ def of_script(other_files: Iterable[str]) -> list[Source]:
     files = dict.fromkeys([str(script.get("__file__", "")), *sorted(other_files)])
     texts = ("".join(linecache.getlines(file)) for file in files if file and not is_installed(file))
     return list(map(of_text, dict.fromkeys([*cells, *texts])))
+
+
+def of_callers() -> list[Source]:
+    """The user's modules that are making this call, as a test or a driver does in the script's place."""
+    names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [of_module(name, user_modules()[name]) for name in dict.fromkeys(names) if name in user_modules()]
 
 
 def run_on_import(node: ast.AST) -> Iterator[ast.AST]:

@@ -29,7 +29,7 @@ _MOST_BYTES_UNASKED = 16 << 20
 class Surroundings:
     def __init__(self, names: set[str], source_files: Collection[str]) -> None:
         """The arguments are as ``Pickler`` collects them."""
-        self._script = sources.of_script(source_files)
+        self._script = list(dict.fromkeys([*sources.of_script(source_files), *sources.of_callers()]))
         self.edited = module_state.edited_by(self._script, vars(sys.modules["__main__"]))
         # The tasks may need all of these, directly or through another module of the user's.
         named = [name for name in user_modules() if set(name.split(".")) <= names]
