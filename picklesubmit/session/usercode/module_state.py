@@ -122,7 +122,8 @@ class _Module:
         self._called_on_import = {sources.chain_of(call.func)[-1:] for call in calls}
         # For each name, the functions that declare it global.
         self._setters: dict[str, list[ast.FunctionDef]] = collections.defaultdict(list)
-        for function in (node for node in ast.walk(source.tree) if isinstance(node, ast.FunctionDef)):
+        functions = source.functions if source.has_global_statement else []
+        for function in (node for node in functions if isinstance(node, ast.FunctionDef)):
             for node in sources.run_on_import(function):
                 for each in node.names if isinstance(node, ast.Global) else ():
                     self._setters[each].append(function)
@@ -158,13 +159,13 @@ class _Module:
 
     def _binds_by_stealth(self) -> bool:
         """Whether its import may bind names that it does not spell out. What the script calls comes later."""
+        stealthy = {"globals", "locals", "vars", "exec", "setattr"} & self._source.names
         later = {
             node
             for node in self._source.tree.body
             if isinstance(node, ast.FunctionDef) and node.name in self._mentioned
             if node.name not in self._source.names
         }
-        stealthy = {"globals", "locals", "vars", "exec", "setattr"} & self._source.names
         nodes = (
             node
             for each in self._source.tree.body

@@ -59,6 +59,7 @@ class Source:
         self.names = {node.id for node in nodes if isinstance(node, ast.Name)}
         self.attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         self.functions = [node for node in nodes if isinstance(node, _DEFERRED)]
+        self.has_global_statement = any(isinstance(node, ast.Global) for node in nodes)
         self.edits = list(edits_in(nodes))
         # A method whose value is thrown away, as in ``model.eval()``, is called for what it does.
         self.commands = [
@@ -114,12 +115,16 @@ def of_callers() -> list[Source]:
     return [of_module(name, user_modules()[name]) for name in dict.fromkeys(names) if name in user_modules()]
 
 
-def run_on_import(node: ast.AST) -> Iterator[ast.AST]:
+@functools.lru_cache(16384)
+def run_on_import(node: ast.AST) -> tuple[ast.AST, ...]:
     """The nodes below ``node``, but for the bodies of functions and classes."""
-    for child in ast.iter_child_nodes(node):
-        yield child
+    found: list[ast.AST] = []
+    left = list(ast.iter_child_nodes(node))[::-1]
+    while left:
+        found.append(child := left.pop())
         if not isinstance(child, (*_DEFERRED, ast.ClassDef)):
-            yield from run_on_import(child)
+            left += list(ast.iter_child_nodes(child))[::-1]
+    return tuple(found)
 
 
 def edits_in(nodes: Iterable[ast.AST]) -> Iterator[Edit]:
