@@ -142,6 +142,16 @@ SCRIPTS = {
             rcParams["lines.linewidth"] = n
             return matplotlib.rcParams["lines.linewidth"]
     """,
+    "a module's plain table, which the task changes for that module": """
+        # file: lib.py
+        CONFIG = {"rate": 0}
+        def rate(): return CONFIG["rate"]
+        # script
+        from lib import CONFIG, rate
+        def work(n):
+            CONFIG["rate"] = n
+            return rate()
+    """,
     # Generators.
     "a global generator": """
         # warns: generator work -> global rng, .*same numbers.*seed
@@ -512,6 +522,14 @@ SCRIPTS = {
         import random, typing
         Seed, dice = typing.NewType("Seed", int), random.SystemRandom()
         def work(n: Seed): return Seed(n), repr(Seed), dice.random() < 1
+    """,
+    "an enum with a constructor": """
+        import enum
+        class Size(enum.Enum):
+            SMALL, LARGE = (1, "s"), (2, "l")
+            def __init__(self, width, tag): self.tag = tag
+        def work(size): return size.tag
+        ITEMS = list(Size)
     """,
     "a weak cache": """
         import weakref

@@ -54,6 +54,13 @@ def keep_in(attributes: dict[str, Any], cls: type) -> None:
         attributes["__annotate__"] = functools.partial(_annotate, _evaluate(cls))
 
 
+def of_class(cls: type) -> dict[str, Any]:
+    """The class's own annotations."""
+    if type(own := vars(cls).get("__annotations__")) is dict:
+        return own
+    return _evaluate(cls) if ARE_LAZY else {}
+
+
 def _evaluate(owner: object) -> dict[str, Any]:
     """Never raises, because an annotation that fails must not keep a task from being submitted."""
     for form in (_library.Format.FORWARDREF, _library.Format.STRING):

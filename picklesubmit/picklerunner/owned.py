@@ -44,6 +44,14 @@ _MARKS_OF_GENERATOR = (
 )
 
 
+class _StandIn:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    def __reduce__(self) -> Recipe:
+        return self._recipe
+
+
 class Owners:
     """Decides for the objects of one submission, or for outcomes."""
 
@@ -57,6 +65,7 @@ class Owners:
         self._is_submission = is_submission
         self._indices: dict[str | None, dict[int, Place]] = {}
         self._in_classes: dict[int, Place] = {}
+        self._stand_ins: dict[int, _StandIn] = {}
         self._module_count = 0
         self._on_trial: set[int] = set()
 
@@ -91,6 +100,23 @@ class Owners:
             if not is_data and (duplicate := copy.copy(obj)) is not obj and _state_of(duplicate):
                 return _own_if_equal, (*place, duplicate)
         return None
+
+    def for_global(self, value: object) -> object:
+        """Pickle does not ask how to reduce a built-in container, so a module's one gets a stand-in."""
+        if not self._is_submission or type(value) not in (dict, list, set):
+            return value
+        if id(value) not in self._stand_ins:
+            place = self._index("").get(id(value))
+            if (
+                not place
+                or place[0] not in user_modules()
+                or (place[0], place[1].partition(".")[0]) in self.left_out
+            ):
+                return value
+            if not (recipe := self._with_its_state(value, place)):
+                return value
+            self._stand_ins[id(value)] = _StandIn(recipe)
+        return self._stand_ins[id(value)]
 
     def _with_its_state(self, obj: object, place: Place) -> Recipe | None:
         """A task may change a module's config, and the module's own functions must then see that."""

@@ -38,6 +38,8 @@ _FORMER_HOMES_OF_ERRORS = (
 
 # Among a pickled class's attributes, this has what its annotations name in the script.
 _NAMED_BY_ANNOTATIONS = "__named_by_annotations__"
+# Among a pickled enum's attributes, this has what its constructor has set on each member.
+_STATES_OF_MEMBERS = "__states_of_members__"
 _SCALARS = {int, float, bool, type(None)}
 _CachedFunction: Any = type(functools.cache(id))
 # Classes that travel by value and are complete in this process.
@@ -175,6 +177,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             _live_classes.add(obj)
         if not internals.has_maker(reduced):
             return reduced
+        if not isinstance(obj, type):
+            slots, owners = internals.function_slots(reduced), owned.current.get()
+            slots["__globals__"] = {name: owners.for_global(v) for name, v in slots["__globals__"].items()}
+        elif issubclass(obj, enum.Enum) and (states := _states_of_members(obj)):
+            internals.class_attributes(reduced)[_STATES_OF_MEMBERS] = states
         if self._follows_annotations:
             _add_what_annotations_name(obj, reduced)
         return internals.with_names(reduced, name_in_script(obj), obj.__qualname__)
@@ -232,9 +239,17 @@ def _add_what_annotations_name(definition: Any, recipe: internals.Recipe) -> Non
         slots = internals.function_slots(recipe)
         named = recipes.named_in(slots["__annotations__"], definition.__globals__, _can_pickle)
         slots["__globals__"] = named | slots["__globals__"]
-    elif definition.__module__ == "__main__" and type(own := vars(definition).get("__annotations__")) is dict:
+    elif definition.__module__ == "__main__" and (own := hints.of_class(definition)):
         named = recipes.named_in(own, vars(sys.modules["__main__"]), _can_pickle)
         internals.class_attributes(recipe).update({_NAMED_BY_ANNOTATIONS: named} if named else {})
+
+
+def _states_of_members(cls: type[enum.Enum]) -> dict[str, dict[str, Any]]:
+    states = {
+        member.name: {k: v for k, v in vars(member).items() if not (k.startswith("_") and k.endswith("_"))}
+        for member in cls
+    }
+    return {name: state for name, state in states.items() if state}
 
 
 def _can_pickle(value: object) -> bool:
@@ -317,6 +332,8 @@ def _define(
             return
         _live_classes.add(obj)
         named = internals.attributes_in(state).pop(_NAMED_BY_ANNOTATIONS, {})
+        for name, attributes in internals.attributes_in(state).pop(_STATES_OF_MEMBERS, {}).items():
+            vars(getattr(obj, name)).update(attributes)
     set_state(obj, state)
     if on_definition:
         on_definition(obj, named)

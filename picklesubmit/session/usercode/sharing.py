@@ -151,4 +151,4 @@ def _has_identity(obj: object) -> bool:
         "builtin_function_or_method",
         "ufunc",
     )
-    return not is_named and not type(obj).__module__.startswith("numpy.dtype")
+    return not is_named and not str(type(obj).__module__).startswith("numpy.dtype")
