@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from . import cloudpickle_internals as internals
-from .owned import user_modules
+from .modules import user_modules
 
 _HOOKS_OF_BASE = ("__init_subclass__",)
 _HOOKS_OF_METACLASS = ("__prepare__", "__new__", "__init__")

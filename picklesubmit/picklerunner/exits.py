@@ -6,7 +6,10 @@ from types import FrameType
 
 
 def is_success(stop: SystemExit) -> bool:
-    """A signal handler's exit is none, as the time limit or a preemption would then pass for a result."""
+    """Whether a SystemExit is a success: code 0 or None, and not raised in a signal handler.
+
+    The time limit or a preemption would otherwise pass for a result.
+    """
     if not (stop.code is None or (isinstance(stop.code, int) and stop.code == 0)):
         return False
     entry = stop.__traceback__

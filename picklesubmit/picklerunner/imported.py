@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import resource
 import sys
 
 from .frozen import executed
+from .modules import is_installed, namespace_of
 
-_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _RUNNER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INSTALLED = {"site-packages", "dist-packages"}
 
 
 class Watch:
@@ -53,10 +51,7 @@ def _work_of_children() -> tuple[int, float]:
 def _users_files() -> set[str]:
     paths = set(executed)
     for module in list(sys.modules.values()):
-        with contextlib.suppress(AttributeError):
-            # Asking in the usual way would make a lazy module load.
-            path = object.__getattribute__(module, "__dict__").get("__file__")
-            is_foreign = not isinstance(path, str) or path.startswith((_LIBRARY, _RUNNER))
-            if not is_foreign and _INSTALLED.isdisjoint(path.split(os.sep)):
-                paths.add(path)
+        path = namespace_of(module).get("__file__")
+        if isinstance(path, str) and not path.startswith(_RUNNER) and not is_installed(path):
+            paths.add(path)
     return paths

@@ -25,14 +25,11 @@ from typing import Any
 import cloudpickle
 
 from .cloudpickle_internals import Recipe, travels_by_value
+from .modules import OWN_NOTHING, forget_user_modules, namespace_of, user_modules
 
 # A module's name, and the object's name in it, which has dots for an attribute of a class.
-Place = tuple[str, str]
+FullName = tuple[str, str]
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_INSTALLED = {"site-packages", "dist-packages"}
-# These hold whatever was last shown or raised, or are the script itself.
-_OWN_NOTHING = ("builtins", "sys", "__main__", "__mp_main__")
 _CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, collections.defaultdict, dict, list, set)
 _REFILLABLE = (object, types.SimpleNamespace, *_CONTAINERS)
 # A class that has all the methods of one of these groups draws random numbers from a state of its own.
@@ -52,54 +49,63 @@ class _StandIn:
         return self._recipe
 
 
-class Owners:
+class ModuleObjects:
     """Decides for the objects of one submission, or for outcomes."""
 
     def __init__(self, *, is_submission: bool) -> None:
         # Names that get their value from the pickle which is being made, and so cannot stand for it.
-        self.left_out: set[Place] = set()
+        self.left_out: set[FullName] = set()
         # Once all is pickled: the names in the code, and the modules that the code leads to.
         self.names: set[str] = set()
         self.reached: set[str] = set()
         # A stored outcome must keep its state, so it never becomes an object that differs from it.
         self._is_submission = is_submission
-        self._indices: dict[str | None, dict[int, Place]] = {}
-        self._in_classes: dict[int, Place] = {}
+        self._indices: dict[str | None, dict[int, FullName]] = {}
+        self._in_classes: dict[int, FullName] = {}
         self._stand_ins: dict[int, _StandIn] = {}
         self._module_count = 0
         self._on_trial: set[int] = set()
 
     def reduce(self, obj: object, dump: Callable[[object], object]) -> Recipe | None:
         """``None`` for an object that travels as usual. ``dump`` pickles an object, to see whether it can."""
+        if (place := self._name_of(obj)) is None:
+            return None
+        if not place[1]:  # It stands in a module's place.
+            return importlib.import_module, (place[0],)
+        if travels_by_value(type(obj)) or _travels_by_name(obj):
+            return None
+        if self._is_submission and self._must_be_the_nodes(obj, place, dump):
+            return _own, (*place, type(obj).__name__)
+        if (
+            self._is_submission
+            and place[0] in user_modules()
+            and (recipe := self._with_its_state(obj, place))
+        ):
+            return recipe
+        return _with_a_copy_to_compare(obj, place)
+
+    def _name_of(self, obj: object) -> FullName | None:
+        """The name under which a module holds the object, if that name may stand for it."""
         cls = type(obj)
         if cls.__module__ == "builtins" and cls is not object:
             return None
-        is_widely_held = cls is object or (self._is_submission and is_generator(obj))
+        is_widely_held = cls is object or (self._is_submission and is_random_generator(obj))
         place = self._index(None if is_widely_held else str(cls.__module__)).get(id(obj))
         if place is None or id(obj) in self._on_trial or _find(*place) is not obj:
             return None
-        if (place[0], place[1].partition(".")[0]) in self.left_out:
-            return None
-        if not place[1]:
-            return importlib.import_module, (place[0],)
-        if travels_by_value(cls) or _travels_by_name(obj):
-            return None
+        return None if self._is_left_out(place) else place
+
+    def _is_left_out(self, place: FullName) -> bool:
+        return (place[0], place[1].partition(".")[0]) in self.left_out
+
+    def _must_be_the_nodes(self, obj: object, place: FullName, dump: Callable[[object], object]) -> bool:
+        """No copy can stand for a global generator, a library's singleton, or what cannot be pickled."""
         is_of_user = place[0] in user_modules()
-        if self._is_submission and (
-            (is_generator(obj) and (is_of_user or not _is_assigned_later(*place)))
+        return (
+            (is_random_generator(obj) and (is_of_user or not _is_assigned_later(*place)))
             or (not is_of_user and _is_singleton(obj, place))
             or not self._can_pickle(obj, dump)
-        ):
-            return _own, (*place, cls.__name__)
-        if self._is_submission and is_of_user and (recipe := self._with_its_state(obj, place)):
-            return recipe
-        is_data = hasattr(cls, "__len__") or (
-            is_of_user and cls.__module__ not in (*user_modules(), "builtins")
         )
-        with contextlib.suppress(Exception):
-            if not is_data and (duplicate := copy.copy(obj)) is not obj and _state_of(duplicate):
-                return _own_if_equal, (*place, duplicate)
-        return None
 
     def for_global(self, value: object) -> object:
         """Pickle does not ask how to reduce a built-in container, so a module's one gets a stand-in."""
@@ -107,18 +113,14 @@ class Owners:
             return value
         if id(value) not in self._stand_ins:
             place = self._index("").get(id(value))
-            if (
-                not place
-                or place[0] not in user_modules()
-                or (place[0], place[1].partition(".")[0]) in self.left_out
-            ):
+            if not place or place[0] not in user_modules() or self._is_left_out(place):
                 return value
             if not (recipe := self._with_its_state(value, place)):
                 return value
             self._stand_ins[id(value)] = _StandIn(recipe)
         return self._stand_ins[id(value)]
 
-    def _with_its_state(self, obj: object, place: Place) -> Recipe | None:
+    def _with_its_state(self, obj: object, place: FullName) -> Recipe | None:
         """A task may change a module's config, and the module's own functions must then see that."""
         with contextlib.suppress(Exception):
             if can_refill(obj) and (duplicate := copy.copy(obj)) is not obj and not _leads_back(obj):
@@ -135,7 +137,7 @@ class Owners:
             self._on_trial.discard(id(obj))
         return True
 
-    def _index(self, home: str | None) -> dict[int, Place]:
+    def _index(self, home: str | None) -> dict[int, FullName]:
         """What the user's modules hold, and the packages around the module ``home``; or all modules."""
         if self._module_count != len(sys.modules):
             self._module_count, self._indices, self._in_classes = len(sys.modules), {}, {}
@@ -147,17 +149,17 @@ class Owners:
             self._in_classes = self._in_classes or {
                 id(value): (name, path)
                 for name in users
-                for path, value in _class_attributes(name, _namespace(modules.get(name)))
+                for path, value in _class_attributes(name, namespace_of(modules.get(name)))
             }
             index = self._indices[home] = self._in_classes | {
                 id(value): (name, attribute)
                 for name in names
-                if name not in _OWN_NOTHING
-                for attribute, value in reversed(list(_namespace(modules.get(name)).items()))
+                if name not in OWN_NOTHING
+                for attribute, value in reversed(list(namespace_of(modules.get(name)).items()))
             }
             # Some libraries put an object of their own in a module's place.
             index.update(
-                (id(module), (name, "")) for name, module in modules.items() if name not in _OWN_NOTHING
+                (id(module), (name, "")) for name, module in modules.items() if name not in OWN_NOTHING
             )
         return self._indices[home]
 
@@ -166,47 +168,25 @@ class Node:
     """What a process that runs tasks knows. In any other, loading a pickle must leave modules as they are."""
 
     # The places whose objects get the submitted state for each task.
-    refilled: set[Place] | None = None
+    refilled: set[FullName] | None = None
 
 
-_FOR_OUTCOMES = Owners(is_submission=False)
-current: contextvars.ContextVar[Owners] = contextvars.ContextVar("owners", default=_FOR_OUTCOMES)
+_FOR_OUTCOMES = ModuleObjects(is_submission=False)
+current: contextvars.ContextVar[ModuleObjects] = contextvars.ContextVar("objects", default=_FOR_OUTCOMES)
 
 
 @contextlib.contextmanager
-def submitting() -> Iterator[Owners]:
+def submitting() -> Iterator[ModuleObjects]:
     """What is pickled in this block is a task's input."""
-    _user_modules.cache_clear()  # A module may have been replaced by another of the same name.
-    token = current.set(owners := Owners(is_submission=True))
+    forget_user_modules()
+    token = current.set(objects := ModuleObjects(is_submission=True))
     try:
-        yield owners
+        yield objects
     finally:
         current.reset(token)
 
 
-def user_modules() -> dict[str, str]:
-    """The file of each imported module that is the user's own source, in the order of their import."""
-    return _user_modules(len(sys.modules), next(reversed(sys.modules)))
-
-
-@functools.lru_cache(1)
-def _user_modules(*_: object) -> dict[str, str]:
-    """The arguments only tell the cache when a module has been imported."""
-    files = {name: _namespace(module).get("__file__") for name, module in list(sys.modules.items())}
-    return {
-        name: file
-        for name, file in files.items()
-        if isinstance(file, str)
-        and name.partition(".")[0] not in ("picklesubmit", "cloudpickle", *_OWN_NOTHING)
-        if not is_installed(file) and not file.endswith((".so", ".pyd", ".pyc"))
-    }
-
-
-def is_installed(path: str) -> bool:
-    return (path + os.sep).startswith(_STANDARD_LIBRARY) or not _INSTALLED.isdisjoint(path.split(os.sep))
-
-
-def is_generator(obj: object) -> bool:
+def is_random_generator(obj: object) -> bool:
     cls: Any = type(obj)
     return _draws_numbers(cls)
 
@@ -217,14 +197,9 @@ def _draws_numbers(cls: type) -> bool:
     return draws and cls.__name__ != "SystemRandom"
 
 
-def _namespace(module: object) -> dict[str, Any]:
-    """The plain look-up would make a lazy module load itself."""
-    return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
-
-
 def _find(module: str, name: str) -> object:
     first, *rest = name.split(".")
-    found = _namespace(sys.modules.get(module)).get(first) if name else sys.modules.get(module)
+    found = namespace_of(sys.modules.get(module)).get(first) if name else sys.modules.get(module)
     for each in rest:
         found = vars(found).get(each) if isinstance(found, type) else None
     return found
@@ -249,6 +224,18 @@ def _imported(module: str, name: str) -> Any:
     return found
 
 
+def _with_a_copy_to_compare(obj: object, place: FullName) -> Recipe | None:
+    """The receiver takes its own object if that equals the copy, so that a sentinel passes ``is``."""
+    cls = type(obj)
+    is_data = hasattr(cls, "__len__") or (
+        place[0] in user_modules() and cls.__module__ not in (*user_modules(), "builtins")
+    )
+    with contextlib.suppress(Exception):
+        if not is_data and (duplicate := copy.copy(obj)) is not obj and _state_of(duplicate):
+            return _own_if_equal, (*place, duplicate)
+    return None
+
+
 def _travels_by_name(obj: object) -> bool:
     """Such an object has a name that its library keeps stable, which ours may not be."""
     with contextlib.suppress(Exception):
@@ -256,7 +243,7 @@ def _travels_by_name(obj: object) -> bool:
     return False
 
 
-def _is_singleton(obj: object, place: Place) -> bool:
+def _is_singleton(obj: object, place: FullName) -> bool:
     is_data = isinstance(obj, dict | list | set | tuple) or hasattr(obj, "__dataclass_fields__")
     # A table that checks what is put into it, as one of settings does, is more than its content.
     is_watched = isinstance(getattr(type(obj), "__setitem__", None), types.FunctionType)
@@ -266,7 +253,7 @@ def _is_singleton(obj: object, place: Place) -> bool:
 def _is_assigned_later(module: str, name: str) -> bool:
     """Whether a function of the module can assign the name, which may then hold the user's own object."""
     codes = (
-        v.__code__ for v in list(_namespace(sys.modules[module]).values()) if type(v) is types.FunctionType
+        v.__code__ for v in list(namespace_of(sys.modules[module]).values()) if type(v) is types.FunctionType
     )
     steps = (step for code in codes if name in code.co_names for step in dis.get_instructions(code))
     return any((step.opname, step.argval) == ("STORE_GLOBAL", name) for step in steps)

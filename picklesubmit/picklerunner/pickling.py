@@ -192,7 +192,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif recipe := owned.current.get().reduce(obj, dump):
             self.names.add(recipe[1][0])
             return recipe
-        elif owned.is_generator(obj):
+        elif owned.is_random_generator(obj):
             self.generators[id(obj)] = obj
         return recipes.of_instance(obj)
 

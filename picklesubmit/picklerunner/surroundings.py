@@ -15,8 +15,15 @@ from typing import Any, Literal, NamedTuple
 from . import frozen, owned
 from .records import Record
 
-# A module's name, the attributes that lead to the place, the value, and how it gets there.
-Change = tuple[str, tuple[str, ...], Any, Literal["assign", "fill", "register"]]
+
+class Change(NamedTuple):
+    """It is stored as a plain tuple, so that no pickle names this class."""
+
+    module: str
+    # The attributes that lead from the module to the place.
+    path: tuple[str, ...]
+    value: Any
+    how: Literal["assign", "fill", "register"]
 
 
 class Facts(NamedTuple):
@@ -110,8 +117,8 @@ class Surroundings:
             except (Exception, SystemExit) as error:  # The task may well do without it.
                 self._log(f"picklesubmit: the script imported {name}, which fails here: {error!r}")
 
-    def _change(self, changes: list[Change]) -> None:
-        for module, (*path, name), value, how in changes:
+    def _change(self, changes: list[tuple[Any, ...]]) -> None:
+        for module, (*path, name), value, how in map(Change._make, changes):
             if module not in sys.modules:  # Its import has failed, so the task fails if it needs it.
                 continue
             holder = functools.reduce(getattr, path, sys.modules[module])

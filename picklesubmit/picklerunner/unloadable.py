@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import io
-import os
 import pickle
 import sys
 import types
@@ -19,11 +18,11 @@ from typing import Any, BinaryIO, ClassVar
 from . import cloudpickle_internals as internals
 from . import parts, pickling
 from .layout import SweepFolder
+from .modules import is_third_party
 from .parts import Part
 from .records import Record, read_at
 
 _PythonUnpickler: Any = pickle._Unpickler
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def diagnose(
@@ -60,7 +59,7 @@ def _module_that_lacks(error: BaseException) -> str | None:
 def _is_library(package: str) -> bool:
     module = sys.modules.get(package)
     place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
-    return not _LIBRARY_FOLDERS.isdisjoint(place.split(os.sep))
+    return is_third_party(place)
 
 
 class _Search:

@@ -22,7 +22,7 @@ def is_cache(name: object, value: object) -> bool:
 def in_use(name: object, value: object, container: object) -> object:
     """Of a public table that fills itself, the entries that the container refers to. Others are as given.
 
-    A config may remember the time at which it was composed. That counts only if it holds a ``${now:...}``.
+    OmegaConf remembers the time at which a config was composed. That counts only if it has a ``${now:...}``.
     """
     if container is None or not isinstance(value, defaultdict) or not _NAME.fullmatch(f"_{name}"):
         return value

@@ -20,7 +20,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from ...picklerunner import hints
+from ...picklerunner import hints, recipes
 from ...picklerunner.cloudpickle_internals import travels_by_value
 from ...picklerunner.parts import globals_read
 from ...picklerunner.pickling import name_in_script
@@ -43,7 +43,6 @@ _CLASS_BOOKKEEPING = {
 # A library may tell classes apart by adding the address to the name, as in "__main__.Config:94011270".
 _NAME_WITH_ADDRESS = re.compile(r"(\w+)\.[\w.<>]+:\d{7,}")
 _ADDRESS = re.compile(r":\d{7,}\b")
-_DISPATCHER = functools.singledispatch(id).__code__  # type: ignore[attr-defined]
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 
 
@@ -130,7 +129,7 @@ class Fingerprints:
             return self._join("dict", value.items(), ordered=self._in_code)
         if kind in _VIEWS:
             return self._join(kind.__name__, value)
-        if kind is types.FunctionType and value.__code__ is _DISPATCHER and travels_by_value(value):
+        if recipes.is_dispatcher(value) and travels_by_value(value):
             return self._join("dispatcher", value.registry.items(), ordered=False)
         if isinstance(value, type | types.FunctionType):
             return self._definition(value)
@@ -215,7 +214,7 @@ class Fingerprints:
         if type(state) is not dict:
             return state
         refilled = self._refilled(owner, state)
-        # A class may split its state into tables with names such as "__dict__".
+        # pydantic splits its state into the tables "__dict__" and "__pydantic_private__".
         attributes = [
             (name, self._state(owner, value))
             if isinstance(name, str) and name.startswith("__") and name.endswith(("dict__", "private__"))
@@ -293,9 +292,9 @@ def _is_generated(cls: type, name: str, member: object) -> bool:
     if issubclass(cls, enum.Enum) and name.startswith("_") and not isinstance(member, types.FunctionType):
         return True
     if name.startswith("__") and name.endswith(("_namespace__", "_cache__", "_setattr_handlers__")):
-        return True  # A metaclass notes the frame that made the class, or fills a table as the class is used.
+        return True  # pydantic notes the frame that made the class, and fills tables as the class is used.
     if name == "__hash__" and "generated" in getattr(getattr(member, "__code__", None), "co_filename", ""):
-        return True  # It may hold the hash of a string, which differs from process to process.
+        return True  # The one that attrs generates holds a string's hash, which differs between processes.
     generated = dataclasses.is_dataclass(cls) and name in ("__repr__", "__replace__", "__match_args__")
     return generated or any(name in vars(base) and vars(base)[name] is member for base in cls.__mro__[1:])
 

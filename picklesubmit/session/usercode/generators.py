@@ -13,7 +13,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from ...errors import warn
 from ...picklerunner import owned, parts
 from ...picklerunner.cloudpickle_internals import travels_by_value
-from ...picklerunner.owned import is_generator, user_modules
+from ...picklerunner.modules import user_modules
+from ...picklerunner.owned import is_random_generator
 from . import sources
 
 _MOST_STEPS = 20_000
@@ -65,14 +66,14 @@ def _reseeded_by(code: types.CodeType) -> Iterator[str]:
 
 def _seeded_on_import(modules: Sequence[str]) -> Iterator[str]:
     """The node makes these anew, from the same seed each time. One without a seed differs in each process."""
-    owners = owned.current.get()
+    objects = owned.current.get()
     reached = {
-        name: sources.of_module(name, user_modules()[name]) for name in modules if name in owners.reached
+        name: sources.of_module(name, user_modules()[name]) for name in modules if name in objects.reached
     }
     for module, source in reached.items():
         for path, name in _held_by(module):
             # One that only made a module's data on import is not drawn from again.
-            is_used = name in owners.names or any(
+            is_used = name in objects.names or any(
                 name in _read_by_functions(each) for each in reached.values()
             )
             is_reseeded = any(
@@ -86,10 +87,10 @@ def _held_by(module: str) -> Iterator[tuple[str, str]]:
     """The path and the last name of each generator in the module, and in its own classes and objects."""
     for name, value in list(vars(sys.modules[module]).items()):
         cls = value if issubclass(type(value), type) else type(value)
-        if is_generator(value):
+        if is_random_generator(value):
             yield from [(f"{module}.{name}", name)] if _is_drawn_from(value) else []
         elif cls.__module__ == module and cls.__dictoffset__:
-            held = (attribute for attribute, part in list(vars(value).items()) if is_generator(part))
+            held = (attribute for attribute, part in list(vars(value).items()) if is_random_generator(part))
             yield from ((f"{module}.{name}.{attribute}", attribute) for attribute in held)
 
 

@@ -12,19 +12,19 @@ import builtins
 import collections
 import contextlib
 import dataclasses
-import functools
 import sys
 import types
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...picklerunner import owned, recipes
-from ...picklerunner.owned import user_modules
+from ...picklerunner import recipes
+from ...picklerunner.modules import user_modules
 from ...picklerunner.surroundings import Change
 from . import sources
-from .sources import Chain, Edit, Source
+from .places import UNKNOWN, Place, follow, place_of, value_at
+from .script_edits import ScriptEdit
+from .sources import Source
 
-_UNKNOWN = object()
 _CONTAINERS = (dict, list, set)
 # Calling one of these has no effect but to make its value.
 _PLAIN_MAKERS = {
@@ -38,60 +38,6 @@ _PLAIN_NODES = (
 )
 
 
-class Place(NamedTuple):
-    module: str
-    path: Chain
-
-    def __str__(self) -> str:
-        return ".".join([self.module, *self.path])
-
-
-class ScriptEdit(NamedTuple):
-    is_in_place: bool
-    # Which of the script's sources has it, and on which line.
-    position: tuple[int, int]
-
-
-def edited_by(script: Sequence[Source], namespace: Mapping[str, Any]) -> dict[Place, ScriptEdit]:
-    """The places in the user's modules that the script assigns to or changes."""
-    targets = _targets(script, namespace)
-    words = sorted(word for source in script for word in source.words if isinstance(word, str))
-    found: dict[Place, ScriptEdit] = {}
-    for number, source in enumerate(script):
-        edits = list(source.edits)
-        for edit in source.given_attributes:
-            if _place_of(edit._replace(chain=(*edit.chain, "")), targets):
-                edits += (edit._replace(chain=(*edit.chain, word)) for word in words if word.isidentifier())
-        places = [(edit, _place_of(edit, targets)) for edit in edits]
-        places += ((edit, _place_of(edit, {edit.chain[0]: edit.chain[0]})) for edit in source.patched)
-        for edit, place in places:
-            value = _value_at(place) if place else _UNKNOWN
-            is_call_on_class = edit.is_in_place and isinstance(value, type | types.ModuleType)
-            if place and value is not _UNKNOWN and not is_call_on_class:
-                found.setdefault(place, ScriptEdit(edit.is_in_place, (number, edit.line)))
-    return found
-
-
-def commanded_by(
-    script: Sequence[Source], namespace: Mapping[str, Any], in_tasks: Container[str]
-) -> set[Place]:
-    """The objects that the script may have changed by a method. ``in_tasks`` has the names that tasks use."""
-    targets = _targets(script, namespace)
-    found = set()
-    for *chain, method in (each for source in script for each in source.commands):
-        if method not in in_tasks and (place := _place_of(Edit(tuple(chain), True, 0), targets)):
-            value = _value_at(place)
-            if "seed" in method if owned.is_generator(value) else owned.can_refill(value):
-                found.add(place)
-    return found
-
-
-def _targets(script: Sequence[Source], namespace: Mapping[str, Any]) -> dict[str, str]:
-    targets = {each.bound: each.target for source in script for each in source.imports}
-    # A module that was loaded from a path has no import statement.
-    return targets | {name: v.__name__ for name, v in list(namespace.items()) if type(v) is types.ModuleType}
-
-
 def changes(
     modules: Sequence[str],
     edited: Mapping[Place, ScriptEdit],
@@ -101,15 +47,15 @@ def changes(
     """``stale`` has the files that differ from their modules, and ``mentioned`` the script's names."""
     parsed = {name: sources.of_module(name, user_modules()[name]) for name in modules}
     done_on_import = {
-        _place_of(edit, {each.bound: each.target for each in source.imports}) or Place(name, edit.chain[:1])
+        place_of(edit, {each.bound: each.target for each in source.imports}) or Place(name, edit.chain[:1])
         for name, source in parsed.items()
-        for edit in sources.edits_in(sources.run_on_import(source.tree))
+        for edit in sources.edits_in(sources.nodes_outside_definitions(source.tree))
     }
     found = {place: edit.is_in_place for place, edit in edited.items()}
     for name, source in parsed.items():
         if user_modules()[name] not in stale:
             for place, is_in_place in _Module(name, source, mentioned).changed():
-                if place not in done_on_import or _holds_definitions(_value_at(place)):
+                if place not in done_on_import or _holds_definitions(value_at(place)):
                     found.setdefault(place, is_in_place)
     return [change_at(place, is_in_place) for place, is_in_place in sorted(found.items())]
 
@@ -118,20 +64,22 @@ class _Module:
     def __init__(self, name: str, source: Source, mentioned: Container[str]) -> None:
         self._name, self._source, self._mentioned = name, source, mentioned
         self._namespace = vars(sys.modules[name])
-        calls = (node for node in sources.run_on_import(source.tree) if isinstance(node, ast.Call))
+        calls = (
+            node for node in sources.nodes_outside_definitions(source.tree) if isinstance(node, ast.Call)
+        )
         self._called_on_import = {sources.chain_of(call.func)[-1:] for call in calls}
         # For each name, the functions that declare it global.
         self._setters: dict[str, list[ast.FunctionDef]] = collections.defaultdict(list)
         functions = source.functions if source.has_global_statement else []
         for function in (node for node in functions if isinstance(node, ast.FunctionDef)):
-            for node in sources.run_on_import(function):
+            for node in sources.nodes_outside_definitions(function):
                 for each in node.names if isinstance(node, ast.Global) else ():
                     self._setters[each].append(function)
 
     def changed(self) -> Iterator[tuple[Place, bool]]:
         """Each place, and whether its object was changed in place."""
         initial = self._initial_values(self._source.tree)
-        binds_by_stealth = self._binds_by_stealth()
+        may_bind_unspelt_names = self._may_bind_unspelt_names()
         for name, value in list(self._namespace.items()):
             place, setters = Place(self._name, (name,)), self._setters.get(name, [])
             if name.startswith("__") or not name.isidentifier() or isinstance(value, types.ModuleType):
@@ -140,10 +88,10 @@ class _Module:
                 yield place, not _is_of_script(value)
             elif any((each.name,) in self._called_on_import for each in setters):
                 continue
-            elif initial.get(name) == [None] and any(_reads(each, name) for each in setters):
+            elif initial.get(name) == [None] and any(_tests_the_name(each, name) for each in setters):
                 continue  # It is made on first use, which the node should do for itself.
             elif name not in initial:
-                yield from [(place, False)] if setters or not binds_by_stealth else []
+                yield from [(place, False)] if setters or not may_bind_unspelt_names else []
             elif any(each.name in self._mentioned for each in setters) and not _are_known(initial[name]):
                 yield place, False
             else:
@@ -151,15 +99,15 @@ class _Module:
         for node in self._source.tree.body:
             if isinstance(node, ast.ClassDef) and _is_plain_class(cls := self._namespace.get(node.name)):
                 for name, values in self._initial_values(node).items():
-                    value = vars(cls).get(name, _UNKNOWN)
-                    if value is not _UNKNOWN and not name.startswith("__"):
+                    value = vars(cls).get(name, UNKNOWN)
+                    if value is not UNKNOWN and not name.startswith("__"):
                         place = Place(self._name, (node.name, name))
                         if _is_of_script(value) or not hasattr(value, "__get__"):
                             yield from self._differences(place, value, values)
 
-    def _binds_by_stealth(self) -> bool:
+    def _may_bind_unspelt_names(self) -> bool:
         """Whether its import may bind names that it does not spell out. What the script calls comes later."""
-        stealthy = {"globals", "locals", "vars", "exec", "setattr"} & self._source.names
+        binders = {"globals", "locals", "vars", "exec", "setattr"} & self._source.names
         later = {
             node
             for node in self._source.tree.body
@@ -169,10 +117,10 @@ class _Module:
         nodes = (
             node
             for each in self._source.tree.body
-            if stealthy and each not in later
+            if binders and each not in later
             for node in ast.walk(each)
         )
-        return any(isinstance(node, ast.Name) and node.id in stealthy for node in nodes) or any(
+        return any(isinstance(node, ast.Name) and node.id in binders for node in nodes) or any(
             each.bound == "*" for each in self._source.imports
         )
 
@@ -191,7 +139,7 @@ class _Module:
         """For each name that the body binds, every value that it may get."""
         values: dict[str, list[Any]] = collections.defaultdict(list)
         assigned = set()
-        for node in sources.run_on_import(body):
+        for node in sources.nodes_outside_definitions(body):
             if isinstance(node, ast.Assign | ast.AnnAssign):
                 for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                     if isinstance(target, ast.Name):
@@ -199,11 +147,11 @@ class _Module:
                         if node.value:
                             values[target.id].append(self._evaluate(node.value, values))
             elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load) and node not in assigned:
-                values[node.id].append(_UNKNOWN)
+                values[node.id].append(UNKNOWN)
             elif isinstance(node, ast.alias):
-                values[node.asname or node.name.partition(".")[0]].append(_UNKNOWN)
+                values[node.asname or node.name.partition(".")[0]].append(UNKNOWN)
             elif isinstance(name := getattr(node, "name", None), str):  # It is a definition or a pattern.
-                values[name].append(_UNKNOWN)
+                values[name].append(UNKNOWN)
         return dict(values)
 
     def _evaluate(self, expression: ast.expr, earlier: Mapping[str, list[Any]]) -> Any:
@@ -213,57 +161,29 @@ class _Module:
         makers: set[ast.AST] = set()
         for node in ast.walk(expression):
             if not isinstance(node, _PLAIN_NODES):
-                return _UNKNOWN
+                return UNKNOWN
             if isinstance(node, ast.Name | ast.Attribute) and node not in makers:
                 first, *rest = sources.chain_of(node) or ("",)
                 names[first] = known.get(first, self._namespace.get(first, getattr(builtins, first, None)))
-                if _is_plain_maker(_follow(names[first], rest)):
+                if _is_plain_maker(follow(names[first], rest)):
                     makers.update(ast.walk(node))
                 elif rest or first not in known:
-                    return _UNKNOWN
+                    return UNKNOWN
         try:
             return eval(compile(ast.Expression(expression), "<initial value>", "eval"), names)
         except Exception:
-            return _UNKNOWN
-
-
-def _place_of(edit: Edit, targets: Mapping[str, str]) -> Place | None:
-    if not edit.chain or edit.chain[0] not in targets:
-        return None
-    names = [*targets[edit.chain[0]].split("."), *edit.chain[1:]]
-    for count in range(len(names), 0, -1):
-        if (module := ".".join(names[:count])) in sys.modules:
-            path = tuple(names[count:])
-            # What the module has only imported, such as another module, is not its state.
-            through = (_value_at(Place(module, path[:n])) for n in range(1, len(path)))
-            is_own = module in user_modules() and not any(isinstance(v, types.ModuleType) for v in through)
-            return Place(module, path) if path and is_own else None
-    return None
-
-
-def _value_at(place: Place) -> Any:
-    return _follow(sys.modules[place.module], place.path)
-
-
-def _follow(holder: Any, path: Sequence[str]) -> Any:
-    try:
-        # A class's own table has a static method as it was assigned.
-        return functools.reduce(
-            lambda h, n: vars(h)[n] if isinstance(h, type) else getattr(h, n), path, holder
-        )
-    except Exception:
-        return _UNKNOWN
+            return UNKNOWN
 
 
 def change_at(place: Place, is_in_place: bool) -> Change:
-    value = _value_at(place)
+    value = value_at(place)
     if recipes.is_dispatcher(value) and is_in_place:
-        return (
+        return Change(
             *place,
             {cls: each for cls, each in value.registry.items() if _is_of_script(each)},
             "register",
         )
-    return (*place, value, "fill" if is_in_place else "assign")
+    return Change(*place, value, "fill" if is_in_place else "assign")
 
 
 def _is_of_script(value: object) -> bool:
@@ -289,7 +209,7 @@ def _holds_definitions(value: Any) -> bool:
     return _is_of_script(value) or (is_registry and any(map(_is_of_script, list(parts))))
 
 
-def _reads(function: ast.FunctionDef, name: str) -> bool:
+def _tests_the_name(function: ast.FunctionDef, name: str) -> bool:
     tests = (node.test for node in ast.walk(function) if isinstance(node, ast.If))
     return any(isinstance(node, ast.Name) and node.id == name for test in tests for node in ast.walk(test))
 
@@ -312,7 +232,7 @@ def _has_fields(value: object) -> bool:
 
 
 def _are_known(values: list[Any]) -> bool:
-    return all(value is not _UNKNOWN for value in values)
+    return all(value is not UNKNOWN for value in values)
 
 
 def _are_equal(value: object, other: object) -> bool:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...picklerunner.owned import is_installed, user_modules
+from ...picklerunner.modules import is_installed, user_modules
 
 # The names in an expression such as ``knobs.CONFIG.rate``.
 Chain = tuple[str, ...]
@@ -116,7 +116,7 @@ def of_callers() -> list[Source]:
 
 
 @functools.lru_cache(16384)
-def run_on_import(node: ast.AST) -> tuple[ast.AST, ...]:
+def nodes_outside_definitions(node: ast.AST) -> tuple[ast.AST, ...]:
     """The nodes below ``node``, but for the bodies of functions and classes."""
     found: list[ast.AST] = []
     left = list(ast.iter_child_nodes(node))[::-1]

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import logging
-import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from importlib.machinery import PathFinder
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from ...errors import warn
 from ...picklerunner import events, owned, pickling, records
-from ...picklerunner.owned import user_modules
+from ...picklerunner.modules import user_modules
 from ...picklerunner.records import Chunks
 from ...picklerunner.surroundings import Change, Facts
-from . import module_state, sources
+from . import imports, module_state, script_edits, sources
 from .definitions import differences
 from .fingerprint import Fingerprints
-from .module_state import Place
-
-Digests = tuple[Callable[[object], bytes], Callable[[object], bytes]]
+from .places import Place
 
 # A larger value is taken for a cache, unless the script has assigned it.
 _MOST_BYTES_UNASKED = 16 << 20
@@ -28,17 +24,19 @@ _MOST_BYTES_UNASKED = 16 << 20
 
 class Surroundings:
     def __init__(self, names: set[str], source_files: Collection[str]) -> None:
-        """The arguments are as ``Pickler`` collects them."""
+        """``names`` has what the pickles mention: the modules that loading them imports, and each global and
+        attribute in the code that travels by value. ``source_files`` has the files of that code.
+        """
         self._script = list(dict.fromkeys([*sources.of_script(source_files), *sources.of_callers()]))
-        self.edited = module_state.edited_by(self._script, vars(sys.modules["__main__"]))
+        self.edited = script_edits.edited_by(self._script, vars(sys.modules["__main__"]))
         # The tasks may need all of these, directly or through another module of the user's.
         named = [name for name in user_modules() if set(name.split(".")) <= names]
-        self._names, self._reached = names, _with_their_imports([*(names & sys.modules.keys()), *named])
-        needed = self._reached | _with_their_imports(place.module for place in self.edited)
-        self._for_their_effect = list(self._imported_for_their_effect(needed))
-        needed = _with_their_imports([*needed, *self._for_their_effect])
+        self._names, self._reached = names, imports.reached_from([*(names & sys.modules.keys()), *named])
+        needed = self._reached | imports.reached_from(place.module for place in self.edited)
+        self._for_their_effect = list(imports.for_their_effect(self._script, needed))
+        needed = imports.reached_from([*needed, *self._for_their_effect])
         self.modules = [name for name in user_modules() if name in needed]
-        self.files = _not_on_the_path(self.modules)
+        self.files = imports.not_on_the_path(self.modules)
         self.changes: list[Change] = []
         # These are among the changes, though nothing proves that they have changed.
         self._suspected: set[Place] = set()
@@ -49,22 +47,22 @@ class Surroundings:
         mentioned = {name for source in self._script for name in (*source.names, *source.attributes)}
         self.changes = module_state.changes(self.modules, self.edited, stale_files, mentioned)
         self.changes += self._found_as_subclasses()
-        commanded = module_state.commanded_by(self._script, vars(sys.modules["__main__"]), self._names)
+        commanded = script_edits.commanded_by(self._script, vars(sys.modules["__main__"]), self._names)
         self._suspected = {each for each in commanded if each.module in self._reached}
-        self._suspected -= {Place(*change[:2]) for change in self.changes}
+        self._suspected -= {Place.of(change) for change in self.changes}
         self.changes += (module_state.change_at(place, True) for place in sorted(self._suspected))
 
     def to_record(self) -> Chunks:
-        owners = owned.current.get()
-        owners.names, owners.reached = self._names, self._reached
-        owners.left_out = {(module, path[0]) for module, path, *_ in self.changes}
+        objects = owned.current.get()
+        objects.names, objects.reached = self._names, self._reached
+        objects.left_out = {(change.module, change.path[0]) for change in self.changes}
         try:
             self.changes = list(filter(self._can_carry, self.changes))
             pickler = pickling.Pickler()
-            payload = pickler.dump_chunks(self.changes) if self.changes else ()
+            payload = pickler.dump_chunks(list(map(tuple, self.changes))) if self.changes else ()
             self.generators = pickler.generators
         finally:
-            owners.left_out = set()
+            objects.left_out = set()
         before, after = self._order_of_imports()
         facts = Facts(
             argv=list(map(str, sys.argv)),
@@ -75,7 +73,7 @@ class Surroundings:
             before=before,
             after=after,
             has_definitions=bool(pickler.by_value),
-            has_subclasses=any(module == "__main__" for module, *_ in self.changes),
+            has_subclasses=any(change.module == "__main__" for change in self.changes),
             edited=sorted(
                 {
                     (place.module, ".".join(place.path[:n]))
@@ -89,21 +87,26 @@ class Surroundings:
         )
         return records.encode(events.SURROUNDINGS, 0, payload, **facts._asdict())
 
-    def differences(self, stored: Facts, stored_changes: Sequence[Change], digest: Digests) -> list[str]:
-        """The places that had other values at an earlier submission. ``digest`` is for old, then new."""
-        old, new = (
-            {Place(*change[:2]): change for change in each} for each in (stored_changes, self.changes)
-        )
+    def differences(
+        self,
+        stored: Facts,
+        stored_changes: Iterable[tuple[Any, ...]],
+        digests: tuple[Callable[[object], bytes], Callable[[object], bytes]],
+    ) -> list[str]:
+        """The places that had other values at an earlier submission."""
+        digest_old, digest_new = digests
+        old = {Place.of(change): change for change in map(Change._make, stored_changes)}
+        new = {Place.of(change): change for change in self.changes}
         found = [name for name, text in self._parsed_arguments() if stored.parsed.get(name, text) != text]
         for place in sorted(old.keys() | new.keys()):
             # What only its own module has filled, or has made on first use, is mostly a cache.
             _, _, value, how = new.get(place) or old[place]
             if place in old:
-                found += _edited_definitions(place, old[place][2], new.get(place))
+                found += _edited_definitions(place, old[place].value, new.get(place))
             if place in self.edited or (how == "assign" and pickling.are_scalars([value])):
                 if place not in old:
                     found += [str(place)] if self._can_carry(new[place], quietly=True) else []
-                elif place not in new or digest[0](old[place][2]) != digest[1](value):
+                elif place not in new or digest_old(old[place].value) != digest_new(value):
                     found.append(str(place))
         return found
 
@@ -114,9 +117,9 @@ class Surroundings:
                     yield f"{module}.{name}", re.sub(r" at 0x\w+", "", repr(value))
 
     def _can_carry(self, change: Change, *, quietly: bool = False) -> bool:
-        place = Place(*change[:2])
+        place = Place.of(change)
         try:
-            size = records.size_of(pickling.dump(change[2]))
+            size = records.size_of(pickling.dump(change.value))
             problem = "it is over 16 MiB" if size > _MOST_BYTES_UNASKED and place not in self.edited else None
         except Exception as error:
             problem = f"it cannot be pickled: {error}"
@@ -124,7 +127,7 @@ class Surroundings:
         # A private name that only its own module has touched is mostly a cache.
         is_meant = place in self.edited or not place.path[-1].startswith("_")
         # A notebook has many modules that its present function has nothing to do with.
-        is_in_reach = place.module in ("__main__", *self._reached) or place.module in _with_their_imports(
+        is_in_reach = place.module in ("__main__", *self._reached) or place.module in imports.reached_from(
             self._for_their_effect
         )
         if problem and not quietly and is_meant and is_in_reach:
@@ -134,30 +137,6 @@ class Surroundings:
             )
         return problem is None
 
-    def _imported_for_their_effect(self, needed: Collection[str]) -> Iterator[str]:
-        """Modules that the script imports without using them by name, such as a submodule or a plug-in."""
-        packages = {name.partition(".")[0] for name in needed}
-        used = {name for source in self._script for name in source.names}
-        for each in (each for source in self._script for each in source.imports):
-            package = each.module.partition(".")[0]
-            if each.module not in sys.modules or package in ("__future__", "picklesubmit"):
-                continue
-            is_unused = each.bound not in used and (each.is_marked or not each.is_renamed)
-            # An installed library can be slow to import, so a mere unused import of one is not enough.
-            is_wanted = each.is_marked or each.module in user_modules() or package in packages
-            if (is_unused and is_wanted) or (each.module != each.target and package in packages):
-                yield each.module
-        yield from self._imported_by_text()
-
-    def _imported_by_text(self) -> Iterator[str]:
-        """The user's modules that the script may have imported by ``import_module``, as it does plug-ins."""
-        for source in self._script:
-            if {"import_module", "__import__"} & (source.names | source.attributes):
-                texts = [word for word in source.words if isinstance(word, str)]
-                texts += (each.module for each in source.imports if "__path__" in source.attributes)
-                packages = {text.partition(".")[0] for text in texts}
-                yield from (name for name in user_modules() if name.partition(".")[0] in packages)
-
     def _found_as_subclasses(self) -> list[Change]:
         """The script's classes that no name leads to, but ``__subclasses__`` does."""
         of_modules = (sources.of_module(name, user_modules()[name]) for name in self.modules)
@@ -166,7 +145,7 @@ class Surroundings:
         ):
             return []
         return [
-            ("__main__", (name,), cls, "assign")
+            Change("__main__", (name,), cls, "assign")
             for name, cls in list(vars(sys.modules["__main__"]).items())
             if issubclass(type(cls), type) and (cls.__module__, cls.__qualname__) == ("__main__", name)
             if any(base.__module__ in ("__main__", *self.modules) for base in cls.__bases__)
@@ -178,15 +157,15 @@ class Surroundings:
         first_edit = min((edit.position for edit in self.edited.values()), default=None)
         if first_edit is None:
             return names, []
-        imports = ((each, (n, each.line)) for n, source in enumerate(self._script) for each in source.imports)
-        early = _with_their_imports(each.module for each, position in imports if position < first_edit)
-        early |= {module for module, *_ in self.changes}
+        lines = ((each, (n, each.line)) for n, source in enumerate(self._script) for each in source.imports)
+        early = imports.reached_from(each.module for each, position in lines if position < first_edit)
+        early |= {change.module for change in self.changes}
         return [name for name in names if name in early], [name for name in names if name not in early]
 
 
 def _edited_definitions(place: Place, stored: object, change: Change | None) -> Iterator[str]:
     """The script's functions and classes that reach tasks through a module, and are no longer the same."""
-    today = change[2] if change else vars(sys.modules["__main__"]).get(place.path[0])
+    today = change.value if change else vars(sys.modules["__main__"]).get(place.path[0])
     if not change and place.module != "__main__":
         return
     old, new = module_state.definitions_in(stored), module_state.definitions_in(today)
@@ -196,43 +175,6 @@ def _edited_definitions(place: Place, stored: object, change: Change | None) -> 
         before, now = Fingerprints(lambda _: None), Fingerprints(lambda _: None)
         if before.of(old[key]) != now.of(new[key]) or differences(before.definitions, now.definitions):
             yield str(place)
-
-
-def _with_their_imports(names: Iterable[str]) -> set[str]:
-    """The modules among ``names``, their packages, and all that those of them that are the user's import."""
-    found: set[str] = set()
-    left = list(names)
-    while left:
-        if (name := left.pop()) and name not in found:
-            found.add(name)
-            left.append(name.rpartition(".")[0])
-            if file := user_modules().get(name):
-                left += (each.module for each in sources.of_module(name, file).imports)
-    return found & sys.modules.keys()
-
-
-def _not_on_the_path(modules: Sequence[str]) -> dict[str, str]:
-    """See ``Facts.files``. A module is loaded from a path by hand, or by a test runner."""
-    files: dict[str, str] = {}
-    for name in sorted(modules):
-        file, package = os.path.abspath(user_modules()[name]), name.rpartition(".")[0]
-        if package in files or _origin(name) != os.path.realpath(file):
-            files[name] = file
-            while package and package not in modules and _origin(package) is None:
-                files[package], package = "", package.rpartition(".")[0]
-    return files
-
-
-def _origin(name: str) -> str | None:
-    """Where an import would find the module, or ``None``. A package without a file gives an empty text."""
-    package = name.rpartition(".")[0]
-    if package and (_origin(package) is None or not hasattr(sys.modules.get(package), "__path__")):
-        return None
-    path = list(sys.modules[package].__path__) if package else None
-    # Editable installs have finders of their own. A test runner's finder is not there on the node.
-    finders: list[Any] = [PathFinder, *(each for each in sys.meta_path if "editable" in repr(each).lower())]
-    spec = next(filter(None, (each.find_spec(name, path) for each in finders)), None)
-    return spec and (os.path.realpath(spec.origin) if spec.origin else "")
 
 
 def _loggers() -> Iterator[logging.Logger]:

@@ -1,0 +1,50 @@
+"""Telling the user's modules from installed ones, without making any of them load."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import types
+from typing import Any
+
+# These hold whatever was last shown or raised, or are the script itself.
+OWN_NOTHING = ("builtins", "sys", "__main__", "__mp_main__")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+
+
+def is_installed(path: str) -> bool:
+    return (path + os.sep).startswith(_STANDARD_LIBRARY) or is_third_party(path)
+
+
+def is_third_party(path: str) -> bool:
+    return not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
+
+
+def user_modules() -> dict[str, str]:
+    """The file of each imported module that is the user's own source, in the order of their import."""
+    return _user_modules(len(sys.modules), next(reversed(sys.modules)))
+
+
+@functools.lru_cache(1)
+def _user_modules(*_: object) -> dict[str, str]:
+    """The arguments only tell the cache when a module has been imported."""
+    files = {name: namespace_of(module).get("__file__") for name, module in list(sys.modules.items())}
+    return {
+        name: file
+        for name, file in files.items()
+        if isinstance(file, str)
+        and name.partition(".")[0] not in ("picklesubmit", "cloudpickle", *OWN_NOTHING)
+        if not is_installed(file) and not file.endswith((".so", ".pyd", ".pyc"))
+    }
+
+
+def forget_user_modules() -> None:
+    """The cache cannot tell that a module has been replaced by another of the same name."""
+    _user_modules.cache_clear()
+
+
+def namespace_of(module: object) -> dict[str, Any]:
+    """The plain look-up would make a lazy module load itself."""
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}

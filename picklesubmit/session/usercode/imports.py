@@ -1,0 +1,76 @@
+"""Which modules the node has to import for the tasks, and where it finds them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from importlib.machinery import PathFinder
+from typing import Any
+
+from ...picklerunner.modules import user_modules
+from . import sources
+from .sources import Source
+
+
+def for_their_effect(script: Sequence[Source], needed: Collection[str]) -> Iterator[str]:
+    """Modules that the script imports without using them by name, such as a submodule or a plug-in."""
+    packages = {name.partition(".")[0] for name in needed}
+    used = {name for source in script for name in source.names}
+    for each in (each for source in script for each in source.imports):
+        package = each.module.partition(".")[0]
+        if each.module not in sys.modules or package in ("__future__", "picklesubmit"):
+            continue
+        is_unused = each.bound not in used and (each.is_marked or not each.is_renamed)
+        # An installed library can be slow to import, so a mere unused import of one is not enough.
+        is_wanted = each.is_marked or each.module in user_modules() or package in packages
+        if (is_unused and is_wanted) or (each.module != each.target and package in packages):
+            yield each.module
+    yield from _imported_by_text(script)
+
+
+def _imported_by_text(script: Sequence[Source]) -> Iterator[str]:
+    """The user's modules that the script may have imported by ``import_module``, as it does plug-ins."""
+    for source in script:
+        if {"import_module", "__import__"} & (source.names | source.attributes):
+            texts = [word for word in source.words if isinstance(word, str)]
+            texts += (each.module for each in source.imports if "__path__" in source.attributes)
+            packages = {text.partition(".")[0] for text in texts}
+            yield from (name for name in user_modules() if name.partition(".")[0] in packages)
+
+
+def reached_from(names: Iterable[str]) -> set[str]:
+    """The modules among ``names``, their packages, and all that those of them that are the user's import."""
+    found: set[str] = set()
+    left = list(names)
+    while left:
+        if (name := left.pop()) and name not in found:
+            found.add(name)
+            left.append(name.rpartition(".")[0])
+            if file := user_modules().get(name):
+                left += (each.module for each in sources.of_module(name, file).imports)
+    return found & sys.modules.keys()
+
+
+def not_on_the_path(modules: Sequence[str]) -> dict[str, str]:
+    """See ``Facts.files``. A module is loaded from a path by hand, or by a test runner."""
+    files: dict[str, str] = {}
+    for name in sorted(modules):
+        file, package = os.path.abspath(user_modules()[name]), name.rpartition(".")[0]
+        if package in files or _origin(name) != os.path.realpath(file):
+            files[name] = file
+            while package and package not in modules and _origin(package) is None:
+                files[package], package = "", package.rpartition(".")[0]
+    return files
+
+
+def _origin(name: str) -> str | None:
+    """Where an import would find the module, or ``None``. A package without a file gives an empty text."""
+    package = name.rpartition(".")[0]
+    if package and (_origin(package) is None or not hasattr(sys.modules.get(package), "__path__")):
+        return None
+    path = list(sys.modules[package].__path__) if package else None
+    # Editable installs have finders of their own. A test runner's finder is not there on the node.
+    finders: list[Any] = [PathFinder, *(each for each in sys.meta_path if "editable" in repr(each).lower())]
+    spec = next(filter(None, (each.find_spec(name, path) for each in finders)), None)
+    return spec and (os.path.realpath(spec.origin) if spec.origin else "")
