@@ -162,8 +162,27 @@ SCRIPTS = {
     "a generator inside a global": """
         # warns: global ENV.dice
         import random, types
+        DATA = [n + 0.5 for n in range(30_000)]
         ENV = types.SimpleNamespace(dice=random.Random(1))
-        def work(n): return ENV.dice.random()
+        def work(n): return DATA[n], ENV.dice.random()
+    """,
+    "a generator that lies too far in to be named": """
+        # warns: generator of class random.Random
+        import random
+        DATA = [*range(30_000), random.Random(1)]
+        def work(n): return DATA[-1].random()
+    """,
+    "a global generator that a module seeds on import": """
+        # warns: generator of random, which lib seeds on import
+        # file: lib.py
+        import random
+        def set_seed(seed): random.seed(seed)
+        set_seed(0)
+        def _draw(): return random.random()
+        def draw(): return _draw()
+        # script
+        import lib
+        def work(n): return lib.draw()
     """,
     "one generator in every item": """
         # warns: item 0 -> args\\[1\\]
@@ -217,10 +236,17 @@ SCRIPTS = {
         import random
         dice, LOCKS = random.Random(1), []
         def draw(): return dice.random()
+        # file: lib.py
+        import random
+        random.seed(0)
+        noise = random.Random(1)
+        def sample(): return noise.random(), random.random()
+        def square(n): return n * n
         # script
-        import data, other, threading
+        import data, lib, other, threading
         other.LOCKS.append(threading.Lock())
-        def work(n): return data.ROWS[n]
+        lib.sample()
+        def work(n): return data.ROWS[n], lib.square(n)
     """,
     "a generator for each task": """
         import random
@@ -289,13 +315,27 @@ SCRIPTS = {
         class Model:
             def __init__(self): self.mode = os.sep
             def freeze(self): self.mode = "frozen"
+        class Scaler:
+            mean = pid = None
+            def fit(self, rows): self.mean = sum(rows)
+            def fit_transform(self, rows): return self.fit(rows) or rows
+            def process(self):
+                if self.pid is None: self.pid = os.getpid()
+                return self.pid
         MODEL, READY = Model(), threading.Event()
+        FIRST, SECOND, LAZY = Scaler(), Scaler(), Scaler()
         def mode(model=MODEL): return model.mode
         # script
         from lib import MODEL, READY, mode
         MODEL.freeze()
         READY.wait(0)
-        def work(n): return mode(), MODEL.mode
+        import lib, os
+        def prepare(): lib.FIRST.fit([1, 2]); lib.READY.is_set()
+        prepare()
+        rows, pid = lib.SECOND.fit_transform([3, 4]), lib.LAZY.process()
+        def work(n):
+            lib.Scaler().fit([n])
+            return mode(), MODEL.mode, lib.FIRST.mean, lib.SECOND.mean, lib.LAZY.process() == os.getpid()
     """,
     "a module's table and slotted config, which the task changes": """
         # file: lib.py
@@ -315,11 +355,14 @@ SCRIPTS = {
         # file: lib.py
         import random
         dice = random.Random(1)
+        random.seed(0)
+        def set_seed(seed): random.seed(seed)
         # script
-        import lib
+        import lib, random
         def work(n):
             lib.dice.seed(n)
-            return lib.dice.random()
+            lib.set_seed(n)
+            return lib.dice.random(), random.random()
     """,
     "a config object and a default argument": """
         # file: lib.py
@@ -381,6 +424,37 @@ SCRIPTS = {
         import lib, os
         lib.cached()
         def work(n): return {lib.PID, lib.SET_UP, lib.FACTS["pid"], lib.cached()} == {os.getpid()}
+    """,
+    "changes beside what a module works out, and a branch that is not taken": """
+        # file: lib.py
+        import dataclasses, os, pathlib, types
+        def process():
+            open(f"made-{os.getpid()}", "a").write("x")
+            return os.getpid()
+        @dataclasses.dataclass
+        class Config:
+            pid: int = dataclasses.field(default_factory=process)
+            widths: list = dataclasses.field(default_factory=lambda: [1])
+        PID = os.getpid()
+        OPTIONS = {"pid": os.getpid(), "rate": 1}
+        HOST = {"pid": os.getpid()}
+        NET = Config()
+        SHAPE = types.SimpleNamespace(pid=os.getpid())
+        OPTIONS["late"] = SHAPE.late = os.getpid()
+        OUT = pathlib.Path(str(os.getpid()))
+        def configure(rate):
+            OPTIONS["rate"], SHAPE.layers = rate, []
+            NET.widths += [2]
+        # script
+        import lib, os
+        lib.configure(9)
+        lib.OUT.mkdir()
+        if not lib.PID: lib.PID = lib.HOST["pid"] = 0
+        def work(n):
+            pids = {lib.PID, lib.OPTIONS["pid"], lib.HOST["pid"], lib.NET.pid, lib.SHAPE.pid}
+            pids |= {lib.OPTIONS["late"], lib.SHAPE.late, int(lib.OUT.name)}
+            made = open(f"made-{os.getpid()}").read()
+            return pids == {os.getpid()}, made, lib.OPTIONS["rate"], lib.SHAPE.layers, lib.NET.widths
     """,
     "a value that cannot be carried": """
         # warns: knobs.LOCKS has changed.*cannot be pickled
@@ -581,10 +655,26 @@ SCRIPTS = {
         # file: plugins.py
         import base
         class Small(base.Model): pass
-        # script
+        # file: starred.py
         import base
+        class Starred(base.Model): pass
+        # file: named.py
+        import base
+        class Named(base.Model): pass
+        # file: used.py
+        from base import Model
+        class Used(Model): pass
+        # file: plots.py
+        import base
+        def show(): return base.kinds()
+        # script
+        import base, os, sys
         import plugins
-        def work(n): return base.kinds()
+        from starred import *
+        from named import Named  # noqa: F401
+        import plots, used
+        SUBMITTER = used.Used and plots.show() and os.getpid()
+        def work(n): return base.kinds(), os.getpid() == SUBMITTER or "plots" not in sys.modules
     """,
     "plug-ins that are imported in a loop": """
         # file: base.py

@@ -58,6 +58,8 @@ class ModuleObjects:
         # Once all is pickled: the names in the code, and the modules that the code leads to.
         self.names: set[str] = set()
         self.reached: set[str] = set()
+        # The random generators that were met, by id.
+        self.generators: dict[int, object] = {}
         # A stored outcome must keep its state, so it never becomes an object that differs from it.
         self._is_submission = is_submission
         self._indices: dict[str | None, dict[int, FullName]] = {}
@@ -68,6 +70,8 @@ class ModuleObjects:
 
     def reduce(self, obj: object, dump: Callable[[object], object]) -> Recipe | None:
         """``None`` for an object that travels as usual. ``dump`` pickles an object, to see whether it can."""
+        if self._is_submission and is_random_generator(obj):
+            self.generators[id(obj)] = obj
         if (place := self._name_of(obj)) is None:
             return None
         if not place[1]:  # It stands in a module's place.

@@ -23,7 +23,7 @@ class Change(NamedTuple):
     # The attributes that lead from the module to the place.
     path: tuple[str, ...]
     value: Any
-    how: Literal["assign", "fill", "register"]
+    how: Literal["assign", "fill", "update", "register"]
 
 
 class Facts(NamedTuple):
@@ -126,6 +126,8 @@ class Surroundings:
             if how == "register":
                 for cls, implementation in value.items():
                     getattr(holder, name).register(cls, implementation)
+            elif how == "update" and isinstance(old, dict):
+                old.update(value)
             # It is filled where it is, because default arguments and other modules may hold it too.
             elif how == "fill" and type(old) is type(value) and owned.can_refill(old):
                 if old is not value:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from typing import Any
 
-from ...picklerunner.modules import user_modules
+from ...picklerunner.modules import namespace_of, user_modules
 from . import sources
 from .sources import Source
 
@@ -19,14 +21,74 @@ def for_their_effect(script: Sequence[Source], needed: Collection[str]) -> Itera
     used = {name for source in script for name in source.names}
     for each in (each for source in script for each in source.imports):
         package = each.module.partition(".")[0]
-        if each.module not in sys.modules or package in ("__future__", "picklesubmit"):
+        # After ``from``, the name is mostly not a module but something in one.
+        is_member = each.module not in sys.modules and each.module == each.target
+        module = each.module.rpartition(".")[0] if is_member else each.module
+        if (
+            module not in sys.modules
+            or package in ("__future__", "picklesubmit")
+            or _is_being_imported(module)
+        ):
             continue
         is_unused = each.bound not in used and (each.is_marked or not each.is_renamed)
         # An installed library can be slow to import, so a mere unused import of one is not enough.
-        is_wanted = each.is_marked or each.module in user_modules() or package in packages
+        is_wanted = each.is_marked or module in user_modules() or package in packages
         if (is_unused and is_wanted) or (each.module != each.target and package in packages):
-            yield each.module
+            yield module
     yield from _imported_by_text(script)
+    yield from _registering(script, needed)
+
+
+def _registering(script: Sequence[Source], needed: Collection[str]) -> list[str]:
+    """The user's other modules whose import leaves a mark on a needed one, however the script uses them."""
+    imported = reached_from(each.module for source in script for each in source.imports)
+    left = {
+        name: _touched_on_import(sources.of_module(name, file))
+        for name, file in user_modules().items()
+        if name in imported and name not in needed and not _is_being_imported(name)
+    }
+    packages = {name.partition(".")[0] for name in needed}
+    found: list[str] = []
+
+    def is_mark(name: str) -> bool:
+        if (module := _module_of(name)) in user_modules():
+            return module in needed or module in found
+        # Nearly every module derives from a library's classes or calls it, so there the name must say more.
+        return name.partition(".")[0] in packages and "register" in name.lower()
+
+    while more := [name for name in left if name not in found and any(map(is_mark, left[name]))]:
+        found += more
+    return [name for name in left if name in found]
+
+
+@functools.lru_cache(4096)
+def _touched_on_import(source: Source) -> set[str]:
+    """The full names of the imported things that it derives from, decorates with, commands or changes."""
+    nodes = sources.nodes_outside_definitions(source.tree)
+    used: list[ast.AST] = [node.value for node in nodes if isinstance(node, ast.Expr)]
+    for node in nodes:
+        if isinstance(node, ast.ClassDef):
+            used += (*node.bases, *(each.value for each in node.keywords))
+        used += getattr(node, "decorator_list", ())
+    chains = [edit.chain for edit in sources.edits_in(nodes)]
+    for node in used:
+        while isinstance(node, ast.Call):
+            node = node.func
+        chains.append(sources.chain_of(node))
+    starred = [each.module[:-1] for each in source.imports if each.bound == "*"]
+    names = {source.in_full(chain) for chain in chains}
+    return names | {package + ".".join(chain) for package in starred for chain in chains if chain}
+
+
+def _module_of(name: str) -> str:
+    while name and name not in sys.modules:
+        name = name.rpartition(".")[0]
+    return name
+
+
+def _is_being_imported(name: str) -> bool:
+    """Such a module is submitting as it is imported, and would do so again on the node."""
+    return bool(getattr(namespace_of(sys.modules[name]).get("__spec__"), "_initializing", False))
 
 
 def _imported_by_text(script: Sequence[Source]) -> Iterator[str]:

@@ -8,10 +8,7 @@ script spells the change out, or the module spells out a value that it no longer
 from __future__ import annotations
 
 import ast
-import builtins
 import collections
-import contextlib
-import dataclasses
 import sys
 import types
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -20,22 +17,13 @@ from typing import Any
 from ...picklerunner import recipes
 from ...picklerunner.modules import user_modules
 from ...picklerunner.surroundings import Change
-from . import sources
-from .places import UNKNOWN, Place, follow, place_of, value_at
+from . import initial_values, sources
+from .initial_values import is_known, may_equal
+from .places import UNKNOWN, Place, place_of, value_at
 from .script_edits import ScriptEdit
 from .sources import Source
 
 _CONTAINERS = (dict, list, set)
-# Calling one of these has no effect but to make its value.
-_PLAIN_MAKERS = {
-    *("builtins." + name for name in ("dict", "list", "set", "tuple", "frozenset", "int", "str", "range")),
-    *("collections." + name for name in ("defaultdict", "OrderedDict", "Counter", "deque")),
-    *("types.SimpleNamespace", "argparse.Namespace"),
-}
-_PLAIN_NODES = (
-    *(ast.Constant, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.BinOp, ast.UnaryOp),
-    *(ast.Name, ast.Attribute, ast.Call, ast.keyword, ast.operator, ast.unaryop, ast.Load),
-)
 
 
 def changes(
@@ -46,18 +34,26 @@ def changes(
 ) -> list[Change]:
     """``stale`` has the files that differ from their modules, and ``mentioned`` the script's names."""
     parsed = {name: sources.of_module(name, user_modules()[name]) for name in modules}
-    done_on_import = {
-        place_of(edit, {each.bound: each.target for each in source.imports}) or Place(name, edit.chain[:1])
-        for name, source in parsed.items()
-        for edit in sources.edits_in(sources.nodes_outside_definitions(source.tree))
-    }
-    found = {place: edit.is_in_place for place, edit in edited.items()}
+    done_on_import = {place for name, source in parsed.items() for place in _edited_on_import(name, source)}
+    found = {place: change_at(place, edit.is_in_place) for place, edit in edited.items() if edit.may_have_run}
     for name, source in parsed.items():
         if user_modules()[name] not in stale:
-            for place, is_in_place in _Module(name, source, mentioned).changed():
-                if place not in done_on_import or _holds_definitions(value_at(place)):
-                    found.setdefault(place, is_in_place)
-    return [change_at(place, is_in_place) for place, is_in_place in sorted(found.items())]
+            for change in _Module(name, source, mentioned).changed():
+                place = Place.of(change)
+                if not any(map(place.overlaps, done_on_import)) or _holds_definitions(value_at(place)):
+                    found.setdefault(place, change)
+    return [found[place] for place in sorted(found)]
+
+
+def _edited_on_import(module: str, source: Source) -> Iterator[Place]:
+    """The node makes these changes itself. A single entry of the module's own dict is just unknown."""
+    targets = {each.bound: each.target for each in source.imports}
+    for node in sources.nodes_outside_definitions(source.tree):
+        for edit in sources.edits_in([node]):
+            if place := place_of(edit, targets):
+                yield place
+            elif edit.chain and not initial_values.entry_set_by(node, vars(sys.modules[module])):
+                yield Place(module, edit.chain)
 
 
 class _Module:
@@ -76,29 +72,28 @@ class _Module:
                 for each in node.names if isinstance(node, ast.Global) else ():
                     self._setters[each].append(function)
 
-    def changed(self) -> Iterator[tuple[Place, bool]]:
-        """Each place, and whether its object was changed in place."""
-        initial = self._initial_values(self._source.tree)
+    def changed(self) -> Iterator[Change]:
+        initial = initial_values.of(self._source.tree, self._namespace)
         may_bind_unspelt_names = self._may_bind_unspelt_names()
         for name, value in list(self._namespace.items()):
             place, setters = Place(self._name, (name,)), self._setters.get(name, [])
             if name.startswith("__") or not name.isidentifier() or isinstance(value, types.ModuleType):
                 continue
             if _holds_definitions(value):
-                yield place, not _is_of_script(value)
+                yield change_at(place, not _is_of_script(value))
             elif any((each.name,) in self._called_on_import for each in setters):
                 continue
             elif initial.get(name) == [None] and any(_tests_the_name(each, name) for each in setters):
                 continue  # It is made on first use, which the node should do for itself.
             elif name not in initial:
-                yield from [(place, False)] if setters or not may_bind_unspelt_names else []
-            elif any(each.name in self._mentioned for each in setters) and not _are_known(initial[name]):
-                yield place, False
+                yield from [change_at(place, False)] if setters or not may_bind_unspelt_names else []
+            elif any(each.name in self._mentioned for each in setters) and not is_known(initial[name]):
+                yield change_at(place, False)
             else:
                 yield from self._differences(place, value, initial[name])
         for node in self._source.tree.body:
             if isinstance(node, ast.ClassDef) and _is_plain_class(cls := self._namespace.get(node.name)):
-                for name, values in self._initial_values(node).items():
+                for name, values in initial_values.of(node, self._namespace).items():
                     value = vars(cls).get(name, UNKNOWN)
                     if value is not UNKNOWN and not name.startswith("__"):
                         place = Place(self._name, (node.name, name))
@@ -124,55 +119,23 @@ class _Module:
             each.bound == "*" for each in self._source.imports
         )
 
-    def _differences(self, place: Place, value: Any, initial: list[Any]) -> Iterator[tuple[Place, bool]]:
+    def _differences(self, place: Place, value: Any, initial: list[Any]) -> Iterator[Change]:
         if _is_of_script(value):
-            yield place, False
-        elif _are_known(initial) and not any(_are_equal(value, each) for each in initial):
-            if len(initial) == 1 and type(value) is type(initial[0]) and _has_fields(value):
-                for name, part in vars(value).items():
-                    old = vars(initial[0]).get(name, [])
-                    yield from self._differences(Place(place.module, (*place.path, name)), part, [old])
+            yield change_at(place, False)
+        elif not any(may_equal(value, each) for each in initial):
+            old = initial[0] if len(initial) == 1 and type(initial[0]) is type(value) else None
+            is_in_place = isinstance(value, _CONTAINERS) and place.path[-1] not in self._setters
+            if _has_settable_fields(old):
+                fields = initial_values.fields_of(old) or {}
+                for name, part in (initial_values.fields_of(value) or {}).items():
+                    inner = Place(place.module, (*place.path, name))
+                    yield from self._differences(inner, part, [fields[name]] if name in fields else [])
+            elif is_in_place and isinstance(old, dict) and not is_known(old) and old.keys() <= value.keys():
+                # The entries that the module computes stay the node's own.
+                entries = {k: v for k, v in value.items() if k not in old or not may_equal(v, old[k])}
+                yield Change(*place, entries, "update")
             else:
-                yield place, isinstance(value, _CONTAINERS) and place.path[-1] not in self._setters
-
-    def _initial_values(self, body: ast.AST) -> dict[str, list[Any]]:
-        """For each name that the body binds, every value that it may get."""
-        values: dict[str, list[Any]] = collections.defaultdict(list)
-        assigned = set()
-        for node in sources.nodes_outside_definitions(body):
-            if isinstance(node, ast.Assign | ast.AnnAssign):
-                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                    if isinstance(target, ast.Name):
-                        assigned.add(target)
-                        if node.value:
-                            values[target.id].append(self._evaluate(node.value, values))
-            elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load) and node not in assigned:
-                values[node.id].append(UNKNOWN)
-            elif isinstance(node, ast.alias):
-                values[node.asname or node.name.partition(".")[0]].append(UNKNOWN)
-            elif isinstance(name := getattr(node, "name", None), str):  # It is a definition or a pattern.
-                values[name].append(UNKNOWN)
-        return dict(values)
-
-    def _evaluate(self, expression: ast.expr, earlier: Mapping[str, list[Any]]) -> Any:
-        """Its value, if that follows from the text alone."""
-        known = {name: each[0] for name, each in earlier.items() if len(each) == 1 and _are_known(each)}
-        names: dict[str, Any] = {}
-        makers: set[ast.AST] = set()
-        for node in ast.walk(expression):
-            if not isinstance(node, _PLAIN_NODES):
-                return UNKNOWN
-            if isinstance(node, ast.Name | ast.Attribute) and node not in makers:
-                first, *rest = sources.chain_of(node) or ("",)
-                names[first] = known.get(first, self._namespace.get(first, getattr(builtins, first, None)))
-                if _is_plain_maker(follow(names[first], rest)):
-                    makers.update(ast.walk(node))
-                elif rest or first not in known:
-                    return UNKNOWN
-        try:
-            return eval(compile(ast.Expression(expression), "<initial value>", "eval"), names)
-        except Exception:
-            return UNKNOWN
+                yield change_at(place, is_in_place)
 
 
 def change_at(place: Place, is_in_place: bool) -> Change:
@@ -219,23 +182,6 @@ def _is_plain_class(cls: Any) -> bool:
     return isinstance(cls, type) and type(cls).__name__ in ("type", "ABCMeta")
 
 
-def _is_plain_maker(value: Any) -> bool:
-    if not isinstance(value, type):
-        return False
-    is_plain_dataclass = dataclasses.is_dataclass(value) and not hasattr(value, "__post_init__")
-    return is_plain_dataclass or f"{value.__module__}.{value.__qualname__}" in _PLAIN_MAKERS
-
-
-def _has_fields(value: object) -> bool:
+def _has_settable_fields(value: object) -> bool:
     is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
-    return hasattr(value, "__dict__") and not (is_frozen or isinstance(value, (type, *_CONTAINERS)))
-
-
-def _are_known(values: list[Any]) -> bool:
-    return all(value is not UNKNOWN for value in values)
-
-
-def _are_equal(value: object, other: object) -> bool:
-    with contextlib.suppress(Exception):
-        return type(value) is type(other) and (value == other) is True
-    return False
+    return initial_values.fields_of(value) is not None and not is_frozen

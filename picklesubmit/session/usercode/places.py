@@ -23,6 +23,10 @@ class Place(NamedTuple):
     def of(cls, change: Change) -> Place:
         return cls(change.module, change.path)
 
+    def overlaps(self, other: Place) -> bool:
+        """Whether the two are the same, or one lies inside the other."""
+        return self.module == other.module and self.path[: len(other.path)] == other.path[: len(self.path)]
+
     def __str__(self) -> str:
         return ".".join([self.module, *self.path])
 

@@ -10,9 +10,9 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...picklerunner.modules import is_installed, user_modules
 
@@ -40,11 +40,28 @@ class Import(NamedTuple):
     line: int
 
 
+class Literal(NamedTuple):
+    """What ``x[key] = "cpu"`` or ``x.name = "cpu"`` assigns. The latter has no keys."""
+
+    keys: tuple[object, ...]
+    value: object
+
+
+class Call(NamedTuple):
+    chain: Chain
+    # Its value is thrown away, as in ``model.eval()``, so it is called for what it does.
+    is_command: bool
+    # The attributes that the function around it mentions, or ``None`` outside functions.
+    beside: frozenset[str] | None
+
+
 class Edit(NamedTuple):
     chain: Chain
     # The object is changed where it is, as by ``x[key] = ...``, and not replaced.
     is_in_place: bool
     line: int
+    # It is set for an assignment that may not have run, and whose value would show that it has.
+    literal: Literal | None = None
 
 
 class Source:
@@ -60,14 +77,15 @@ class Source:
         self.attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         self.functions = [node for node in nodes if isinstance(node, _DEFERRED)]
         self.has_global_statement = any(isinstance(node, ast.Global) for node in nodes)
-        self.edits = list(edits_in(nodes))
-        # A method whose value is thrown away, as in ``model.eval()``, is called for what it does.
-        self.commands = [
-            chain
+        certain = set(self.tree.body)
+        literals = {
+            target: _literal(target, node.value)
             for node in nodes
-            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
-            if len(chain := chain_of(node.value.func)) > 1 and not _ONLY_REPORTS.match(chain[-1])
-        ]
+            if isinstance(node, ast.Assign) and node not in certain
+            for target in node.targets
+            if isinstance(target, ast.Attribute | ast.Subscript)
+        }
+        self.edits = list(edits_in(nodes, literals))
         # The objects that get attributes by setattr, and all words that could name those.
         calls = [node for node in nodes if isinstance(node, ast.Call) and node.args]
         self.given_attributes = [
@@ -85,6 +103,30 @@ class Source:
         ]
         self.words = {node.value for node in nodes if isinstance(node, ast.Constant)}
         self.words |= {node.arg for node in nodes if isinstance(node, ast.keyword)}
+
+    @functools.cached_property
+    def calls(self) -> list[Call]:
+        nodes = list(ast.walk(self.tree))
+        commands = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        beside: dict[ast.AST, frozenset[str]] = {}
+        for function in self.functions:  # An inner one comes after the one around it.
+            inside = list(ast.walk(function))
+            attributes = frozenset(node.attr for node in inside if isinstance(node, ast.Attribute))
+            beside.update((node, attributes) for node in inside if isinstance(node, ast.Call))
+        return [
+            Call(chain, node in commands and not _ONLY_REPORTS.match(chain[-1]), beside.get(node))
+            for node in nodes
+            if isinstance(node, ast.Call) and (chain := chain_of(node.func))
+        ]
+
+    @functools.cached_property
+    def _targets(self) -> dict[str, str]:
+        return {each.bound: each.target for each in self.imports}
+
+    def in_full(self, chain: Chain) -> str:
+        """``np.random.seed`` gives "numpy.random.seed". It is empty unless an import binds the first name."""
+        is_imported = chain and chain[0] in self._targets
+        return ".".join([self._targets[chain[0]], *chain[1:]]) if is_imported else ""
 
 
 @functools.lru_cache(4096)
@@ -117,20 +159,39 @@ def of_callers() -> list[Source]:
 
 @functools.lru_cache(16384)
 def nodes_outside_definitions(node: ast.AST) -> tuple[ast.AST, ...]:
-    """The nodes below ``node``, but for the bodies of functions and classes."""
+    """The nodes below ``node``, but for the bodies of functions and classes, and a module's main block."""
     found: list[ast.AST] = []
     left = list(ast.iter_child_nodes(node))[::-1]
     while left:
         found.append(child := left.pop())
-        if not isinstance(child, (*_DEFERRED, ast.ClassDef)):
+        if isinstance(child, ast.If) and _is_main_guard(child.test):
+            left += child.orelse[::-1]
+        elif not isinstance(child, (*_DEFERRED, ast.ClassDef)):
             left += list(ast.iter_child_nodes(child))[::-1]
     return tuple(found)
 
 
-def edits_in(nodes: Iterable[ast.AST]) -> Iterator[Edit]:
+def _is_main_guard(test: ast.expr) -> bool:
+    return isinstance(test, ast.Compare) and ast.unparse(test) == "__name__ == '__main__'"
+
+
+def _literal(target: ast.expr, value: ast.expr) -> Literal | None:
+    with contextlib.suppress(ValueError, TypeError):
+        keys: tuple[object, ...] = ()
+        while isinstance(target, ast.Subscript):
+            keys, target = (ast.literal_eval(target.slice), *keys), target.value
+        literal = Literal(keys, ast.literal_eval(value))
+        hash(literal)  # A list or a dict may have been changed since it was assigned.
+        return None if _has_subscript(target) else literal
+    return None
+
+
+def edits_in(
+    nodes: Iterable[ast.AST], literals: Mapping[Any, Literal | None] | None = None
+) -> Iterator[Edit]:
     for node in nodes:
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-            yield Edit(chain_of(node), _has_subscript(node), node.lineno)
+            yield Edit(chain_of(node), _has_subscript(node), node.lineno, (literals or {}).get(node))
         elif isinstance(node, ast.Call) and _CHANGES_ITS_OBJECT.match(getattr(node.func, "attr", "")):
             yield Edit(chain_of(getattr(node.func, "value", node)), True, node.lineno)
 
