@@ -169,3 +169,47 @@ def test_a_scripts_traceback_has_its_source_even_after_an_edit(backend):
         print(sweep[0].exception(120).__cause__)
     """
     assert 'script.py", line 4, in train\n    return 1 / rate\n' in run_script(source, backend)
+
+
+def archives(folder):
+    return sorted(int(path.parent.name) for path in folder.glob("submissions/*/code.rec"))
+
+
+def test_unchanged_code_is_stored_once_and_changed_code_anew(local):
+    write({"helper.py": "VALUE = 1"})
+    task = value_of("helper")
+    sweep = local(task, [()], name="once")
+    sweep.extend(task, [()])
+    sweep.wait(PATIENCE).retry(task, only=0)
+    sweep = local(task, [()] * 3, name="once", resume=True).wait(PATIENCE)
+    assert archives(sweep.folder) == [0]
+    write({"helper.py": "VALUE = 22"})
+    with pytest.raises(ps.OptionError, match="its code has changed: file .*helper.py"):
+        local(task, [()] * 4, name="once", resume=True)
+    # The tasks have two owners, so this is one transaction of two submissions.
+    sweep.retry(task, only=[0, 1])
+    assert (sweep.results(PATIENCE), archives(sweep.folder)) == ([22, 22, 1], [0, 4])
+
+
+@pytest.mark.parametrize("trouble", ["damaged", "refused"])
+def test_code_that_may_not_last_is_stored_again(local, trouble):
+    write({"helper.py": "VALUE = 1"})
+    task = value_of("helper")
+    sweep = local(abs, [1], snapshot=False).wait(PATIENCE)
+    sweep.extend(task, [()], snapshot=True)
+    code = only_file(sweep.wait(PATIENCE), "code.rec")
+    if trouble == "damaged":
+        code.write_bytes(code.read_bytes().replace(b"VALUE = 1", b"VALUE = 7"))
+    else:  # Its client has not cleared the folder yet.
+        code.with_name("transaction.committed").rename(code.with_name("transaction.refused"))
+    [added] = ps.load(sweep.folder).extend(task, [()], snapshot=True)
+    assert (added.result(PATIENCE), archives(sweep.folder)) == (1, [1, 2])
+
+
+def test_unchanged_code_is_uploaded_once(ssh):
+    write({"helper.py": "VALUE = 1"})
+    sweep = ps.submit_array(value_of("helper"), [()], **ssh.options, chdir=os.getcwd())
+    sweep.extend(value_of("helper"), [()])
+    os.remove("helper.py")
+    assert sweep.results(PATIENCE) == [1, 1]
+    assert [archives(folder) for folder in ssh.home.glob(".picklesubmit/*/") if folder.is_dir()] == [[0]]

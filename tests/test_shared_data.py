@@ -1,7 +1,14 @@
+import collections
+import errno
 import gc
+import mmap
+import os
+import sys
+import traceback
 import tracemalloc
 import types
 import weakref
+from pathlib import Path
 
 import numpy
 import pandas
@@ -9,6 +16,9 @@ import pytest
 from helpers import PATIENCE, only_file, run_script
 
 import picklesubmit as ps
+from picklesubmit.picklerunner import tracebacks
+from picklesubmit.session import items
+from picklesubmit.session.submitting.batch import Input, NewInputs
 
 MEGABYTE = 1_000_000
 
@@ -29,12 +39,12 @@ def stored_bytes(sweep):
 )
 def test_an_object_that_tasks_share_is_stored_once_wherever_it_sits(local, make):
     data = make()
-    items = [
+    calls = [
         ps.call(data, get=lambda x: x),
         ps.call({"nested": [types.SimpleNamespace(data=data)]}, get=lambda x: x["nested"][0].data),
         ps.call(None, get=lambda _: data),
     ]
-    sweep = local(lambda x, get: (len(get(x)), get(x) is data), items * 10, workers=2, snapshot=False)
+    sweep = local(lambda x, get: (len(get(x)), get(x) is data), calls * 10, workers=2, snapshot=False)
     assert sweep.results(PATIENCE) == [(len(data), True)] * 30
     assert sweep.retry(only=1).results(PATIENCE)[1] == (len(data), True)
     assert stored_bytes(sweep) < 1.2 * MEGABYTE
@@ -56,9 +66,9 @@ def test_changing_a_copy_affects_no_other_task(submit, options):
 def test_arguments_that_share_a_part_still_do(local):
     weights, bias = numpy.zeros(10_000), [0]
     model = {"weights": weights, "bias": bias}
-    items = [(model, {"parameters": [weights, bias], "rate": rate}) for rate in range(3)]
+    calls = [(model, {"parameters": [weights, bias], "rate": rate}) for rate in range(3)]
     task = lambda model, optimiser: list(map(id, model.values())) == list(map(id, optimiser["parameters"]))  # noqa: E731
-    assert local(task, items).results(PATIENCE) == [True] * 3
+    assert local(task, calls).results(PATIENCE) == [True] * 3
 
 
 def test_a_task_loads_only_what_it_needs(local):
@@ -108,3 +118,180 @@ def test_the_function_and_its_arguments_share_globals_and_objects():
         print(sweep.results(120), sweep.retry(only=0).results(120)[0])
     """
     assert run_script(source) == "[(10, True), (20, False)] (10, True)\n"
+
+
+def mapping_finder():
+    """Tasks cannot import this file, so the function must travel by value."""
+
+    def is_mapped(array):
+        while isinstance(array, numpy.ndarray):
+            array = array.base
+        return isinstance(getattr(array, "obj", None), mmap.mmap)
+
+    return is_mapped
+
+
+def test_packed_tasks_get_private_aligned_mappings_of_arrays(local):
+    is_mapped, numbers = mapping_finder(), numpy.arange(MEGABYTE // 2)
+    fixed = numpy.arange(100_001, dtype="u1")
+    fixed.flags.writeable = False
+    frame = pandas.DataFrame({"x": numbers})
+    arrays = {
+        "odd": numpy.zeros(100_001, "u1"),
+        "plain": numbers,
+        "fortran": numpy.zeros((300, 200), order="F"),
+        "gaps": numbers[::2],
+        "times": numbers.astype("m8[s]"),
+    }
+
+    def task(arrays):
+        for name, array in arrays.items():
+            assert (is_mapped(array), array.ctypes.data % 64, array.flat[0].astype(int)) == (True, 0, 0), name
+            array.flat[0] = 7
+        assert (is_mapped(fixed), fixed.flags.writeable, fixed[-1]) == (True, False, 100_000 % 256)
+        assert (is_mapped(frame.x.to_numpy()), frame.x[0]) == (True, 0)
+        frame.iloc[0, 0] = 7
+        return {name: array[1:] for name, array in arrays.items()}
+
+    sweep = local(task, [(arrays,)] * 3, workers=1, snapshot=False)
+    for result in sweep.results(PATIENCE):
+        for name, array in arrays.items():
+            numpy.testing.assert_array_equal(result[name], array[1:], strict=True)
+    assert not is_mapped(sweep[0].args[0]["plain"])
+
+
+def test_bytes_that_an_array_writes_into_are_each_tasks_own(local):
+    masked, text = numpy.ma.zeros(MEGABYTE // 4), bytes(2 * MEGABYTE)
+
+    def task():
+        masked[0] += 1
+        return masked[0], text is vars(sys).setdefault("first_text", text)
+
+    assert local(task, [()] * 3, workers=1, snapshot=False).results(PATIENCE) == [(1, True)] * 3
+
+
+def test_shared_data_is_read_once_an_element_and_does_not_pile_up(local):
+    array, table = numpy.zeros(MEGABYTE // 8), dict.fromkeys(range(20_000))
+
+    def helper():  # With its globals, it forms a cycle.
+        return helper, array, table
+
+    def task(place):
+        if not place:
+            sys.opened, sys.arrays = [], []
+            sys.addaudithook(lambda event, args: event == "open" and sys.opened.append(str(args[0])))
+        sys.arrays.append(weakref.ref(helper()[1]))
+        return sum("shared.rec" in path for path in sys.opened), sum(
+            each() is not None for each in sys.arrays
+        )
+
+    opens, alive = zip(*local(task, range(50), workers=1, snapshot=False).results(PATIENCE), strict=True)
+    assert (max(opens), max(alive) <= 3) == (0, True)
+
+
+@pytest.mark.parametrize("trouble", ["no mmap", "descriptors reused", "arrays kept"])
+def test_arrays_are_right_where_mapping_is_hindered(local, trouble):
+    array = numpy.zeros(MEGABYTE // 8)
+
+    def refuse(*_, **__):
+        raise OSError(errno.ENODEV, "No such device")
+
+    def task():
+        array[-1] += 1
+        vars(sys).setdefault("kept", []).append(array)
+        if trouble == "no mmap":
+            mmap.mmap = refuse
+        for link in list(Path("/proc/self/fd").iterdir()) if trouble == "descriptors reused" else ():
+            if link.resolve().name == "shared.rec":
+                os.dup2(sys.other.fileno(), int(link.name))
+        return array[-1], len(os.listdir("/proc/self/fd")) < 130
+
+    Path("other").write_bytes(b"x" * 2 * MEGABYTE)
+    first = lambda: setattr(sys, "other", open("other", "rb")) or task()  # noqa: E731, SIM115
+    count = 150 if trouble == "arrays kept" else 3
+    assert local(first, [()] * count, workers=1, snapshot=False).results(PATIENCE) == [(1, True)] * count
+
+
+def test_a_damaged_array_is_never_mapped(local):
+    sweep = local(lambda array: array.sum(), [numpy.ones(MEGABYTE // 8)] * 2, workers=1).wait(PATIENCE)
+    with only_file(sweep, "shared.rec").open("r+b") as file:
+        file.seek(MEGABYTE // 2)
+        file.write(b"damage")
+    outcomes = sweep.retry(only=[0, 1]).results(PATIENCE, return_exceptions=True)
+    assert ["shared.rec is cut short or altered" in str(each) for each in outcomes] == [True] * 2
+
+
+def test_a_table_is_loaded_once_and_each_task_has_its_own_with_the_same_links(local):
+    rows = [[f"row {n}", {"seen": set()}] for n in range(5000)]
+    by_name = collections.defaultdict(list, {row[0]: row for row in rows})
+    by_name["itself"] = by_name
+    early, counts = rows[3], collections.Counter(range(10_000))
+    # A tuple is not copied, so one that holds a list must not be kept from task to task.
+    pairs = {n: (n, []) for n in range(5000)}
+
+    def task(row, given):
+        assert (early is rows[3] is by_name["row 3"], row is rows[7], by_name["itself"] is by_name) == (
+            True,
+        ) * 3
+        early[1]["seen"].add(len(early[1]["seen"]))
+        for each in (row, by_name["new"], pairs[0][1], given[0]):
+            each.append(None)
+        counts[0] += 1
+        is_kept = rows[9][0] is vars(sys).setdefault("first_text", rows[9][0])
+        return early[1], len(row), by_name["new"], pairs[0], given[0], counts[0], is_kept
+
+    given = [[n] for n in range(10_000)]
+    sweep = local(task, [(rows[7], given)] * 3, workers=1, snapshot=False)
+    expected = [({"seen": {0}}, 3, [None], (0, [None]), [0, None], 2, True)] * 3
+    assert sweep.results(PATIENCE) == expected
+    assert sweep.retry(only=[0, 1]).results(PATIENCE) == expected
+    assert sweep[0].debug() == expected[0]
+    del sys.first_text
+
+
+def test_an_unchanged_functions_data_is_stored_once_and_equal_objects_stay_apart(local):
+    table, one, other = list(range(100_000)), numpy.zeros(MEGABYTE // 8), numpy.zeros(MEGABYTE // 8)
+    task = lambda a, b: (a is b, a[0] + b[0], table[0])  # noqa: E731
+    sweep = local(task, [(one, other)] * 2, workers=1, snapshot=False)
+    sweep.extend(task, [(one, other)] * 2)
+    assert stored_bytes(sweep) < 2.5 * MEGABYTE
+    one[0] = table[0] = 5
+    sweep.extend(task, [(one, other)] * 2)
+    assert sweep.results(PATIENCE) == [(False, 0, 0)] * 4 + [(False, 5, 5)] * 2
+
+
+def test_new_inputs_are_those_that_a_list_would_hold():
+    calls = items.checked_calls(lambda *_, **__: None, [1, (2, 3), {"a": 4}, ps.call(5, b=6)])
+    expected = [Input(10 + place, 7 + place, call) for place, call in calls.items()]
+    inputs = NewInputs(calls, first_task=10, first_row=7)
+    assert (list(inputs), inputs[1:], inputs[-1]) == (expected, expected[1:], expected[-1])
+
+
+def test_errors_from_one_place_have_the_usual_text_and_are_formatted_once(monkeypatch):
+    def fail(kind, message, link):
+        try:
+            {}[message]
+        except KeyError as cause:
+            error = kind(message)
+            if link == "context":
+                raise error  # noqa: B904
+            if link == "note" and sys.version_info >= (3, 11):
+                error.add_note(message)
+            raise error from cause if link == "cause" else None
+
+    def caught(*args):
+        try:
+            fail(*args)
+        except Exception as error:
+            return error
+
+    for kind in (ValueError, ps.OptionError, SyntaxError, NameError):
+        for link in ("cause", "none", "context", "note"):
+            for message in ("first", "", "two\nlines"):
+                error = caught(kind, message, link)
+                usual = traceback.format_exception(error), traceback.format_exception_only(error)
+                assert tracebacks.describe(error, error.__traceback__) == tuple(map("".join, usual))
+    error = caught(ValueError, "last", "cause")
+    with monkeypatch.context() as patch:
+        patch.setattr(traceback, "format_exception", None)
+        assert tracebacks.describe(error, error.__traceback__)[1] == "ValueError: last\n"

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import context, events, imported, pickling, records, shared_disk
+from . import context, events, imported, pickling, records, shared_disk, tracebacks
 from .assignment import Assignment
 from .protocol import Fault
 from .records import Chunks, Record
@@ -32,8 +32,9 @@ class Caller:
         self._outcomes = outcomes
         self._function: Record | None = None
         self._surroundings: Surroundings | None = None
-        self._loader = pickling.Loader(self._sweep, self._define)
+        self._loader = self._new_loader()
         self.script = vars(sys.modules["__main__"])
+        self._defined: set[str] = set()
         self._pid = os.getpid()
         self._imports = imported.Watch()
 
@@ -90,17 +91,27 @@ class Caller:
                 self._folder.function, events.FUNCTION, events.SURROUNDINGS
             )
             self._surroundings = Surroundings(rest[0], log) if rest else None
+        while self._loader.holds_much and self._defined:  # The last task's definitions hold its data.
+            self.script.pop(self._defined.pop(), None)
         self._loader.forget()
         if self._surroundings is None or self._surroundings.is_lasting:
             return self._loader.load(self._function), *self._loader.load(task)
         with self._surroundings.loading(self._loader.load):
             return self._loader.load(self._function), *self._loader.load(task)
 
+    def _new_loader(self) -> pickling.Loader:
+        if not self._settings.tasks_at_once:
+            return pickling.Loader(self._sweep, self._define)
+        from .reloading import Reloader  # A lone task loads only once, and starts faster without this.
+
+        return Reloader(self._sweep, self._define)
+
     def _define(self, obj: Any, named_by_annotations: dict[str, Any]) -> None:
         """Plain pickle, as process pools use it, looks for the script's definitions in ``__main__``."""
         self.script.update(named_by_annotations)
         if obj.__module__ == "__main__" and obj.__qualname__.isidentifier():
             self.script[obj.__qualname__] = obj
+            self._defined.add(obj.__qualname__)
 
     def _diagnose(
         self, task: Record, fault: Fault, error: BaseException, value: object
@@ -135,12 +146,13 @@ class Caller:
 
     def _store_error(self, task: int, fault: Fault, error: BaseException, **known: str) -> None:
         below_runner = error.__traceback__ and error.__traceback__.tb_next
-        text = _shorten("".join(traceback.format_exception(type(error), error, below_runner)))
+        text, summary = tracebacks.describe(error, below_runner)
+        text = _shorten(text)
         log(text.rstrip("\n"))
         facts: dict[str, object] = {
             "fault": fault.value,
             "type": type(error).__name__,
-            "summary": _shorten("".join(traceback.format_exception_only(error)).strip()),
+            "summary": _shorten(summary.strip()),
             "traceback": text,
             "peak_memory": _peak_memory(),
             **{name: _shorten(fact) for name, fact in known.items()},
@@ -148,7 +160,7 @@ class Caller:
         payload: Chunks = ()
         if fault is Fault.RAISED:
             try:
-                payload = pickling.dump(error)
+                payload = pickling.dump_exception(error)
             except BaseException as problem:
                 facts["unpicklable"] = _shorten(repr(problem))
                 facts["where"] = _shorten(context.locate_unpicklable("exception", error)["where"])

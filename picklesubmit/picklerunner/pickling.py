@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import copyreg
 import enum
 import functools
@@ -23,6 +24,10 @@ from .shared_disk import patiently
 
 # An object in a shared.rec: the submission, the record's offset, and the object's place in the pickle's memo.
 Reference = tuple[int, int, int]
+# A record in a shared.rec: the first two parts of a reference.
+Key = tuple[int, int]
+# It gives the object at a place in one copy of a shared object.
+Parts = Callable[[int], Any]
 # It is given each function and class that is loaded by value, and the script's names that a class needs.
 OnDefinition = Callable[[Any, dict[str, Any]], None]
 # The place that stands for the shared object itself.
@@ -38,6 +43,7 @@ _FORMER_HOMES_OF_ERRORS = (
 
 # Among a pickled class's attributes, this has what its annotations name in the script.
 _NAMED_BY_ANNOTATIONS = "__named_by_annotations__"
+_MOST_RECORDS_KEPT = 64
 _SCALARS = {int, float, bool, type(None)}
 _CachedFunction: Any = type(functools.cache(id))
 # Classes that travel by value and are complete in this process.
@@ -48,9 +54,22 @@ def dump(value: object) -> Chunks:
     return [pickle.dumps(value, 5)] if are_scalars([value]) else Pickler().dump_chunks(value)
 
 
+def dump_exception(error: BaseException) -> Chunks:
+    """Most are built-in ones with a message, which need nothing of cloudpickle."""
+    if type(error).__module__ == "builtins" and getattr(builtins, type(error).__name__, None) is type(error):
+        reduction: Any = error.__reduce__()
+        _, args, *state = reduction
+        if not state and all(type(each) in _SCALARS or type(each) is str for each in args):
+            return [pickle.dumps(error, 5)]
+    return dump(error)
+
+
 def are_scalars(values: Iterable[object]) -> bool:
     """Most arguments and many results are scalars, which plain pickle handles ten times as fast."""
-    return all(type(value) in _SCALARS or (type(value) is str and len(value) < 100) for value in values)
+    for value in values:  # noqa: SIM110 (This runs for every task, and all() would double its cost.)
+        if not (type(value) in _SCALARS or (type(value) is str and len(value) < 100)):
+            return False
+    return True
 
 
 def _forget_classes() -> None:
@@ -66,14 +85,14 @@ class Loader:
     def __init__(self, sweep: SweepFolder, on_definition: OnDefinition | None = None) -> None:
         self._on_definition = on_definition
         self._sweep = sweep
-        self._checked: dict[tuple[int, int], Record] = {}
-        self._loaded: dict[tuple[int, int], tuple[Any, pickle.Unpickler]] = {}
-        self._memos: dict[tuple[int, int], dict[int, Any]] = {}
+        # Whether ``forget`` is going to free large objects, for which nothing else may hold them.
+        self.holds_much = False
+        self._checked: dict[Key, Record] = {}
+        self._loaded: dict[Key, Parts] = {}
 
     def forget(self) -> None:
         """Give the next payloads new copies of shared objects and of classes."""
         self._loaded.clear()
-        self._memos.clear()
         _forget_classes()
 
     def load(self, record: Record) -> Any:
@@ -95,16 +114,25 @@ class Loader:
         return helper
 
     def resolve(self, reference: Reference) -> Any:
-        key, place = reference[:2], reference[2]
+        key = reference[:2]
         if key not in self._loaded:
-            record = self._checked.get(key) or self._check(*key)
-            with io.BytesIO(record.kept) if record.kept else record.payload(check=False) as file:
-                unpickler = _Unpickler(file, self)
-                self._loaded[key] = unpickler.load(), unpickler
-        whole, loaded_by = self._loaded[key]
-        if place != WHOLE and key not in self._memos:
-            self._memos[key] = loaded_by.memo.copy()
-        return whole if place == WHOLE else self._memos[key][place]
+            self._loaded[key] = self._load_shared(key, self._checked.get(key) or self._check(*key))
+        return self._loaded[key](reference[2])
+
+    def _load_shared(self, key: Key, record: Record) -> Parts:
+        with io.BytesIO(record.kept) if record.kept else record.payload(check=False) as file:
+            return self._unpickle(file)
+
+    def _unpickle(self, file: BinaryIO, buffers: Iterable[memoryview] | None = None) -> Parts:
+        unpickler = _Unpickler(file, self, buffers)
+        whole, memo = unpickler.load(), dict[int, Any]()
+
+        def part(place: int) -> Any:
+            if place != WHOLE and not memo:
+                memo.update(unpickler.memo.copy())
+            return whole if place == WHOLE else memo[place]
+
+        return part
 
     def _check(self, submission: int, offset: int) -> Record:
         """Checks a shared record and remembers it, since a packed element loads it for every task."""
@@ -112,7 +140,7 @@ class Loader:
         record = read_at(path, offset)
         if not record.is_intact():
             raise DamagedRecord(f"{path} is cut short or altered")
-        if offset == 0 and record.payload_size <= SMALL_PAYLOAD:  # Every task needs the function.
+        if record.payload_size <= SMALL_PAYLOAD and len(self._checked) < _MOST_RECORDS_KEPT:
             record = record._replace(kept=record.read())
         self._checked[submission, offset] = record
         return record
@@ -182,12 +210,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_instance(self, obj: Any) -> Any:
         if type(obj) is types.ModuleType:
             self.names.add(obj.__name__)
-        elif recipe := owned.current.get().reduce(obj, dump):
-            self.names.add(recipe[1][0])
+        elif recipe := self._reduce_owned(obj):
             return recipe
         elif owned.is_generator(obj):
             self.generators[id(obj)] = obj
         return recipes.of_instance(obj)
+
+    def _reduce_owned(self, obj: Any) -> internals.Recipe | None:
+        if recipe := owned.current.get().reduce(obj, dump):
+            self.names.add(recipe[1][0])
+        return recipe
 
     def _reduce_definition(self, obj: Any) -> Any:
         """cloudpickle's recipe for a function or class that travels by value, with its annotations."""
@@ -291,8 +323,8 @@ def _rebuild_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseE
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: BinaryIO, loader: Loader) -> None:
-        super().__init__(file)
+    def __init__(self, file: BinaryIO, loader: Loader, buffers: Iterable[memoryview] | None = None) -> None:
+        super().__init__(file, buffers=buffers)
         self._loader = loader
 
     def persistent_load(self, reference: Reference) -> Any:

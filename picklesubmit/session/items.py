@@ -7,7 +7,7 @@ import itertools
 import math
 import reprlib
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +19,35 @@ MOST_TASKS = 2_000_000
 # A grid may be larger than a sweep, since it can be sampled or submitted in parts.
 MOST_POINTS = 5_000_000
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
 
 @dataclass(frozen=True, slots=True)
 class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+
+class Calls(Mapping[int, Call]):
+    """The calls by their place in the list. Each is made when asked for, as it is larger than most items."""
+
+    def __init__(self, items: list[Any]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self._items)))
+
+    def __getitem__(self, place: int) -> Call:
+        if not 0 <= place < len(self._items):
+            raise KeyError(place)
+        return Call(*_arguments(self._items[place]))
+
+    def arguments(self, places: Iterable[int]) -> Iterator[Arguments]:
+        """The ``args`` and ``kwargs`` of those calls, which is quicker than making the calls."""
+        return map(_arguments, map(self._items.__getitem__, places))
 
 
 def call(*args: Any, **kwargs: Any) -> Call:
@@ -49,6 +73,10 @@ def grid(**axes: Any) -> list[dict[str, Any]]:
 
 
 def to_calls(args_list: Iterable[Any]) -> list[Call]:
+    return list(Calls(_items(args_list)).values())
+
+
+def _items(args_list: Iterable[Any]) -> list[Any]:
     too_many = f"args_list has more than {MOST_TASKS:,} items, or never ends. Submit it in parts."
     if frames.is_frame(args_list):
         args_list = _rows(args_list, MOST_TASKS, too_many)
@@ -57,12 +85,12 @@ def to_calls(args_list: Iterable[Any]) -> list[Call]:
         raise OptionError(
             f"args_list={reprlib.repr(args_list)} is not a list of items. {advice} [item] for a single task."
         )
-    return _drawn(args_list, "args_list", MOST_TASKS, too_many, _to_call)
+    return _drawn(args_list, "args_list", MOST_TASKS, too_many, _kept)
 
 
-def checked_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> dict[int, Call]:
+def checked_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> Calls:
     check_function(fn)
-    calls = dict(enumerate(to_calls(args_list)))
+    calls = Calls(_items(args_list))
     check_calls(fn, calls)
     return calls
 
@@ -84,14 +112,21 @@ def check_calls(fn: Callable[..., Any], calls: Mapping[int, Call]) -> None:
     except (TypeError, ValueError):
         return
     checked = set()
-    for index, item in calls.items():
-        form = (len(item.args), *item.kwargs)
-        if form not in checked and (problem := _misfit(signature, item)):
+    for index, (args, kwargs) in zip(calls, arguments_of(calls), strict=True):
+        if (form := (len(args), *kwargs)) in checked:
+            continue
+        if problem := _misfit(signature, item := calls[index]):
             raise OptionError(
                 f"Item {index}, {_spelling(item)}, does not fit {name_of(fn)}{signature}: {problem}. "
                 + _advice(signature, item)
             )
         checked.add(form)
+
+
+def arguments_of(calls: Mapping[int, Call]) -> Iterator[Arguments]:
+    if isinstance(calls, Calls):
+        return calls.arguments(calls)
+    return ((each.args, each.kwargs) for each in calls.values())
 
 
 def positional_parameters(fn: Callable[..., Any]) -> list[str]:
@@ -165,12 +200,16 @@ def _is_collection(value: object) -> bool:
     return isinstance(value, Iterable) and not is_scalar
 
 
-def _to_call(item: Any) -> Call:
+def _kept(item: Any) -> Any:
+    return dict(item) if type(item) is dict else item  # A generator may change its dict and yield it again.
+
+
+def _arguments(item: Any) -> Arguments:
     if type(item) is tuple:
-        return Call(item, {})
+        return item, {}
     if type(item) is dict:
-        return Call((), dict(item))  # A generator may change its dict and yield it again.
-    return item if isinstance(item, Call) else Call((item,), {})
+        return (), item
+    return (item.args, item.kwargs) if isinstance(item, Call) else ((item,), {})
 
 
 def _misfit(signature: inspect.Signature, item: Call) -> str | None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, overload
 
 from ...picklerunner import events, records
 from ...picklerunner.layout import SubmissionFolder
-from ...picklerunner.records import Chunks
-from ..items import Call, name_of
+from ..items import Arguments, Call, Calls, name_of
 from ..store.descriptions import Submission
 from ..usercode import generators, staleness, unpicklable
 from ..usercode.freezing import CodeSnapshot
@@ -19,6 +20,10 @@ from ..usercode.surroundings import Surroundings
 
 # A generator that tasks have in common is looked for among this many items, in order to name it.
 _ITEMS_SEARCHED = 1000
+_BYTES_PER_WRITE = 1 << 18
+
+# An input's position in its batch, and then its fields, with the call as a pair.
+_Entry = tuple[int, int, int, Arguments | bytes, int]
 
 
 class Input(NamedTuple):
@@ -29,18 +34,50 @@ class Input(NamedTuple):
     earlier_attempts: int = 0
 
 
+class NewInputs(Sequence[Input]):
+    """A task for each call, with ids and rows that count up. Each ``Input`` is made when asked for."""
+
+    def __init__(self, calls: Mapping[int, Call], first_task: int = 0, first_row: int = 0) -> None:
+        """The keys of ``calls`` count from 0."""
+        self.calls = calls if isinstance(calls, Calls) else Calls(list(calls.values()))
+        self.tasks = range(first_task, first_task + len(calls))
+        self.rows = range(first_row, first_row + len(calls))
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    @overload
+    def __getitem__(self, position: int) -> Input: ...
+    @overload
+    def __getitem__(self, position: slice) -> list[Input]: ...
+    def __getitem__(self, position: int | slice) -> Input | list[Input]:
+        if isinstance(position, slice):
+            return [self[each] for each in range(len(self))[position]]
+        return Input(self.tasks[position], self.rows[position], self.calls[position % len(self)])
+
+    def __iter__(self) -> Iterator[Input]:
+        calls = itertools.starmap(Call, self.calls.arguments(self.calls))
+        return map(Input, self.tasks, self.rows, calls)
+
+
 class TaskBatch(NamedTuple):
     """What a submission is to run."""
 
     # A submission stands for its own function and frozen code.
     function: Callable[..., Any] | Submission
-    inputs: list[Input]
+    inputs: Sequence[Input]
     rows: list[int] | None = None
     # The script's functions and classes as of a resume, for the next resume to compare with.
     definitions: Sequence[object] = ()
 
+    @property
+    def tasks(self) -> Sequence[int]:
+        return (
+            self.inputs.tasks if isinstance(self.inputs, NewInputs) else [each.task for each in self.inputs]
+        )
 
-def deal(tasks: list[int], workers: int) -> dict[int, list[int]]:
+
+def deal(tasks: Sequence[int], workers: int) -> dict[int, list[int]]:
     """Each round goes to the elements in a new order; a fixed one would fall in step with a grid's axis."""
     elements = list(range(min(workers, len(tasks))))
     hands: dict[int, list[int]] = {element: [] for element in elements}
@@ -56,12 +93,12 @@ def write_pickles(
     folder: SubmissionFolder, batch: TaskBatch, tasks_by_element: dict[int, list[int]]
 ) -> Sharing:
     """Returns what was found while they were made."""
-    calls = [(index, call) for _, index, call, _ in batch.inputs if isinstance(call, Call)]
 
-    def explain(place: int, error: Exception) -> Exception:
-        if place == 0:
+    def explain(position: int | None, error: Exception) -> Exception:
+        if position is None:
             return unpicklable.explain(error, {name_of(batch.function): batch.function})
-        index, call = calls[place - 1]
+        _, index, call, _ = batch.inputs[position]
+        assert isinstance(call, Call)
         return unpicklable.explain(
             error, {f"item {index} -> args": call.args, f"item {index} -> kwargs": call.kwargs}
         )
@@ -69,41 +106,65 @@ def write_pickles(
     sharing = Sharing(folder)
     if isinstance(batch.function, Submission):
         shutil.copyfile(batch.function.folder.function, folder.function)
-        pickles: Iterator[Chunks] = iter(())
     else:
-        pickles = sharing.dump_all(batch.function, [(call.args, call.kwargs) for _, call in calls], explain)
-        records.append(folder.function, records.encode(events.FUNCTION, 0, next(pickles)))
+        entries = _entries(batch.inputs, range(len(batch.inputs)))
+        calls = ((position, call) for position, _, _, call, _ in entries if not isinstance(call, bytes))
+        pickled = sharing.share(batch.function, calls, explain)
+        records.append(folder.function, records.encode(events.FUNCTION, 0, pickled))
     if batch.definitions:
         records.append(
             folder.function, records.encode(events.DEFINITIONS, 0, sharing.dump(batch.definitions))
         )
 
-    element_of = {task: element for element, tasks in tasks_by_element.items() for task in tasks}
-    unwritten: dict[int, list[bytes | memoryview]] = {}
-    for task, index, call, earlier_attempts in batch.inputs:
-        pickled = [call] if isinstance(call, bytes) else next(pickles)
-        facts = (
-            {"earlier_attempts": earlier_attempts, "index": index}
-            if earlier_attempts or index != task
-            else {}
-        )
-        element = element_of[task]
-        unwritten.setdefault(element, []).extend(records.encode(events.INPUT, task, pickled, **facts))
-        if task == tasks_by_element[element][-1] or records.size_of(pickled) > records.SMALL_PAYLOAD:
-            records.append(folder.input(element), unwritten.pop(element))
+    tasks = batch.tasks
+    position_of = tasks.index if isinstance(tasks, range) else dict(zip(tasks, itertools.count())).__getitem__
+    for element, hand in tasks_by_element.items():
+        _write_inputs(folder.input(element), _entries(batch.inputs, list(map(position_of, hand))), sharing)
     return sharing
+
+
+def _entries(inputs: Sequence[Input], positions: Sequence[int]) -> Iterator[_Entry]:
+    if isinstance(inputs, NewInputs):
+        tasks, rows = (map(each.__getitem__, positions) for each in (inputs.tasks, inputs.rows))
+        return zip(positions, tasks, rows, inputs.calls.arguments(positions), itertools.repeat(0))
+    return (
+        (position, task, row, call if isinstance(call, bytes) else (call.args, call.kwargs), attempts)
+        for position in positions
+        for task, row, call, attempts in [inputs[position]]
+    )
+
+
+def _write_inputs(path: Path, entries: Iterable[_Entry], sharing: Sharing) -> None:
+    unwritten: list[bytes | memoryview] = []
+    size = 0
+    for position, task, row, call, earlier_attempts in entries:
+        pickled = [call] if isinstance(call, bytes) else sharing.dump_call(position, call)
+        if earlier_attempts or row != task:
+            unwritten += records.encode(
+                events.INPUT, task, pickled, earlier_attempts=earlier_attempts, index=row
+            )
+        else:
+            unwritten += records.encode(events.INPUT, task, pickled)
+        if (size := size + records.size_of(pickled)) > _BYTES_PER_WRITE:
+            # A large pickle is not copied, and the many small ones before it take one write.
+            records.append(path, [b"".join(unwritten[: -len(pickled)]), *pickled])
+            unwritten, size = [], 0
+    if unwritten:
+        records.append(path, [b"".join(unwritten)])
 
 
 def write_code(
     folder: SubmissionFolder, batch: TaskBatch, found: Sharing, snapshot: CodeSnapshot, *, may_add: bool
-) -> None:
-    """Store the user's files, and what the script has set up around today's function."""
+) -> int | None:
+    """Store the user's files, and what the script has set up around today's function.
+
+    Returns the submission that has those files, if there are any.
+    """
     surroundings = Surroundings(found.names, found.source_files)
     if may_add:
         snapshot.add(surroundings.files.values())
-    stale = (
-        staleness.warn_of_changes(snapshot.write(folder.code), surroundings.edited) if snapshot.files else []
-    )
+    frozen_in, files = snapshot.store(folder) if snapshot.files else (None, {})
+    stale = staleness.warn_of_changes(files, surroundings.edited) if files else []
     surroundings.find_changes(stale)
     records.append(folder.function, surroundings.to_record())
     if len(batch.inputs) > 1:
@@ -115,3 +176,4 @@ def write_code(
         generators.warn_of_copies(
             {*found.common_generators, *surroundings.generators}, roots, surroundings.modules
         )
+    return frozen_in

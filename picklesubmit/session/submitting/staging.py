@@ -133,12 +133,12 @@ def _fill(folder: SubmissionFolder, spec: SubmissionSpec, batch: TaskBatch, tag:
         snapshot = freezing.take(wanted := spec.options.get("snapshot", True))
         with owned.submitting():
             found = write_pickles(folder, batch, tasks_by_element)
-            write_code(folder, batch, found, snapshot, may_add=wanted is True)
+            frozen_in = write_code(folder, batch, found, snapshot, may_add=wanted is True)
         parameters = positional_parameters(batch.function)
         origin = _Origin(folder.number, sys.executable, PYTHON_VERSION, parameters, snapshot.unfrozen())
         path = snapshot.import_path_elsewhere() if "host" in spec.options else freezing.import_path()
         sources = {name: text for name in found.source_files if (text := "".join(linecache.getlines(name)))}
-        code = _Code(*path, folder.number if snapshot.files else None, sources)
+        code = _Code(*path, frozen_in, sources)
     submission = Submission(
         folder=folder,
         tag=tag,

@@ -85,8 +85,9 @@ def changed_files(submission: Submission, usage: Usage | None, texts: Iterable[s
 
     If the ``usage`` is known, code that no task used is left out. ``texts`` are as for ``Usage.among``.
     """
-    origin = submission.folder.sweep.submission(submission.code_from)
-    frozen = Archive(origin).files if origin.code.exists() else {}
+    number = submission.runner_settings().frozen_in
+    origin = None if number is None else submission.folder.sweep.submission(number)
+    frozen = Archive(origin).files if origin and origin.code.exists() else {}
     checksums = {path: entry.checksum for path, entry in frozen.items()} | submission.unfrozen
     # The calling script is left out: its definitions are compared one by one, and the rest may change.
     script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)

@@ -17,7 +17,9 @@ from typing import NamedTuple
 from ...errors import OptionError, warn
 from ...picklerunner import events, records
 from ...picklerunner.frozen import Entry
+from ...picklerunner.layout import SubmissionFolder
 from ..store.shipping import PACKAGE
+from . import earlier
 
 MOST_BYTES = 50 << 20
 MOST_FILES = 10_000
@@ -39,15 +41,19 @@ class CodeSnapshot(NamedTuple):
     files: dict[str, os.stat_result]
     mapped: dict[str, str]
 
-    def write(self, path: Path) -> dict[str, Entry]:
+    def store(self, folder: SubmissionFolder) -> tuple[int, dict[str, Entry]]:
+        """Returns the submission that has the archive, which may be an earlier one, and the index."""
         index, body, offset = {}, [], 0
         for name, details in self.files.items():
             content = Path(name).read_bytes()
             index[name] = Entry(offset, details.st_size, details.st_mtime_ns, zlib.crc32(content))
             body += (encoded := records.encode(events.FILE, 0, [content]))
             offset += records.size_of(encoded)
-        records.append(path, [*records.encode(events.INDEX, files=index, mapped=self.mapped), *body])
-        return index
+        archive = [*records.encode(events.INDEX, files=index, mapped=self.mapped), *body]
+        if (number := earlier.with_code(folder, archive)) is not None:
+            return number, index
+        records.append(folder.code, archive)
+        return folder.number, index
 
     def add(self, paths: Iterable[str]) -> None:
         self.files.update((path, os.stat(path)) for path in paths if os.path.isfile(path))

@@ -3,6 +3,8 @@
 The function goes to shared.rec, and so does each large object that two calls have in common. Other pickles
 refer to them there. A reference can point at any object inside a shared one, so an argument that is also a
 global of the function, or a part of another argument, is still the same object on the node.
+
+The large tables inside a shared object get a record of their own, which a packed element loads only once.
 """
 
 from __future__ import annotations
@@ -10,24 +12,35 @@ from __future__ import annotations
 import enum
 import pickle
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from ...picklerunner import events, pickling, records
+from ...picklerunner import pickling, records, tables
 from ...picklerunner.cloudpickle_internals import share_namespaces
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.pickling import WHOLE, Reference
 from ...picklerunner.records import Chunks
+from ..items import Arguments
+from .arrays import BufferPickler
+from .shared_file import SharedFile
 
 _LARGE = 4096
 # A call with fewer scalars than this has nothing worth sharing.
 _FEW = 20
+# Smaller containers are not searched. They may still be part of a table, or hold one.
+_FEWEST_ENTRIES = 100
+# With fewer parts or characters than these, loading takes about a millisecond.
+_FEWEST_PARTS = 10_000
+_FEWEST_CHARACTERS = 1 << 20
+# Many containers may lead to the same large one, which is then surveyed for each.
+_MOST_PARTS_SURVEYED = 30_000_000
 # These are found by name or have no identity, and a reference would load a shared object for no reason.
 _NEVER_REFERRED_TO = (type, types.FunctionType, types.ModuleType, types.CodeType, types.CellType, enum.Enum)
 _IMMUTABLE = (str, bytes, tuple, frozenset)
+_TABLE_TYPES = {str, bytes, *tables.CONTAINERS}
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Memo = dict[int, tuple[int, Any]]
+Refer = Callable[[object], Reference | None]
 
 
 class Sharing:
@@ -46,30 +59,47 @@ class Sharing:
         self._too_small: set[int] = set()
         # cloudpickle's stand-ins for the namespaces of scripts.
         self._namespaces: dict[int, dict[str, Any]] = {}
-        self._offset = 0
+        self._parts_surveyed = 0
+        self._file = SharedFile(folder)
+        # By position, the pickles of small calls that have more than scalars.
+        self._small: dict[int, bytes] = {}
 
-    def dump_all(
-        self, function: object, calls: Sequence[Arguments], on_error: Callable[[int, Exception], Exception]
-    ) -> Iterator[Chunks]:
-        """Pickles the function, then each call. ``on_error`` gets the position of the one that fails."""
-        small: list[bytes | None] = []
+    def share(
+        self,
+        function: object,
+        calls: Iterable[tuple[int, Arguments]],
+        on_error: Callable[[int | None, Exception], Exception],
+    ) -> Chunks:
+        """Stores what is shared, and returns the function's pickle.
+
+        Each call comes with its position. ``on_error`` gets that of the one that fails, or None.
+        """
+        position = None
         try:
-            small.append(self._share_function(function))
-            small.extend(map(self._first_pass, calls))
+            pickled = self._share_function(function)
+            for position, call in calls:
+                if not _is_trivial(call) and (small := self._first_pass(call)):
+                    self._small[position] = small
         except Exception as error:
             if isinstance(error, OSError) and error.filename == str(self._folder.shared):
                 raise
-            raise on_error(len(small), error) from error
-        for value, pickled in zip((function, *calls), small, strict=True):
-            # A large one is pickled again, since a later call may have turned out to share its objects.
-            yield [pickled] if pickled else self.dump(value)
+            raise on_error(position, error) from error
+        return pickled
+
+    def dump_call(self, position: int, call: Arguments) -> Chunks:
+        """The pickle of a call that ``share`` has seen."""
+        if position in self._small:
+            return [self._small.pop(position)]
+        # A large one is pickled again, since a later call may have turned out to share its objects.
+        return [pickle.dumps(call, 5)] if _is_trivial(call) else self.dump(call)
 
     def dump(self, value: object) -> Chunks:
         """A pickle that refers to what is shared so far."""
         return self._dump(value)[0]
 
-    def _pickler(self, refer: Callable[[object], Reference | None] | None = None) -> pickling.Pickler:
-        pickler = pickling.ReferringPickler(refer) if refer else pickling.Pickler()
+    def _pickler(self, refer: Refer | None, *, is_shared: bool = False) -> pickling.Pickler:
+        kind = BufferPickler if is_shared else pickling.ReferringPickler
+        pickler = kind(refer) if refer else pickling.Pickler()
         pickler.source_files, pickler.names = self.source_files, self.names
         pickler.generators = self._generators_of_call
         share_namespaces(pickler, self._namespaces)
@@ -84,24 +114,17 @@ class Sharing:
         pickler = self._pickler(self._reference)
         return pickler.dump_chunks(value), pickler.memo.copy()
 
-    def _share_function(self, function: object) -> bytes:
-        pickler = self._pickler()
-        chunks = pickler.dump_chunks(function)
+    def _share_function(self, function: object) -> Chunks:
+        chunks, pickler = self._dump_without_tables(function)
         self.common_generators.update(self._generators_of_call)
         self._generators |= self._generators_of_call
         # Every task loads the function anyway, so its definitions and namespace are free to refer to.
         self._store(
-            function,
-            chunks,
-            pickler.memo.copy(),
-            lambda part: id(part) in pickler.by_value or _has_identity(part),
+            function, chunks, pickler, lambda part: id(part) in pickler.by_value or _has_identity(part)
         )
-        return b"".join(self.dump(function))
+        return self.dump(function)
 
     def _first_pass(self, call: Arguments) -> bytes | None:
-        args, kwargs = call
-        if len(args) + len(kwargs) < _FEW and pickling.are_scalars((*args, *kwargs, *kwargs.values())):
-            return pickle.dumps(call, 5)
         self._generators_of_call.clear()
         chunks, memo = self._dump(call)
         self.common_generators |= self._generators_of_call.keys() & self._generators.keys()
@@ -120,9 +143,13 @@ class Sharing:
     def _share_if_large(self, obj: object, common: set[int]) -> Reference | None:
         if id(obj) in common and id(obj) not in self._shared and self._may_share(obj, whole=True):
             common.discard(id(obj))
-            chunks, memo = self._dump(obj)
-            if records.size_of(chunks) >= _LARGE:
-                self._store(obj, chunks, memo, self._may_share)
+            if self._is_table(obj):
+                self._store_table(obj)
+                return self._reference(obj)
+            shared_before = len(self._shared)
+            chunks, pickler = self._dump_without_tables(obj)
+            if records.size_of(chunks) >= _LARGE or len(self._shared) > shared_before:
+                self._store(obj, chunks, pickler, self._may_share)
             else:
                 self._too_small.add(id(obj))
         return self._reference(obj)
@@ -132,15 +159,83 @@ class Sharing:
             return False
         return _has_identity(obj) or (whole and isinstance(obj, _IMMUTABLE))
 
-    def _store(self, whole: object, chunks: Chunks, memo: Memo, referable: Callable[[object], bool]) -> None:
-        where = int(self._folder.path.name), self._offset
+    def _dump_without_tables(self, whole: object) -> tuple[Chunks, pickling.Pickler]:
+        """First it stores the tables inside, all in one record, as they may have parts in common."""
+        chunks, pickler, met = self._dump_up_to_tables(whole, {})
+        if not met:
+            return chunks, pickler
+        del chunks, pickler  # They may hold copies of arrays.
+        # What is not met twice was made for the pickle, and its owner may write into it, as NumPy does.
+        if lasting := [table for key, table in self._dump_up_to_tables(whole, met)[2].items() if key in met]:
+            self._store_table(lasting)
+        pickler = self._pickler(self._reference, is_shared=True)
+        return pickler.dump_chunks(whole), pickler
+
+    def _dump_up_to_tables(
+        self, whole: object, known: dict[int, object]
+    ) -> tuple[Chunks, pickling.Pickler, dict[int, object]]:
+        """The pickle is of use only if it has met no tables."""
+        met: dict[int, object] = {}
+        others: dict[int, object] = {}
+
+        def refer(obj: Any) -> Reference | None:
+            if (key := id(obj)) in self._shared:
+                return self._shared[key][0]
+            if type(obj) not in _TABLE_TYPES or len(obj) < _FEWEST_ENTRIES or key in others:
+                return None
+            if key in met or key in known or self._is_table(obj):
+                met[key] = obj
+                return 0, 0, WHOLE
+            others[key] = obj
+            return None
+
+        pickler = self._pickler(refer, is_shared=True)
+        return pickler.dump_chunks(whole), pickler, met
+
+    def _is_table(self, obj: object) -> bool:
+        if isinstance(obj, str | bytes):
+            return type(obj) in _TABLE_TYPES and len(obj) >= _FEWEST_CHARACTERS
+        if self._parts_surveyed > _MOST_PARTS_SURVEYED:
+            return False
+        is_table, size, mutable = tables.survey(obj)
+        self._parts_surveyed += size
+        # A part that is stored already must be the same object as in that record.
+        return is_table and size >= _FEWEST_PARTS and self._shared.keys().isdisjoint(mutable.keys())
+
+    def _store_table(self, table: object) -> None:
+        pickler = self._pickler(None)
+        self._store(table, pickler.dump_chunks(table), pickler, _is_worth_a_reference, is_table=True)
+
+    def _store(
+        self,
+        whole: object,
+        chunks: Chunks,
+        pickler: pickling.Pickler,
+        referable: Callable[[object], bool],
+        *,
+        is_table: bool = False,
+    ) -> None:
+        where = self._file.add(chunks, is_table=is_table)
+        memo: Memo = pickler.memo.copy()
         self._shared.update(
             {key: ((*where, place), part) for key, (place, part) in memo.items() if referable(part)}
         )
         self._shared[id(whole)] = (*where, WHOLE), whole
-        encoded = records.encode(events.SHARED, 0, chunks)
-        records.append(self._folder.shared, encoded)
-        self._offset += records.size_of(encoded)
+
+
+def _is_trivial(call: Arguments) -> bool:
+    args, kwargs = call
+    values = (*args, *kwargs, *kwargs.values()) if kwargs else args
+    return len(args) + len(kwargs) < _FEW and pickling.are_scalars(values)
+
+
+def _is_worth_a_reference(part: Any) -> bool:
+    """For a part of a table. Its other constants are cheaper to repeat."""
+    if type(part) in (str, bytes):
+        return len(part) >= _LARGE
+    if type(part) in (tuple, frozenset):
+        return len(part) >= _FEWEST_ENTRIES
+    return type(part) in tables.CONTAINERS
 
 
 def _has_identity(obj: object) -> bool:

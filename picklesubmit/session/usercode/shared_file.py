@@ -1,0 +1,37 @@
+"""Writing a submission's shared.rec."""
+
+from __future__ import annotations
+
+import zlib
+
+from ...picklerunner import buffers, events, records
+from ...picklerunner.layout import SubmissionFolder
+from ...picklerunner.records import Chunks
+from .earlier import SharedRecords
+
+
+class SharedFile:
+    def __init__(self, folder: SubmissionFolder) -> None:
+        self._folder = folder
+        self._earlier = SharedRecords(folder)
+        self._size = 0
+
+    def add(self, pickled: Chunks, *, is_table: bool) -> tuple[int, int]:
+        """Returns the submission and the offset of the record, which an earlier submission may have."""
+        payload, spans = buffers.aligned(pickled)
+        if found := self._earlier.take(payload):
+            return found
+        facts: dict[str, object] = {"table": True} if is_table else {"buffers": spans} if spans else {}
+        encoded = records.encode(events.SHARED, 0, payload, **facts)
+        if spans:
+            encoded[0] = _lengthened(bytes(encoded[0]), -(self._size + len(encoded[0])) % buffers.ALIGNMENT)
+        records.append(self._folder.shared, encoded)
+        offset = self._size
+        self._size += records.size_of(encoded)
+        return self._folder.number, offset
+
+
+def _lengthened(line: bytes, spaces: int) -> bytes:
+    """JSON may end in spaces. Encoding the record again would mean another pass over its payload."""
+    rest = line.partition(b" ")[2].removesuffix(b"\n") + b" " * spaces + b"\n"
+    return b"%08x %s" % (zlib.crc32(rest), rest)
