@@ -14,13 +14,23 @@ from pathlib import Path
 
 from cluster import Cluster
 from lab import releases
-from sides import SIDES, Figures
+from measuring import SCALE_VARIABLE, Figures
+from sides import SIDES
 
-# Each is the first side's seconds over the second's.
+# Each is the first figure over the second. A side's name alone stands for its seconds.
 RATIOS = [
     ("elements_ours", "elements_floor"),
     ("elements_submitit", "elements_ours"),
     ("packed_ours", "packed_floor"),
+    ("packed_ours", "packed_dask"),
+    ("packed_ours", "packed_parsl"),
+    ("uneven_ours", "uneven_dask"),
+    ("uneven_ours", "uneven_parsl"),
+    ("uneven_ours", "uneven_ours: ideal seconds"),
+    ("array_ours", "array_dask"),
+    ("million_ours", "million_ours: load and status seconds"),
+    ("outcomes_failing", "outcomes_succeeding"),
+    ("outcomes_failing: seconds with every outcome", "outcomes_succeeding: seconds with every outcome"),
     ("packed_100000", "packed_ours"),
     ("shared_submitit", "shared_ours"),
     ("local_submitit", "local_ours"),
@@ -29,7 +39,8 @@ RATIOS = [
 
 def compile_every_side() -> None:
     """Where PYTHONDONTWRITEBYTECODE is set, each worker would otherwise compile its imports anew."""
-    for name in ("picklesubmit", "submitit", "cloudpickle"):
+    peers = ("submitit", "dask", "distributed", "dask_jobqueue", "parsl")
+    for name in ("picklesubmit", "cloudpickle", *peers):
         for folder in importlib.util.find_spec(name).submodule_search_locations:
             compileall.compile_dir(folder, quiet=1)
 
@@ -48,9 +59,13 @@ def run_once(cluster: Cluster, name: str) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("prefixes", nargs="*", default=[""], help=f"beginnings of: {', '.join(SIDES)}")
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the sizes, for a quick trial")
+    parser.add_argument(
+        "prefixes", nargs="*", default=[""], help=f"beginnings of: {', '.join(sorted(SIDES))}"
+    )
     arguments = parser.parse_args()
-    names = [name for name in SIDES if name.startswith(tuple(arguments.prefixes))]
+    os.environ[SCALE_VARIABLE] = str(arguments.scale)
+    names = [name for name in sorted(SIDES) if name.startswith(tuple(arguments.prefixes))]
 
     compile_every_side()
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
@@ -66,10 +81,11 @@ def main() -> None:
 
     medians = {key: statistics.median(values) for key, values in samples.items()}
     for (name, figure), values in samples.items():
-        print(f"{name:18} {medians[name, figure]:10.3f} {figure} ({min(values):.3f} to {max(values):.3f})")
+        print(f"{name:20} {medians[name, figure]:10.3f} {figure} ({min(values):.3f} to {max(values):.3f})")
     for over, under in RATIOS:
-        if {over, under} <= set(names):
-            print(f"{over} / {under} = {medians[over, 'seconds'] / medians[under, 'seconds']:.2f}")
+        first, second = ((*each.split(": "), "seconds")[:2] for each in (over, under))
+        if first in medians and second in medians:
+            print(f"{over} / {under} = {medians[first] / medians[second]:.2f}")
 
 
 if __name__ == "__main__":

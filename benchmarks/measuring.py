@@ -1,0 +1,37 @@
+"""The list of sides, and the ways to measure that they have in common."""
+
+import os
+import resource
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+Figures = dict[str, float]
+SIDES: dict[str, Callable[[], Figures]] = {}
+WORKERS = 8
+SCALE_VARIABLE = "PICKLESUBMIT_BENCH_SCALE"
+
+
+def side(function: Callable[[], Figures]) -> Callable[[], Figures]:
+    SIDES[function.__name__] = function
+    return function
+
+
+def scaled(count: int) -> int:
+    """The count under ``--scale``."""
+    return max(2, round(count * float(os.environ.get(SCALE_VARIABLE, 1))))
+
+
+def timed(action: Callable[[], object]) -> Figures:
+    start = time.perf_counter()
+    action()
+    return {"seconds": time.perf_counter() - start}
+
+
+def on_disk() -> Figures:
+    sizes = [path.stat().st_size for path in Path().rglob("*") if path.is_file()]
+    return {"files": len(sizes), "megabytes": sum(sizes) / 1e6}
+
+
+def peak_memory() -> Figures:
+    return {"client megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}
