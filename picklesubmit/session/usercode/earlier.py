@@ -13,7 +13,7 @@ from ..store.transactions import Phase, deciding_phase, phase_of
 
 _BLOCK = 1 << 16
 # Smaller data is stored again, which costs less than looking for it.
-_WORTH_FINDING = 1 << 17
+WORTH_FINDING = 1 << 17
 
 
 def with_code(folder: SubmissionFolder, archive: Chunks) -> int | None:
@@ -39,11 +39,9 @@ class SharedRecords:
 
         Each is given only once, since two objects that are merely equal must not become one.
         """
-        if records.size_of(payload) < _WORTH_FINDING:
-            return None
         if not self._is_listed:
             self._is_listed = True
-            for other in _lasting(self._folder, lambda other: other.shared.stat().st_size >= _WORTH_FINDING):
+            for other in _lasting(self._folder, lambda other: other.shared.stat().st_size >= WORTH_FINDING):
                 self._list(other)
         candidates = self._by_size.get(records.size_of(payload), [])
         for place, (other, offset, start) in enumerate(candidates):

@@ -7,7 +7,7 @@ import zlib
 from ...picklerunner import buffers, events, records
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.records import Chunks
-from .earlier import SharedRecords
+from .earlier import WORTH_FINDING, SharedRecords
 
 
 class SharedFile:
@@ -19,7 +19,8 @@ class SharedFile:
     def add(self, pickled: Chunks, *, is_table: bool) -> tuple[int, int]:
         """Returns the submission and the offset of the record, which an earlier submission may have."""
         payload, spans = buffers.aligned(pickled)
-        if found := self._earlier.take(payload):
+        # A table in a new place would change the pickle that refers to it, which may be large.
+        if (is_table or records.size_of(payload) >= WORTH_FINDING) and (found := self._earlier.take(payload)):
             return found
         facts: dict[str, object] = {"table": True} if is_table else {"buffers": spans} if spans else {}
         encoded = records.encode(events.SHARED, 0, payload, **facts)
