@@ -249,6 +249,20 @@ def test_a_table_is_loaded_once_and_each_task_has_its_own_with_the_same_links(lo
     del sys.first_text
 
 
+def test_a_part_of_a_table_that_an_earlier_task_has_kept_stays_that_tasks(local):
+    table = {n: [n] if n % 2 else {"n": n} for n in range(10_000)}
+
+    def task(place):
+        kept = vars(sys).setdefault("kept", [])
+        assert (len(table), table[1], table[2]) == (10_000, [1], {"n": 2})
+        table[1].append(place)
+        table[2][place] = table.pop(3)[0]
+        kept += [table[1]] if place in (2, 3) else []
+        return kept
+
+    assert local(task, range(6), workers=1, snapshot=False).results(PATIENCE)[-1] == [[1, 2], [1, 3]]
+
+
 def test_an_unchanged_functions_data_is_stored_once_and_equal_objects_stay_apart(local):
     table, one, other = list(range(100_000)), numpy.zeros(MEGABYTE // 8), numpy.zeros(MEGABYTE // 8)
     task = lambda a, b: (a is b, a[0] + b[0], table[0])  # noqa: E731

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import io
 from typing import NamedTuple
 
@@ -66,7 +65,8 @@ class Reloader(Loader):
             if not (is_wanted and (found := tables.survey(parts(WHOLE))).is_table):
                 return parts
             self._kept[key] = _Kept(parts, tables.Original(found.mutable.values()), size)
-        return functools.partial(_part_of_copy, self._kept[key], self._kept[key].original.copy())
+        original_part, counterpart = self._kept[key].parts, self._kept[key].original.copy()
+        return lambda place: counterpart(original_part(place))
 
     def _size_kept(self) -> int:
         return sum(each.size for each in self._kept.values())
@@ -76,7 +76,3 @@ class Reloader(Loader):
         for key in sorted(self._kept.keys() - self._loaded.keys(), key=lambda key: -self._kept[key].size):
             if self._size_kept() > _MOST_IDLE_BYTES:
                 del self._kept[key]
-
-
-def _part_of_copy(kept: _Kept, copies: list[object], place: int) -> object:
-    return kept.original.counterpart(kept.parts(place), copies)
