@@ -59,7 +59,8 @@ class Reloader(Loader):
     def _copy_of_table(self, key: Key, record: Record) -> Parts:
         if key not in self._kept:
             size = record.payload_size
-            is_wanted = key in self._of_last_task or self._size_kept() + size <= _MOST_IDLE_BYTES
+            may_come_again = key in self._of_last_task or not self._loaded_before
+            is_wanted = may_come_again or self._size_kept() + size <= _MOST_IDLE_BYTES
             self._drop_idle()
             parts = super()._load_shared(key, record)
             if not (is_wanted and (found := tables.survey(parts(WHOLE))).is_table):
