@@ -6,6 +6,8 @@ BIN := .venv/bin
 JOBS ?= 6
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 LOCAL_TESTS = $(PYTEST) -m "not slurm and not install"
+# Where PYTHONDONTWRITEBYTECODE is set, each of the many scripts that tests start would compile the package anew.
+COMPILE = -m compileall -q picklesubmit
 
 .PHONY: demo test releases site lint compatibility bench clean
 
@@ -13,6 +15,7 @@ demo: .venv/installed-examples
 	$(BIN)/python examples/sweep.py
 
 test: .venv/installed-test
+	$(BIN)/python $(COMPILE)
 	$(BIN)/python $(PYTEST)
 
 releases: .venv/installed-test
@@ -29,7 +32,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy --strict
 
 compatibility: .venv-oldest/installed .venv-newest/installed
+	.venv-oldest/bin/python $(COMPILE)
 	.venv-oldest/bin/python $(LOCAL_TESTS)
+	.venv-newest/bin/python $(COMPILE)
 	.venv-newest/bin/python $(LOCAL_TESTS)
 
 bench: .venv/installed-bench

@@ -99,7 +99,7 @@ def submit_group(
         TaskBatch(roles[name]._fn, [Input(task, rows.index(task), roles[name]._call)], rows)
         for task, name in enumerate(specs)
     ]
-    return Sweep(pipeline.create(root, PlannedJob(list(specs.values()), batches)))
+    return Sweep(pipeline.create(root, [PlannedJob(list(specs.values()), batches)]))
 
 
 def _spread(

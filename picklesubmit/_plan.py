@@ -10,7 +10,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from ._submit import BackendName, first_job, merge_options
+from ._submit import BackendName, first_batch, merge_options
 from .errors import collecting_warnings
 from .options import layers
 from .options.keywords import SlurmJobKwargs
@@ -20,7 +20,8 @@ from .session.catalog import PathName, root_folder
 from .session.scheduler import site
 from .session.scheduler.controller import Controller
 from .session.submitting import pipeline
-from .session.submitting.spec import choose_backend, prepare
+from .session.submitting.resources import Planner, Resources
+from .session.submitting.spec import SubmissionSpec, choose_backend, prepare
 
 _FROM_PLACEMENT = "placement"
 
@@ -35,7 +36,8 @@ class Plan:
         options: The merged options, after placement.
         sources: For each option: ``"call"``, ``"default"``, ``"placement"``, or its file and profile.
         tasks: How many there are.
-        arrays: The elements of each array that would be queued.
+        arrays: The elements of each array that would be queued. With ``resources``, only their counts hold,
+            and ``script`` and ``options`` are those of the first task.
         payload_bytes: The size of the pickles and the frozen code.
         warnings: What submitting would warn of, and why the cluster would refuse the request.
     """
@@ -75,6 +77,7 @@ def plan(
     folder: PathName | None = None,
     backend: BackendName = "auto",
     dry_run: bool = False,
+    resources: Resources | None = None,
     **options: Unpack[SlurmJobKwargs],
 ) -> Plan:
     """Go through ``submit_array`` with the same arguments, but queue nothing and leave nothing behind.
@@ -87,16 +90,23 @@ def plan(
     with collecting_warnings() as warnings, tempfile.TemporaryDirectory() as scratch:
         merged, sources = merge_options(fn, layers.normalise(options), backend)
         chosen = choose_backend(backend, dry_run, merged)
-        spec = prepare(merged, chosen, dry_run, root, lenient=True)
-        spec = spec._replace(node_root=spec.node_root or str(root))
+
+        def prepare_elsewhere(each: layers.Layer) -> SubmissionSpec:
+            spec = prepare(each, chosen, dry_run, root, lenient=True)
+            return spec._replace(node_root=spec.node_root or str(root))
+
+        planner = Planner(merged, prepare_elsewhere, resources)
         calls = items.checked_calls(fn, args_list)
-        submission = pipeline.rehearse(Path(scratch), first_job(spec, fn, calls))
-        elements = sorted(submission.tasks_by_element)
-        script = submission.folder.launch_script.read_text(errors="replace") if elements else ""
-        payload = sum(path.stat().st_size for path in submission.folder.path.rglob("*.rec"))
+        jobs = planner.jobs(first_batch(fn, calls))
+        submissions = pipeline.rehearse(Path(scratch), jobs)
+        script = submissions[0].folder.launch_script.read_text(errors="replace") if calls else ""
+        payload = sum(path.stat().st_size for path in Path(scratch).rglob("*.rec"))
+    spec = jobs[0].specs[0]
 
     limits = site.array_limits(Controller.of(spec.options)) if chosen == "slurm" else None
-    groups = arrays.split(elements, limits) if limits and 0 not in limits else [elements]
+    groups = [sorted(each.tasks_by_element) for each in submissions]
+    if limits and 0 not in limits:
+        groups = [group for elements in groups for group in arrays.split(elements, limits)]
     placed = {name for name, value in spec.options.items() if spec.asked.get(name) != value}
     placed -= {"dependency", "sbatch_flags"}
     return Plan(
@@ -104,10 +114,13 @@ def plan(
         script=script,
         options=layers.readable(spec.options),
         sources={
-            name: _FROM_PLACEMENT if name in placed else sources.get(name, "default") for name in spec.options
+            name: _FROM_PLACEMENT
+            if name in placed
+            else sources.get(name, "resources" if resources else "default")
+            for name in spec.options
         },
         tasks=len(calls),
-        arrays=[range(group[0], group[-1] + 1) for group in groups if group],
+        arrays=[range(group[0], group[0] + len(group)) for group in groups if group],
         payload_bytes=payload,
         warnings=list(dict.fromkeys(warnings)),
     )

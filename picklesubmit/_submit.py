@@ -16,15 +16,16 @@ from typing_extensions import Unpack
 
 from .errors import OptionError
 from .options import layers, profiles
-from .options.keywords import SlurmJobKwargs
+from .options.keywords import FEEDING_OPTIONS, SlurmJobKwargs
 from .picklerunner.layout import SweepFolder
 from .session import items
 from .session.catalog import PathName, named, root_folder
 from .session.store import transactions
 from .session.submitting import pipeline
 from .session.submitting import resume as resuming
-from .session.submitting.batch import Input, TaskBatch
-from .session.submitting.spec import SubmissionSpec, choose_backend, prepare
+from .session.submitting.batch import NewInputs, TaskBatch
+from .session.submitting.resources import Planner, Resources
+from .session.submitting.spec import choose_backend, prepare
 from .session.submitting.staging import PlannedJob
 from .session.sweep import Sweep
 from .session.tracking.sweep_tracker import SweepTracker
@@ -54,6 +55,7 @@ def submit_array(
     backend: BackendName = "auto",
     dry_run: bool = False,
     resume: bool | Literal["anyway"] = False,
+    resources: Resources | None = None,
     **options: Unpack[SlurmJobKwargs],
 ) -> Sweep[R]:
     """Run ``fn`` once for each item of ``args_list``, as a job array, and return without waiting.
@@ -67,6 +69,8 @@ def submit_array(
         dry_run: Run on this machine, one task at a time, with the same pickles and helper script.
         resume: Carry on the newest sweep of this ``name``: keep the tasks that are done or in flight, matched
             by the value of their arguments, and submit the rest. ``"anyway"`` does so after a change too.
+        resources: It is called here with each task's arguments, and returns options that are merged over
+            ``options`` for that task.
         options: See ``SlurmJobKwargs``.
 
     Raises:
@@ -78,11 +82,12 @@ def submit_array(
     root = root_folder(folder)
     merged = merge_options(fn, layers.normalise(options), backend).options
     wants_to_resume = _wants_to_resume(resume, options)
-    spec = prepare(merged, choose_backend(backend, dry_run, merged), dry_run, root)
+    chosen = choose_backend(backend, dry_run, merged)
+    planner = Planner(merged, lambda each: prepare(each, chosen, dry_run, root), resources)
     calls = items.checked_calls(fn, args_list)
     if wants_to_resume:
-        return Sweep(_resume_or_create(root, spec, fn, calls, anyway=resume == "anyway"))
-    return Sweep(pipeline.create(root, first_job(spec, fn, calls)))
+        return Sweep(_resume_or_create(root, planner, dry_run, fn, calls, anyway=resume == "anyway"))
+    return Sweep(pipeline.create(root, planner.jobs(first_batch(fn, calls))))
 
 
 def to_array_batch_script(
@@ -103,10 +108,21 @@ def to_array_batch_script(
             "Pass host=None, or use submit_array."
         )
     spec = prepare(merged, "slurm", False, root)._replace(by_hand=True)
+    if fed := [name for name in FEEDING_OPTIONS if name in merged] or ["dependency"] * len(
+        spec.awaited_sweeps
+    ):
+        raise OptionError(
+            f"With this {fed[0]}=, jobs are queued one after another, which one script cannot do. "
+            f"Pass {fed[0]}=None, or use submit_array."
+        )
     calls = items.checked_calls(fn, args_list)
     if not calls:
         raise OptionError("args_list is empty, and Slurm has no empty arrays. Give at least one item.")
-    script = pipeline.create(root, first_job(spec, fn, calls)).folder.submission(0).launch_script
+    script = (
+        pipeline.create(root, [PlannedJob([spec], [first_batch(fn, calls)])])
+        .folder.submission(0)
+        .launch_script
+    )
     return SubmitOutput(["sbatch", str(script)], script)
 
 
@@ -131,27 +147,33 @@ def merge_options(fn: Callable[..., Any], call: layers.Layer, backend: str) -> p
     return merged
 
 
-def first_job(spec: SubmissionSpec, fn: Callable[..., Any], calls: Mapping[int, items.Call]) -> PlannedJob:
-    inputs = [Input(task, task, call) for task, call in calls.items()]
-    return PlannedJob([spec], [TaskBatch(fn, inputs, rows=list(calls))])
+def first_batch(fn: Callable[..., Any], calls: Mapping[int, items.Call]) -> TaskBatch:
+    return TaskBatch(fn, NewInputs(calls), rows=list(calls))
 
 
 def _resume_or_create(
-    root: Path, spec: SubmissionSpec, fn: Callable[..., Any], calls: Mapping[int, items.Call], anyway: bool
+    root: Path,
+    planner: Planner,
+    dry_run: bool,
+    fn: Callable[..., Any],
+    calls: Mapping[int, items.Call],
+    anyway: bool,
 ) -> SweepTracker:
     """Of clients that create the sweep at once, each that sees another's gives up its own and looks again."""
-    same_name = functools.partial(named, root, spec.request.name, spec.dry_run)
+    same_name = functools.partial(named, root, planner.options["name"], dry_run)
     while True:
         if found := same_name():
             with contextlib.suppress(OSError):
                 transactions.await_end_of_latest(SweepFolder(found[-1]))
             if found[-1] in same_name():  # Its creator may have given it up, or been refused.
                 tracker = SweepTracker(SweepFolder(found[-1]), trusted=False)
-                resuming.resume(tracker, spec, fn, calls, anyway=anyway)
+                resuming.resume(tracker, planner, fn, calls, anyway=anyway)
                 return tracker
         else:
             try:
-                return pipeline.create(root, first_job(spec, fn, calls), lambda: len(same_name()) > 1)
+                return pipeline.create(
+                    root, planner.jobs(first_batch(fn, calls)), lambda: len(same_name()) > 1
+                )
             except transactions.Overtaken:
                 # SystemRandom is used, because clients that share a seed would collide again.
                 time.sleep(random.SystemRandom().uniform(0.05, 0.5))

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 # What our own code may need to know of an error, so that it never has to read the message.
-Reason = Literal["array-too-large", "folder-not-shared", "no-fitting-python", "time-too-long"]
+Reason = Literal[
+    "array-too-large", "folder-not-shared", "no-fitting-python", "refused", "submit-limit", "time-too-long"
+]
 E = TypeVar("E", bound="PickleSubmitError")
 
 

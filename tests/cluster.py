@@ -332,10 +332,15 @@ def free_ports(count):
     ports = set()
     while len(ports) < count:
         port = random.SystemRandom().randrange(10000, 32000)
+        # A daemon binds its port only seconds later, and until then another test process must not choose it.
+        reservation = socket.socket(socket.AF_UNIX)
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
+                reservation.bind(f"\0picklesubmit-test-port-{port}")
             except OSError:
+                reservation.close()
                 continue
+        reservation.detach()  # It lasts as long as this process.
         ports.add(port)
     return ports

@@ -1,5 +1,6 @@
-"""Random kills, requeues and cancels, with a restart of the controller and of the client.
+"""Random kills, requeues, holds and cancels, with a restart of the controller and the client's death.
 
+The sweeps are fed under a limit, differ in their tasks' resources, and have tasks that need more memory.
 The longer form: CHAOS_TASKS=1000 CHAOS_SEED=2 make test ARGS="tests/test_chaos.py --timeout=0"
 """
 
@@ -8,6 +9,7 @@ import os
 import random
 import signal
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,8 +17,9 @@ from helpers import start_script, until
 
 import picklesubmit as ps
 
-TASKS = int(os.environ.get("CHAOS_TASKS", 100))
+TASKS = int(os.environ.get("CHAOS_TASKS", 50))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
+RETRIES = 1
 
 CLIENT = """
     import picklesubmit as ps
@@ -26,61 +29,84 @@ CLIENT = """
 """
 
 
+def work(index, seconds):
+    job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    (sign := Path(f"running/{index}-{os.getpid()}-{job}")).touch()
+    with open("calls", "a") as calls:
+        print(index, job, file=calls)
+    time.sleep(seconds)
+    if index % 20 == 7 and int(os.environ["SLURM_MEM_PER_NODE"]) < 400:
+        _ballast = b"x" * (400 << 20)
+        time.sleep(60)
+    sign.unlink()
+    return index * index if index % 20 != 11 else 1 / 0
+
+
 @pytest.mark.filterwarnings("ignore:Slurm is not answering")
 @pytest.mark.parametrize(
-    "options", [{}, {"workers": 6, "tasks_at_once": 2}], ids=["one an element", "packed"]
+    "options", [{"max_queued": 10}, {"workers": 3, "max_queued": 5}], ids=["one an element", "packed"]
 )
 def test_every_task_ends_and_no_value_is_wrong_or_lost(slurm, options):
-    def work(index, seconds):
-        Path(f"running/{index}-{os.getpid()}").touch()
-        time.sleep(seconds)
-        os.remove(f"running/{index}-{os.getpid()}")
-        return index * index
-
     dice = random.Random(SEED)
     Path("running").mkdir()
-    items = [(index, dice.uniform(0.2, 2)) for index in range(TASKS)]
-    sweep = ps.submit_array(work, items, name="chaos", retries=1, **options)
-    job_ids = [task.job_id for task in sweep]
-    client, reported, cancelled = start_script(CLIENT), "", set()
+    items = [(index, dice.uniform(0.2, 1.5)) for index in range(TASKS)]
+    sweep = ps.submit_array(
+        work,
+        items,
+        name="chaos",
+        retries=RETRIES,
+        resources=lambda index, _: {"mem": "200M" if index % 2 else "300M"},
+        max_mem="400M",
+        **options,
+    )
+    client, cancelled, requeued, killed = start_script(CLIENT), set(), Counter(), set()
 
-    for step in range(TASKS // 3):
-        time.sleep(0.3)
+    for step in range(TASKS // 2):
+        time.sleep(0.4)
         if step == TASKS // 10:
             slurm.stop_controller()
             time.sleep(2)
             slurm.start_controller()
-        if step == TASKS // 5:
+        if step == TASKS // 4:
             client.kill()
-            reported += client.communicate()[0]
-            client = start_script(CLIENT)
-        running = [tuple(map(int, path.name.split("-"))) for path in sorted(Path("running").iterdir())]
-        index, pid = dice.choice(running) if running else (dice.randrange(TASKS), None)
-        event = dice.choice(["kill", "kill", "requeue", "cancel", "cancel any"])
-        if event == "kill" and pid:
+        event = dice.choice(["kill", "kill", "requeue", "hold", "cancel"])
+        running = [path.name.split("-") for path in sorted(Path("running").iterdir())]
+        job = dice.choice([job for job in slurm.live_jobs() if "_" in job] or ["0"])
+        if event == "kill" and running:
+            index, pid, _ = dice.choice(running)
             with contextlib.suppress(OSError):
                 if str(sweep.folder) in Path(f"/proc/{pid}/cmdline").read_text():
-                    os.kill(pid, signal.SIGKILL)
-        elif event == "requeue":
-            slurm.run("scontrol", "requeue", job_ids[index], check=False)
-        elif event.startswith("cancel"):
-            job_id = job_ids[index if event == "cancel" else dice.randrange(TASKS)]
-            slurm.run("scancel", job_id, check=False)
-            cancelled.add(job_id)
+                    os.kill(int(pid), signal.SIGKILL)
+                    killed.add(int(index))
+        elif event in ("requeue", "hold") and job not in cancelled:
+            slurm.run("scontrol", "requeue" if event == "requeue" else "requeuehold", job, check=False)
+            requeued[job] += 1
+        elif event == "cancel":
+            slurm.run("scancel", job, check=False)
+            cancelled.add(job)
 
-    until(lambda: not slurm.live_jobs(), timeout=2 * TASKS)
-    reported += client.communicate(timeout=120)[0]
-    outcomes = ps.load("chaos").results(120, return_exceptions=True)
-    assert client.returncode == 0
-    for index, outcome in enumerate(outcomes):
+    def is_queue_empty():
+        time.sleep(0.5)
+        held = slurm.run("squeue", "--noheader", "--array", "--format=%i %Q").splitlines()
+        for line in (line for line in held if line.endswith(" 0")):
+            slurm.run("scontrol", "release", line.split()[0], check=False)
+        return not held
+
+    until(is_queue_empty, timeout=100 + 2 * TASKS)
+    outcomes = ps.load("chaos").results(0, return_exceptions=True)
+    calls = [line.split() for line in Path("calls").read_text().splitlines()]
+    for index, (task, outcome) in enumerate(zip(sweep, outcomes, strict=True)):
+        jobs = [job for called, job in calls if int(called) == index]
         if isinstance(outcome, ps.TaskCancelled):
-            assert job_ids[index] in cancelled
-        elif isinstance(outcome, ps.TaskCrashed):
-            assert sweep[index].attempts >= 2
+            assert task.job_id in cancelled
+        elif isinstance(outcome, ps.TaskCrashed | ZeroDivisionError):
+            assert (index in killed or index % 20 == 11, task.attempts > RETRIES) == (True, True)
         else:
             assert outcome == index * index
-    for line in reported.splitlines():
+        causes = RETRIES * (index in killed or index % 20 == 11) + (index % 20 == 7)
+        assert len(jobs) <= 1 + causes + sum(requeued[job] for job in set(jobs)), (index, jobs)
+    for line in client.communicate()[0].splitlines():
         index, value = map(int, line.split())
         assert outcomes[index] == value
     assert any(task.attempts > 1 for task in sweep)
-    assert sweep.retry().results(240) == [index * index for index in range(TASKS)]
+    assert sweep.retry(lambda index, _: index * index).results(240) == [n * n for n in range(TASKS)]

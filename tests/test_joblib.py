@@ -37,7 +37,7 @@ def test_calls_that_are_slow_to_come_still_keep_to_n_jobs(backend):
     calls = (time.sleep(0.3) or joblib.delayed(abs)(-n) for n in range(4))
     with joblib.parallel_config("picklesubmit", n_jobs=2, dry_run=backend == "local"):
         assert joblib.Parallel()(calls) == [0, 1, 2, 3]
-    assert len({task.job_id for task in ps.load("joblib")}) == 2
+    assert (len((sweep := ps.load("joblib")).job_ids), "--array=0-1" in sweep.script) == (1, True)
 
 
 def test_a_failure_is_raised_and_ends_the_other_calls(slurm):

@@ -156,7 +156,7 @@ def test_a_damaged_large_value_is_run_again(local, finder):
     path.write_bytes(damaged := whole[:50_000] + b"x" + whole[50_001:])
     if finder == "another handle":
         assert isinstance(ps.load(sweep.folder)[0].exception(), ps.TaskLost)
-        assert sweep.status() == {"done": 1, "failed": 1}
+        assert ps.load(sweep.folder).status() == {"done": 1, "failed": 1}
         path.write_bytes(whole)
         assert ps.load(sweep.folder).status() == {"done": 2}
         path.write_bytes(damaged)

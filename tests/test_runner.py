@@ -3,6 +3,7 @@
 import importlib
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,7 @@ def test_a_cancel_note_bars_a_task_and_brings_no_further_attempt(submit, options
 def test_what_a_later_release_may_add_to_the_files_is_skipped(local, monkeypatch, options):
     Path("frozen_doubler.py").write_text("def double(x):\n    return 2 * x\n")
     monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "frozen_doubler", raising=False)
     double = importlib.import_module("frozen_doubler").double
 
     def task(x):

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 from helpers import PATIENCE, REPOSITORY, cli, gated, has_started, open_gate, starts, until
@@ -66,3 +67,19 @@ def test_the_sweep_example_gives_its_table(slurm):
     (sweep,) = ps.sweeps()
     assert sweep.status() == {"done": len(sweep)}
     assert len(printed.splitlines()) > len(sweep)
+
+
+def test_sweeps_are_fed_share_their_work_and_grow_with_no_client(slurm):
+    def task(n):
+        if n == 7 and os.environ["SLURM_MEM_PER_NODE"] == "100":
+            return len(b"x" * (300 << 20))
+        return n, os.environ["SLURM_MEM_PER_NODE"]
+
+    fed = ps.submit_array(task, range(24), qos="capped", mem="100M", max_mem="200M")
+    packed = ps.submit_array(task, range(100), workers=3, hold=True, mem="100M", max_mem="200M")
+    slurm.run("scontrol", "release", f"{packed.job_ids[0]}_1")
+    until(lambda: time.sleep(0.5) or not slurm.live_jobs())
+    for sweep in (fed, packed):
+        expected = [(n, "200" if n == 7 else "100") for n in range(len(sweep))]
+        assert ps.load(sweep.folder).results(PATIENCE) == expected
+    assert not list(fed.folder.glob("*/*/notes/once-stranded.rec"))

@@ -5,7 +5,16 @@ sbatch [group.sh ->] launch.sh -> srun helper.sh -> [container ->] exec python s
 
 from .group import group_script
 from .helper import helper_command, helper_script
+from .keeper import keeper_script
 from .launch import launch_script
 from .quoting import directive, quote
 
-__all__ = ["directive", "group_script", "helper_command", "helper_script", "launch_script", "quote"]
+__all__ = [
+    "directive",
+    "group_script",
+    "helper_command",
+    "helper_script",
+    "keeper_script",
+    "launch_script",
+    "quote",
+]

@@ -1,6 +1,7 @@
 """launch.sh, the batch script: it starts an element's ranks, and records, retries or requeues the attempt.
 
-The rules in ``record_ending`` and ``next_step`` must agree with picklerunner/restart.py.
+The rules in ``record_ending`` and ``next_step`` must agree with picklerunner/restart.py. Only ``max_mem``
+is unknown there, because a local run does not enforce memory.
 """
 
 from __future__ import annotations
@@ -33,6 +34,9 @@ no_contact="contact|timed out|Zero Bytes|Connection"
 # Slurm caps the index, so a long sweep is several arrays, each given its first element as $1.
 element=$((${SLURM_ARRAY_TASK_ID:?must name the element to run} + ${1:-0}))
 job=@@job
+# A job that a sweep feeds to the queue is also given its first attempt, and whether more memory can follow.
+first_attempt=${2-}
+export @@may_grow_variable=${3-}
 stopped="" given_up=""
 trap 'stopped=yes' TERM
 @@own_cluster
@@ -72,7 +76,7 @@ attempts_that_ended() { tail -q -n 1 @@all_markers | grep -c " $1 "; }
 end_as() {
     local line="exit $status $1 $((written))"
     echo "$line" >>"$marker" || { await_path "$marker" && echo "$line" >>"$marker"; }
-}
+@@flag_end}
 
 # A shared folder may be away for a while. Opening asks the server, where a test may be answered from a cache.
 await_path() {
@@ -173,10 +177,29 @@ claim_marker() {
     return "$failed"
 }
 
-attempt=0
+# Two feeders that cannot see each other may both queue an element. The job that starts first has it.
+is_duplicate() {
+    local other=""
+    ((attempt > ${first_attempt:-attempt})) || return 1
+    await_path @@first_marker && read -r _ other <@@first_marker
+    # A marker that is still empty is being written by the other job, unless this one has run before.
+    [[ $other != "$job" && ($other || ! ${SLURM_RESTART_COUNT-}) ]]
+}
+
+# The keeper is the job that queues the rest of the sweep. If it has gone, this one does its work.
+stand_in_for_keeper() {
+    [[ $first_attempt && ! $stopped && ! -e @@stranded && ! -e @@all_queued ]] || return
+    local found
+    unset "${!SQUEUE_@}"
+    found=$(timeout 20 squeue --noheader --all --me --name=@@keeper_name --format=%i) || return
+    [[ $found ]] || PICKLESUBMIT_ELEMENT=$element bash @@keeper_script stand-in
+}
+
+attempt=${first_attempt:-0}
 while true; do
     await_path @@attempts
     while [[ -e @@marker || -e @@first_outcomes ]]; do ((++attempt)); done
+    is_duplicate && exit 0
     marker=@@marker
     outcomes=(@@outcomes)
     if ! claim_marker; then
@@ -187,8 +210,10 @@ while true; do
     run_ranks
     sizes=$(exec wc -c "${outcomes[@]}" 2>/dev/null)
     [[ ${sizes##*$'\n'} =~ ^\ *([0-9]*) ]] && written=${BASH_REMATCH[1]}
-    record_ending && exit "$status"
+    record_ending && break
 done
+@@{leave}stand_in_for_keeper
+exit "$status"
 """)
 
 OWN_CLUSTER = "unset SLURM_CLUSTERS # It would send this job's srun, scontrol and scancel to another cluster."
@@ -208,14 +233,38 @@ for prefix in "${awaited[@]}"; do
 done
 """)
 
+_TALLY_GUARD = Script(r"""
+# Slurm knows only that a packed sweep has ended, so count its tasks that have succeeded.
+until
+    succeeded=0 patience=@@patience
+    for tally in @@tallies; do
+        [[ $tally =~ ([0-9]+)\.[a-z]+$ ]] && ((succeeded += BASH_REMATCH[1], patience = 5))
+    done
+    ((succeeded >= @@needed))
+do
+    if ((SECONDS >= patience)); then
+        echo "picklesubmit: a sweep that this one depends on has not succeeded"
+        scancel "${job%[_+]*}"
+        exit 1
+    fi
+    sleep 1
+done
+""")
+
 _LONE_POLICY = Script(r"""next_step() {
     if ((@@{exit_means_requeue}$(ranks_that_wrote @@wants_requeue) > 0)); then
         echo requeue
+    elif gets_more_memory; then
+        echo failed # This leaves its retries unused.
     elif ((written > 0)) && (($(attempts_that_ended retry) < @@retries)); then
         echo retry
     else
         echo failed
     fi
+}
+
+gets_more_memory() {
+    [[ $@@may_grow_variable ]] && sed -n "/^@@heading $attempt\$/,\$p" @@job_log | grep -qE @@memory_kill
 }
 
 end_as_stopped() { end_as stopped; }
@@ -239,9 +288,8 @@ follow_extensions() {
 
 # The runner sees to each task's retries, and winds up in time for a requeue where one is to be had.
 if [[ $job ]] && { look_up_job || ! controller_is_away; }; then
-    if [[ $details != *" Requeue=1 "* ]]; then
-        export @@no_requeue_variable=1
-    elif read_deadline; then
+    [[ $details == *" Requeue=1 "* ]] || export @@no_requeue_variable=1
+    if read_deadline; then
         export @@deadline_variable=$deadline
         [[ ! -e @@extension ]] || : >@@extension # An earlier allocation's deadline no longer holds.
         exec 9> >(follow_extensions)
@@ -266,10 +314,30 @@ end_as_stopped() {
         [[ $details == *" Reason=TimeLimit "* ]] && requeue_as overran && return
     end_as stopped
 }
+
+# Once every task has been started, a pending element is needed only for those that it has started itself.
+dismiss_spare_elements() {
+    [[ $job && ${SLURM_ARRAY_TASK_COUNT-} != 1 && -e @@drained ]] || return
+    local array=${job%_*} index pending conditions spare=() tallies
+    unset "${!SQUEUE_@}" "${!SCANCEL_@}"
+    tallies=$(ls @@claims) || return
+    pending=$(timeout 20 squeue --noheader --all --array --states=PENDING --jobs="$array" --format=%K)
+    for index in $pending; do
+        [[ $index =~ ^[0-9]+$ ]] || continue
+        [[ $tallies =~ tally\.$((index + element - SLURM_ARRAY_TASK_ID))\.[0-9]+\.needed ]] ||
+            spare+=("${array}_$index")
+    done
+    ((${#spare[@]} > 0)) || return
+    # A job that waits for the whole array to succeed would never start after a cancellation.
+    conditions=$(timeout 20 squeue --noheader --all --me --format=%E) || return
+    [[ $conditions =~ after(ok|corr):$array([^0-9]|$) ]] || timeout 20 scancel "${spare[@]}"
+}
 """)
 
 
-def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Flag]) -> str:
+def launch_script(
+    request: Request, folder: SubmissionFolder, flags: Iterable[Flag], has_end_flags: bool
+) -> str:
     shape, component = request.shape, request.component
     srun = ["srun", f"--ntasks={shape.ranks}", "--export=ALL", "--kill-on-bad-exit=1"]
     if not any(flag.startswith("--exclus") for flag in request.srun_flags):
@@ -281,8 +349,8 @@ def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Fl
         srun.append(f"--het-group={component}")
         job = f"$SLURM_JOB_ID+{component}"
     step = join([*srun, *request.srun_flags])
-    guards = _GUARDS.substitute(awaited=join(request.awaited), patience=request.patience_for_awaited)
     names = SubmissionFolder(Path("$folder"))
+    job_log, end_flag = f'"{names.job_log("$job")}"', f'"{names.end_flag("$element", "$attempt")}"'
     writers = request.tasks_at_once or shape.ranks
     every_rank = f'"{{0..{writers - 1}}}"' if writers > 1 else 0
     code = request.requeue_exit_code
@@ -297,18 +365,32 @@ def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Fl
         extension=f'"{names.deadline("$element")}"',
         deadline_variable=protocol.DEADLINE_VARIABLE,
         no_requeue_variable=protocol.NO_REQUEUE_VARIABLE,
+        may_grow_variable=protocol.MAY_GROW_VARIABLE,
+        heading=protocol.ATTEMPT_HEADING,
+        job_log=job_log,
+        memory_kill=quote(protocol.MEMORY_KILL),
+        claims=f'"{names.claims}"',
+        drained=f'"{names.drained}"',
     )
     return _LAUNCH.substitute(
         QUOTED_TEXT_CHECKS=QUOTED_TEXT_CHECKS,
         usage="To queue it again: sbatch launch.sh" if component is None else "group.sh starts it.",
         job=job,
-        job_log=f'"{names.job_log("$job")}"',
+        job_log=job_log,
+        may_grow_variable=protocol.MAY_GROW_VARIABLE,
+        flag_end=f"    true >{end_flag}\n" if has_end_flags else "",
+        first_marker=f'"{names.marker("$element", "$first_attempt")}"',
+        stranded=f'"{names.stranded}"',
+        all_queued=f'"{names.all_queued}"',
+        keeper_name=quote(folder.sweep.keeper_name),
+        keeper_script=f'"{names.keeper_script}"',
+        leave="dismiss_spare_elements\n" if request.workers else "",
         own_cluster=OWN_CLUSTER,
         attempts=f'"{names.attempts}"',
         seconds_for_missing=int(SECONDS_FOR_MISSING),
         seconds_for_errors=int(SECONDS_FOR_ERRORS),
         scontrol_notice=quote(protocol.SCONTROL_NOTICE),
-        guards=guards if request.awaited else "",
+        guards=_guards(request),
         rendezvous=rendezvous(request, step),
         directives="\n".join(map(directive, flags)),
         folder=quote(str(folder.path)),
@@ -328,6 +410,16 @@ def launch_script(request: Request, folder: SubmissionFolder, flags: Iterable[Fl
         by_hand=protocol.BY_HAND,
         cannot_write=protocol.EXIT_CANNOT_WRITE,
     )
+
+
+def _guards(request: Request) -> str:
+    patience = request.patience_for_awaited
+    guards = [_GUARDS.substitute(awaited=join(request.awaited), patience=patience)] if request.awaited else []
+    for claims, needed in request.awaited_tallies:
+        guards.append(
+            _TALLY_GUARD.substitute(tallies=f"{quote(claims)}/tally.*", needed=needed, patience=patience)
+        )
+    return "".join(guards)
 
 
 def _line(record: bytes) -> str:

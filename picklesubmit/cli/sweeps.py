@@ -165,9 +165,12 @@ def retry(
     """Run the failed and cancelled tasks again, with their stored code."""
     sweep = ps.load(name, folder=folder, trust=trust)
     options = keywords(others, time=time_limit, mem=mem)
-    earlier_jobs = {task: task.job_id for task in sweep}
+    # A task that waits for room in the queue has no job, before the retry or after it.
+    earlier = {task: (task.job_id, task.done()) for task in sweep}
     sweep.retry(only=_selected(sweep, only) if only else None, **options)
-    count = sum(task.job_id != job for task, job in earlier_jobs.items())
+    count = sum(
+        task.job_id != job or (had_ended and not task.done()) for task, (job, had_ended) in earlier.items()
+    )
     print(f"Submitted {count} task(s) again." if count else "Nothing to retry.")
 
 

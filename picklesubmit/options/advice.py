@@ -7,7 +7,7 @@ import difflib
 from . import pasted, sbatch_flags, sbatch_names
 from .keywords import SlurmJobKwargs
 
-_NOT_OPTIONS = ("backend", "dry_run", "folder", "resume")
+_NOT_OPTIONS = ("backend", "dry_run", "folder", "resources", "resume")
 # Other tools use these names, which are too unlike ours for a spelling suggestion to find.
 _KNOWN_ELSEWHERE = {
     "timeout_min": "time",
@@ -16,7 +16,6 @@ _KNOWN_ELSEWHERE = {
     "walltime": "time",
     "wall_clock": "time",
     "runtime": "time",
-    "max_time": "time",
     "mem_gb": "mem",
     "memory": "mem",
     "cpus": "cpus_per_task",

@@ -132,6 +132,7 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     mem_as_cpus: bool | Size
 
     time: Duration
+    max_time: Duration
 
     # Memory
     mem: Size
@@ -140,6 +141,7 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     memory_mb: Size
     memory_per_cpu_mb: Size
     memory_per_gpu_mb: Size
+    max_mem: Size
 
     # Shape
     nodes: Count
@@ -177,6 +179,7 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
 
     # Array
     array_parallelism: Count
+    max_queued: Count
     workers: Count
     tasks_at_once: Count
 
@@ -207,6 +210,8 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
 
 
 MEMORY_OPTIONS = ("mem", "mem_per_cpu", "mem_per_gpu")
+# With any of these, a sweep goes on queueing jobs after it has been submitted.
+FEEDING_OPTIONS = ("max_queued", "max_mem", "max_time")
 GPU_OPTIONS = ("gpus", "gpus_per_node", "gpus_per_task")
 # Ways of saying one thing, of which Slurm takes only one at a time.
 EITHER_OR = (

@@ -11,7 +11,7 @@ from deepmerge.merger import Merger
 
 from ..errors import OptionError, warn
 from . import advice, checks, pasted, units, values
-from .keywords import ALIASES, EITHER_OR, GPU_OPTIONS, MEMORY_OPTIONS
+from .keywords import ALIASES, EITHER_OR, FEEDING_OPTIONS, GPU_OPTIONS, MEMORY_OPTIONS
 from .sbatch_flags import Flag
 
 Layer = dict[str, Any]
@@ -20,7 +20,7 @@ DEFAULTS: Layer = {"signal": "URG", "max_requeues": 5, "requeue_on_exit_code": 4
 
 FIXED_IN_A_GROUP: Layer = {
     "requeue": False,
-    **dict.fromkeys(("workers", "tasks_at_once", "array_parallelism")),
+    **dict.fromkeys(("workers", "tasks_at_once", "array_parallelism", *FEEDING_OPTIONS)),
 }
 
 # These decide where and how the alternatives are compared, so they cannot differ between them.
@@ -32,8 +32,13 @@ _NOT_IN_AN_ALTERNATIVE = (
     "remote_folder",
     "name",
     "dependency",
+    *FEEDING_OPTIONS,
 )
-_SUSPICIOUS_MEBIBYTES = {**dict.fromkeys(MEMORY_OPTIONS, 64), "gpu_memory": 1024, "mem_as_cpus": 64}
+_SUSPICIOUS_MEBIBYTES = {
+    **dict.fromkeys((*MEMORY_OPTIONS, "max_mem"), 64),
+    "gpu_memory": 1024,
+    "mem_as_cpus": 64,
+}
 _MERGER = Merger([(dict, ["merge"])], ["override"], ["override"])
 # A later layer's choice out of one of these replaces an earlier layer's.
 _RIVALS = (GPU_OPTIONS, *EITHER_OR)
@@ -138,7 +143,7 @@ def asking_for_requeues(options: Layer, *, is_count_given: bool) -> Layer:
 
 def check_for_group(layer: Layer) -> None:
     for name, value in layer.items():
-        if name in FIXED_IN_A_GROUP and value:
+        if name in (*FIXED_IN_A_GROUP, "resources") and value:
             raise OptionError(
                 f"{name}={value!r} cannot be used in a group, whose roles run together. Leave it out."
             )
@@ -148,9 +153,9 @@ def readable(options: Layer) -> Layer:
     """Values in the forms that a user would write, where the normal form is not one of them."""
     shown = copy.deepcopy(options)
     for name, value in options.items():
-        if name == "time":
+        if name in ("time", "max_time"):
             shown[name] = units.human_duration(value) if value else "UNLIMITED"
-        elif name in (*MEMORY_OPTIONS, "gpu_memory"):
+        elif name in (*MEMORY_OPTIONS, "max_mem", "gpu_memory"):
             shown[name] = units.slurm_size(value)
         elif name in GPU_OPTIONS:
             shown[name] = f"{value[0]}:{value[1]}" if value[0] else value[1]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..errors import OptionError, warn
-from . import containers, logs, pasted, shape, units
+from . import allowances, containers, logs, pasted, shape, units
 from .keywords import EITHER_OR, MEMORY_OPTIONS, PlainSbatchKwargs
 from .layers import Layer
 from .sbatch_flags import Flag
@@ -32,12 +32,13 @@ class Request:
 
     name: str
     comment: str | None
-    # The first has Slurm's conditions. The second has the folders of the sweeps that a local run waits for.
+    # The first has Slurm's conditions. The second has the folders of the sweeps that only we can wait for.
     dependency: str | None
     after_sweeps: tuple[str, ...]
     time_limit: int | None
     shape: Shape
     array_parallelism: int | None
+    max_queued: int | None
     # Both are None unless the tasks are packed.
     workers: int | None
     tasks_at_once: int | None
@@ -71,6 +72,8 @@ class Request:
     role: int = 0
     # Elements of other sweeps that must have succeeded. Each is the path of its markers, up to the attempt.
     awaited: tuple[str, ...] = ()
+    # The same for packed submissions: the folder of their claims, and how many tasks must have succeeded.
+    awaited_tallies: tuple[tuple[str, int], ...] = ()
     patience_for_awaited: int = 0
 
     @property
@@ -88,6 +91,7 @@ def check(options: Layer) -> Shape:
         size = units.slurm_size(options["mem_per_gpu"])
         raise OptionError(f"mem_per_gpu={size!r} needs GPUs. Add gpus=, or use mem= instead.")
     _check_packing(options, layout)
+    allowances.check(options)
     return layout
 
 
@@ -111,6 +115,7 @@ def build(options: Layer, home: str | None = None) -> Request:
         time_limit=options.get("time") or None,
         shape=layout,
         array_parallelism=options.get("array_parallelism"),
+        max_queued=options.get("max_queued"),
         workers=options.get("workers"),
         tasks_at_once=options.get("tasks_at_once", 1) if "workers" in options else None,
         flags=tuple(_flags(options, layout, delay)),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import layers, pasted, sbatch_flags, sbatch_names
+from . import allowances, layers, pasted, sbatch_flags, sbatch_names
 from .layers import Layer
 from .sbatch_flags import Flag
 
@@ -12,6 +12,8 @@ _HAD_NO_EFFECT = ("chdir", "open-mode")
 
 def changed(stored: Layer, changes: Layer) -> Layer:
     options = layers.merge(with_flags_read(stored), changes)
+    for ceiling in set(allowances.outgrown(options)) - changes.keys():
+        del options[ceiling]
     is_default = options.get("max_requeues") == layers.DEFAULTS["max_requeues"]
     return layers.asking_for_requeues(options, is_count_given="max_requeues" in changes or not is_default)
 

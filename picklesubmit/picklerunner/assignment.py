@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 from . import events, protocol
-from .layout import SubmissionFolder
+from .layout import SubmissionFolder, parse_attempt_file
 from .protocol import RunnerSettings
 from .rank_info import RankInfo
 from .records import Record, RecordReader
@@ -37,9 +38,22 @@ class Assignment(NamedTuple):
         """The file that a rank or a lane writes in this attempt."""
         return self.folder.outcomes(self.element, self.attempt, writer)
 
-    def earlier_outcomes(self, attempt: int, writer: int) -> list[Record]:
+    def facts_of_hand(self, hand: int) -> dict[str, int]:
+        """What a record must say for a later attempt to find the task's input."""
+        return {} if hand == self.element else {"hand": hand}
+
+    def attempts_of(self, element: int) -> list[int]:
+        names = patiently(lambda: os.listdir(self.folder.attempts), self.folder.path)
+        return sorted({each[1] for each in map(parse_attempt_file, names) if each and each[0] == element})
+
+    def outcomes_of(self, element: int, attempt: int) -> list[Record]:
+        """The records of all the lanes of a packed attempt."""
+        lanes = range(self.settings.tasks_at_once or 1)
+        return [record for lane in lanes for record in self.earlier_outcomes(element, attempt, lane)]
+
+    def earlier_outcomes(self, element: int, attempt: int, writer: int) -> list[Record]:
         """Waits if the folder is unreachable, because overlooking a file would run its tasks again."""
-        path = self.folder.outcomes(self.element, attempt, writer)
+        path = self.folder.outcomes(element, attempt, writer)
 
         def read_once() -> list[Record]:
             if is_there(path):
@@ -57,11 +71,22 @@ class Cancellations:
         """Waits if the folder is unreachable, because a task that is named may belong to another job now."""
         self.tasks: set[int] = set()
         self._notes = folder.notes
-        self._readers: dict[str, RecordReader] = {}
-        patiently(self.read_new, folder.path)
+        self._read: set[str] = set()
+        self._changed_at, self._listed_at = 0, 0.0
+        patiently(self._read_new, folder.path)
 
-    def read_new(self) -> None:
-        for name in os.listdir(self._notes):
-            for record in self._readers.setdefault(name, RecordReader(self._notes / name)).read_new():
+    def read_if_due(self, most_seconds: float) -> None:
+        """NFS may answer from its cache that the folder is unchanged, so it is listed now and then anyway."""
+        is_stale = time.monotonic() > self._listed_at + most_seconds
+        if is_stale or self._notes.stat().st_mtime_ns != self._changed_at:
+            self._read_new()
+
+    def _read_new(self) -> None:
+        """A cancel note is always a new file, which appears whole, so no file is read twice."""
+        changed_at = self._notes.stat().st_mtime_ns
+        for name in set(os.listdir(self._notes)) - self._read:
+            for record in RecordReader(self._notes / name).read_new():
                 if record.event == events.CANCEL:
                     self.tasks.update(record.facts["tasks"])
+            self._read.add(name)
+        self._changed_at, self._listed_at = changed_at, time.monotonic()

@@ -35,17 +35,21 @@ class Caller:
         self._loader = self._new_loader()
         self.script = vars(sys.modules["__main__"])
         self._defined: set[str] = set()
-        self._pid = os.getpid()
+        self._pid, self._host = os.getpid(), os.uname().nodename
         self._imports = imported.Watch()
 
-    def run(self, task: Record, attempt: int, **start_facts: object) -> int:
-        """Returns the exit status that the outcome calls for.
+    def record_start(self, task: Record, **facts: object) -> int:
+        """Returns the record's offset in the file."""
+        record = records.encode(events.START, task.number, (), time=time.time(), host=self._host, **facts)
+        return records.append(self._outcomes, record)
+
+    def run(self, task: Record, attempt: int) -> int:
+        """Call it after ``record_start``. Returns the exit status that the outcome calls for.
 
         Raises:
             RequeueRequested: The task wants another attempt.
             OSError: Not even an error could be stored.
         """
-        self._store(events.START, task.number, (), host=os.uname().nodename, **start_facts)
         fault, value = Fault.UNLOADABLE_INPUT, None
         try:
             function, args, kwargs = self.load(task, attempt)
@@ -136,8 +140,7 @@ class Caller:
         os._exit(_exit_status(error) if error else 0)
 
     def _store(self, event: str, task: int, payload: Chunks = (), **facts: object) -> None:
-        if event != events.START:
-            facts |= self._imports.news()
+        facts |= self._imports.news()
         try:
             records.append(self._outcomes, records.encode(event, task, payload, time=time.time(), **facts))
         except BaseException:

@@ -22,6 +22,9 @@ class Deadline:
         self._near_since: float | None = None
         self._has_passed = False
 
+    def seconds_left(self) -> float:
+        return self._time - time.time()
+
     def has_passed(self) -> bool:
         now = time.time()
         if not self._has_passed and now >= self._time - _SECONDS_FOR_NEWS:

@@ -3,7 +3,7 @@
     packer --(turns: tasks to run)--> lane --(one byte: how its last task ended)--> packer
 
 The process is kept from task to task, since a fork costs many times what a short task does. Even waking the
-packer costs as much as one, so the lane takes turn after turn for as long as they succeed within a moment.
+packer costs as much as one, so the lane takes turn after turn for as long as they end within a moment.
 """
 
 from __future__ import annotations
@@ -18,11 +18,12 @@ import struct
 import sys
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from . import context, processes, protocol, records, shutdown
+from . import context, events, processes, protocol, records, shutdown, summaries
 from .assignment import Assignment
 from .calling import Caller, log
+from .hands import Hands, Place
 from .rank_info import gpu_variable, share_of
 from .records import Record
 from .shared_disk import patiently
@@ -32,53 +33,75 @@ SUCCEEDED, FAILED, PAUSED = b"s", b"f", b"p"
 # This many turns fit in 512 bytes, which every system's pipes deliver in one piece.
 MOST_TURNS = 60
 
-# A turn is a task's position among those of the element, and its attempt.
+# A message has the time and the hand, and then a position in that hand and an attempt for each turn.
+_HEAD = struct.Struct("dI")
 _TURN = struct.Struct("II")
-_BEGAN = struct.Struct("d")
 _SECONDS_ON_ITS_OWN = 0.02
+# After this long a lane has surely begun the last of the turns that it will take.
+SECONDS_TO_SETTLE = 2 * _SECONDS_ON_ITS_OWN
+# The child writes these bytes for the packer: which turn it has reached, for how many it has recorded a
+# start, and from there on one for each turn, which is set if that task has failed.
+_REACHED, _STARTED, _FAILURES = range(3)
 _THREAD_VARIABLES = ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS")
 
 
+class Turn(NamedTuple):
+    place: Place
+    attempt: int
+
+
 class Lane:
-    def __init__(self, assignment: Assignment, tasks: Sequence[Record], number: int) -> None:
+    def __init__(self, assignment: Assignment, hands: Hands, number: int) -> None:
         self.number = number
         self.outcomes = assignment.outcomes(number)
         self.pid: int | None = None
         self.replies = self._requests = -1
         self._assignment = assignment
-        self._tasks = tasks
+        self.began = 0.0
+        # Its process was started for the present turns.
+        self.is_new = True
+        self._hands = hands
         self._whole_up_to = 0
-        self._turns: list[tuple[int, int]] = []
-        self._began = 0.0
-        # The child process writes here which of the turns it has reached.
-        self._reached = mmap.mmap(-1, 1)
+        self._turns: list[Turn] = []
+        self._progress = mmap.mmap(-1, _FAILURES + MOST_TURNS)
+        self._summariser = summaries.Summariser(self.outcomes)
 
     @property
-    def position(self) -> int | None:
-        """The position of the task that the lane is running, or None if it is idle."""
-        return self._turns[self._reached[0]][0] if self._turns else None
+    def turn(self) -> Turn | None:
+        """The one that the lane is taking, or None if it is idle."""
+        return self._turns[self._progress[_REACHED]] if self._turns else None
 
     @property
     def may_move_on(self) -> bool:
         """Whether the lane may still start another task by itself, which a signal could then hit."""
-        return time.monotonic() < self._began + 2 * _SECONDS_ON_ITS_OWN
+        return time.monotonic() < self.began + SECONDS_TO_SETTLE
 
-    def begin(self, turns: list[tuple[int, int]], others: Sequence[Lane]) -> None:
-        if self.pid is None:
+    def settled_count(self) -> int | None:
+        """How many of its turns the lane will take, once that is certain and their starts are recorded."""
+        if not self._turns or self.may_move_on:
+            return None
+        reached, started = self._progress[_REACHED:_FAILURES]
+        return started if started > reached else None
+
+    def begin(self, turns: list[Turn], others: Sequence[Lane]) -> None:
+        """The turns are from one hand."""
+        self.is_new = self.pid is None
+        if self.is_new:
             self._fork(others)
-        self._turns, self._began, self._reached[0] = turns, time.monotonic(), 0
+        self._turns, self.began, self._progress[:] = turns, time.monotonic(), bytes(len(self._progress))
         with contextlib.suppress(BrokenPipeError):  # It has just died, which the packer will notice.
-            message = _BEGAN.pack(self._began) + b"".join(_TURN.pack(*turn) for turn in turns)
-            os.write(self._requests, message)
+            body = b"".join(_TURN.pack(place.position, attempt) for place, attempt in turns)
+            os.write(self._requests, _HEAD.pack(self.began, turns[0].place.hand) + body)
 
-    def take_back(self) -> tuple[list[int], int, list[int]]:
-        """Returns the positions that succeeded, the last one started, and those not started.
+    def take_back(self) -> tuple[list[tuple[Turn, bool]], Turn, bool]:
+        """Returns the earlier turns and whether each succeeded; then the last, and whether it has started.
 
         Call this once the lane has replied or died.
         """
-        positions, reached = [position for position, _ in self._turns], self._reached[0]
-        self._turns = []
-        return positions[:reached], positions[reached], positions[reached + 1 :]
+        turns, self._turns = self._turns, []
+        reached, started, *failures = self._progress[:]
+        earlier = [(turn, not failures[n]) for n, turn in enumerate(turns[:reached])]
+        return earlier, turns[reached], started > reached
 
     def warn(self, number: int) -> None:
         if self.pid is not None:
@@ -139,34 +162,61 @@ class Lane:
         assignment = self._assignment
         gc.freeze()  # This keeps garbage collection from walking the list of tasks and copying its pages.
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGTERM, signal.SIGCHLD):
-            signal.signal(number, signal.SIG_DFL)
+        for each in (signal.SIGTERM, signal.SIGCHLD):
+            signal.signal(each, signal.SIG_DFL)
         if self.number and not assignment.by_hand:
             self._open_own_logs()
         rank_info = assignment.rank_info._replace(gpus=self._take_share())
         caller = Caller(assignment._replace(rank_info=rank_info), self.outcomes)
-        while message := os.read(requests, _BEGAN.size + MOST_TURNS * _TURN.size):
-            (began,) = _BEGAN.unpack_from(message)
-            for place, turn in enumerate(_TURN.iter_unpack(message[_BEGAN.size :])):
-                self._reached[0] = place
-                reply = self._take_turn(caller, *turn)
-                if (
-                    reply != SUCCEEDED
-                    or time.monotonic() > began + _SECONDS_ON_ITS_OWN
-                    or context.has_been_warned()
-                ):
+        while message := os.read(requests, _HEAD.size + MOST_TURNS * _TURN.size):
+            began, hand = _HEAD.unpack_from(message)
+            turns = list(_TURN.iter_unpack(message[_HEAD.size :]))
+            for number, (position, attempt) in enumerate(turns):
+                reply = self._take_turn(caller, hand, position, attempt)
+                self._progress[_FAILURES + number] = reply == FAILED
+                if number + 1 == len(turns) or not self._move_on(number + 1, reply, began):
                     break
+                if reply == FAILED:
+                    self._record_failure(self._hands[hand][position])
             os.write(replies, reply)
         shutdown.leave(0)
 
-    def _take_turn(self, caller: Caller, position: int, attempt: int) -> bytes:
-        os.environ[protocol.TURN_VARIABLE] = f"{position} {attempt}"
+    def _record_failure(self, task: Record) -> None:
+        facts = {"time": time.time(), "attempt": self._assignment.attempt}
+        records.append(self.outcomes, records.encode(events.FAILED, task.number, (), **facts))
+
+    def _move_on(self, following: int, reply: bytes, began: float) -> bool:
+        """Returns whether the lane goes on to that turn without a word from the packer."""
+        # An error can be called final here if no retry follows it, and no handler can have raised it.
+        is_final = reply == SUCCEEDED or (
+            reply == FAILED
+            and not self._assignment.settings.retries
+            and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        )
+        if not is_final or context.has_been_warned():
+            return False
+        # This is written before the clock is read, so a packer that looks after the time is up sees it.
+        self._progress[_REACHED] = following
+        if time.monotonic() > began + _SECONDS_ON_ITS_OWN:
+            self._progress[_REACHED] = following - 1
+            return False
+        return True
+
+    def _take_turn(self, caller: Caller, hand: int, position: int, attempt: int) -> bytes:
+        os.environ[protocol.TURN_VARIABLE] = f"{hand} {position} {attempt}"
         # A task's output is the stretch of the log from its own start to the next task's.
         logs = None if self._assignment.by_hand else patiently(_sizes_of_logs, self.outcomes)
+        task = self._hands[hand][position]
+        offset = caller.record_start(task, logs=logs, **self._assignment.facts_of_hand(hand))
+        self._progress[_STARTED] += 1
         try:
-            reply = FAILED if caller.run(self._tasks[position], attempt, logs=logs) else SUCCEEDED
+            reply = FAILED if caller.run(task, attempt) else SUCCEEDED
         except context.RequeueRequested:
             reply = PAUSED
+        if reply == SUCCEEDED and not attempt and len(self._hands[hand]) >= summaries.LARGE_HAND:
+            self._summariser.add(task.number, offset)
+        else:
+            self._summariser.drop()
         _tidy_up()
         return reply
 

@@ -10,7 +10,7 @@ DEFAULT_FOLDER = ".picklesubmit"
 # A sweep's folder is renamed with this prefix while it is being deleted.
 DELETED_PREFIX = ".deleted-"
 
-_ATTEMPT_FILE = re.compile(r"(\d+)\.(\d+)\.(?:marker|(\d+)\.rec)")
+_ATTEMPT_FILE = re.compile(r"(\d+)\.(\d+)\.(?:marker|over|(\d+)\.rec)")
 
 
 class SweepFolder:
@@ -18,6 +18,10 @@ class SweepFolder:
         self.path = path
         self.manifest = path / "manifest.json"
         self.submissions = path / "submissions"
+        self.slots = path / "slots"
+        self.feeding = path / "feeding"
+        # The name in the queue of the job that feeds the sweep.
+        self.keeper_name = f"keeper-{path.name}"
 
     def submission(self, number: int) -> SubmissionFolder:
         return SubmissionFolder(self.submissions / str(number))
@@ -56,12 +60,19 @@ class SubmissionFolder:
         self.launch_script = path / "launch.sh"
         self.helper_script = path / "helper.sh"
         self.group_script = path / "group.sh"
+        self.keeper_script = path / "keeper.sh"
         self.upload_stamp = path / "uploaded"
         self.supervisor = path / "supervisor.json"
         self.inputs = path / "inputs"
         self.attempts = path / "attempts"
         self.notes = path / "notes"
         self.logs = path / "logs"
+        self.stranded = self.notes / "once-stranded.rec"
+        self.all_queued = path / "all-queued"
+        self.keeper_log = self.logs / "job-keeper.log"
+        # Only a packed submission has these.
+        self.claims = path / "claims"
+        self.drained = self.claims / "drained"
 
     @property
     def sweep(self) -> SweepFolder:
@@ -86,6 +97,13 @@ class SubmissionFolder:
 
     def outcomes(self, element: int | str, attempt: int | str, rank: int | str) -> Path:
         return self.attempts / f"{element}.{attempt}.{rank}.rec"
+
+    def end_flag(self, element: int | str, attempt: int | str) -> Path:
+        """In a submission of many elements, this lets a client see from a listing that an attempt is over."""
+        return self.attempts / f"{element}.{attempt}.over"
+
+    def tally(self, element: int | str, succeeded: int | str, standing: str) -> Path:
+        return self.claims / f"tally.{element}.{succeeded}.{standing}"
 
     def deadline(self, element: int | str) -> Path:
         """This file exists only if the time limit of a packed element has been extended."""
@@ -116,7 +134,7 @@ class SubmissionFolder:
 
 
 def parse_attempt_file(name: str) -> tuple[int, int, int | None] | None:
-    """Element, attempt and rank of a file in ``attempts``. A marker has no rank."""
+    """Element, attempt and rank of a file in ``attempts``. Only outcomes have a rank."""
     match = _ATTEMPT_FILE.fullmatch(name)
     if not match:
         return None

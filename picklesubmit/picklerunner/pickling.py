@@ -61,7 +61,7 @@ def dump_exception(error: BaseException) -> Chunks:
     if type(error).__module__ == "builtins" and getattr(builtins, type(error).__name__, None) is type(error):
         reduction: Any = error.__reduce__()
         _, args, *state = reduction
-        if not state and all(type(each) in _SCALARS or type(each) is str for each in args):
+        if not any(state) and all(type(each) in _SCALARS or type(each) is str for each in args):
             return [pickle.dumps(error, 5)]
     return dump(error)
 

@@ -19,6 +19,8 @@ DEADLINE_VARIABLE = "PICKLESUBMIT_DEADLINE"
 TURN_VARIABLE = "PICKLESUBMIT_TURN"
 # The launcher sets this for a packed element if it finds that it cannot requeue the job.
 NO_REQUEUE_VARIABLE = "PICKLESUBMIT_NO_REQUEUE"
+# The launcher sets this if a task that runs out of memory will be queued again with more.
+MAY_GROW_VARIABLE = "PICKLESUBMIT_MAY_GROW"
 # In a group, these have a word for each role: its list of nodes, and its first node's address.
 ROLE_NODES_VARIABLE = "PICKLESUBMIT_ROLE_NODES"
 ROLE_ADDRESSES_VARIABLE = "PICKLESUBMIT_ROLE_ADDRESSES"
@@ -45,6 +47,10 @@ SCONTROL_NOTICE = "picklesubmit: scontrol failed:"
 # This is followed by the number of the role that failed first.
 GROUP_NOTICE = "picklesubmit: the group ends with role"
 BY_HAND = "by-hand"
+# Slurm logs one of these if a step, or a process of it, was killed for its memory. grep -E takes it too.
+MEMORY_KILL = "Exceeded job memory limit|oom[-_]kill event|: Out Of Memory"
+# A submission with more elements than this has end flags.
+MOST_ELEMENTS_WITHOUT_FLAGS = 16
 
 
 class Fault(str, Enum):
@@ -127,11 +133,14 @@ class RunnerSettings(NamedTuple):
     in_container: bool
     # Empty unless the sweep is a group, in which a task's number is its place in this list.
     roles: list[str]
-    # This is None unless the element is packed. Only then does the runner use the next three fields.
+    # This is None unless the element is packed. Only then does the runner use the rest.
     tasks_at_once: int | None
     retries: int
     max_requeues: int
     may_requeue: bool
+    # How many elements were dealt a hand, and into how many runs the hands are cut.
+    hand_count: int = 0
+    run_count: int = 0
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:

@@ -58,7 +58,7 @@ class Record(NamedTuple):
 
     @property
     def facts(self) -> dict[str, Any]:
-        return json.loads(self.facts_json)  # type: ignore[no-any-return]
+        return json.loads(self.facts_json.decode())  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
     def payload(self, *, check: bool = True) -> Iterator[BinaryIO]:
@@ -215,9 +215,9 @@ def size_of(chunks: Chunks) -> int:
     return sum(map(len, chunks))
 
 
-def append(path: Path, chunks: Chunks, *, patient: bool = True) -> None:
-    """Add encoded records. A failed write is taken back, so that a later one can still be read."""
-    start = None
+def append(path: Path, chunks: Chunks, *, patient: bool = True) -> int:
+    """Add encoded records, and return their offset. A failed write is taken back, so that more can follow."""
+    start: int | None = None
 
     def write_once() -> None:
         nonlocal start
@@ -245,6 +245,7 @@ def append(path: Path, chunks: Chunks, *, patient: bool = True) -> None:
     except OSError as error:
         error.filename = str(path)
         raise
+    return start or 0
 
 
 def publish(path: Path, chunks: Chunks, *, durable: bool = False) -> None:

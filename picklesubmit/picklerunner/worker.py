@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from . import context, events, frozen, protocol, records, shutdown
 from .assignment import Assignment, Cancellations
 from .calling import Caller, log
+from .hands import Hands, Solo
 from .layout import SubmissionFolder
 from .protocol import Ending, Marker
 from .rank_info import GPU_VARIABLES
@@ -54,12 +55,13 @@ class Worker:
         if settings.print_environment_info:
             self._print_environment_info()
         try:
-            tasks = self._read_tasks_and_code()
+            hands = self._read_tasks_and_code()
         except DamagedRecord as error:
             log(f"picklesubmit: cannot start element {assignment.element}: {error}")
             sys.exit(protocol.EXIT_SETUP_FAILED)
         try:
-            status = self._run_packed(tasks) if settings.tasks_at_once else self._run_alone(tasks[0])
+            is_packed = settings.tasks_at_once
+            status = self._run_packed(hands) if is_packed else self._run_alone(hands[assignment.element][0])
             if assignment.by_hand and status:
                 marker = Marker(protocol.BY_HAND, status, Ending.FAILED, self._outcomes.stat().st_size)
                 marker.write(self._folder.marker(assignment.element, assignment.attempt))
@@ -70,12 +72,12 @@ class Worker:
 
     def define_script(self, namespace: dict[str, Any]) -> None:
         """In a process that multiprocessing has spawned, stand in for importing the user's script."""
-        tasks = self._read_tasks_and_code()
-        turn = os.environ.get(protocol.TURN_VARIABLE, f"0 {self._assignment.attempt}")
-        position, attempt = map(int, turn.split())
+        hands, assignment = self._read_tasks_and_code(), self._assignment
+        turn = os.environ.get(protocol.TURN_VARIABLE, f"{assignment.element} 0 {assignment.attempt}")
+        hand, position, attempt = map(int, turn.split())
         caller = Caller(self._assignment, self._outcomes)
         caller.script = namespace
-        caller.load(tasks[position], attempt)
+        caller.load(hands[hand][position], attempt)
 
     def _set_up_in_container(self) -> None:
         from . import lifeline
@@ -85,23 +87,25 @@ class Worker:
             lifeline.write_directly_to([self._folder.stdout(*where), self._folder.stderr(*where)])
         lifeline.fork_task(self._settings.warning_signal)
 
-    def _read_tasks_and_code(self) -> list[Record]:
-        """Returns the element's tasks, and makes imports and tracebacks use the frozen code."""
-        tasks = records.read_all(self._folder.input(self._assignment.element), events.INPUT)
+    def _read_tasks_and_code(self) -> Hands:
+        """Reads the element's own tasks, and makes imports and tracebacks use the frozen code."""
+        hands, element = Hands(self._folder), self._assignment.element
+        if not (self._settings.hand_count and Solo.of(element, self._settings.hand_count)):
+            hands.read(element)
         frozen.show_in_tracebacks(self._settings.sources)
         if self._settings.frozen_in is not None:
             frozen.install(frozen.Archive(self._folder.sweep.submission(self._settings.frozen_in)))
-        return tasks
+        return hands
 
     def _restore_import_path(self) -> None:
         """Call this after the runner's last import, so that a user's module cannot shadow one of those."""
         sys.path[:] = dict.fromkeys([*self._settings.path_before, *sys.path, *self._settings.path_after])
 
-    def _run_packed(self, tasks: list[Record]) -> int:
+    def _run_packed(self, hands: Hands) -> int:
         from .packing import Packer  # Imported here so that a lone task starts faster.
 
         self._restore_import_path()
-        return Packer(self._assignment, tasks).run()
+        return Packer(self._assignment, hands).run()
 
     def _run_alone(self, task: Record) -> int:
         self._restore_import_path()
@@ -110,8 +114,10 @@ class Worker:
             log(f"picklesubmit: task {task.number} has a result already; not run again")
         else:
             self._exit_if_cancelled(task.number)
+            caller = Caller(self._assignment, self._outcomes)
+            caller.record_start(task)
             try:
-                status = Caller(self._assignment, self._outcomes).run(task, self._assignment.attempt)
+                status = caller.run(task, self._assignment.attempt)
             except context.RequeueRequested:
                 records.append(self._outcomes, [protocol.WANTS_REQUEUE])
                 self._await_other_ranks()
@@ -129,7 +135,7 @@ class Worker:
 
     def _finished_earlier(self) -> bool:
         def has_value(attempt: int, rank: int) -> bool:
-            stored = self._assignment.earlier_outcomes(attempt, rank)
+            stored = self._assignment.earlier_outcomes(self._assignment.element, attempt, rank)
             return any(record.event == events.DONE and record.is_intact() for record in stored)
 
         ranks, attempts = range(self._settings.ranks), range(self._assignment.attempt)

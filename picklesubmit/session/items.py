@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import OptionError
 from ..picklerunner import hints
-from . import frames, growth
+from . import frames, memory_watch
 
 MOST_TASKS = 2_000_000
 # A grid may be larger than a sweep, since it can be sampled or submitted in parts.
@@ -168,7 +168,7 @@ def _drawn(
     length = _length(items)
     if length is not None and length > most:
         raise OptionError(too_many)
-    source = itertools.islice(growth.watched(items) if length is None else items, most + 1)
+    source = itertools.islice(memory_watch.watched(items) if length is None else items, most + 1)
     try:
         drawn = list(map(convert, source) if convert else source)
     except MemoryError:
@@ -177,8 +177,8 @@ def _drawn(
         drawn = None
     if drawn is None:
         raise OptionError(
-            f"{what} has made more than {growth.MOST_BYTES >> 20} MiB of items, or all that fit, and may "
-            "never end. If it does end, pass it as a list; or let each task make or load its own data."
+            f"{what} has made more than {memory_watch.MOST_BYTES >> 20} MiB of items, or all that fit, and "
+            "may never end. If it does end, pass it as a list; or let each task make or load its own data."
         )
     if len(drawn) > most:
         del drawn  # A notebook keeps the traceback, and with it this frame.

@@ -13,7 +13,10 @@ from typing import NamedTuple
 from ..picklerunner.protocol import EXIT_CANNOT_WRITE, RUNS_AGAIN, Ending, Marker
 
 NOT_SUBMITTED = "not submitted"
-WAITS_ITS_TURN = "waits its turn in its element"
+WAITS_ITS_TURN = "waits for a free element"
+WAITS_FOR_ROOM = "not queued yet: it waits for room in the queue"
+WAITS_FOR_SWEEP = "not queued yet: it waits for the sweep that it depends on"
+GETS_MORE = {"mem": "goes again with more memory", "time": "goes again with more time"}
 # Two states of our own: the scheduler no longer knows the element's array, or knows only the rest of it.
 ABSENT = "ABSENT"
 DROPPED = "DROPPED"
@@ -48,6 +51,7 @@ class Cause(Enum):
     REQUEUE_REFUSED = auto()
     FOLDER_UNUSABLE = auto()
     SCRIPT_KILLED = auto()
+    REFUSED = auto()  # Slurm would not queue it, when its turn came.
     DAMAGED = auto()
     LOST = auto()
 

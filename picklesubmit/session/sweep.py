@@ -22,6 +22,7 @@ from .display.progress import Progress
 from .state import State
 from .store.descriptions import is_copy
 from .submitting import pipeline, rerun
+from .submitting.resources import Resources
 from .task import Task
 from .tracking.snapshots import SweepSnapshot
 from .tracking.sweep_tracker import SweepTracker
@@ -231,19 +232,27 @@ class Sweep(Sequence[Task[R]]):
             warn(f"{self.folder} is a copy, so its jobs go on. To end them, cancel the original sweep.")
 
     def extend(
-        self, fn: Callable[..., R], args_list: Iterable[Any], /, **options: Unpack[SlurmJobKwargs]
+        self,
+        fn: Callable[..., R],
+        args_list: Iterable[Any],
+        /,
+        *,
+        resources: Resources | None = None,
+        **options: Unpack[SlurmJobKwargs],
     ) -> list[Task[R]]:
         """Submit more tasks into new rows, and return them. ``options`` change those of the latest tasks.
 
         Raises:
             OptionError, SerializationError, SubmitError: As for ``submit_array``. The sweep is as it was.
         """
-        return rerun.extend(self._tracker, fn, args_list, options)
+        return rerun.extend(self._tracker, fn, args_list, options, resources)
 
     def retry(
         self,
         fn: Callable[..., R] | None = None,
         only: rerun.Selector | Iterable[rerun.Selector] | None = None,
+        *,
+        resources: Resources | None = None,
         **options: Unpack[SlurmJobKwargs],
     ) -> Self:
         """Run tasks again, into the same rows, and return the sweep.
@@ -252,13 +261,14 @@ class Sweep(Sequence[Task[R]]):
             fn: Today's function, with today's code frozen anew. Without it, the stored code runs.
             only: Indices or error types. The default is every task that failed, was cancelled, or was left
                 without a job by an interrupted submission.
+            resources: As for ``submit_array``.
             options: Changes to the options that the tasks had.
 
         Raises:
             OptionError: An option is not valid, or a chosen task has not ended.
             SubmitError: Slurm refused the job. The sweep is as it was.
         """
-        rerun.retry(self._tracker, fn, only, options)
+        rerun.retry(self._tracker, fn, only, options, resources)
         return self
 
     def delete(self) -> None:

@@ -100,8 +100,9 @@ def test_letter_case_is_ignored_in_accounts_and_qos(site):
     assert placed(preferred_qos="Capped")["qos"] == placed(disabled_qos="NORMAL")["qos"] == "capped"
     with pytest.raises(ps.OptionError, match="denies is closed to QOS 'normal'"):
         runs_as(**only("denies"))
-    with pytest.raises(ps.SubmitError, match=r"\b20\b"):
-        ps.submit_array(abs, range(21), account="SCIENCE", qos="Capped")
+    fed = ps.submit_array(abs, range(21), account="SCIENCE", qos="Capped", hold=True)
+    assert sum(bool(task.job_id) for task in fed) == 19  # The keeper takes the last of 20 places.
+    fed.cancel()
     if site.cluster.release >= (23, 2):
         assert runs_as(**only("loud")) == "loud science normal"
     else:  # There a partition's entry in capitals matches no account.

@@ -289,11 +289,12 @@ def test_a_long_sweep_is_split_unasked(custom_slurm, config):
     assert ps.load(held.folder).status() == {"pending": 7, "cancelled": 1}
 
 
-def test_a_submit_limit_is_named_with_what_would_fit(slurm):
+def test_a_submit_limit_is_filled_and_named_once_nothing_fits(slurm):
     ps.submit_array(abs, range(5), qos="capped", hold=True)
-    with pytest.raises(ps.SubmitError, match="(?s)QOSMaxSubmitJobPerUserLimit.*limit is 20.*workers=15"):
+    fed = ps.submit_array(abs, range(30), qos="capped", hold=True)
+    with pytest.raises(ps.SubmitError, match="(?s)QOSMaxSubmitJobPerUserLimit.*Wait until some have ended"):
         ps.submit_array(abs, range(30), qos="capped")
-    assert (len(slurm.live_jobs()), len(ps.sweeps())) == (5, 1)
+    assert (len(slurm.live_jobs()), sum(bool(task.job_id) for task in fed), len(ps.sweeps())) == (20, 14, 2)
 
 
 def test_a_refused_second_array_takes_the_first_back(custom_slurm, wrap):

@@ -198,7 +198,7 @@ def small_disk(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
     if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=1500k", "none", disk], capture_output=True
+        ["mount", "-t", "tmpfs", "-o", "size=3m", "none", disk], capture_output=True
     ).returncode:
         pytest.skip("cannot mount a small file system")
     yield disk
@@ -207,7 +207,7 @@ def small_disk(tmp_path):
 
 def test_a_full_disk_at_submission_leaves_nothing(submit, small_disk):
     with pytest.raises(ps.SubmitError, match="No space left"):
-        submit(len, [os.urandom(2 << 20)], folder=small_disk)
+        submit(len, [os.urandom(4 << 20)], folder=small_disk)
     assert os.listdir(small_disk) == []
 
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import picklesubmit as ps
-from picklesubmit.session import growth
+from picklesubmit.session import memory_watch
 from picklesubmit.session.items import to_calls
 
 
@@ -82,8 +82,8 @@ def test_every_data_frame_gives_a_task_a_row():
 
 
 def test_only_items_that_fill_the_memory_are_refused(monkeypatch):
-    monkeypatch.setattr(growth, "MOST_BYTES", 20 << 20)
-    monkeypatch.setattr(growth, "_SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(memory_watch, "MOST_BYTES", 20 << 20)
+    monkeypatch.setattr(memory_watch, "_SECONDS_BETWEEN_LOOKS", 0)
     with pytest.raises(ps.OptionError, match="more than 20 MiB"):
         to_calls(b"x" * (1 << 20) + b"%d" % n for n in itertools.count())
 

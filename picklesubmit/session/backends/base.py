@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ...options.request import Request
+from ...picklerunner.records import Chunks
 from ..state import ElementStatus
 from ..store.descriptions import Submission
 
@@ -48,8 +49,8 @@ class Backend(Protocol):
 
     # The next methods have work to do only where the nodes do not see this machine's folder.
 
-    def send_cancel_note(self, tasks: list[int]) -> None:
-        """Let the runner know of tasks that it must not run."""
+    def send_note(self, note: Chunks) -> None:
+        """Put a copy of a note where the runners and the keeper find it."""
         return
 
     def discard(self, parts: Sequence[StagedSubmission]) -> None:

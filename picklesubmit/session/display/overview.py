@@ -22,26 +22,25 @@ COLOURS = {
 
 class Overview(NamedTuple):
     name: str
-    states: list[State]
+    sweep: SweepSnapshot
     counts: Counter[State]
     # The commonest, among the pending tasks.
     reason: str | None
 
     @classmethod
     def of(cls, sweep: SweepSnapshot) -> Overview:
-        verdicts = sweep.verdicts()
-        distinct = Counter(verdicts)
+        distinct = sweep.verdict_counts()
         counts: Counter[State] = Counter()
         for verdict, count in distinct.items():
             counts[verdict.state] += count
         reason = next((verdict.reason for verdict, _ in distinct.most_common() if verdict.reason), None)
         name = "".join(c if c.isprintable() else "?" for c in sweep.manifest.name)
-        return cls(
-            f"{name} (dry run)" if sweep.manifest.dry_run else name,
-            [v.state for v in verdicts],
-            counts,
-            reason,
-        )
+        return cls(f"{name} (dry run)" if sweep.manifest.dry_run else name, sweep, counts, reason)
+
+    @property
+    def states(self) -> list[State]:
+        """One for each row."""
+        return [verdict.state for verdict in self.sweep.verdicts()]
 
     @property
     def left(self) -> int:

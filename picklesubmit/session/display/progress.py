@@ -113,7 +113,7 @@ class _Terminal:
         for state, colour in COLOURS.items():
             if count := overview.counts[state]:
                 counted += count
-                width = max(1, round(_BAR_WIDTH * counted / len(overview.states)) - drawn)
+                width = max(1, round(_BAR_WIDTH * counted / overview.counts.total()) - drawn)
                 drawn += width
                 text.append(("─" if state is State.PENDING else "━") * width, colour)
         for state, phrase in overview.phrases():

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ...picklerunner import events
 from ...picklerunner.layout import parse_attempt_file
-from ...picklerunner.protocol import RUNS_AGAIN, Ending, Marker
+from ...picklerunner.protocol import MOST_ELEMENTS_WITHOUT_FLAGS, RUNS_AGAIN, Ending, Marker
 from ...picklerunner.records import DamagedRecord, Record, RecordReader
 from ..settings import settings
 from .descriptions import Submission
+from .rota import Rota
+from .spans import Span, SpanReader, Spans
 
-_ENDS_A_PACKED_START = (events.DONE, events.FAILED, events.SETBACK, events.PAUSED)
+_OF_A_PACKED_TASK = (events.START, events.ERROR, events.DONE, events.FAILED, events.SETBACK, events.PAUSED)
+_OPENS_A_SECOND = 50
+# Beyond this, memory matters more than having to read a value's record a second time.
+MOST_TASKS_KEPT_WHOLE = 30_000
 
 
 class Attempt(NamedTuple):
@@ -32,20 +37,28 @@ class Attempt(NamedTuple):
     # Only for a lone task, by rank.
     errors: Mapping[int, Record]
     # Only for packed tasks: those that are running.
-    in_hand: frozenset[int]
-    # By lane. These lists are only added to, so they are shared and not copied.
-    starts: Mapping[int, Sequence[Record]]
+    running: frozenset[int]
+    # By lane.
+    first_starts: Mapping[int, Record]
 
 
 class Start(NamedTuple):
     """One start of a task, linked to the one before it."""
 
     record: Record
+    element: int
     attempt: int
     lane: int
-    # Its place among the attempt's starts in that lane.
-    place: int
     earlier: Start | None
+    # This gets the next start in that attempt and lane, once there is one.
+    following: list[Record]
+
+
+class News(NamedTuple):
+    # The elements whose files have changed, each with the tasks that this touches.
+    tasks_by_element: dict[int, set[int]]
+    # Tasks that have been found in spans. Nothing else is kept of them, even if it was known before.
+    summarised: list[list[int]]
 
 
 @dataclass(slots=True, eq=False)
@@ -56,10 +69,14 @@ class _AttemptFiles:
     number: int
     marker: Marker | None = None
     marker_time: float = 0.0
+    # False while the lack of an end flag shows that the marker has nothing new.
+    may_have_ended: bool = True
     # These are by rank, or in a packed element by lane.
     readers: dict[int, RecordReader] = field(default_factory=dict)
-    starts: dict[int, list[Record]] = field(default_factory=dict)
-    in_hand: dict[int, int] = field(default_factory=dict)
+    first_starts: dict[int, Record] = field(default_factory=dict)
+    # The ``following`` of the latest start.
+    next_start: dict[int, list[Record]] = field(default_factory=dict)
+    running: dict[int, int] = field(default_factory=dict)
     values: dict[int, Record] = field(default_factory=dict)
     errors: dict[int, Record] = field(default_factory=dict)
 
@@ -79,8 +96,8 @@ class _AttemptFiles:
             has_gap=any(reader.at_gap for reader in readers),
             damaged_files=tuple(r.path for r in readers if r.corrupt or (has_finished and r.cut_short)),
             errors=dict(self.errors),
-            in_hand=frozenset(self.in_hand.values()),
-            starts=dict(self.starts),
+            running=frozenset(self.running.values()),
+            first_starts=dict(self.first_starts),
         )
 
 
@@ -124,6 +141,9 @@ class AttemptLog:
         # Only for packed tasks: the latest error, and the runner's last word on a failure.
         self.errors: dict[int, Record] = {}
         self.failures: dict[int, Record] = {}
+        # Only for packed tasks: the element that has taken each.
+        self.holders: dict[int, int] = {}
+        self.spans = Spans(submission)
         # The user's files that any task has imported. It is None until a runner has told of them.
         self.imported: frozenset[str] | None = None
         self.has_had_children = False
@@ -131,13 +151,17 @@ class AttemptLog:
         self._files: dict[tuple[int, int], _AttemptFiles] = {}
         self._attempts: dict[int, dict[int, Attempt]] = {}
         self._names: set[str] = set()
-        self._growing: set[_AttemptFiles] = set()
+        self._growing: Rota[_AttemptFiles] = Rota(MOST_ELEMENTS_WITHOUT_FLAGS, _OPENS_A_SECOND)
+        # Attempts that have a file which is new, or which was still empty when it was read.
+        self._urgent: set[_AttemptFiles] = set()
+        self._summarised: list[list[int]] = []
+        self._has_spans = sum(map(len, submission.tasks_by_element.values())) > MOST_TASKS_KEPT_WHOLE
 
     def attempts(self, element: int) -> tuple[Attempt, ...]:
         return tuple(attempt for _, attempt in sorted(self._attempts.get(element, {}).items()))
 
-    def read_new(self) -> dict[int, set[int]]:
-        """Returns the elements that have news, each with the tasks that it touches.
+    def read_new(self, wanted: Collection[int] | None = None) -> News:
+        """Read what is new of the ``wanted`` elements, by default all; and of others in their turn.
 
         Files that are complete are not opened again.
         """
@@ -146,28 +170,39 @@ class AttemptLog:
         for name in names - self._names:
             self._add(name)
         self._names |= names
+        if wanted is None or wanted:
+            self._urgent.update(each for each in self._growing if wanted is None or each.element in wanted)
+        due = self._growing.due(lambda files: len(files.readers) + files.may_have_ended)
         news: dict[int, set[int]] = {}
-        for files in sorted(self._growing, key=lambda files: files.number):
+        for files in sorted({*due, *self._urgent}, key=lambda files: (files.element, files.number)):
             if (tasks := self._follow(files)) is not None:
                 news.setdefault(files.element, set()).update(tasks)
-        return news
+        summarised, self._summarised = self._summarised, []
+        return News(news, summarised)
 
     def _add(self, name: str) -> None:
         parsed = parse_attempt_file(name)
-        if parsed and parsed[0] in self._submission.tasks_by_element:
+        if parsed and (parsed[0] in self._submission.tasks_by_element or self._submission.shares_tasks):
             element, number, rank = parsed
-            files = self._files.get(parsed[:2]) or _AttemptFiles(element, number)
+            may_have_ended = not self._submission.has_end_flags
+            files = self._files.get(parsed[:2]) or _AttemptFiles(
+                element, number, may_have_ended=may_have_ended
+            )
+            folder = self._submission.folder
+            files.may_have_ended |= name == folder.end_flag(element, number).name
             if rank is not None:
-                files.readers[rank] = RecordReader(self._submission.folder.attempts / name)
-                files.starts[rank] = []
+                files.readers[rank] = (SpanReader if self._has_spans else RecordReader)(
+                    folder.attempts / name
+                )
             self._files[element, number] = files
             self._growing.add(files)
+            self._urgent.add(files)
 
     def _follow(self, files: _AttemptFiles) -> set[int] | None:
         before = (files.marker, files.bytes_seen)
         # The marker is read first: outcomes are written before it, so they are then at least as new.
         path = self._submission.folder.marker(files.element, files.number)
-        marker = Marker.read(path)
+        marker = Marker.read(path) if files.may_have_ended or files in self._urgent else files.marker
         if marker and marker != files.marker:
             files.marker, files.marker_time = marker, min(time.time(), path.stat().st_mtime)
         tasks: set[int] = set()
@@ -177,12 +212,15 @@ class AttemptLog:
             if reader.corrupt and marker and marker.ending and not may_mend:
                 beyond = reader.read_new(past_damage=True)
                 tasks.update(record.number for record in beyond if self._take_in(files, rank, record))
+        if marker and all(reader.size for reader in files.readers.values()):
+            self._urgent.discard(files)
         attempt = self._attempts.setdefault(files.element, {})[files.number] = files.summary()
         if marker and marker.ending and attempt.caught_up and not (attempt.has_gap or attempt.damaged_files):
             # A line that announces another attempt may yet be followed by one that takes it back.
             is_superseded = (files.element, files.number + 1) in self._files
             if marker.ending not in RUNS_AGAIN or is_superseded:
                 self._growing.discard(files)
+                self._urgent.discard(files)
         return tasks if tasks or before != (files.marker, files.bytes_seen) else None
 
     def _take_in(self, files: _AttemptFiles, rank: int, record: Record) -> bool:
@@ -207,25 +245,45 @@ class AttemptLog:
 
     def _take_in_packed(self, files: _AttemptFiles, lane: int, record: Record) -> bool:
         event, task = record.event, record.number
+        if event == events.SUMMARY:
+            self._note_span(files, lane, record)
+            return False
+        if event not in _OF_A_PACKED_TASK:
+            return False
+        # A task that goes again with more moves to an element with a higher number.
+        holder = self.holders.get(task, files.element)
+        self.holders[task] = max(holder, files.element)
         if event == events.START:
             self._note_start(files, lane, record)
-            files.in_hand[lane] = task
-            if task in self.failures and self.failures[task].facts["attempt"] < files.number:
+            files.running[lane] = task
+            failure = self.failures.get(task)
+            if failure and (holder, failure.facts["attempt"]) < (files.element, files.number):
                 del self.failures[task]
         elif event == events.ERROR:
             if task not in self.errors or self.errors[task].facts["time"] < record.facts["time"]:
                 self.errors[task] = record
-        elif event in _ENDS_A_PACKED_START:
-            files.in_hand.pop(lane, None)
+        else:
+            files.running.pop(lane, None)
             if event == events.DONE:
                 self.values[task] = (record,)
-            elif event == events.FAILED:
+            elif event == events.FAILED and files.element >= holder:
                 self.failures[task] = record
-        else:
-            return False
         return True
 
     def _note_start(self, files: _AttemptFiles, lane: int, record: Record) -> None:
-        starts, earlier = files.starts[lane], self.starts.get(record.number)
-        self.starts[record.number] = Start(record, files.number, lane, len(starts), earlier)
-        starts.append(record)
+        files.first_starts.setdefault(lane, record)
+        files.next_start.get(lane, []).append(record)
+        following = files.next_start[lane] = []
+        earlier = self.starts.get(record.number)
+        self.starts[record.number] = Start(record, files.element, files.number, lane, earlier, following)
+
+    def _note_span(self, files: _AttemptFiles, lane: int, summary: Record) -> None:
+        tasks = (facts := summary.facts)["tasks"]
+        span = Span(summary.path, facts["offset"], len(tasks), files.element, files.number, lane)
+        self.spans.add(span, tasks)
+        self._summarised.append(tasks)
+        files.next_start[lane] = span.following
+        files.running.pop(lane, None)
+        for task in self.holders.keys() & tasks:
+            del self.holders[task], self.starts[task]
+            self.values.pop(task, None)

@@ -6,7 +6,8 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from array import array
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,8 +21,9 @@ from .transactions import facts_of
 
 T = TypeVar("T")
 
-# A file lists under "requires" whatever a reader must know of to read it rightly. Nothing is such yet.
-_KNOWN_FEATURES: frozenset[str] = frozenset()
+# A file lists under "requires" whatever a reader must know of to read it rightly.
+SHARED_TASKS, GROWTH = "claims", "growth"
+_KNOWN_FEATURES = (SHARED_TASKS, GROWTH)
 # Where the first release, which noted it nowhere else, names a submission's folder in its batch script.
 _FOLDER_LINE = re.compile(rb"^folder=(.*)$", re.MULTILINE)
 
@@ -79,9 +81,21 @@ class Submission:
     parameters: list[str]
     # Checksums of the user's imported modules that were not frozen, so that a change to them is seen too.
     unfrozen: dict[str, int]
-    tasks_by_element: dict[int, list[int]]
+    # The tasks that each element was dealt: its hand.
+    tasks_by_element: Mapping[int, Sequence[int]]
     # The sweep's tasks in the order shown. None keeps the order that an earlier submission gave.
     rows: list[int] | None
+    requires: Sequence[str] = ()
+    has_end_flags: bool = False
+    # Where ``resources=`` has changed ``asked``: the options of the call itself.
+    asked_by_call: dict[str, Any] | None = None
+    # Sweeps that must succeed before this submission is queued. Each has its path here and on the nodes.
+    awaited_sweeps: Sequence[Sequence[str]] = ()
+
+    @property
+    def shares_tasks(self) -> bool:
+        """Whether any of its packed elements may run a task. In earlier releases each kept to its hand."""
+        return SHARED_TASKS in self.requires
 
     @property
     def number(self) -> int:
@@ -109,7 +123,7 @@ class Submission:
 
     def to_json(self) -> bytes:
         content = {name: value for name, value in vars(self).items() if name != "folder"}
-        return json.dumps(content, separators=(",", ":")).encode()
+        return json.dumps(content, separators=(",", ":"), default=list).encode()
 
     def write(self) -> None:
         records.publish(self.folder.description, [self.to_json()])
@@ -117,7 +131,10 @@ class Submission:
     @classmethod
     def read(cls, folder: SubmissionFolder) -> Submission:
         def convert(content: dict[str, Any]) -> Submission:
-            elements = {int(element): list(tasks) for element, tasks in content["tasks_by_element"].items()}
+            # An array takes a fifth of the memory of a list.
+            elements = {
+                int(element): array("q", hand) for element, hand in content["tasks_by_element"].items()
+            }
             for name, kind in {"options": dict, "asked": dict, "roles": list, "rows": list | None}.items():
                 if not isinstance(content[name], kind):
                     raise TypeError(f"{name} is {content[name]!r}")
@@ -167,7 +184,7 @@ def _read_json(path: Path, convert: Callable[[dict[str, Any]], T]) -> T:
                 "Upgrade picklesubmit to open the sweep."
             )
         return convert(content)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
         raise damaged(path, f"has been altered or cut short ({type(error).__name__}: {error})") from None
 
 

@@ -64,7 +64,7 @@ class History:
         tasks = dict.fromkeys(chain.from_iterable(submission.tasks_by_element.values()), submission.number)
         self._is_checked = False
         self.submissions[submission.number] = submission
-        self.owners |= tasks
+        self.owners = self.owners | tasks if self.owners else tasks  # Snapshots share the earlier one.
         self.rows = self.rows if submission.rows is None else submission.rows
         self.next_task = max(self.next_task, max(tasks, default=-1) + 1)
 

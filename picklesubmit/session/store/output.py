@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -38,7 +39,7 @@ class Stretch(NamedTuple):
 def stretches(
     submission: Submission,
     element: int,
-    attempts: Sequence[Attempt],
+    attempts_of: Callable[[int], Sequence[Attempt]],
     latest_start: Start | None,
     stream: Stream,
     rank: int = 0,
@@ -46,21 +47,23 @@ def stretches(
     """One for each start of a packed task, oldest first. The last may be open-ended."""
     name = submission.folder.stdout if stream == "stdout" else submission.folder.stderr
     if not submission.packed:
-        return [Stretch(name(element, rank))] if attempts else []
+        return [Stretch(name(element, rank))] if attempts_of(element) else []
     side = 0 if stream == "stdout" else 1
     starts = sorted(starts_until(latest_start), key=lambda start: start.record.facts["time"])
     return [
-        Stretch(name(element, start.lane), offsets[side], _next_offset(attempts, start, side))
+        Stretch(
+            name(start.element, start.lane),
+            offsets[side],
+            _next_offset(attempts_of(start.element), start, side),
+        )
         for start in starts
         if rank == 0 and (offsets := start.record.facts["logs"])
     ]
 
 
 def _next_offset(attempts: Sequence[Attempt], start: Start, side: int) -> int | None:
-    for attempt in attempts:
-        if attempt.number >= start.attempt:
-            place = start.place + 1 if attempt.number == start.attempt else 0
-            for record in attempt.starts.get(start.lane, [])[place : place + 1]:
-                if offsets := record.facts["logs"]:
-                    return int(offsets[side])
+    later = (attempt.first_starts.get(start.lane) for attempt in attempts if attempt.number > start.attempt)
+    for record in filter(None, chain(start.following, later)):
+        if offsets := record.facts["logs"]:
+            return int(offsets[side])
     return None

@@ -7,15 +7,24 @@ import os
 import re
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ...options.allowances import Allowance
 from ...picklerunner import events, records
 from ...picklerunner.layout import SubmissionFolder
+from ...picklerunner.shared_disk import patiently
 from .descriptions import known_fields
+from .rota import Rota
 
 # An id goes into commands and scripts, and the folder may be somebody else's.
 _JOB_ID = re.compile(r"\d+|local-\w+", re.ASCII)
+# A file whose name begins so appears whole, and never grows.
+_WRITTEN_ONCE = "once-"
+_NOTE = re.compile(r"[^.].*\.rec")
+_FEW_FILES, _OPENS_A_SECOND = 2, 8
+_ELEMENTS_IN_A_BUCKET = 256
+_LARGEST_ARRAY = 4_000_001
 
 
 class Job(NamedTuple):
@@ -26,9 +35,16 @@ class Job(NamedTuple):
     offset: int
     last_element: int
     heterogeneous: bool = False
+    # It is above 0 if the job's elements go again with more.
+    first_attempt: int = 0
+
+    @property
+    def is_local(self) -> bool:
+        """A local job runs every attempt of every element of its submission."""
+        return self.id.startswith("local-")
 
     def holds(self, element: int) -> bool:
-        return self.offset <= element <= self.last_element
+        return self.is_local or self.offset <= element <= self.last_element
 
     def id_of(self, element: int) -> str:
         return f"{self.id}{'+' if self.heterogeneous else '_'}{element - self.offset}"
@@ -46,6 +62,15 @@ class End(NamedTuple):
     exit_code: str = ""
 
 
+class Feeding(NamedTuple):
+    """The submission's first jobs are queued, and any feeder may queue the rest."""
+
+    # The submitter's SBATCH_* variables.
+    defaults: dict[str, str]
+    # How many jobs the user may have in the queue, if that was found to matter and Slurm told.
+    site_limit: int | None = None
+
+
 class SchedulerLog:
     """Every writer appends to a file of its own, and reads those of all."""
 
@@ -55,53 +80,90 @@ class SchedulerLog:
         self.cancelled: set[int] = set()
         # Tasks whose large value some client has found to fail its checksum.
         self.damaged: set[int] = set()
+        self.feeding: Feeding | None = None
+        # A keeper has found that it cannot feed the sweep from a node.
+        self.is_stranded = False
+        # By element: what it has been allowed since it ran out, and why Slurm would not queue it.
+        self.allowances: dict[int, Allowance] = {}
+        self.refusals: dict[int, str] = {}
         self._folder = folder
+        # A fed sweep can have thousands of jobs, so they are kept by the elements that they cover.
+        self._buckets: dict[int, list[Job]] = {}
+        self._local_job: Job | None = None
         self._writer = os.urandom(4).hex()
         self._readers: dict[str, records.RecordReader] = {}
+        self._appended_files: Rota[str] = Rota(_FEW_FILES, _OPENS_A_SECOND)
         self._lock = threading.Lock()
 
     def job_of(self, element: int) -> Job | None:
-        holding = (job for job in list(self.jobs.values()) if job.holds(element))
-        return max(holding, key=lambda job: (len(job.id), job.id), default=None)
+        near = self._buckets.get(element // _ELEMENTS_IN_A_BUCKET, ())
+        holding = (job for job in near if job.holds(element) and self.is_current(job, element))
+        return max(holding, key=lambda job: (len(job.id), job.id), default=self._local_job)
+
+    def is_current(self, job: Job, element: int) -> bool:
+        """False for a job in which the element has run out, once it has been allowed more."""
+        return element not in self.allowances or job.first_attempt >= self.allowances[element].first_attempt
 
     def add_job(self, job: Job) -> None:
-        if self.jobs.get(job.id) != job:
-            self.jobs[job.id] = job
+        if self._keep(job):
             with contextlib.suppress(OSError):  # The job can be found again by its tag.
-                self._append(records.encode(events.JOB, 0, (), **job._asdict()))
+                self._append(job_note(job))
 
-    def add_ends(self, ends: Mapping[int, End], *, patient: bool = False) -> None:
+    def add_ends(self, ends: Mapping[int, End], *, urgent: bool = False) -> None:
         """Raises ``OSError`` if they could not be written. This process knows them all the same."""
         self.ends.update(ends)
         if ends:
-            notes = (
-                records.encode(events.END, element, (), **end._asdict()) for element, end in ends.items()
-            )
-            self._append([chunk for note in notes for chunk in note], patient=patient)
+            note = _one_for_each(events.END, ends)
+            self.publish(note) if urgent else self._append(note)
 
-    def add_cancelled(self, tasks: list[int]) -> None:
-        """The runner follows these notes: it starts none of the tasks, and stops those that are packed."""
-        self._append(cancel_note(tasks), patient=True)
-        self.cancelled.update(tasks)
+    def add_allowances(self, allowances: Mapping[int, Allowance]) -> None:
+        """They share a file with this writer's ends, so that no reader sees a later end without them."""
+        self.allowances.update(allowances)
+        if allowances:
+            self._append(growth_note(allowances))
+
+    def publish(self, note: records.Chunks) -> None:
+        """Write records that must not go unseen. A new file is read at once, unlike one that grows."""
+        path = self._folder.notes_of(name_for_one_note())
+        patiently(lambda: records.publish(path, note), path.parent)
+        for record in records.read_all(path):
+            self._take_in(record)
 
     def add_damaged(self, task: int) -> None:
         with contextlib.suppress(OSError):  # Other clients then find it out when they load the value.
             self._append(records.encode(events.DAMAGED, task))
 
-    def read_new(self) -> bool:
+    def read_new(self, *, every_file: bool = True) -> bool:
         """Take in what others have written. Returns whether any of it was news."""
+        for name in filter(_NOTE.fullmatch, set(os.listdir(self._folder.notes)) - self._readers.keys()):
+            self._readers[name] = records.RecordReader(self._folder.notes / name)
+            self._appended_files.add(name)
+        unread = [name for name in self._appended_files if every_file or not self._readers[name].offset]
         news = False
-        for name in os.listdir(self._folder.notes):
-            if name not in self._readers:
-                self._readers[name] = records.RecordReader(self._folder.notes / name)
-            for record in self._readers[name].read_new():
+        for name in dict.fromkeys([*unread, *self._appended_files.due()]):
+            reader = self._readers[name]
+            for record in reader.read_new():
                 news |= self._take_in(record)
+            if name.startswith(_WRITTEN_ONCE) and reader.offset and not reader.cut_short:
+                self._appended_files.discard(name)
         return news
+
+    def _keep(self, job: Job) -> bool:
+        """Returns whether it is new."""
+        is_sound = _JOB_ID.fullmatch(job.id) and job.last_element - job.offset <= _LARGEST_ARRAY
+        if not is_sound or self.jobs.setdefault(job.id, job) is not job:
+            return False
+        if job.is_local:
+            self._local_job = job
+        for bucket in range(
+            job.offset // _ELEMENTS_IN_A_BUCKET, job.last_element // _ELEMENTS_IN_A_BUCKET + 1
+        ):
+            self._buckets.setdefault(bucket, []).append(job)
+        return True
 
     def _take_in(self, record: records.Record) -> bool:
         if record.event == events.JOB:
-            job = Job(**known_fields(Job, record.facts))
-            return bool(_JOB_ID.fullmatch(job.id)) and self.jobs.setdefault(job.id, job) is job
+            return self._keep(Job(**known_fields(Job, record.facts)))
         if record.event == events.END:
             end, known = End(**known_fields(End, record.facts)), self.ends.get(record.number)
             if known is None or known.time < end.time:
@@ -112,16 +174,57 @@ class SchedulerLog:
             return True
         elif record.event == events.DAMAGED:
             self.damaged.add(record.number)
-        return False
+        return self._take_in_of_feeding(record)
 
-    def _append(self, chunks: records.Chunks, *, patient: bool = False) -> None:
+    def _take_in_of_feeding(self, record: records.Record) -> bool:
+        if record.event == events.FED:
+            self.feeding = Feeding(**known_fields(Feeding, record.facts))
+        elif record.event == events.STRANDED:
+            self.is_stranded = True
+        elif record.event == events.GROWTH:
+            new = Allowance(**known_fields(Allowance, record.facts))
+            old = self.allowances.get(record.number, new)
+            self.allowances[record.number] = max(old, new, key=lambda each: each.first_attempt)
+        elif record.event == events.REFUSAL:
+            self.refusals.update(dict.fromkeys(record.facts["elements"], record.facts["words"]))
+        else:
+            return False
+        return True
+
+    def _append(self, chunks: records.Chunks) -> None:
         with self._lock:
-            records.append(self._folder.notes_of(f"{self._writer}-{os.getpid()}"), chunks, patient=patient)
+            records.append(self._folder.notes_of(f"{self._writer}-{os.getpid()}"), chunks, patient=False)
 
 
 def end_now(state: str, job: str | None, attempts: int, exit_code: str = "") -> End:
     return End(state, job, attempts, time.time(), exit_code)
 
 
+def name_for_one_note() -> str:
+    return f"{_WRITTEN_ONCE}{os.urandom(8).hex()}"
+
+
+def job_note(job: Job) -> records.Chunks:
+    return records.encode(events.JOB, 0, (), **job._asdict())
+
+
 def cancel_note(tasks: list[int]) -> records.Chunks:
+    """The runner follows these notes: it starts none of the tasks, and stops those that are packed."""
     return records.encode(events.CANCEL, tasks=tasks)
+
+
+def feeding_note(feeding: Feeding) -> records.Chunks:
+    return records.encode(events.FED, 0, (), **feeding._asdict())
+
+
+def growth_note(allowances: Mapping[int, Allowance]) -> records.Chunks:
+    return _one_for_each(events.GROWTH, allowances)
+
+
+def refusal_note(elements: Sequence[int], words: str) -> records.Chunks:
+    return records.encode(events.REFUSAL, elements=elements, words=words)
+
+
+def _one_for_each(event: str, facts: Mapping[int, End] | Mapping[int, Allowance]) -> records.Chunks:
+    notes = (records.encode(event, element, (), **each._asdict()) for element, each in facts.items())
+    return [chunk for note in notes for chunk in note]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from ...errors import OptionError, SubmitError
 from ...options import layers
@@ -13,13 +14,22 @@ from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 
 
-def resolve(options: Layer, backend: str) -> tuple[Layer, list[str]]:
-    """Slurm's conditions in place of sweeps, and the elements that Slurm cannot be trusted to judge.
+class Chain(NamedTuple):
+    # They have Slurm's conditions in place of the sweeps that Slurm can follow.
+    options: Layer
+    # What Slurm cannot be trusted to judge, and launch.sh checks: see ``Request.awaited``.
+    elements: tuple[str, ...] = ()
+    tallies: tuple[tuple[str, int], ...] = ()
+    # The paths of each sweep whose jobs are not all known yet. A keeper waits for those.
+    fed: tuple[tuple[str, ...], ...] = ()
 
-    A sweep that has succeeded leaves no condition, since Slurm may have forgotten it.
-    """
+
+def resolve(options: Layer, backend: str) -> Chain:
+    """A sweep that has succeeded leaves no condition, since Slurm may have forgotten it."""
     parts: list[str] = []
     awaited: list[str] = []
+    tallies: list[tuple[str, int]] = []
+    fed: dict[str, tuple[str, ...]] = {}
     for part in options.get("dependency", ()):
         if not os.path.isabs(part):
             parts.append(part)
@@ -36,10 +46,34 @@ def resolve(options: Layer, backend: str) -> tuple[Layer, list[str]]:
             for number, tasks in sweep.by_owner(unfinished).items():
                 owner = sweep.submissions[number]
                 _require_same_queue(sweep.manifest.name, owner, options)
-                jobs, elements = _jobs(sweep, owner, tasks)
-                parts.append(f"afterok:{':'.join(jobs)}")
-                awaited += [str(owner.submission.node_folder.attempts / str(each)) for each in elements]
-    return layers.merge(options, {"dependency": parts or None}), awaited
+                there = owner.submission.node_folder
+                if owner.is_fed:
+                    fed[part] = part, str(there.sweep.path)
+                elif owner.submission.shares_tasks:
+                    # Its spare elements are cancelled, so it can succeed though Slurm says otherwise.
+                    parts.append(f"afterany:{':'.join(_arrays(sweep, owner))}")
+                    tallies.append((str(there.claims), _needed_successes(owner)))
+                else:
+                    jobs, elements = _jobs(sweep, owner, tasks)
+                    parts.append(f"afterok:{':'.join(jobs)}")
+                    awaited += [str(there.attempts / str(each)) for each in elements]
+    resolved = layers.merge(options, {"dependency": [*parts, *fed] or None})
+    return Chain(resolved, tuple(awaited), tuple(tallies), tuple(fed.values()))
+
+
+def _arrays(sweep: SweepSnapshot, owner: SubmissionSnapshot) -> tuple[str, ...]:
+    if not owner.job_ids:
+        raise _not_queued(sweep)
+    return owner.job_ids
+
+
+def _needed_successes(owner: SubmissionSnapshot) -> int:
+    """A task that has failed already must have been retried or hidden, or the chain had been refused."""
+    return sum(count for verdict, count in owner.tasks.counts().items() if not verdict.cause)
+
+
+def _not_queued(sweep: SweepSnapshot) -> OptionError:
+    return OptionError(f"dependency= names sweep {sweep.manifest.name!r}, which has not been queued.")
 
 
 def _unfinished(sweep: SweepSnapshot) -> list[int]:
@@ -79,9 +113,9 @@ def _jobs(
         if (task not in shown or sweep.owner(task) is not owner) and not own.values
     }
     jobs, single = [], []
-    for element in sorted({owner.element_of[task] for task in unfinished}):
+    for element in sorted({owner.tasks.element_of(task) for task in unfinished}):
         if (job := owner.elements[element].job) is None:
-            raise OptionError(f"dependency= names sweep {sweep.manifest.name!r}, which has not been queued.")
+            raise _not_queued(sweep)
         jobs.append(job.id_of(element) if job in spoilt else job.id)
         if job in spoilt:
             single.append(element)

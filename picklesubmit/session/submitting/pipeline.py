@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import MaybeQueued, SubmitError
+from ...errors import MaybeQueued, PickleSubmitError, SubmitError
 from ...picklerunner.layout import SweepFolder
 from ...picklerunner.shared_disk import surely_exists
 from ..backends.base import Backend, StagedSubmission
+from ..settings import settings
 from ..state import State, Verdict
 from ..store import transactions
 from ..store.descriptions import Manifest, Submission
@@ -40,16 +41,18 @@ class _Begun(NamedTuple):
     scheduler_log: SchedulerLog
 
 
-def create(root: Path, job: PlannedJob, has_rival: Callable[[], bool] = lambda: False) -> SweepTracker:
-    """Make a new sweep of the job. ``has_rival`` is asked once other clients can see the sweep.
+def create(
+    root: Path, jobs: Sequence[PlannedJob], has_rival: Callable[[], bool] = lambda: False
+) -> SweepTracker:
+    """Make a new sweep of the jobs. ``has_rival`` is asked once other clients can see the sweep.
 
     Raises:
         Overtaken: It has a rival, and has been removed again.
     """
-    first = job.specs[0]
-    with staging.new_sweep(root, first.request.name) as sweep, _transaction(sweep, 0, [job]) as transaction:
+    first = jobs[0].specs[0]
+    with staging.new_sweep(root, first.request.name) as sweep, _transaction(sweep, 0, jobs) as transaction:
         with staging.explaining_os_errors(root):
-            staged = _write_all(transaction, [job])
+            staged = _write_all(transaction, jobs)
             transaction.mark_as_starting()
             Manifest(first.request.name, time.time(), first.dry_run).write(sweep)
             if has_rival() and _withdraw(transaction):
@@ -58,7 +61,7 @@ def create(root: Path, job: PlannedJob, has_rival: Callable[[], bool] = lambda: 
     tracker = SweepTracker(sweep, trusted=True)
     if not first.by_hand:
         _look_for_trouble(tracker, 0)
-    tracker.submitted_rows = job.batches[0].rows
+    tracker.submitted_rows = jobs[-1].batches[0].rows
     return tracker
 
 
@@ -100,15 +103,14 @@ def delete(tracker: SweepTracker) -> None:
             return
 
 
-def rehearse(scratch: Path, job: PlannedJob) -> Submission:
-    """Write the job's files in a folder that the caller throws away, and start nothing."""
+def rehearse(scratch: Path, jobs: Sequence[PlannedJob]) -> list[Submission]:
+    """Write the jobs' files in a folder that the caller throws away, and start nothing."""
     with (
-        staging.new_sweep(scratch, job.specs[0].request.name) as sweep,
+        staging.new_sweep(scratch, jobs[0].specs[0].request.name) as sweep,
         staging.explaining_os_errors(scratch),
+        _transaction(sweep, 0, jobs) as transaction,
     ):
-        sweep.submission(0).path.mkdir()
-        [(submission, _)] = staging.stage([sweep.submission(0)], job)
-    return submission
+        return [submission for [(submission, _)] in _write_all(transaction, jobs)]
 
 
 def _transaction(sweep: SweepFolder, first_number: int, jobs: Sequence[PlannedJob]) -> Transaction:
@@ -189,12 +191,15 @@ def _one_task_at_a_time(staged: StagedSubmission) -> StagedSubmission:
 
 def _look_for_trouble(tracker: SweepTracker, number: int) -> None:
     """A refresh warns of a job that can never start, if Slurm's reason shows that."""
-    new = tracker.refresh(may_skip=True).submissions[number]
+    snapshot = tracker.refresh_anew(may_skip=True)
+    if any(each.is_fed for each in snapshot.submissions.values() if each.submission.number >= number):
+        # A keeper that is in the queue already knows nothing of the new jobs.
+        with contextlib.suppress(OSError, PickleSubmitError):  # Any later look at the sweep tries again.
+            tracker.feed(patience=settings.command_timeout)
+    new = snapshot.submissions[number]
     if new.submission.backend == "slurm" and not new.submission.options.get("check", True):
         # With the check skipped only that reason can warn, and from Slurm 24.11 on there is none at first.
         deadline = time.monotonic() + _SECONDS_FOR_FIRST_REASON
-        while {task.verdict for task in new.tasks.values()} == {
-            Verdict(State.PENDING)
-        } and time.monotonic() < deadline:
+        while set(new.tasks.counts()) == {Verdict(State.PENDING)} and time.monotonic() < deadline:
             time.sleep(0.1)
             new = tracker.refresh(may_skip=True).submissions[number]

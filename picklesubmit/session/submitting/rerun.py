@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import numbers
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 
 from ...errors import OptionError, SerializationError, warn
 from ...options import layers, profiles, retrying
-from ...picklerunner import context, events, records
+from ...picklerunner import context, events, pickling, records
 from ...picklerunner.pickling import find_in_script
 from ...picklerunner.records import DamagedRecord, Record
 from .. import items
@@ -24,7 +25,8 @@ from ..tracking.sweep_tracker import SweepTracker
 from ..usercode.definitions import AsOfToday, AsStored, changed_files, differences, listed
 from ..usercode.fingerprint import Fingerprints
 from . import pipeline
-from .batch import Input, TaskBatch
+from .batch import Input, NewInputs, TaskBatch
+from .resources import Planner, Resources
 from .spec import PYTHON_VERSION, SubmissionSpec, as_group, prepare
 from .staging import PlannedJob
 
@@ -36,6 +38,7 @@ def retry(
     fn: Callable[..., Any] | None,
     only: Selector | Iterable[Selector] | None,
     options: Mapping[str, object],
+    resources: Resources | None,
 ) -> None:
     tracker.require_trust()
     changes = profiles.with_profile(layers.normalise(options))
@@ -43,11 +46,15 @@ def retry(
     # They go into a list, since an iterator would be spent if the plan had to be made again.
     selectors: Any = None if only is None else list(only) if is_several else [only]  # type: ignore[arg-type]
     tracker.check_large_values()
-    pipeline.add(tracker, lambda sweep: _plan_retry(sweep, fn, selectors, changes))
+    pipeline.add(tracker, lambda sweep: _plan_retry(sweep, fn, selectors, changes, resources))
 
 
 def extend(
-    tracker: SweepTracker, fn: Callable[..., Any], args_list: Iterable[Any], options: Mapping[str, object]
+    tracker: SweepTracker,
+    fn: Callable[..., Any],
+    args_list: Iterable[Any],
+    options: Mapping[str, object],
+    resources: Resources | None,
 ) -> list[Task[Any]]:
     tracker.require_trust()
     if tracker.snapshot.roles:
@@ -56,27 +63,35 @@ def extend(
     calls = items.checked_calls(fn, args_list)
 
     def plan(sweep: SweepSnapshot) -> list[PlannedJob]:
-        spec = _spec(sweep, sweep.latest, changes, same_code=False)
-        inputs = [Input(sweep.next_task + n, len(sweep.rows) + n, call) for n, call in calls.items()]
-        rows = [*sweep.rows, *(each.task for each in inputs)]
-        return [PlannedJob([spec], [TaskBatch(fn, inputs, rows)])] if inputs else []
+        latest = dataclasses.replace(
+            sweep.latest, asked=sweep.latest.asked_by_call or sweep.latest.asked, asked_by_call=None
+        )
+        planner = _planner(sweep, latest, changes, resources, same_code=False)
+        inputs = NewInputs(calls, sweep.next_task, len(sweep.rows))
+        rows = [*sweep.rows, *inputs.tasks]
+        return planner.jobs(TaskBatch(fn, inputs, rows)) if inputs else []
 
     jobs = pipeline.add(tracker, plan)
-    return [Task(tracker, each.row, each.task) for job in jobs for each in job.batches[0].inputs]
+    added = sorted((each.row, each.task) for job in jobs for each in job.batches[0].inputs)
+    return [Task(tracker, row, task) for row, task in added]
 
 
 def _plan_retry(
-    sweep: SweepSnapshot, fn: Callable[..., Any] | None, only: list[Selector] | None, changes: layers.Layer
+    sweep: SweepSnapshot,
+    fn: Callable[..., Any] | None,
+    only: list[Selector] | None,
+    changes: layers.Layer,
+    resources: Resources | None,
 ) -> list[PlannedJob]:
     if not (chosen := _choose(sweep, only)):
         return []
     if sweep.roles:
-        chosen = _whole_group(sweep, fn, changes)
+        chosen = _whole_group(sweep, fn, changes | {"resources": resources})
     index_of = {sweep.rows[index]: index for index in chosen}
     # Tasks from different submissions keep their own function and options.
     owned = sweep.by_owner(index_of)
     earlier = [sweep.submissions[number].submission for number in owned]
-    specs = [_spec(sweep, each, changes, same_code=fn is None) for each in earlier]
+    planners = [_planner(sweep, each, changes, resources, same_code=fn is None) for each in earlier]
     try:
         inputs = {task: sweep.owner(task).input(task) for task in index_of}
         calls = _stored_calls(sweep, inputs, earlier) if fn is None else _todays_calls(sweep, inputs, fn)
@@ -93,10 +108,17 @@ def _plan_retry(
         )
         for submission, tasks in zip(earlier, owned.values(), strict=True)
     ]
+    loader = pickling.Loader(sweep.folder)
+    jobs = [
+        job
+        for planner, batch in zip(planners, batches, strict=True)
+        for job in planner.jobs(batch, None if fn else lambda each: Call(*loader.load(inputs[each.task])))
+    ]
     if sweep.roles:
+        specs = [job.specs[0] for job in jobs]
         by_role = as_group(dict(zip(sweep.roles, specs, strict=True)), may_reorder=False)
         return [PlannedJob(list(by_role.values()), batches)]
-    return [PlannedJob([spec], [batch]) for spec, batch in zip(specs, batches, strict=True)]
+    return jobs
 
 
 def _whole_group(sweep: SweepSnapshot, fn: object, changes: layers.Layer) -> list[int]:
@@ -109,14 +131,18 @@ def _whole_group(sweep: SweepSnapshot, fn: object, changes: layers.Layer) -> lis
     return sorted(_choose(sweep, range(len(sweep.roles))), key=sweep.rows.__getitem__)
 
 
-def _spec(
-    sweep: SweepSnapshot, earlier: Submission, changes: layers.Layer, *, same_code: bool
-) -> SubmissionSpec:
+def _planner(
+    sweep: SweepSnapshot,
+    earlier: Submission,
+    changes: layers.Layer,
+    resources: Resources | None,
+    *,
+    same_code: bool,
+) -> Planner:
     if same_code and "snapshot" in changes:
         raise OptionError(
             "snapshot= chooses today's code, which needs today's function: retry(fn, snapshot=...)."
         )
-    dry_run, is_remote = sweep.manifest.dry_run, "host" in earlier.options
     if earlier.backend == "slurm" and changes.get("host", host := earlier.options.get("host")) != host:
         raise OptionError(f"host={changes['host']!r} is not where these tasks ran. Submit a new sweep there.")
     where = {"chdir": earlier.runner_settings().working_directory}
@@ -128,6 +154,14 @@ def _spec(
     fixed = layers.FIXED_IN_A_GROUP if sweep.roles else {}
     options = retrying.changed(where | earlier.asked, lapsed | changes | fixed)
     options.setdefault("name", sweep.manifest.name)
+    by_call = earlier.asked_by_call and retrying.changed(earlier.asked_by_call, changes)
+    return Planner(options, lambda each: _spec(sweep, earlier, each, same_code=same_code), resources, by_call)
+
+
+def _spec(
+    sweep: SweepSnapshot, earlier: Submission, options: layers.Layer, *, same_code: bool
+) -> SubmissionSpec:
+    dry_run, is_remote = sweep.manifest.dry_run, "host" in earlier.options
     needs_own_python = same_code and not (is_remote or "python" in options or "container" in options)
     spec = prepare(
         options | ({"python": earlier.python} if needs_own_python else {}),

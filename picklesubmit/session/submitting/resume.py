@@ -22,7 +22,7 @@ from ..usercode.fingerprint import Fingerprints
 from ..usercode.surroundings import Surroundings
 from . import pipeline
 from .batch import Input, TaskBatch
-from .spec import SubmissionSpec
+from .resources import Planner
 from .staging import PlannedJob
 
 _MAY_AFFECT_RESULTS = ("environment", "setup_commands")
@@ -30,7 +30,7 @@ _MAY_AFFECT_RESULTS = ("environment", "setup_commands")
 
 def resume(
     tracker: SweepTracker,
-    spec: SubmissionSpec,
+    planner: Planner,
     fn: Callable[..., Any],
     calls: Mapping[int, Call],
     *,
@@ -43,8 +43,8 @@ def resume(
     rows: list[Sequence[int]] = []
 
     def plan(sweep: SweepSnapshot) -> list[PlannedJob]:
-        jobs = _plan(sweep, spec, fn, calls, anyway)
-        rows.append(next((job.batches[0].rows or [] for job in jobs), sweep.rows))
+        jobs = _plan(sweep, planner, fn, calls, anyway)
+        rows.append((jobs[-1].batches[0].rows or []) if jobs else sweep.rows)
         return jobs
 
     jobs = pipeline.add(tracker, plan)
@@ -61,7 +61,7 @@ def resume(
 
 def _plan(
     sweep: SweepSnapshot,
-    spec: SubmissionSpec,
+    planner: Planner,
     fn: Callable[..., Any],
     calls: Mapping[int, Call],
     anyway: bool,
@@ -84,8 +84,8 @@ def _plan(
             f"{listed(changes)}. Pass resume='anyway' to keep the old results, "
             "or leave resume out to start a new sweep."
         )
-    earlier = sweep.latest.options
-    if altered := [name for name in _MAY_AFFECT_RESULTS if earlier.get(name) != spec.options.get(name)]:
+    earlier = sweep.latest.asked_by_call or sweep.latest.options
+    if altered := [name for name in _MAY_AFFECT_RESULTS if earlier.get(name) != planner.options.get(name)]:
         warn(
             f"{' and '.join(altered)} changed since the last submission. "
             "The tasks that are kept ran without that."
@@ -97,7 +97,7 @@ def _plan(
     ]
     if not (inputs or changes or rows != sweep.rows):
         return []
-    return [PlannedJob([spec], [TaskBatch(fn, inputs, rows, list(filter(name_in_script, new.met)))])]
+    return planner.jobs(TaskBatch(fn, inputs, rows, list(filter(name_in_script, new.met))))
 
 
 def _stored_tasks(
@@ -153,4 +153,4 @@ def _changes_in_modules(
         stored = loader.load(record) if record.payload_size else []
     today = Surroundings(set(facts.needed), ())
     today.find_changes(stale_files=())
-    return [f"value {name}" for name in today.differences(facts, stored, (old.of, new.of))]
+    return [f"value {name}" for name in today.differences(facts, stored, old.of, new.of)]

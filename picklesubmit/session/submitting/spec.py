@@ -10,12 +10,12 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import NoFit, OptionError, TooFewNodes, Undiscoverable, warn
-from ...options import layers, paths
+from ...options import allowances, layers, paths
 from ...options import request as requests
 from ...options.layers import Layer
 from ...options.request import Request
@@ -46,6 +46,9 @@ class SubmissionSpec(NamedTuple):
     node_root: str | None
     may_ask_slurm: bool
     by_hand: bool = False
+    # These two are as for ``Submission``.
+    asked_by_call: Layer | None = None
+    awaited_sweeps: Sequence[Sequence[str]] = ()
 
 
 def choose_backend(backend: str, dry_run: bool, options: Layer) -> str:
@@ -90,19 +93,25 @@ def prepare(
     )
     controller = Controller.of(asked)
     placed = _place(asked, controller, lenient or dry_run) if may_ask_slurm else placer.without_cluster(asked)
-    placed, awaited = (placed, []) if dry_run else chaining.resolve(placed, backend)
+    chain = chaining.Chain(placed) if dry_run else chaining.resolve(placed, backend)
+    placed = chain.options
     request = requests.build(placed, controller.host.facts().home if is_remote else None)
     request = dataclasses.replace(
         request,
         after_sweeps=() if dry_run else request.after_sweeps,
-        awaited=tuple(awaited),
+        awaited=chain.elements,
+        awaited_tallies=chain.tallies,
         patience_for_awaited=math.ceil(settings.grace),
     )
     node_root = asked["remote_folder"] if is_remote else None
     _check_paths(request, backend, "remote_folder" if is_remote else "folder", node_root or str(root))
+    if request.max_queued and "aftercorr" in (request.dependency or ""):
+        raise OptionError("max_queued splits the array, so 'aftercorr' cannot pair elements. Use 'afterok'.")
     if backend == "local" and not dry_run:
         _refuse_what_needs_a_queue(layers.without_flags(placed), request)
-    return SubmissionSpec(asked, placed, request, backend, dry_run, node_root, may_ask_slurm)
+    return SubmissionSpec(
+        asked, placed, request, backend, dry_run, node_root, may_ask_slurm, awaited_sweeps=chain.fed
+    )
 
 
 def as_group(specs: Mapping[str, SubmissionSpec], *, may_reorder: bool) -> dict[str, SubmissionSpec]:
@@ -111,6 +120,11 @@ def as_group(specs: Mapping[str, SubmissionSpec], *, may_reorder: bool) -> dict[
     for option in ("host", "ssh_options", "remote_folder", "clusters"):
         if any(spec.options.get(option) != first.options.get(option) for spec in others):
             raise OptionError(f"The roles differ in {option}, but are one job. Give it to the whole group.")
+    if first.awaited_sweeps:
+        raise OptionError(
+            "dependency= names a sweep that is still being queued, which a group cannot follow. "
+            "Wait for it first, then submit this one."
+        )
     names, inventory, seen = list(specs), None, {}
     if first.may_ask_slurm and others:
         try:
@@ -152,7 +166,7 @@ def _for_this_host(options: Layer) -> Layer:
 
 def _place(options: Layer, controller: Controller, lenient: bool) -> Layer:
     try:
-        return placer.place(options, controller)
+        return _place_with_room_to_grow(options, controller)
     except (NoFit, Undiscoverable) as refusal:
         if not lenient:
             raise (
@@ -162,6 +176,19 @@ def _place(options: Layer, controller: Controller, lenient: bool) -> Layer:
             ) from None
         warn(f"{_WOULD_BE_REFUSED} {refusal}")
         return placer.without_cluster(options)
+
+
+def _place_with_room_to_grow(options: Layer, controller: Controller) -> Layer:
+    """A task goes again where it first ran, so the place must suit the most that it may get."""
+    if not (most := allowances.largest(options).as_changes(options)):
+        return placer.place(options, controller)
+    try:
+        placed = placer.place(layers.merge(options, most), controller)
+    except NoFit as refusal:
+        raise NoFit(f"With {allowances.spelt_out(options)}: {refusal}")._because(refusal._reason) from None
+    if not most.keys() <= placed.keys():  # Slurm does not track memory there.
+        del placed["max_mem"]
+    return placed | {name: options[name] for name in most.keys() & placed.keys()}
 
 
 def _check_paths(request: Request, backend: str, root_option: str, root: str) -> None:

@@ -9,13 +9,15 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from ... import _script
 from ...errors import SubmitError
+from ...options import allowances
 from ...options.request import Request
-from ...picklerunner import owned, records
+from ...picklerunner import claims, owned, protocol, records
 from ...picklerunner.layout import DEFAULT_FOLDER, DELETED_PREFIX, SubmissionFolder, SweepFolder
 from ...picklerunner.protocol import RunnerSettings
 from ...picklerunner.shared_disk import exists, is_there, patiently
@@ -24,7 +26,7 @@ from ..backends.slurm import arrays
 from ..hosts.connection import host_for
 from ..items import positional_parameters
 from ..store import folder_names, shipping, transactions
-from ..store.descriptions import Submission
+from ..store.descriptions import GROWTH, SHARED_TASKS, Submission
 from ..usercode import freezing
 from .batch import TaskBatch, deal, write_code, write_pickles
 from .spec import PYTHON_VERSION, SubmissionSpec
@@ -38,7 +40,7 @@ class PlannedJob(NamedTuple):
 
     @property
     def tasks(self) -> Iterator[int]:
-        return (each.task for batch in self.batches for each in batch.inputs)
+        return chain.from_iterable(batch.tasks for batch in self.batches)
 
 
 class _Origin(NamedTuple):
@@ -120,7 +122,7 @@ def _fill(folder: SubmissionFolder, spec: SubmissionSpec, batch: TaskBatch, tag:
     request = spec.request
     for subfolder in folder.subfolders:
         subfolder.mkdir(exist_ok=True)
-    tasks = [each.task for each in batch.inputs]
+    tasks = batch.tasks
     tasks_by_element = deal(tasks, request.workers) if request.workers else {task: [task] for task in tasks}
     if isinstance(batch.function, Submission):
         earlier, settings = batch.function, batch.function.runner_settings()
@@ -155,9 +157,18 @@ def _fill(folder: SubmissionFolder, spec: SubmissionSpec, batch: TaskBatch, tag:
         options=spec.options,
         tasks_by_element=tasks_by_element,
         rows=batch.rows,
+        requires=[*[SHARED_TASKS] * bool(request.workers), *[GROWTH] * allowances.may_grow(spec.options)],
+        has_end_flags=len(tasks_by_element) > protocol.MOST_ELEMENTS_WITHOUT_FLAGS,
+        asked_by_call=spec.asked_by_call,
+        awaited_sweeps=spec.awaited_sweeps,
         **origin._asdict(),
     )
-    records.publish_json(folder.runner_settings, _runner_settings(request, code)._asdict())
+    runner_settings = _runner_settings(request, code)
+    if request.tasks_at_once:
+        sizes = {element: len(hand) for element, hand in tasks_by_element.items()}
+        run_count = claims.create(folder, sizes, request.tasks_at_once)
+        runner_settings = runner_settings._replace(hand_count=len(sizes), run_count=run_count)
+    records.publish_json(folder.runner_settings, runner_settings._asdict())
     if tasks_by_element:
         flags = [] if submission.is_component else arrays.flags(request, submission, sorted(tasks_by_element))
         there = submission.node_folder
@@ -165,7 +176,11 @@ def _fill(folder: SubmissionFolder, spec: SubmissionSpec, batch: TaskBatch, tag:
         helper = _script.helper_script(
             request, there, runner, submission.local_job, submission.python_version
         )
-        _write_script(folder.launch_script, _script.launch_script(request, there, flags))
+        _write_script(
+            folder.launch_script, _script.launch_script(request, there, flags, submission.has_end_flags)
+        )
+        if spec.backend == "slurm" and not (spec.by_hand or request.roles):
+            _write_script(folder.keeper_script, _script.keeper_script(request, there, runner))
         _write_script(folder.helper_script, helper)
     return submission
 

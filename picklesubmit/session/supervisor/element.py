@@ -22,8 +22,14 @@ _SECONDS_BEFORE_KILL = 5.0
 
 class RunningElement:
     def __init__(
-        self, config: SupervisorConfig, folder: SubmissionFolder, element: int, gpus: list[str]
+        self,
+        config: SupervisorConfig,
+        folder: SubmissionFolder,
+        element: int,
+        gpus: list[str],
+        time_limit: int | None,
     ) -> None:
+        self.time_limit = time_limit
         self.element = element
         self.gpus = gpus
         self.attempt = folder.next_attempt(element)
@@ -75,8 +81,8 @@ class RunningElement:
                 processes.signal_group(process.pid, signal.SIGKILL)  # This ends its leftover subprocesses.
                 if status:
                     self._fail(RankExit(rank, status))
-        if self._processes and self._config.time_limit:
-            self._keep_time(self._config.time_limit)
+        if self._processes and self.time_limit:
+            self._keep_time(self.time_limit)
         if self._kill_at and time.monotonic() > self._kill_at:
             for process in self._processes.values():
                 processes.signal_group(process.pid, signal.SIGKILL)
@@ -123,8 +129,8 @@ class RunningElement:
             **self._rendezvous,
             **({"SLURM_RESTART_COUNT": self.attempt} if self.attempt else {}),
         }
-        if config.tasks_at_once and config.time_limit:
-            variables[protocol.DEADLINE_VARIABLE] = time.time() + config.time_limit
+        if config.tasks_at_once and self.time_limit:
+            variables[protocol.DEADLINE_VARIABLE] = time.time() + self.time_limit
         if self.gpus:
             variables[gpu_variable(os.environ)] = ",".join(share_of(self.gpus, node, config.nodes))
             variables[SCOPE_VARIABLE] = self.job

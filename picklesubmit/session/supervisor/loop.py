@@ -17,7 +17,7 @@ import time
 from collections import defaultdict, deque
 from pathlib import Path
 
-from ...picklerunner import processes
+from ...picklerunner import claims, processes
 from ...picklerunner.layout import DELETED_PREFIX, SubmissionFolder
 from ...picklerunner.protocol import EXIT_CANNOT_WRITE, GROUP_NOTICE, RUNS_AGAIN, Ending
 from ...picklerunner.shared_disk import SECONDS_FOR_ERRORS, may_pass, patiently
@@ -28,6 +28,8 @@ from ..store.scheduler_log import SchedulerLog, end_now
 from ..store.transactions import Phase, deciding_phase
 from .awaited import Awaited
 from .element import RunningElement
+from .more_time import allowances_after
+from .slots import Slots
 
 _TICK_SECONDS = 0.1
 
@@ -39,7 +41,9 @@ class Supervisor:
         self._scheduler_log = SchedulerLog(self._folder)
         self._gpus = GpuPool(config.gpus)
         self._pending = deque(config.elements)
-        self._running: list[RunningElement] = []
+        self._slots = Slots(self._folder.sweep, config.elements_at_once, are_shared=config.shares_machine)
+        # Each has a slot.
+        self._running: dict[RunningElement, int] = {}
         self._endings: defaultdict[int, list[Ending]] = defaultdict(list)
         self._last_heartbeat = time.monotonic()
         self._quitting = False
@@ -80,42 +84,57 @@ class Supervisor:
         end = self._scheduler_log.ends.get(element)
         return self._quitting or (end is not None and end.state == "CANCELLED")
 
+    def _is_spare(self, element: int) -> bool:
+        """Whether it is a packed element for which the others have left nothing to do."""
+        if not self._config.tasks_at_once or element in self._scheduler_log.allowances:
+            return False
+        with contextlib.suppress(OSError):
+            return self._folder.drained.exists() and not claims.is_needed(self._folder, element)
+        return False
+
     def _reap(self) -> None:
         for running in list(self._running):
             if self._is_cancelled(running.element):
                 running.stop("CANCELLED")
             if not running.advance():
-                self._running.remove(running)
+                self._slots.give_back(self._running.pop(running))
                 self._gpus.give_back(running.gpus)
                 self._record_ending(running)
 
     def _record_ending(self, running: RunningElement) -> None:
         element = running.element
         marker = running.conclude(self._endings[element])
-        # The marker comes first, or the note would tell of an end that the files do not explain.
+        more = {} if marker.ending is Ending.DONE else allowances_after(running, self._config, self._folder)
+        self._pending.extend(more)
+        # The marker comes before an end is noted, or the note would tell of what the files do not explain.
         with contextlib.suppress(OSError):
+            self._scheduler_log.add_allowances(more)
             marker.write(self._folder.marker(element, running.attempt))
         if marker.ending and marker.ending in RUNS_AGAIN:
             self._endings[element].append(marker.ending)
             self._pending.append(element)
-        elif marker.ending is not Ending.DONE:
+        elif marker.ending is not Ending.DONE and element not in more:
             self._note_end(element, running.stopped_as or "FAILED", f"{marker.status}:0")
 
     def _start_what_fits(self) -> None:
         may_start = self._awaited.have_succeeded()
         while self._pending:
-            if may_start is False or self._is_cancelled(self._pending[0]):
+            if may_start is False or self._is_cancelled(self._pending[0]) or self._is_spare(self._pending[0]):
                 self._note_end(self._pending.popleft(), "CANCELLED")
                 continue
-            if not may_start or len(self._running) >= self._config.elements_at_once:
+            if not may_start or (slot := self._slots.take()) is None:
                 return
             if (gpus := self._gpus.take(self._config.gpus_per_element)) is None:
+                self._slots.give_back(slot)
                 return
-            running = RunningElement(self._config, self._folder, self._pending.popleft(), gpus)
+            allowance = self._scheduler_log.allowances.get(element := self._pending.popleft())
+            time_limit = allowance.time if allowance else self._config.time_limit
+            running = RunningElement(self._config, self._folder, element, gpus, time_limit)
             try:
                 running.start()
-                self._running.append(running)
+                self._running[running] = slot
             except OSError:
+                self._slots.give_back(slot)
                 self._gpus.give_back(gpus)
                 self._note_end(running.element, "FAILED", f"{EXIT_CANNOT_WRITE}:0")
 

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import re
 import time
-from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from ...picklerunner.protocol import BY_HAND, Ending, Marker
+from ...options.allowances import Resource
+from ...picklerunner.protocol import BY_HAND, MEMORY_KILL, Ending, Marker
 from ...picklerunner.records import Record
 from ..backends.base import Answer
 from ..settings import settings
-from ..state import ABSENT, DROPPED, ElementStatus, Evidence, PackedTaskState, speaks_for_itself
+from ..state import (
+    ABSENT,
+    DROPPED,
+    Cause,
+    ElementStatus,
+    Evidence,
+    PackedTaskState,
+    Verdict,
+    speaks_for_itself,
+)
 from ..store.attempt_log import Attempt, count_of, latest_of
 from ..store.descriptions import Submission
 from ..store.scheduler_log import End, end_now
@@ -32,7 +42,7 @@ def gather_evidence(
     submission: Submission, number: int, element: ElementSnapshot, answer: Answer | None
 ) -> Findings:
     """``answer`` must have been asked for after the element's files last changed."""
-    attempt = latest_of(element.attempts)
+    attempt = latest_of(element.current_attempts)
     marker = attempt.marker if attempt else None
     status, end = _status(number, element, marker, answer)
     over_since = None
@@ -43,7 +53,10 @@ def gather_evidence(
     log = job_log(submission, attempt) if attempt and marker and (marker.ending or end) else ""
     overdue = over_since is not None and time.time() - over_since > settings.grace
     is_arriving = bool(attempt and (not attempt.caught_up or (attempt.has_gap and not overdue)))
+    is_sound = bool(attempt and not (is_arriving or attempt.damaged_files))
     evidence = Evidence(
+        # A packed element has no value of its own, so this says that it has shown all that it ran.
+        stored=submission.packed and is_sound and marker is not None and marker.ending is Ending.DONE,
         marker=marker,
         raised=bool(attempt and attempt.errors),
         damaged=bool(attempt and attempt.damaged_files) and not is_arriving,
@@ -54,22 +67,36 @@ def gather_evidence(
         overdue=overdue,
     )
     is_news = end is not element.end and not (marker and speaks_for_itself(marker))
-    forgiven = _forgiven(element.attempts, marker, status) if submission.packed and marker else -1
+    forgiven = _forgiven(element, marker, status) if submission.packed else -1
     return Findings(evidence, over_since is not None, end if is_news else None, forgiven)
 
 
 def packed_task_state(
-    task: int, failure: Record | None, attempt: Attempt | None, cancelled: Container[int], forgiven: int
+    task: int, failure: Record | None, attempt: Attempt | None, is_cancelled: bool
 ) -> PackedTaskState:
-    if failure and (facts := failure.facts)["attempt"] > forgiven:
+    if failure:
+        # Most failures have none of these facts, and parsing each would slow a large sweep down.
+        facts = failure.facts if b"true" in failure.facts_json else {}
         if facts.get("out_of_requeues"):
             return PackedTaskState.OUT_OF_REQUEUES
         if facts.get("out_of_memory"):
             return PackedTaskState.OUT_OF_MEMORY
         return PackedTaskState.TIMED_OUT if facts.get("timed_out") else PackedTaskState.FAILED
-    if task in cancelled:
+    if is_cancelled:
         return PackedTaskState.CANCELLED
-    return PackedTaskState.RUNNING if attempt and task in attempt.in_hand else PackedTaskState.WAITING
+    return PackedTaskState.RUNNING if attempt and task in attempt.running else PackedTaskState.WAITING
+
+
+def lacking(
+    submission: Submission, verdict: Verdict, attempt: Attempt | None, failure: Record | None
+) -> Resource | None:
+    """What a failed task has run out of. It may have raised only because a child was killed for memory."""
+    if verdict.cause is Cause.TIME_LIMIT:
+        return "time"
+    may_be_hidden = verdict.cause is Cause.OWN and attempt and not failure
+    if may_be_hidden and attempt and re.search(MEMORY_KILL, job_log(submission, attempt)):
+        return "mem"
+    return "mem" if verdict.cause is Cause.OUT_OF_MEMORY else None
 
 
 def job_log(submission: Submission, attempt: Attempt) -> str:
@@ -83,6 +110,8 @@ def _status(
 ) -> tuple[ElementStatus | None, End | None]:
     """What the scheduler says of the element, now or as it was noted; and its end, if it has one."""
     attempts, noted = count_of(element.attempts), element.end
+    if noted and element.allowance and noted.job != element.job_id:
+        noted = None  # It is of a job in which the element ran out.
     live = answer.status_of(number) if answer else None
     if live and live.job is None and marker is None:
         live = None  # It was never queued, which is not an end.
@@ -95,9 +124,11 @@ def _status(
     return live, None
 
 
-def _forgiven(attempts: Sequence[Attempt], marker: Marker, status: ElementStatus | None) -> int:
-    is_new_job = status and status.state in ("PENDING", "RUNNING") and status.job != marker.job
-    over = attempts if is_new_job else attempts[:-1]
+def _forgiven(element: ElementSnapshot, marker: Marker | None, status: ElementStatus | None) -> int:
+    is_new_job = not marker or (
+        status and status.state in ("PENDING", "RUNNING") and status.job != marker.job
+    )
+    over = element.attempts if is_new_job else element.attempts[:-1]
     return max(
         (each.number for each in over if each.marker and each.marker.ending is Ending.FAILED), default=-1
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -13,9 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ... import errors
-from ...options import units
+from ...options import allowances, units
 from ...options.keywords import MEMORY_OPTIONS
 from ...picklerunner import context, pickling
+from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.protocol import BY_HAND, EXIT_CANNOT_WRITE, SCONTROL_NOTICE, Fault
 from ...picklerunner.records import Record
 from ...picklerunner.shared_disk import is_there, patiently
@@ -69,16 +71,18 @@ class Failure:
 
     def __init__(self, sweep: SweepSnapshot, task: int, index: int) -> None:
         self._owner = owner = sweep.owner(task)
+        self._sweep_folder = sweep.folder
         self._task_id, self._index, self._title = task, index, sweep.title(task, index)
         self._submission, self._options = owner.submission, owner.submission.options
         self._task, self._element = owner.tasks[task], owner.element(task)
+        if allowance := self._element.allowance:
+            self._options = self._options | allowance.as_changes(self._options)
         # The runner's word on a packed task that failed by itself, perhaps some attempts ago.
         self._failure_facts = self._task.failure.facts if self._task.failure else {}
         own = (each for each in self._element.attempts if each.number == self._failure_facts.get("attempt"))
-        self._attempt = next(own, latest_of(self._element.attempts))
+        self._attempt = next(own, None) or latest_of(self._element.current_attempts)
         self._marker = self._attempt.marker if self._attempt else None
         self._job_id = self._marker.job if self._marker else self._element.job_id
-        self._job_log = job_log(self._submission, self._attempt) if self._attempt else ""
         if self._failure_facts:
             crashed = "status" in self._failure_facts
             self._first_exit = RankExit(0, self._failure_facts["status"]) if crashed else None
@@ -122,6 +126,10 @@ class Failure:
             detail = "\n".join(filter(None, [traceback, str(self._error(explanation))]))
         return Summary(printable(kind), printable(line[:_LONGEST_LINE]), origin, printable(detail))
 
+    @functools.cached_property
+    def _job_log(self) -> str:
+        return job_log(self._submission, self._attempt) if self._attempt else ""
+
     @property
     def _has_raised(self) -> bool:
         return self._record is not None and self._facts["fault"] == Fault.RAISED
@@ -142,6 +150,7 @@ class Failure:
             Cause.REQUEUE_REFUSED: self._requeue_refused,
             Cause.FOLDER_UNUSABLE: self._folder_unusable,
             Cause.SCRIPT_KILLED: self._script_killed,
+            Cause.REFUSED: self._refused,
             Cause.DAMAGED: self._damaged,
             Cause.LOST: self._lost,
         }[cause]()
@@ -157,7 +166,7 @@ class Failure:
         return min(by_rank.items(), key=lambda item: item[1].facts["time"], default=(0, None))
 
     def _raised(self, record: Record) -> BaseException:
-        facts, sweep = record.facts, self._submission.folder.sweep
+        facts, sweep = self._facts, self._sweep_folder
         problem = f"could not be pickled{_at(facts)}: {facts.get('unpicklable')}"
         if record.payload_size:
             loader = pickling.Loader(sweep)
@@ -257,7 +266,7 @@ class Failure:
         return _Explanation(
             errors.TaskOutOfMemory,
             f"exceeded its memory limit ({limit})",
-            "Ask for more: sweep.retry(mem=...).",
+            f"Ask for more: sweep.retry(mem=...{', max_mem=...' if 'max_mem' in self._options else ''}).",
         )
 
     def _time_limit(self) -> _Explanation:
@@ -341,6 +350,14 @@ class Failure:
             reason="folder-not-shared",
         )
 
+    def _refused(self) -> _Explanation:
+        when = "when its turn came"
+        if self._element.allowance:
+            when = f"again after it had run out, with more as {allowances.spelt_out(self._options)} allows"
+        what = f"could not be queued {when}:\n{textwrap.indent(self._element.refusal or '', '    ')}"
+        advice = "Mend the cause or change the options, with sweep.retry(...)."
+        return _Explanation(errors.TaskError, what, advice, quotes_output=False)
+
     def _damaged(self) -> _Explanation:
         in_attempt = self._attempt.damaged_files if self._attempt else ()
         files = ", ".join(map(str, [self._task.damaged.path] if self._task.damaged else in_attempt))
@@ -354,7 +371,9 @@ class Failure:
     def _lost(self) -> _Explanation:
         folder, end = self._submission.folder, self._element.end
         if self._attempt and self._marker and self._marker.ending and not self._attempt.caught_up:
-            path = folder.outcomes(self._owner.element_of[self._task_id], self._attempt.number, self._rank)
+            path = folder.outcomes(
+                self._owner.tasks.element_of(self._task_id), self._attempt.number, self._rank
+            )
             what = f"ended, but {path} is missing or cut short"
         elif self._submission.backend == "local":
             what = (
@@ -394,7 +413,7 @@ class Failure:
         """A packed task that never had its turn has the element's, where the set-up commands write."""
         own, element = (
             self._owner.stretches(self._task_id, "stderr", self._rank),
-            self._owner.element_of[self._task_id],
+            self._owner.tasks.element_of(self._task_id),
         )
         return own[-1] if own else Stretch(self._submission.folder.stderr(element, 0))
 
@@ -402,8 +421,12 @@ class Failure:
         folder = self._submission.folder
         if not self._marker:
             return None
-        stderr = self._stderr().path
-        return stderr.resolve() if is_there(stderr) else folder.job_log(self._marker.job)
+        start, element = self._task.start, self._owner.tasks.element_of(self._task_id)
+        where = (start.element, start.lane) if start and self._submission.packed else (element, self._rank)
+        try:
+            return _stderr_of(folder, *where, self._attempt and self._attempt.number)
+        except FileNotFoundError:
+            return folder.job_log(self._marker.job)
 
     def _error(self, explanation: _Explanation) -> Exception:
         lines = [f"{self._subject()} {explanation.what.rstrip('.')}."]
@@ -417,6 +440,14 @@ class Failure:
             error.index, error.log = self._index, path
             error.job_id = None if self._job_id == BY_HAND else self._job_id
         return error._because(explanation.reason)
+
+
+@functools.lru_cache(1024)
+def _stderr_of(folder: SubmissionFolder, element: int, rank: int, attempt: int | None) -> Path:
+    """Thousands of packed tasks may fail into one log. A link can lead elsewhere in the next ``attempt``."""
+    if not is_there(log := folder.stderr(element, rank)):
+        raise FileNotFoundError(log)
+    return log.resolve()
 
 
 def version_advice(facts: Mapping[str, Any]) -> str:

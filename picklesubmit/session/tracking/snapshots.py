@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from ...options.allowances import Allowance
 from ...picklerunner.layout import SweepFolder
 from ...picklerunner.records import Record
 from ..state import State, Verdict
 from ..store import output
-from ..store.attempt_log import Attempt, Start, count_of, starts_until
+from ..store.attempt_log import Attempt, count_of, starts_until
 from ..store.descriptions import Manifest, Submission
 from ..store.inputs import Inputs
 from ..store.scheduler_log import End, Job
 from ..usercode.usage import Usage
-
-
-class TaskSnapshot(NamedTuple):
-    verdict: Verdict
-    start: Start | None = None
-    # One for each rank, if the task is done.
-    values: tuple[Record, ...] = ()
-    # Only for a packed task: its latest error, and the runner's last word on its failure.
-    error: Record | None = None
-    failure: Record | None = None
-    # A value that was found to fail its checksum.
-    damaged: Record | None = None
+from .task_table import TaskSnapshot, TaskTable
 
 
 class ElementSnapshot(NamedTuple):
@@ -34,17 +25,29 @@ class ElementSnapshot(NamedTuple):
     job_id: str | None = None
     attempts: tuple[Attempt, ...] = ()
     end: End | None = None
+    # These two are only for an element that has run out and was allowed more, or that Slurm would not queue.
+    allowance: Allowance | None = None
+    refusal: str | None = None
+
+    @property
+    def current_attempts(self) -> tuple[Attempt, ...]:
+        """Without those that ran out before it was allowed more."""
+        first = self.allowance.first_attempt if self.allowance else 0
+        return (
+            tuple(attempt for attempt in self.attempts if attempt.number >= first) if first else self.attempts
+        )
 
 
 class SubmissionSnapshot(NamedTuple):
     submission: Submission
     inputs: Inputs
-    element_of: Mapping[int, int]
-    tasks: Mapping[int, TaskSnapshot]
+    tasks: TaskTable
     elements: Mapping[int, ElementSnapshot]
     job_ids: tuple[str, ...] = ()
     # The back end has said how the elements stand.
     is_answered: bool = False
+    # More jobs may yet be queued for it.
+    is_fed: bool = False
     # The elements that no job has, though the client that was to queue them has finished or died.
     left_unqueued: frozenset[int] = frozenset()
     # The tasks in the order in which they ended. Later snapshots share the list, so only so many count here.
@@ -55,10 +58,10 @@ class SubmissionSnapshot(NamedTuple):
     has_had_children: bool = False
 
     def element(self, task: int) -> ElementSnapshot:
-        return self.elements[self.element_of[task]]
+        return self.elements[self.tasks.element_of(task)]
 
     def input(self, task: int) -> Record:
-        return self.inputs.of(self.element_of[task], task)
+        return self.inputs.of(self.tasks.hand_of(task), task)
 
     def attempts(self, task: int) -> int:
         own = self.tasks[task]
@@ -76,8 +79,10 @@ class SubmissionSnapshot(NamedTuple):
         return bool(own.values or own.error or (attempts and attempts[-1].errors))
 
     def stretches(self, task: int, stream: output.Stream, rank: int) -> list[output.Stretch]:
-        attempts, start = self.element(task).attempts, self.tasks[task].start
-        return output.stretches(self.submission, self.element_of[task], attempts, start, stream, rank)
+        element, start = self.tasks.element_of(task), self.tasks[task].start
+        return output.stretches(
+            self.submission, element, lambda e: self.elements[e].attempts, start, stream, rank
+        )
 
     def ended_since(self, earlier: SubmissionSnapshot | None) -> Sequence[int]:
         first = earlier.ended_count if earlier and earlier.ended is self.ended else 0
@@ -113,18 +118,27 @@ class SweepSnapshot(NamedTuple):
         return self.submissions[self.owners[task]].tasks[task]
 
     def verdict(self, task: int) -> Verdict:
-        return self.submissions[self.owners[task]].tasks[task].verdict
+        return self.submissions[self.owners[task]].tasks.verdict(task)
 
     def verdicts(self) -> list[Verdict]:
         """One for each row."""
         return list(map(self.verdict, self.rows))
+
+    def verdict_counts(self) -> Counter[Verdict]:
+        """Of the rows. Unless a task is hidden or was retried, that needs no look at each."""
+        tables = [each.tasks for each in self.submissions.values()]
+        if sum(map(len, tables)) != len(self.rows):
+            return Counter(self.verdicts())
+        return sum((table.counts() for table in tables), Counter())
 
     def attempts(self, task: int) -> int:
         return sum(each.attempts(task) for each in self.submissions.values() if task in each.tasks)
 
     def is_left_unqueued(self, task: int) -> bool:
         owner = self.owner(task)
-        return owner.element_of[task] in owner.left_unqueued and not owner.tasks[task].verdict.final
+        if not owner.left_unqueued or owner.tasks.verdict(task).final:
+            return False
+        return owner.tasks.element_of(task) in owner.left_unqueued
 
     def usage(self, tasks: Collection[int]) -> Usage | None:
         """What the sweep's tasks have imported, or None unless each of these tasks has told."""
@@ -140,7 +154,7 @@ class SweepSnapshot(NamedTuple):
 
     def has_succeeded(self) -> bool | None:
         """``None`` until a task fails or all succeed."""
-        states = {verdict.state for verdict in self.verdicts()}
+        states = {verdict.state for verdict in self.verdict_counts()}
         if states & {State.FAILED, State.CANCELLED}:
             return False
         return True if states <= {State.DONE} else None

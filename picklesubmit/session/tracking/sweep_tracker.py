@@ -7,19 +7,25 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ...errors import OptionError
+from ...errors import FolderUnreadable, OptionError, PickleSubmitError
 from ...picklerunner.layout import SweepFolder
 from ...picklerunner.records import SMALL_PAYLOAD, Record
+from ...picklerunner.shared_disk import surely_exists
+from ..feeding.backlog import Backlog
+from ..feeding.feeder import Feeder
+from ..feeding.stepping_in import SteppingIn
 from ..hosts import forks
-from ..state import Cause
+from ..hosts.connection import host_for
+from ..state import Cause, State
 from ..store import output
 from ..store.attempt_log import is_damaged
 from ..store.descriptions import Manifest, is_copy
 from ..store.history import History
 from ..store.outage import Outages
+from ..store.rota import Rota
 from ..store.transactions import await_end_of_latest
 from ..store.trust import require_trust
 from .snapshots import SubmissionSnapshot, SweepSnapshot
@@ -29,6 +35,7 @@ from .submission_tracker import SubmissionTracker
 _PATIENCE = 3.0
 # Reading the folder may take this share of the time of a loop that asks about task after task.
 _READING_SHARE = 0.2
+_PATIENCE_OF_FEEDER = 10.0
 _MOST_BYTES_CHECKED = 2**30
 
 _all_trackers: weakref.WeakSet[SweepTracker] = weakref.WeakSet()
@@ -61,6 +68,10 @@ class SweepTracker:
         """Drop all that was read, so that the next refresh reads the folder from its start."""
         self._history = History(self.folder)
         self._trackers: dict[int, SubmissionTracker] = {}
+        # Submissions that have ended with a failure. Those that have succeeded are not looked at again.
+        self._ended: Rota[int] = Rota(few=0, opens_a_second=1)
+        self.feeder = Feeder(self.folder, self._survey)
+        self._stepping_in = SteppingIn(self.folder)
         self._refreshed = False
         self._fresh_until = self._rows_fresh_until = 0.0
 
@@ -92,22 +103,83 @@ class SweepTracker:
             self.submitted_rows = rows
         return rows
 
-    def refresh(self, patience: float = _PATIENCE, *, may_skip: bool = False) -> SweepSnapshot:
-        """A folder that cannot be read is waited for; or with ``may_skip``, the old verdicts are kept."""
+    def refresh(
+        self, patience: float = _PATIENCE, *, may_skip: bool = False, tasks: Collection[int] = ()
+    ) -> SweepSnapshot:
+        """A folder that cannot be read is waited for; or with ``may_skip``, the old verdicts are kept.
+
+        Of many running elements only some are read each time, but those of ``tasks`` always are.
+        """
         self.submitted_rows = None
-        self.outages.outlast(lambda: self._refresh(patience), may_skip=may_skip)
+        self.outages.outlast(lambda: self._refresh(patience, tasks), may_skip=may_skip)
+        if self._may_need_feeding():
+            with contextlib.suppress(OSError, PickleSubmitError):  # The next look tries again.
+                self.feed(patience=0)
         return self.snapshot
 
     def refresh_anew(self, patience: float = _PATIENCE, *, may_skip: bool = False) -> SweepSnapshot:
-        """Like ``refresh``, but it relies on no recent reading, nor on old word that a task has no job."""
+        """Read every file that may have changed, for a caller that is going to act on what it finds."""
+        self.submitted_rows = None
+        self._distrust_recent_reading()
+        self.outages.outlast(lambda: self._refresh(patience, None), may_skip=may_skip)
+        return self.snapshot
+
+    def begin_wait(self, timeout: float, tasks: Collection[int]) -> SweepSnapshot:
+        patience = 0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout))
+        self._distrust_recent_reading()
+        return self.refresh(patience, may_skip=True, tasks=tasks)
+
+    def _distrust_recent_reading(self) -> None:
         with self._lock:
             self._fresh_until = 0.0
             for tracker in self._trackers.values():
                 tracker.recheck_unqueued()
-        return self.refresh(patience, may_skip=may_skip)
 
-    def begin_wait(self, timeout: float) -> SweepSnapshot:
-        return self.refresh_anew(0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout)), may_skip=True)
+    def feed(self, *, patience: float, own_job: str | None = None) -> bool:
+        """See ``Feeder.feed``. Only a sweep's own user feeds it, and not from a copy."""
+        self.require_trust()
+        with self._lock:
+            try:
+                return self.feeder.feed(patience=patience, own_job=own_job)
+            finally:
+                for each in (backlogs := list(self.backlogs())):
+                    self._trackers[each.submission.number].judge_all()
+                self._stepping_in.note_feeding(backlogs)
+                self._publish()
+
+    def _may_need_feeding(self) -> bool:
+        if not any(each.is_fed for each in self.snapshot.submissions.values()):
+            return False
+        with self._lock:
+            return self._stepping_in.is_needed(
+                list(self.backlogs()), can_have_keeper=not self.feeder.keeper_refusal
+            )
+
+    def backlogs(self) -> Iterator[Backlog]:
+        return filter(None, (tracker.backlog() for tracker in self._trackers.values()))
+
+    def _survey(self) -> list[Backlog]:
+        self.find_submissions()
+        for tracker in self._trackers.values():
+            tracker.answer_needed_after = time.monotonic()
+        self.refresh_anew(_PATIENCE_OF_FEEDER)
+        return [
+            checked
+            for each in self.backlogs()
+            if each.submission.user == host_for(each.submission.options).facts().uid
+            if not is_copy(each.submission) and (checked := self._with_awaited(each))
+        ]
+
+    def _with_awaited(self, backlog: Backlog) -> Backlog | None:
+        """Returns None, and cancels the tasks, if a sweep that they depend on cannot succeed any more."""
+        awaited = []
+        for paths in () if backlog.notes.jobs else backlog.submission.awaited_sweeps:
+            if (outcome := _has_succeeded(paths)) is False:
+                tracker = self._trackers[backlog.submission.number]
+                tracker.canceller.cancel(list(tracker.snapshot().tasks))
+                return None
+            awaited += [] if outcome else [os.path.basename(paths[0])]
+        return backlog._replace(awaited=tuple(awaited))
 
     def seconds_since_last_event(self) -> float:
         """How long ago something last happened that the scheduler has to be asked about."""
@@ -123,10 +195,17 @@ class SweepTracker:
         def owner_now() -> SubmissionSnapshot:
             owner = self.snapshot.owner(task)
             with self._lock:
-                self._tracker_of(owner).backend.fetch_logs(owner.element_of[task])
+                self._tracker_of(owner).backend.fetch_logs(owner.tasks.element_of(task))
                 self._fresh_until = 0.0
-            return self.refresh(0.0).owner(task)
+            return self.refresh(0.0, tasks=[task]).owner(task)
 
+        # Reading the logs of many packed tasks must not read the folder's state for each of them.
+        self.rows()
+        owner = self.snapshot.owner(task)
+        if owner.tasks.verdict(task).state is State.DONE and not owner.submission.node_root:
+            stretches = owner.stretches(task, stream, rank)
+            if all(stretch.end is not None for stretch in stretches):
+                return b"".join(stretch.read() for stretch in stretches)
         # An open stretch takes in the next task's output if that task starts while it is being read.
         while True:
             before = (owner := owner_now()).stretches(task, stream, rank)
@@ -146,21 +225,24 @@ class SweepTracker:
                 for number, each in snapshot.submissions.items():
                     # A job that arrived late may still hold tasks that a later submission has taken over.
                     chosen = each.tasks if tasks is None else owned.get(number, ())
-                    unfinished = [task for task in chosen if not each.tasks[task].verdict.final]
+                    unfinished = [task for task in chosen if not each.tasks.verdict(task).final]
                     doubted = [*owned.get(number, ()), *(t for t in chosen if not each.element(t).job)]
                     tracker = self._trackers[number]
-                    tracker.cancel_presumed_ended(doubted, (Cause.LOST, Cause.CANCELLED))
-                    tracker.cancel(unfinished)
+                    tracker.canceller.cancel_presumed_ended(doubted, (Cause.LOST, Cause.CANCELLED))
+                    tracker.canceller.cancel(unfinished)
                     count += len(unfinished)
             finally:
                 self._publish()
+            fed = [self._trackers[number] for number, each in snapshot.submissions.items() if each.is_fed]
+            if fed and count and not any(self.backlogs()):
+                fed[-1].canceller.dismiss_keeper()
             return count
 
     def cancel_earlier_jobs(self, seen: SweepSnapshot, tasks: Iterable[int]) -> None:
         """Make sure that the jobs which had the tasks in ``seen`` do not run them, as a new job will."""
         with self._lock:
             for number, owned in seen.by_owner(seen.owners.keys() & tasks).items():
-                self._tracker_of(seen.submissions[number]).cancel_earlier_jobs(owned)
+                self._tracker_of(seen.submissions[number]).canceller.cancel_earlier_jobs(owned)
             self._publish()
 
     def fetch_again(self, owner: SubmissionSnapshot, record: Record) -> None:
@@ -177,7 +259,7 @@ class SweepTracker:
 
     def check_large_values(self) -> None:
         """Find damage that would otherwise show only on loading, unless there is too much to read."""
-        snapshot = self.refresh()
+        snapshot = self.refresh_anew()
         stored = ((task, record) for task in snapshot.owners for record in snapshot.task(task).values)
         large = [(task, record) for task, record in stored if record.payload_size > SMALL_PAYLOAD]
         if sum(record.payload_size for _, record in large) <= _MOST_BYTES_CHECKED:
@@ -214,21 +296,21 @@ class SweepTracker:
                 folder=self.folder,
                 manifest=self.manifest,
                 submissions={number: tracker.snapshot() for number, tracker in self._trackers.items()},
-                owners=dict(history.owners),
+                owners=history.owners,
                 rows=history.rows,
                 next_number=history.next_number,
                 next_task=history.next_task,
             )
 
-    def _refresh(self, patience: float) -> None:
+    def _refresh(self, patience: float, tasks: Collection[int] | None) -> None:
         with self._lock:
             if time.monotonic() < self._fresh_until:
                 return
             started = time.thread_time()
             self._find_submissions()
             try:
-                for tracker in self._trackers.values():
-                    tracker.refresh(patience)
+                for tracker, elements in self._due(tasks):
+                    tracker.refresh(patience, elements)
             except KeyboardInterrupt:  # Records may have been read and not yet taken in.
                 self._forget()
                 raise
@@ -236,9 +318,34 @@ class SweepTracker:
             self._refreshed = True
             self._fresh_until = _fresh_until(time.thread_time() - started)
 
+    def _due(
+        self, tasks: Collection[int] | None
+    ) -> Iterator[tuple[SubmissionTracker, Collection[int] | None]]:
+        """The submissions to read now, each with the elements that must not be left for later."""
+        owned, in_turn = self.snapshot.by_owner(tasks or ()), self._ended.due()
+        for number, tracker in self._trackers.items():
+            if tasks is None:
+                yield tracker, None
+            elif not tracker.has_ended or (number in (*in_turn, *owned) and not tracker.has_succeeded):
+                table = self.snapshot.submissions[number].tasks
+                yield tracker, {table.element_of(task) for task in owned.get(number, ())}
+            if tracker.has_ended and not tracker.has_succeeded:
+                self._ended.add(number)
+
     def _publish(self) -> None:
         submissions = {number: tracker.snapshot() for number, tracker in self._trackers.items()}
         self.snapshot = self.snapshot._replace(submissions=submissions)
+
+
+def _has_succeeded(paths: Sequence[str]) -> bool | None:
+    """``None`` until a task of that sweep fails or all succeed."""
+    try:
+        is_there = any(surely_exists(Path(path)) for path in paths)
+        return is_there and SweepTracker.at_any_of(paths).refresh().has_succeeded()
+    except FolderUnreadable:
+        return None
+    except PickleSubmitError:  # It was deleted.
+        return False
 
 
 def _fresh_until(seconds_spent: float) -> float:

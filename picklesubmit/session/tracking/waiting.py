@@ -17,6 +17,8 @@ from .sweep_tracker import SweepTracker
 
 # The sbatch of a client that was killed may still deliver its job.
 _SECONDS_FOR_LATE_JOB = 5.0
+# Listing the files of this many elements is too much work to repeat at the usual pace.
+_MANY_ELEMENTS, _PAUSE_FOR_MANY = 200, 0.15
 
 
 class Look(NamedTuple):
@@ -67,10 +69,14 @@ class Wait:
             await asyncio.sleep(self._pause(look))
 
     def _look(self) -> Look:
+        lone = self._remaining if len(self._remaining) == 1 else ()
         if self._previous is None:
-            snapshot, news = self._tracker.begin_wait(self._timeout), sorted(self._remaining)
+            snapshot, news = self._tracker.begin_wait(self._timeout, lone), sorted(self._remaining)
         else:
-            snapshot, earlier = self._tracker.refresh(0.0, may_skip=True), self._previous.submissions
+            snapshot, earlier = (
+                self._tracker.refresh(0.0, may_skip=True, tasks=lone),
+                self._previous.submissions,
+            )
             by_submission = (each.ended_since(earlier.get(n)) for n, each in snapshot.submissions.items())
             news = list(dict.fromkeys(chain.from_iterable(by_submission)))
         ended = [task for task in news if task in self._remaining and snapshot.verdict(task).final]
@@ -95,7 +101,9 @@ class Wait:
             )
         # A long wait looks less often, except while the scheduler's word on an exit is awaited.
         calm = min(time.monotonic() - self._started, self._tracker.seconds_since_last_event())
-        return min(max(0.02, min(calm / 20, 0.15), calm / 300), 1.0, left)
+        elements = sum(len(each.elements) for each in look.snapshot.submissions.values())
+        shortest = _PAUSE_FOR_MANY if elements > _MANY_ELEMENTS else 0.02
+        return min(max(shortest, min(calm / 20, 0.15), calm / 300), 1.0, left)
 
     def _refuse_if_unqueued(self, snapshot: SweepSnapshot) -> None:
         if not all(map(snapshot.is_left_unqueued, self._remaining)):

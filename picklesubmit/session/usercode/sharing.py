@@ -129,8 +129,10 @@ class Sharing:
         chunks, memo = self._dump(call)
         self.common_generators |= self._generators_of_call.keys() & self._generators.keys()
         self._generators |= self._generators_of_call
+        # The pair and its halves may be made for this call, at the addresses of objects that have gone.
+        wrappers = set(map(id, (call, *call)))
         if records.size_of(chunks) >= _LARGE and (
-            common := (memo.keys() & self._in_large_pickles) - self._too_small
+            common := (memo.keys() & self._in_large_pickles) - self._too_small - wrappers
         ):
             self._pickler(lambda obj: self._share_if_large(obj, common)).dump_chunks(call)
             # It is pickled again, as that walk may have met a part before the whole that it belongs to.

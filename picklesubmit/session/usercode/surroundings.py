@@ -91,10 +91,10 @@ class Surroundings:
         self,
         stored: Facts,
         stored_changes: Iterable[tuple[Any, ...]],
-        digests: tuple[Callable[[object], bytes], Callable[[object], bytes]],
+        digest_old: Callable[[object], bytes],
+        digest_new: Callable[[object], bytes],
     ) -> list[str]:
         """The places that had other values at an earlier submission."""
-        digest_old, digest_new = digests
         old = {Place.of(change): change for change in map(Change._make, stored_changes)}
         new = {Place.of(change): change for change in self.changes}
         found = [name for name, text in self._parsed_arguments() if stored.parsed.get(name, text) != text]

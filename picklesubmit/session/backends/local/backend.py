@@ -82,6 +82,8 @@ def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, st
         tasks_at_once=request.tasks_at_once,
         nodes=shape.nodes or 1,
         time_limit=request.time_limit,
+        max_time=submission.options.get("max_time"),
+        shares_machine=submission.asked_by_call is not None,
         signal=request.signal,
         signal_delay=request.signal_delay,
         may_requeue=request.may_requeue,

@@ -21,9 +21,12 @@ class SupervisorConfig(NamedTuple):
     tasks_at_once: int | None
     nodes: int
     elements_at_once: int
+    # True if other supervisors of the sweep, for other ``resources``, count towards that number.
+    shares_machine: bool
     gpus: list[str]
     gpus_per_element: int
     time_limit: int | None
+    max_time: int | None
     signal: str | None
     signal_delay: int
     may_requeue: bool

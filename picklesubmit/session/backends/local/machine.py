@@ -24,7 +24,9 @@ def capacity(request: Request) -> Capacity:
     cores_wanted = shape.ranks * (shape.cpus_per_rank or 1)
     if cores_wanted > cores:
         warn(f"Each task asks for {cores_wanted} cores and this machine has {cores}. Running all the same.")
-    at_once = max(1, min(cores // cores_wanted, request.array_parallelism or cores))
+    at_once = max(
+        1, min(cores // cores_wanted, request.array_parallelism or cores, request.max_queued or cores)
+    )
 
     gpus_wanted = shape.gpus_per_node * (shape.nodes or 1)
     gpus = _gpus() if gpus_wanted else []

@@ -23,13 +23,18 @@ def split(elements: Iterable[int], limits: ArrayLimits) -> list[list[int]]:
 
 
 def flags(
-    request: Request, submission: Submission, elements: list[int], offset: int = 0, after: Job | None = None
+    request: Request,
+    submission: Submission,
+    elements: list[int],
+    offset: int = 0,
+    after: Job | None = None,
+    first_attempt: int = 0,
 ) -> list[Flag]:
     """All of sbatch's flags for one array or role. ``after`` is an array that must end before this one."""
     throttle = f"%{request.array_parallelism}" if request.array_parallelism else ""
     array = Flag("array", compress_indices(element - offset for element in elements) + throttle)
     last = len(submission.roles) - 1 if submission.roles else elements[-1]
-    tag = f"picklesubmit:{submission.tag}:{offset}-{last}"
+    tag = f"picklesubmit:{submission.tag}:{offset}-{last}" + (f":{first_attempt}" if first_attempt else "")
     dependency = ",".join(filter(None, [request.dependency, after and f"afterany:{after.id}"]))
     before, _, rest = str(submission.node_folder.job_log("\0")).replace("%", "%%").partition("\0")
     log = f"{before}{'%j' if submission.is_component else '%A_%a'}{rest}"
@@ -46,8 +51,10 @@ def flags(
 
 
 def tagged_job(row: Row, submission: Submission, cluster: str | None) -> Job | None:
-    match = re.search(rf"picklesubmit:{submission.tag}:(\d+)-(\d+)", row.origin)
-    return Job(row.array, cluster, int(match[1]), int(match[2]), submission.is_component) if match else None
+    match = re.search(rf"picklesubmit:{submission.tag}:(\d+)-(\d+)(?::(\d+))?", row.origin)
+    if not match:
+        return None
+    return Job(row.array, cluster, int(match[1]), int(match[2]), submission.is_component, int(match[3] or 0))
 
 
 def is_ours(row: Row | str, submission: Submission) -> bool:

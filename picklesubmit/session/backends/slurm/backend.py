@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import shutil
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ....errors import MaybeQueued, PickleSubmitError, warn
+from ....options.allowances import Allowance
+from ....picklerunner.records import Chunks
 from ...scheduler import queue, replies, site
 from ...scheduler.controller import Controller
 from ...scheduler.queue import Queue, QueueSnapshot
@@ -14,9 +16,10 @@ from ...scheduler.replies import Row
 from ...settings import settings
 from ...state import ABSENT, DROPPED, ElementStatus
 from ...store.descriptions import Submission
-from ...store.scheduler_log import Job, SchedulerLog
+from ...store.scheduler_log import Job, SchedulerLog, feeding_note, job_note
 from ..base import Answer, Backend, StagedSubmission
 from . import arrays
+from .room import Room
 from .submit import Submitter
 
 # Accounting may show these for an element that is about to run again, which only squeue would tell.
@@ -36,7 +39,38 @@ class SlurmBackend(Backend):
     def start(self, parts: Sequence[StagedSubmission]) -> None:
         there, option = self._submission.node_folder.sweep.path, self._submission.folder_option
         site.warn_if_folder_is_local(there, self._controller, option)
-        Submitter(parts, self._scheduler_log).submit()
+        if feeding := Submitter(parts, self._scheduler_log).submit():
+            self.share([*self._job_notes(self._scheduler_log.jobs), *feeding_note(feeding)])
+
+    def queue_more(
+        self, elements: list[int], allowance: Allowance | None, room: Room, *, has_started: bool
+    ) -> None:
+        """Queue as many of the elements as the site takes, as a later part of a submission that is fed."""
+        notes = self._scheduler_log
+        earlier = set(notes.jobs)
+        try:
+            if elements and notes.feeding:
+                submitter = Submitter.of_later_part(self._submission, notes, allowance, has_started)
+                submitter.queue_what_fits(elements, room, notes.feeding.site_limit)
+        finally:
+            if new := notes.jobs.keys() - earlier:
+                self.send_note(self._job_notes(new))
+
+    def share(self, note: Chunks) -> None:
+        self.send_note(note)
+        self._scheduler_log.publish(note)
+
+    def rows_since(self, moment: float) -> list[Row] | None:
+        """All of the user's jobs, unless the latest reply is older than that or may leave some out."""
+        snapshot = self._queue.latest
+        return (
+            snapshot.queued
+            if snapshot and snapshot.asked_at >= moment and not self._gap_in(snapshot)
+            else None
+        )
+
+    def _job_notes(self, ids: Iterable[str]) -> Chunks:
+        return [chunk for job_id in ids for chunk in job_note(self._scheduler_log.jobs[job_id])]
 
     def take_back(self) -> None:
         # Later arrays go first, or they would start in the places that the earlier ones free.
@@ -174,7 +208,10 @@ class SlurmBackend(Backend):
         ):
             for index in replies.expand_indices(row.indices):
                 element = job.offset + index
-                statuses[element] = ElementStatus(row.state, job.id_of(element), row.reason, row.exit_code)
+                if self._scheduler_log.is_current(job, element):
+                    statuses[element] = ElementStatus(
+                        row.state, job.id_of(element), row.reason, row.exit_code
+                    )
         leader = statuses.get(0)
         if self._submission.is_component and leader and leader.state not in ("FAILED", "COMPLETED"):
             # When the first component is ended, the others are killed and are said to have failed.
@@ -188,10 +225,13 @@ class SlurmBackend(Backend):
         queued, accounted = self._statuses(snapshot.queued), self._statuses(snapshot.accounted)
         arrays_in_queue = {job.id for job, _ in self._ours(snapshot.queued)}
         ids_taken = {row.array for row in snapshot.queued} - arrays_in_queue
-        is_partial = self._gap_in(snapshot) is not None
+        is_partial, allowances = self._gap_in(snapshot) is not None, dict(self._scheduler_log.allowances)
 
         def status_of(element: int) -> ElementStatus | None:
             job = self._scheduler_log.job_of(element)
+            # It may have been allowed more since, which makes the job that this answer knows an earlier one.
+            if self._scheduler_log.allowances.get(element) != allowances.get(element):
+                return None
             if element in queued:
                 return queued[element]
             if (end := accounted.get(element)) and end.ended:

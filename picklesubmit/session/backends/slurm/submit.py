@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import time
 from collections.abc import Sequence
 
-from ....errors import MaybeQueued, SubmitError, warn
+from ....errors import MaybeQueued, Reason, SubmitError, collecting_warnings, warn
+from ....options import layers
+from ....options import request as requests
+from ....options.allowances import Allowance
+from ....options.keywords import FEEDING_OPTIONS
 from ....picklerunner.rank_info import GPU_VARIABLES
 from ...hosts import commands
 from ...placement import placer
 from ...scheduler import queue, replies, site
 from ...scheduler.controller import Controller
 from ...settings import settings
-from ...state import ElementStatus
-from ...store.scheduler_log import Job, SchedulerLog
+from ...store.descriptions import Submission
+from ...store.scheduler_log import Feeding, Job, SchedulerLog
 from ..base import StagedSubmission
 from . import arrays
+from .room import Room
 
 # sbatch's flags beat its variables, but these have no opposite flag or act beside ours.
 _HARMFUL_VARIABLES = ("SBATCH_WAIT", *GPU_VARIABLES)
@@ -27,6 +33,9 @@ _SUBMIT_LIMIT = re.compile(r"MaxSubmitJob|GrpSubmitJob")
 # sbatch says the first two at once, and the last two after it has tried for two minutes.
 _QUEUE_FULL = re.compile(
     r"temporarily unable to accept job|job queue full|Resource temporarily unavailable|MaxJobCount"
+)
+_OUTAGE = re.compile(
+    r"contact slurm|inactive or drain|submissions disabled|I/O error|(?i:munge|authentication)"
 )
 # A site's plugin refuses in words of its own, or in none.
 _MAY_BE_ABOUT_GRES = re.compile(r"(?i:\bgres\b|gpus)|GPU|cli_filter|Unspecified error|permission denied")
@@ -39,20 +48,84 @@ class Submitter:
         self._submission, self._request = parts[0]
         self._scheduler_logs = [scheduler_log, *(SchedulerLog(part.submission.folder) for part in parts[1:])]
         self._elements = sorted(self._submission.tasks_by_element)
-        self._controller = Controller.of(self._submission.options)
+        self._controller = Controller.of(options := self._submission.options)
+        self._is_fed = bool(self._submission.awaited_sweeps or any(map(options.get, FEEDING_OPTIONS)))
+        self._is_later_part = False
+        self._allowance = Allowance.at_first(options)
 
-    def submit(self) -> None:
+    @classmethod
+    def of_later_part(
+        cls,
+        submission: Submission,
+        scheduler_log: SchedulerLog,
+        allowance: Allowance | None,
+        has_started: bool,
+    ) -> Submitter:
+        # Once an element has started, whatever the first ones had to wait for has come.
+        changes: layers.Layer = dict.fromkeys(("hold", "begin", "dependency") if has_started else ())
+        changes |= allowance.as_changes(submission.options) if allowance else {}
+        where = {"chdir": submission.runner_settings().working_directory}
+        with collecting_warnings():  # The user has had them at submission.
+            request = requests.build(layers.merge(where | submission.options, changes))
+        submitter = cls([StagedSubmission(submission, request)], scheduler_log)
+        submitter._is_fed = submitter._is_later_part = True
+        submitter._allowance = allowance or submitter._allowance
+        return submitter
+
+    def submit(self) -> Feeding | None:
+        """Queue all the elements, or the first of them. Returns None if nothing will be left to feed."""
+        elements = [] if self._submission.awaited_sweeps else self._elements
+        if elements and (most := self._request.max_queued):
+            most = min(most, self._request.array_parallelism or most)
+            elements = elements[: max(0, most - len(self._room().elements))]
         try:
-            self._sbatch(self._elements, offset=0, after=None)
+            self._queue(elements)
+        except SubmitError as refusal:
+            dependency = self._request.dependency or ""
+            if refusal._reason != "submit-limit" or self._submission.roles or "aftercorr" in dependency:
+                raise
+            self._is_fed, room = True, self._room()
+            room.keeper_count = max(1, room.keeper_count)
+            limit = placer.submit_limit(self._submission.options, self._controller)
+            left = [element for element in elements if not self._scheduler_logs[0].job_of(element)]
+            self.queue_what_fits(left[: self._request.array_parallelism], room, limit)
+            if not (room.elements or room.keepers):
+                self._queue(left[:1])  # If not even this fits, no job could ever feed the rest.
+            return Feeding(self._controller.host.facts().defaults, limit)
+        return Feeding(self._controller.host.facts().defaults) if self._is_fed else None
+
+    def queue_what_fits(self, elements: list[int], room: Room, site_limit: int | None) -> None:
+        """Queue the first of the elements, and add them to ``room``."""
+        for size in room.sizes_to_try(len(elements), site_limit):
+            try:
+                self._queue(elements[:size])
+            except SubmitError as refusal:
+                if refusal._reason != "submit-limit":
+                    raise
+            jobs = ((element, self._scheduler_logs[0].job_of(element)) for element in elements[:size])
+            if queued := [job.id_of(element) for element, job in jobs if job]:
+                room.elements += queued
+                return
+
+    def _room(self) -> Room:
+        rows, reply = queue.list_jobs(self._submission.user, self._controller)
+        if rows is None:
+            raise SubmitError(f"Slurm does not tell what is in the queue: {queue.why_no_list(reply)}")
+        return Room(rows, self._submission.folder.sweep)
+
+    def _queue(self, elements: list[int]) -> None:
+        try:
+            if elements:
+                self._sbatch(elements, offset=elements[0] if self._is_fed else 0, after=None)
         except SubmitError as refusal:
             if refusal._reason != "array-too-large":
                 raise
             job = None
-            for group in self._split(refusal):
+            for group in self._split(elements, refusal):
                 # Slurm throttles each array alone, so they take turns.
                 job = self._sbatch(group, group[0], after=job if self._request.array_parallelism else None)
 
-    def _split(self, refusal: SubmitError) -> list[list[int]]:
+    def _split(self, elements: list[int], refusal: SubmitError) -> list[list[int]]:
         limits = site.array_limits(self._controller)
         if limits is None or 0 in limits:
             raise refusal
@@ -62,37 +135,49 @@ class Submitter:
                 f"These tasks need several arrays of at most {min(limits)}, across which Slurm cannot keep "
                 f"dependency={dependency!r}. Use 'afterok' or 'afterany' conditions."
             )
-        return arrays.split(self._elements, limits)
+        return arrays.split(elements, limits)
 
     def _sbatch(self, elements: list[int], offset: int, after: Job | None) -> Job:
         folder, is_group = self._parts[-1].submission.node_folder, self._submission.is_component
         # The script has these as directives too, but SBATCH_* variables would beat those.
-        words = ["sbatch", "--parsable"]
+        words, first_attempt = ["sbatch", "--parsable"], self._allowance.first_attempt
         for submission, request in self._parts:
             if submission is not self._submission:
                 words.append(":")
-            words += map(str, arrays.flags(request, submission, elements, offset, after))
-        words += [str(folder.group_script)] if is_group else [str(folder.launch_script), str(offset)]
+            words += map(str, arrays.flags(request, submission, elements, offset, after, first_attempt))
+        words += [str(folder.group_script)] if is_group else self._launch_command(offset)
         harmful = [*_HARMFUL_VARIABLES, *(["SBATCH_ARRAY_INX"] if is_group else [])]
         if any(part.request.shape.gpus_per_node for part in self._parts):
             harmful += _GPU_DEFAULTS
+        # A later part gets the submitter's defaults, whoever queues it.
+        feeding = self._scheduler_logs[0].feeding if self._is_later_part else None
+        defaults = feeding.defaults.items() if feeding else ()
         reply = self._controller.host.run(
             words,
-            without="|".join(harmful),
+            without="|".join([*harmful, *(["SBATCH_.*"] if feeding else [])]),
+            adding={name: value for name, value in defaults if not re.fullmatch("|".join(harmful), name)},
             once=folder.sbatch_reply(os.urandom(4).hex()),
         )
         parsed = replies.parse_sbatch(reply.stdout) if reply.ok else None
         last = len(self._parts) - 1 if is_group else elements[-1]
-        job = Job(*parsed, offset, last, is_group) if parsed else self._find(offset, reply)
+        job = Job(*parsed, offset, last, is_group, first_attempt) if parsed else self._find(offset, reply)
         if job is None:
-            is_too_large = "Invalid job array specification" in reply.words
-            raise SubmitError(self._explain(reply))._because("array-too-large" if is_too_large else None)
+            explanation = reply.words if self._is_later_part else self._explain(reply)
+            raise SubmitError(explanation)._because(reason_for(reply))
         for scheduler_log in self._scheduler_logs:
             scheduler_log.add_job(job)
         for line in reply.stderr.splitlines():
             if line.lower().startswith("sbatch: warning"):
                 warn(line)
         return job
+
+    def _launch_command(self, offset: int) -> list[str]:
+        words = [str(self._submission.node_folder.launch_script), str(offset)]
+        if self._is_fed:
+            may_grow = self._allowance.doubled("mem", self._submission.options)
+            words += [str(self._allowance.first_attempt), *(["more"] if may_grow else [])]
+        # A later part must not get the script's directives, some of which no flag can take back.
+        return [f"--wrap=exec bash {shlex.join(words)}"] if self._is_later_part else words
 
     def _find(self, offset: int, reply: commands.Reply) -> Job | None:
         """sbatch gave no id, but the job may be there all the same. Submitting again could double it."""
@@ -105,7 +190,7 @@ class Submitter:
             rows, look = queue.list_jobs(self._submission.user, self._controller)
             for row in rows or ():
                 job = arrays.tagged_job(row, self._submission, self._controller.cluster)
-                if job and job.offset == offset:
+                if job and (job.offset, job.first_attempt) == (offset, self._allowance.first_attempt):
                     return job
             unread = [line for line in replies.unread_lines(look.stdout) if self._submission.tag in line]
             looks_left -= not unread and (rows is not None or not in_doubt)
@@ -131,7 +216,10 @@ class Submitter:
         elif reply.status in (0, None) or "contact slurm controller" in reply.stderr:
             advice = "Check that Slurm is up (sinfo), then submit again."
         elif _SUBMIT_LIMIT.search(reply.stderr):
-            advice = self._advice_on_limit()
+            advice = (
+                "You are at the limit on queued jobs. Wait until some have ended, then submit again. A sweep "
+                "that is over the limit refills its places; max_queued= makes it leave some for others."
+            )
         elif _MAY_BE_ABOUT_GRES.search(reply.stderr) and any(
             str(flag).startswith("--gres=gpu") for part in self._parts for flag in part.request.flags
         ):
@@ -141,21 +229,12 @@ class Submitter:
             )
         return f"Slurm did not take the job:\n{words}\n{advice}"
 
-    def _advice_on_limit(self) -> str:
-        advice = f"Each of the {len(self._elements)} elements counts towards a limit on queued jobs."
-        limit = placer.submit_limit(self._submission.options, self._controller)
-        if limit is None:
-            return f"{advice} Pack the tasks into fewer with workers=."
-        rows, _ = queue.list_jobs(self._submission.user, self._controller)
-        live = (
-            row
-            for row in rows or ()
-            if not (ElementStatus(row.state).ended or arrays.is_ours(row, self._submission))
-        )
-        room = limit - sum(len(replies.expand_indices(row.indices)) for row in live)
-        fits = (
-            f"Packing the tasks with workers={room} would fit."
-            if room > 0
-            else "Wait until some of your jobs have ended."
-        )
-        return f"{advice} Your limit is {limit}. {fits}"
+
+def reason_for(reply: commands.Reply) -> Reason | None:
+    """``None`` for a trouble that passes."""
+    if "Invalid job array specification" in reply.words:
+        return "array-too-large"
+    if _SUBMIT_LIMIT.search(reply.words):
+        return "submit-limit"
+    passes = any(pattern.search(reply.stderr) for pattern in (_QUEUE_FULL, _MAY_HAVE_ARRIVED, _OUTAGE))
+    return None if reply.status in (0, None) or passes else "refused"

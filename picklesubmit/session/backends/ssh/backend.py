@@ -13,9 +13,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ....errors import PickleSubmitError, Unreachable, warn
+from ....picklerunner.records import Chunks
 from ...settings import settings
 from ...store.descriptions import Submission
-from ...store.scheduler_log import SchedulerLog, cancel_note
+from ...store.scheduler_log import SchedulerLog
 from ..base import Answer, StagedSubmission
 from ..slurm.backend import SlurmBackend
 from .mirror import Mirror
@@ -70,8 +71,8 @@ class SshBackend(SlurmBackend):
         self._begin_pull(self._vouched)
         self._await_pull(time.monotonic() + settings.command_timeout)
 
-    def send_cancel_note(self, tasks: list[int]) -> None:
-        self._mirror.send_note(cancel_note(tasks))
+    def send_note(self, note: Chunks) -> None:
+        self._mirror.send_note(note)
 
     def delete(self) -> None:
         self._mirror.remove_sweep()

@@ -24,11 +24,12 @@ from ...hosts.connection import Frame, connection_for
 from ...scheduler.replies import runs_of
 from ...state import speaks_for_itself
 from ...store.descriptions import Submission, is_copy
+from ...store.scheduler_log import name_for_one_note
 from ...store.transactions import Phase, facts_of, submission_numbers
 
 # Nothing else is written, whatever the far side sends.
 _ACCEPTED = re.compile(
-    r"attempts/\d+\.\d+\.(marker|\d+\.rec)|logs/(\d+\.\d+\.(out|err)|job-[\w+]+\.log)|notes/[\w-]+\.rec",
+    r"attempts/\d+\.\d+\.(marker|over|\d+\.rec)|logs/(\d+\.\d+\.(out|err)|job-[\w+]+\.log)|notes/[\w-]+\.rec",
     re.ASCII,
 )
 
@@ -125,7 +126,7 @@ class Mirror:
     def send_note(self, chunks: records.Chunks) -> None:
         folder = self._submission.folder
         if self._existing([folder.description]):  # A client that was killed may never have uploaded it.
-            note = _whole(self._name_of(folder.notes_of(os.urandom(8).hex())), b"".join(chunks))
+            note = _whole(self._name_of(folder.notes_of(name_for_one_note())), b"".join(chunks))
             self._connection.request("put", upload=lambda: [note], root=self._root, folders=[])
 
     def mark_for_refetch(self, outcomes: Path) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import NoReturn
 
 from ....errors import PickleSubmitError, warn
+from ....picklerunner.records import Chunks
 from ..base import Answer, Backend, StagedSubmission
 
 
@@ -34,7 +35,7 @@ class UntrustedBackend(Backend):
     def cancel(self, elements: Collection[int]) -> None:
         self._refuse()
 
-    def send_cancel_note(self, tasks: list[int]) -> None:
+    def send_note(self, note: Chunks) -> None:
         self._refuse()
 
     def delete(self) -> None:

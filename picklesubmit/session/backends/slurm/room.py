@@ -1,0 +1,41 @@
+"""How many more jobs the queue will take, under a site's limit on a user's jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ....picklerunner.layout import SweepFolder
+from ...scheduler.replies import Row, expand_indices
+from ...state import ElementStatus
+
+
+class Room:
+    """The queue as one reply of squeue showed it, and what has been added since."""
+
+    def __init__(self, rows: list[Row], sweep: SweepFolder) -> None:
+        self.live_rows = [row for row in rows if not ElementStatus(row.state).ended]
+        own = [row for row in self.live_rows if sweep.path.name in row.origin]
+        self.keepers = [row for row in own if sweep.keeper_name in row.origin]
+        # The sweep's elements, each as Slurm's commands take it.
+        self.elements = [
+            f"{row.array}_{index}"
+            for row in sorted(own, key=lambda row: (int(row.array), row.state == "PENDING"))
+            if row not in self.keepers
+            for index in expand_indices(row.indices)
+        ]
+        self.keeper_count = len(self.keepers)
+        self._others = sum(len(expand_indices(row.indices)) for row in self.live_rows)
+        self._others -= len(self.elements) + self.keeper_count
+
+    def sizes_to_try(self, wanted: int, site_limit: int | None) -> Iterator[int]:
+        """Each is smaller than the last. The user's other jobs may or may not count towards the limit."""
+        size = wanted
+        if site_limit is not None:
+            free = site_limit - len(self.elements) - self.keeper_count
+            hoped, size = min(wanted, free), min(wanted, free - self._others)
+            if hoped > max(size, 0):
+                yield hoped
+                size = size if size > 0 else hoped // 2
+        while size > 0:
+            yield size
+            size //= 2

@@ -1,0 +1,1 @@
+"""Queueing the rest of a sweep as room comes free, and tasks that go again with more."""

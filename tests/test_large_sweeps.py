@@ -1,0 +1,118 @@
+"""What a large sweep costs the file server and the client, in counts."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+from helpers import PATIENCE, gated, has_started, only_file, open_gate, run_script, until
+
+import picklesubmit as ps
+from picklesubmit.picklerunner import events, records
+from picklesubmit.picklerunner.layout import SweepFolder
+from picklesubmit.picklerunner.protocol import FINISHED, Ending, Marker
+from picklesubmit.session.store.rota import Rota
+
+# It prints the paths in the sweep's folder that are opened or listed during two seconds of waiting.
+WATCHER = """
+    import contextlib, sys, picklesubmit as ps
+    sweep, opened = ps.load(sys.argv[1]), []
+    sweep.status()
+    sys.addaudithook(lambda event, args: event in ("open", "os.listdir") and opened.append(str(args[0])))
+    with contextlib.suppress(TimeoutError):
+        sweep.wait(2, progress=False)
+    print(*(path for path in opened if path.startswith(str(sweep.folder))), sep="\\n")
+"""
+
+
+def talk(n):
+    print(n)
+    return 1 / 0 if n % 700 == 699 else n
+
+
+@pytest.fixture
+def large(local, monkeypatch):
+    monkeypatch.setattr("picklesubmit.session.store.attempt_log.MOST_TASKS_KEPT_WHOLE", 2000)
+    sweep = local(talk, range(2100), workers=2).wait(PATIENCE)
+    until(lambda: len(list(sweep.folder.glob("*/0/claims/tally.*.*.*"))) == 2)
+    return sweep
+
+
+def test_tasks_in_spans_have_all_that_others_have(large, monkeypatch):
+    read, read_one = [], records.RecordReader._read_one
+    monkeypatch.setattr(records.RecordReader, "_read_one", lambda *args: read.append(1) or read_one(*args))
+    loaded = ps.load(large.folder)
+    assert loaded.status() == {"done": 2097, "failed": 3}
+    assert len(read) < 2 * 2100 * 0.7
+    for sweep in (large, loaded):
+        table = sweep.to_dict()
+        assert table["result"] == [None if n % 700 == 699 else n for n in range(2100)]
+        assert (set(table["attempts"]), None in table["seconds"]) == ({1}, False)
+        assert [task.stdout() for task in sweep] == [f"{n}\n" for n in range(2100)]
+    assert loaded.retry(lambda n: -n, only=[100, 699]).results(PATIENCE, True)[99:101] == [99, -100]
+
+
+def test_damage_inside_a_span_costs_one_task(large):
+    path = max(large.folder.glob("*/0/attempts/*.rec"), key=os.path.getsize)
+    stored = records.read_all(path)
+    task = next(each for each in stored if each.event == events.SUMMARY).facts["tasks"][5]
+    value = next(each for each in stored if (each.event, each.number) == (events.DONE, task))
+    with path.open("r+b") as file:
+        file.seek(value.payload_offset)
+        file.write(b"?")
+    for sweep in (ps.load(large.folder), large):
+        assert isinstance(sweep[task].exception(PATIENCE), ps.TaskLost)
+    assert ps.load(large.folder).status() == {"done": 2096, "failed": 4}
+
+
+def test_watching_many_elements_opens_few_files_and_sees_an_end_at_once(slurm):
+    """The cluster cannot run so many, so they are held, and the files of running elements are put there."""
+    sweep = ps.submit_array(abs, range(300), hold=True)
+    folder = SweepFolder(sweep.folder).submission(0)
+    for element in range(300):
+        Marker(f"{sweep.job_ids[0]}_{element}").write(folder.marker(element, 0))
+        records.append(folder.outcomes(element, 0, 0), records.encode(events.START, element, time=0, host=""))
+    assert 50 < len(run_script(WATCHER, sweep.folder).split()) <= 200
+    sweep.status()
+    records.append(folder.outcomes(299, 0, 0), [*records.encode(events.DONE, 299, [b"N."], time=0), FINISHED])
+    Marker(f"{sweep.job_ids[0]}_299", 0, Ending.DONE).write(folder.marker(299, 0))
+    folder.end_flag(299, 0).touch()
+    time.sleep(0.15)
+    assert sweep.status()["done"] == 1
+
+
+def test_submissions_that_have_succeeded_are_not_looked_at(local):
+    sweep = local(abs, [1]).wait(PATIENCE)
+    sweep.extend(time.sleep, [99])
+    looked_at = {
+        Path(path).relative_to(sweep.folder).parts[:2] for path in run_script(WATCHER, sweep.folder).split()
+    }
+    assert looked_at == {("submissions",), ("submissions", "1")}
+
+
+def test_a_packer_beside_a_long_task_opens_next_to_nothing(local):
+    Path("sitecustomize.py").write_text(
+        "import os, sys\n"
+        "pid, log = os.getpid(), os.open('opens', os.O_WRONLY | os.O_APPEND | os.O_CREAT)\n"
+        "def note(event, _): event in ('open', 'os.listdir') and os.getpid() == pid and os.write(log, b'.')\n"
+        "sys.addaudithook(note)\n"
+    )
+    sweep = local(gated, ["long"], workers=1, tasks_at_once=2, environment={"PYTHONPATH": os.getcwd()})
+    has_started("long")
+    until(only_file(sweep, "claims").joinpath("drained").exists)
+    before = os.path.getsize("opens")
+    time.sleep(3)
+    assert (before > 0, os.path.getsize("opens") - before <= 1) == (True, True)
+    open_gate()
+
+
+def test_a_rota_keeps_to_its_rate_and_forgets_no_member(monkeypatch):
+    clock = iter(n / 10 for n in range(1000))
+    monkeypatch.setattr(
+        "picklesubmit.session.store.rota.time", type("Clock", (), {"monotonic": clock.__next__})
+    )
+    rota = Rota(few=2, opens_a_second=20)
+    for member in range(50):
+        rota.add(member)
+    read = [member for _ in range(50) for member in rota.due(lambda _: 2)]
+    assert (read[:50], len(read) <= 51) == (list(range(50)), True)
