@@ -18,11 +18,17 @@ SCRIPT = """
     def submit(name):
         return ps.submit_array(abs, [1, 2], name=name, resume=True, hold=True, snapshot=False)
 
+    def is_step(event, arguments):
+        # How often Slurm is only asked depends on timing. Counting that would let a run miss a step.
+        return event == "os.rename" or (
+            event == "subprocess.Popen" and os.path.basename(arguments[0]) in ("sbatch", "scancel")
+        )
+
     def is_stopped_at(step, act):
         steps = itertools.count()
 
         def hook(event, arguments):
-            if event in ("os.rename", "subprocess.Popen") and is_armed and next(steps) == step:
+            if is_armed and is_step(event, arguments) and next(steps) == step:
                 os.kill(os.getpid(), getattr(signal, how))
 
         is_armed = True
