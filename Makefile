@@ -5,7 +5,7 @@ BIN := .venv/bin
 # Most tests wait on Slurm, so more of them than there are cores can run side by side.
 JOBS ?= 6
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
-LOCAL_TESTS = $(PYTEST) -m "not slurm and not install"
+LOCAL_TESTS = $(PYTEST) -m "not slurm and not install and not one_python"
 # Where PYTHONDONTWRITEBYTECODE is set, each of the many scripts that tests start would compile the package anew.
 COMPILE = -m compileall -q picklesubmit
 

@@ -18,6 +18,7 @@ def plain_loop():
     return {(item["C"], item["gamma"]): example["accuracy"](**item) for item in example["SETTINGS"]}
 
 
+@pytest.mark.one_python
 @pytest.mark.parametrize("dry_run", [False, True], ids=["slurm", "dry run"])
 def test_the_sweep_matches_a_plain_loop_and_loads_in_another_process(request, plain_loop, dry_run):
     if not dry_run:

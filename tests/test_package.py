@@ -111,6 +111,7 @@ def test_type_checkers_and_the_interpreter_see_the_same_names():
     assert {getattr(ps, name) is not None and name for name in [*ps.__all__, "joblib"]} == declared
 
 
+@pytest.mark.one_python
 def test_types_flow_from_the_function_to_the_results():
     Path("user.py").write_text(
         "import picklesubmit as ps\n"
