@@ -74,7 +74,9 @@ def main() -> None:
     try:
         for _ in range(arguments.rounds):
             for name in names:
-                for figure, value in run_once(cluster, name).items():
+                figures = run_once(cluster, name)
+                print(name, figures, file=sys.stderr)  # The medians may be most of an hour away.
+                for figure, value in figures.items():
                     samples[name, figure].append(value)
     finally:
         cluster.stop()
