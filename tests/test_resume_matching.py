@@ -62,7 +62,9 @@ def configs(n):
     with hydra.initialize_config_dir(config_dir=os.path.abspath("conf"), version_base=None):
         composed = hydra.compose("config", [f"lr={n}"])
     if sys.argv[1:]:
-        composed.model.rate, hash(Frozen(n)), Model.model_json_schema(), Model.__signature__
+        composed.model.rate, hash(Frozen(n)), Model.__signature__
+        if int(pydantic.VERSION.split(".")[1]) >= 10:  # Before that, this call edits the class.
+            Model.model_json_schema()
     return [
         Model(lr=n, seed=1, next=Model()), Box[int](content=n), Checked(n), Frozen(n), Plain(n),
         argparse.Namespace(n=n), Node(n).children[0], composed, composed.model,
