@@ -3,17 +3,23 @@
 Imports are done before the clock starts. The figures are printed as JSON.
 """
 
-import importlib
 import json
 import sys
 
+import client
+import floors
+import opens
+import ours
+import with_dask
+import with_parsl
+import with_submitit
 from measuring import SIDES
 
 import picklesubmit as ps
 
-# Importing each adds its sides to the list.
-for module in ("ours", "client", "opens", "floors", "with_submitit", "with_dask", "with_parsl"):
-    importlib.import_module(module)
+# Importing each adds its sides to the list. They are named here because a sweep takes a script's unused
+# imports for plug-ins, and every worker would then spend a second importing them.
+MODULES = (client, floors, opens, ours, with_dask, with_parsl, with_submitit)
 
 if __name__ == "__main__":
     # Loads the whole client, and starts nothing.
