@@ -1,4 +1,4 @@
-"""The list of sides, and the ways to measure that they have in common."""
+"""The mark of a side, and the ways to measure that sides have in common."""
 
 import os
 import resource
@@ -7,13 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 Figures = dict[str, float]
-SIDES: dict[str, Callable[[], Figures]] = {}
 WORKERS = 8
 SCALE_VARIABLE = "PICKLESUBMIT_BENCH_SCALE"
 
 
 def side(function: Callable[[], Figures]) -> Callable[[], Figures]:
-    SIDES[function.__name__] = function
+    """It marks, and keeps no list, as a list here would travel with the tasks and import every side."""
+    function.is_side = True
     return function
 
 

@@ -13,13 +13,15 @@ import ours
 import with_dask
 import with_parsl
 import with_submitit
-from measuring import SIDES
 
 import picklesubmit as ps
 
-# Importing each adds its sides to the list. They are named here because a sweep takes a script's unused
-# imports for plug-ins, and every worker would then spend a second importing them.
-MODULES = (client, floors, opens, ours, with_dask, with_parsl, with_submitit)
+SIDES = {
+    name: function
+    for module in (client, floors, opens, ours, with_dask, with_parsl, with_submitit)
+    for name, function in vars(module).items()
+    if hasattr(function, "is_side")
+}
 
 if __name__ == "__main__":
     # Loads the whole client, and starts nothing.
