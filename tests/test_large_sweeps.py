@@ -81,6 +81,16 @@ def test_watching_many_elements_opens_few_files_and_sees_an_end_at_once(slurm):
     assert sweep.status()["done"] == 1
 
 
+def test_a_client_notes_a_job_once_however_often_the_queue_lists_it(slurm):
+    sweep = ps.submit_array(abs, range(3), hold=True)
+    for client in (sweep, ps.load(sweep.folder)):
+        with pytest.raises(TimeoutError):
+            client.wait(1.5)
+    notes = SweepFolder(sweep.folder).submission(0).notes.glob("*.rec")
+    in_each_file = {sum(record.event == events.JOB for record in records.read_all(path)) for path in notes}
+    assert in_each_file == {1}
+
+
 def test_submissions_that_have_succeeded_are_not_looked_at(local):
     sweep = local(abs, [1]).wait(PATIENCE)
     sweep.extend(time.sleep, [99])

@@ -151,8 +151,9 @@ class SchedulerLog:
     def _keep(self, job: Job) -> bool:
         """Returns whether it is new."""
         is_sound = _JOB_ID.fullmatch(job.id) and job.last_element - job.offset <= _LARGEST_ARRAY
-        if not is_sound or self.jobs.setdefault(job.id, job) is not job:
+        if not is_sound or job.id in self.jobs:
             return False
+        self.jobs[job.id] = job
         if job.is_local:
             self._local_job = job
         for bucket in range(
