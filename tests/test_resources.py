@@ -2,6 +2,7 @@
 
 import os
 import time
+import types
 
 import pytest
 from helpers import PATIENCE, gated, has_started, interval, most_at_once, open_gate, starts, until
@@ -104,6 +105,17 @@ def test_a_task_that_runs_out_of_memory_goes_again_with_more(slurm, options):
     outcomes = ps.load(sweep.folder).results(0, return_exceptions=True)
     assert kinds(outcomes) == [[100], [100, 200], ps.TaskOutOfMemory, [100]]
     assert ("(mem=300M)" in str(outcomes[2]), [task.attempts for task in sweep]) == (True, [1, 2, 3, 1])
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 1}], ids=["lone", "packed"])
+def test_on_the_far_side_each_task_starts_with_its_own_memory_and_gets_more(slurm, ssh, options):
+    ssh.make_default()
+    resources = {"resources": lambda need: {"mem": "100M" if need else "120M"}, "max_mem": "300M"}
+    # A copy travels by value. The far side could not import this module, as it has no pytest.
+    by_value = types.FunctionType(hungry.__code__, {"ps": ps, "os": os, "time": time})
+    sweep = ps.submit_array(by_value, [0, 150], host="cluster", **resources, **options)
+    until(lambda: not slurm.live_jobs(), timeout=240)
+    assert ps.load(sweep.folder).results(PATIENCE) == [[120], [100, 200]]
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 1}], ids=["lone", "packed"])

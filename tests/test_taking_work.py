@@ -47,6 +47,14 @@ def test_no_task_waits_behind_a_slow_neighbour(submit, lanes):
     assert [[task.job_id.rpartition("_")[2]] for task in sweep] == callers(200)
 
 
+def test_on_the_far_side_one_element_takes_the_work_of_those_that_never_start(slurm, ssh):
+    ssh.make_default()
+    sweep = ps.submit_array(abs, range(200), host="cluster", workers=4, hold=True)
+    release(slurm, sweep, 2)
+    until(lambda: not slurm.live_jobs())
+    assert ps.load(sweep.folder).results(PATIENCE) == list(range(200))
+
+
 def test_elements_that_never_start_strand_nothing_and_leave_the_queue(slurm):
     sweep = ps.submit_array(lambda n: print(n) or n, range(200), workers=4, hold=True)
     later = ps.submit_array(lambda: sum(sweep.results(0)), [()], dependency=sweep)
