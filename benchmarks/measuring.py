@@ -12,7 +12,10 @@ SCALE_VARIABLE = "PICKLESUBMIT_BENCH_SCALE"
 
 
 def side(function: Callable[[], Figures]) -> Callable[[], Figures]:
-    """It marks, and keeps no list, as a list here would travel with the tasks and import every side."""
+    """Mark a function for sides.py to find.
+
+    A registry here would travel with the tasks, and each worker would then import every side's module.
+    """
     function.is_side = True
     return function
 
