@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .errors import TaskPreempted as TaskPreempted
     from .errors import TaskTimedOut as TaskTimedOut
     from .options.keywords import SlurmJobKwargs as SlurmJobKwargs
+    from .options.pruning import ASHA as ASHA
     from .picklerunner.context import Context as Context
     from .picklerunner.context import context as context
     from .session.catalog import load as load
@@ -53,6 +54,7 @@ else:
         "errors": "OptionError PickleSubmitError PickleSubmitWarning SerializationError SetupFailed "
         "SubmitError TaskCancelled TaskCrashed TaskError TaskLost TaskOutOfMemory TaskPreempted TaskTimedOut",
         "options.keywords": "SlurmJobKwargs",
+        "options.pruning": "ASHA",
         "picklerunner.context": "Context context",
         "session.catalog": "load sweeps",
         "session.items": "call grid",

@@ -18,12 +18,13 @@ from .picklerunner.owned import submitting
 from .picklerunner.pickling import dump, invoke
 from .session import catalog, items
 from .session.catalog import PathName as PathName
-from .session.display import cluster
+from .session.display import cluster, standings
 from .session.display.extras import require as require
 from .session.display.overview import COLOURS as COLOURS
 from .session.hosts.posix import require_posix
 from .session.scheduler import queue
 from .session.scheduler.controller import Controller
+from .session.sweep import Sweep
 from .session.text import printable as printable
 from .session.usercode import unpicklable
 
@@ -85,6 +86,15 @@ def is_outage(error: BaseException) -> bool:
 
 def reason_of(error: BaseException) -> Reason | None:
     return error._reason if isinstance(error, PickleSubmitError) else None
+
+
+def latest_metrics(sweep: Sweep[Any]) -> list[dict[str, Any]]:
+    """For each task that has reported. Unlike the sweep's table, it needs no pickle."""
+    return [each._asdict() for each in standings.standings(sweep._tracker.refresh())]
+
+
+def brief_metrics(sweep: Sweep[Any]) -> standings.Brief | None:
+    return standings.brief(sweep._tracker.refresh())
 
 
 def describe_cluster(options: Mapping[str, object]) -> cluster.Description:

@@ -16,7 +16,7 @@ import pytest
 from helpers import PATIENCE, gated, has_started, open_gate, until
 
 import picklesubmit as ps
-from picklesubmit.session.display import progress
+from picklesubmit.session.display import screens
 
 matplotlib.use("agg")
 
@@ -96,7 +96,7 @@ def test_the_html_stays_small_and_escapes_the_name():
 
 
 def test_a_log_gets_sparse_plain_lines_with_the_reason_and_an_estimate(submit, capsys, monkeypatch):
-    monkeypatch.setattr(progress, "_FIRST_LINE_AFTER", 0.5)
+    monkeypatch.setattr(screens, "_FIRST_LINE_AFTER", 0.5)
     sweep = submit(gated, list("abc"), name="tune", array_parallelism=1)
     has_started("a")
     for seconds, name in ((0.2, "a"), (8, None)):

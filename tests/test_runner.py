@@ -11,7 +11,7 @@ from helpers import PATIENCE, gated, open_gate, starts, until
 
 import picklesubmit as ps
 from picklesubmit.picklerunner import events, records
-from picklesubmit.picklerunner.assignment import Cancellations
+from picklesubmit.picklerunner.assignment import NotedTasks
 from picklesubmit.picklerunner.layout import SubmissionFolder, SweepFolder
 from picklesubmit.picklerunner.protocol import EXIT_SETUP_FAILED, Ending, Marker
 
@@ -81,4 +81,4 @@ def test_only_a_cancel_note_cancels(tmp_path):
     folder.notes.mkdir()
     records.append(folder.notes_of("a"), [UNKNOWN, *records.encode(events.CANCEL, tasks=[2], novelty=1)])
     records.append(folder.notes_of("b"), records.encode(events.CANCEL, tasks=[3]))
-    assert Cancellations(folder).tasks == {2, 3}
+    assert NotedTasks(folder, "cancel").tasks == {2, 3}

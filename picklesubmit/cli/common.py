@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import sys
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
+
+import picklesubmit as ps
 
 from .._support import printable
 
@@ -26,6 +30,30 @@ set_option = click.option("--set", "others", multiple=True, metavar="OPTION=VALU
 profile_option = click.option("--profile", help="A profile of picklesubmit.toml.")
 host_option = click.option("--host", help="A login node to reach over SSH.")
 
+ABOUT_NAME = "NAME is a sweep's name, which gives its newest sweep, or its folder."
+
+
+def complete_name(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+    """Bash inserts a completion without quoting it, so only names that need no quotes are offered."""
+    with warnings.catch_warnings(), contextlib.suppress(ps.PickleSubmitError, OSError):
+        warnings.simplefilter("ignore")
+        names = {sweep.name for sweep in ps.sweeps(context.params.get("folder"))}
+        return sorted(name for name in names if name.startswith(start) and re.fullmatch(r"\w[\w.+-]*", name))
+    return []
+
+
+name_argument = click.argument("name", shell_complete=complete_name)
+trust_option = click.option(
+    "--trust", is_flag=True, help="Open a sweep that another user could have written."
+)
+
+
+def task_named(sweep: ps.Sweep[Any], index: str) -> ps.Task[Any]:
+    try:
+        return sweep[int(index) if re.fullmatch(r"-?[0-9]+", index) else index]
+    except LookupError as error:
+        raise ps.OptionError(error.args[0]) from None
+
 
 def console() -> Console:
     return Console(highlight=False, width=None if sys.stdout.isatty() else 200)
@@ -36,8 +64,8 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text).replace("\n", "\\n"), style)
 
 
-def print_table(headings: Iterable[str], rows: Iterable[Iterable[Text]]) -> None:
-    table = Table(*headings, box=None, pad_edge=False)
+def print_table(headings: Iterable[str | Text], rows: Iterable[Iterable[Text]]) -> None:
+    table = Table(*map(Column, headings), box=None, pad_edge=False)
     table.columns[-1].overflow = "fold"
     for row in rows:
         table.add_row(*row)

@@ -27,7 +27,7 @@ def to_csv(columns: Columns) -> str:
 
 def to_json(columns: Columns) -> str:
     names, *rows = _rows(columns)
-    return json.dumps([dict(zip(names, map(_plain, row), strict=True)) for row in rows], indent=2) + "\n"
+    return json.dumps([dict(zip(names, map(for_json, row), strict=True)) for row in rows], indent=2) + "\n"
 
 
 FORMATS = {"csv": to_csv, "json": to_json}
@@ -49,14 +49,14 @@ def _cell(value: Any) -> Any:
         return None
     if isinstance(value, numbers.Real):
         return _text(_scalar(value))
-    plain = _plain(value)
+    plain = for_json(value)
     text = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
     # A spreadsheet would run such a cell as a formula.
     dangerous = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{text}" if dangerous and not isinstance(plain, int | float) else text
 
 
-def _plain(value: Any) -> Any:
+def for_json(value: Any) -> Any:
     """The value in the types that strict JSON can hold. Anything else becomes its text."""
     return _Converter().convert(value, depth=0)
 

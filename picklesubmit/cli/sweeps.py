@@ -5,10 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 import sys
-import time
-import warnings
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -19,37 +16,26 @@ from rich.text import Text
 
 import picklesubmit as ps
 
-from .._support import COLOURS, parse_duration, printable
+from .._support import COLOURS, brief_metrics, latest_metrics, parse_duration, printable
 from .common import (
+    ABOUT_NAME,
     EXIT_NEGATIVE,
     EXIT_UNFINISHED,
+    complete_name,
     console,
     folder_option,
     json_option,
     keywords,
+    name_argument,
     plain,
     print_table,
     set_option,
+    task_named,
+    trust_option,
     warn,
 )
-from .formats import FORMATS
-
-_ABOUT_NAME = "NAME is a sweep's name, which gives its newest sweep, or its folder."
-
-
-def _complete_name(context: click.Context, _: click.Parameter, start: str) -> list[str]:
-    """Bash inserts a completion without quoting it, so only names that need no quotes are offered."""
-    with warnings.catch_warnings(), contextlib.suppress(ps.PickleSubmitError, OSError):
-        warnings.simplefilter("ignore")
-        names = {sweep.name for sweep in ps.sweeps(context.params.get("folder"))}
-        return sorted(name for name in names if name.startswith(start) and re.fullmatch(r"\w[\w.+-]*", name))
-    return []
-
-
-name_argument = click.argument("name", shell_complete=_complete_name)
-trust_option = click.option(
-    "--trust", is_flag=True, help="Open a sweep that another user could have written."
-)
+from .formats import FORMATS, for_json
+from .logs import logs
 
 
 @click.command("list")
@@ -69,14 +55,14 @@ def list_sweeps(folder: Path | None, as_json: bool) -> None:
         print(printable(f"No sweeps in {folder or '.picklesubmit'}."))
 
 
-@click.command(epilog=_ABOUT_NAME)
+@click.command(epilog=ABOUT_NAME)
 @name_argument
 @click.option("--watch", is_flag=True, help="Show progress until every task has ended.")
 @folder_option
 @trust_option
 @json_option
 def status(name: str, watch: bool, folder: Path | None, trust: bool, as_json: bool) -> None:
-    """Count the tasks by state, and say why they wait or failed."""
+    """Count the tasks by state, show their latest metrics, and say why they wait or failed."""
     sweep = ps.load(name, folder=folder, trust=trust)
     if watch:
         sweep.wait()
@@ -84,7 +70,7 @@ def status(name: str, watch: bool, folder: Path | None, trust: bool, as_json: bo
     reasons = sorted({task.reason for task in sweep if task.reason}) if counts["pending"] else []
     if as_json:
         details = {"pending_reasons": reasons, "failures": [vars(group) for group in failures]}
-        print(json.dumps(_describe(sweep) | details, indent=2))
+        print(json.dumps(_describe(sweep) | details | {"latest": for_json(latest_metrics(sweep))}, indent=2))
     else:
         console().print(plain(sweep.name, "bold"), _counts(sweep), sep=": ")
         console().print(
@@ -92,42 +78,13 @@ def status(name: str, watch: bool, folder: Path | None, trust: bool, as_json: bo
         )
         for line in [*(f"pending: {reason}" for reason in reasons), *(group.heading for group in failures)]:
             console().print(plain(line), soft_wrap=True)
+        if brief := brief_metrics(sweep):
+            print_table(map(plain, brief.headings), (map(plain, row) for row in brief.rows))
+            console().print(plain(brief.caption, "dim"), end="\n" if brief.caption else "")
     sys.exit(EXIT_UNFINISHED if sweep.is_live() else EXIT_NEGATIVE if failures else 0)
 
 
-@click.command(epilog=f"{_ABOUT_NAME} INDEX is one task or role. Without it, each line names its task.")
-@name_argument
-@click.argument("index", required=False)
-@click.option("--follow", "-f", is_flag=True, help="Keep printing until the tasks end.")
-@click.option("--grep", metavar="RE", help="Only lines that match.")
-@click.option("--stderr", is_flag=True, help="The error stream, not the output.")
-@folder_option
-@trust_option
-def logs(
-    name: str,
-    index: str | None,
-    follow: bool,
-    grep: str | None,
-    stderr: bool,
-    folder: Path | None,
-    trust: bool,
-) -> None:
-    """Print what the tasks have printed."""
-    sweep = ps.load(name, folder=folder, trust=trust)
-    try:
-        pattern = re.compile(grep or "")
-    except re.error as error:
-        raise click.BadParameter(f"not a regular expression: {error}", param_hint="--grep") from None
-    matched, is_terminal = False, sys.stdout.isatty()
-    for task, line in _lines(list(sweep) if index is None else [_task(sweep, index)], stderr, follow):
-        if pattern.search(line):
-            matched = True
-            shown = _for_terminal(line) if is_terminal else line
-            print(f"[{task.index}] {shown}" if index is None else shown, flush=follow)
-    sys.exit(EXIT_NEGATIVE if grep and not matched else 0)
-
-
-@click.command(epilog=f"{_ABOUT_NAME} INDICES are tasks. Without them, the whole sweep is cancelled.")
+@click.command(epilog=f"{ABOUT_NAME} INDICES are tasks. Without them, the whole sweep is cancelled.")
 @name_argument
 @click.argument("indices", nargs=-1)
 @folder_option
@@ -136,7 +93,7 @@ def cancel(name: str, indices: tuple[str, ...], folder: Path | None, trust: bool
     """Stop tasks that have not ended. Stored results stay."""
     sweep = ps.load(name, folder=folder, trust=trust)
     before, was_live = sweep.status()["cancelled"], sweep.is_live()
-    sweep.cancel([_task(sweep, index).index for index in indices] if indices else None)
+    sweep.cancel([task_named(sweep, index).index for index in indices] if indices else None)
     count = sweep.status()["cancelled"] - before
     print(
         "Cancelled the hidden tasks."
@@ -145,7 +102,7 @@ def cancel(name: str, indices: tuple[str, ...], folder: Path | None, trust: bool
     )
 
 
-@click.command(epilog=_ABOUT_NAME)
+@click.command(epilog=ABOUT_NAME)
 @name_argument
 @click.option("--only", multiple=True, help="An index or an error's type. May be repeated.")
 @click.option("--time", "time_limit", help="A new time limit.")
@@ -174,7 +131,7 @@ def retry(
     print(f"Submitted {count} task(s) again." if count else "Nothing to retry.")
 
 
-@click.command(epilog=_ABOUT_NAME)
+@click.command(epilog=ABOUT_NAME)
 @name_argument
 @click.option("--output", "-o", type=click.Path(path_type=Path), help="A file, not the standard output.")
 @click.option(
@@ -183,7 +140,7 @@ def retry(
 @folder_option
 @trust_option
 def export(name: str, output: Path | None, form: str | None, folder: Path | None, trust: bool) -> None:
-    """Write a row for each task: its arguments, results and state."""
+    """Write a row for each task: its arguments, results, latest metrics and state."""
     form = form or ("json" if output and output.suffix == ".json" else "csv")
     text = FORMATS[form](ps.load(name, folder=folder, trust=trust).to_dict())
     if output:
@@ -194,7 +151,7 @@ def export(name: str, output: Path | None, form: str | None, folder: Path | None
 
 
 @click.command(epilog="With NAMES, only the sweeps of those names or folders are deleted.")
-@click.argument("names", nargs=-1, shell_complete=_complete_name)
+@click.argument("names", nargs=-1, shell_complete=complete_name)
 @click.option("--older-than", metavar="7d", help="Only sweeps submitted that long ago.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @folder_option
@@ -279,31 +236,3 @@ def _describe(sweep: ps.Sweep[Any]) -> dict[str, Any]:
         "tasks": len(sweep),
         "status": {state.value: counts[state] for state in ps.State},
     }
-
-
-def _task(sweep: ps.Sweep[Any], index: str) -> ps.Task[Any]:
-    try:
-        return sweep[int(index) if re.fullmatch(r"-?[0-9]+", index) else index]
-    except LookupError as error:
-        raise ps.OptionError(error.args[0]) from None
-
-
-def _lines(tasks: list[ps.Task[Any]], stderr: bool, follow: bool) -> Iterator[tuple[ps.Task[Any], str]]:
-    printed = dict.fromkeys(tasks, 0)
-    while printed:
-        for task in list(printed):
-            if follow and task.state == "pending":
-                continue
-            is_last = not follow or task.done()
-            text = (task.stderr() if stderr else task.stdout())[printed[task] :]
-            text = text if is_last else text[: text.rfind("\n") + 1]
-            yield from ((task, line) for line in text.removesuffix("\n").split("\n") if text)
-            printed[task] += len(text)
-            if is_last:
-                del printed[task]
-        time.sleep(0.5 if printed else 0)
-
-
-def _for_terminal(line: str) -> str:
-    """Drop colours, keep the last drawing of a progress bar, and spell out other control characters."""
-    return printable(re.sub(r"\x1b\[[\d;]*m", "", line).rstrip("\r").rpartition("\r")[2])

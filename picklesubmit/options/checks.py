@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import sbatch_flags, units, values
+from . import pruning, sbatch_flags, units, values
 from .keywords import GPU_OPTIONS, MEMORY_OPTIONS, PlainSbatchKwargs
 
 CHECKS: dict[str, values.Check] = {
@@ -48,6 +48,7 @@ CHECKS: dict[str, values.Check] = {
     "mem_as_cpus": values.switch_or_size,
     "open_mode": values.one_of("append", "truncate"),
     "priority": values.priority,
+    "prune": pruning.rule,
     "requeue_on_exit_code": values.integer(2, 125),
     "sbatch_flags": sbatch_flags.parse,
     "setup_commands": values.commands,

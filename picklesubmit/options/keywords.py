@@ -11,6 +11,8 @@ from typing import Literal, Protocol
 
 from typing_extensions import TypedDict
 
+from .pruning import ASHA
+
 Duration = timedelta | int | str | None
 Size = int | str | None
 Gpus = int | str | None
@@ -182,6 +184,9 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     max_queued: Count
     workers: Count
     tasks_at_once: Count
+
+    # Early stopping
+    prune: ASHA | Mapping[str, str | int] | None
 
     # Script
     environment: Mapping[str, str | int | float | PathLike[str] | None] | None

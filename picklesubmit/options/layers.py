@@ -20,7 +20,7 @@ DEFAULTS: Layer = {"signal": "URG", "max_requeues": 5, "requeue_on_exit_code": 4
 
 FIXED_IN_A_GROUP: Layer = {
     "requeue": False,
-    **dict.fromkeys(("workers", "tasks_at_once", "array_parallelism", *FEEDING_OPTIONS)),
+    **dict.fromkeys(("workers", "tasks_at_once", "array_parallelism", "prune", *FEEDING_OPTIONS)),
 }
 
 # These decide where and how the alternatives are compared, so they cannot differ between them.
@@ -32,6 +32,7 @@ _NOT_IN_AN_ALTERNATIVE = (
     "remote_folder",
     "name",
     "dependency",
+    "prune",
     *FEEDING_OPTIONS,
 )
 _SUSPICIOUS_MEBIBYTES = {

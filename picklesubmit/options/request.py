@@ -51,6 +51,8 @@ class Request:
     max_requeues: int
     requeue_exit_code: int | None
     retries: int
+    # The fields of ``ASHA``.
+    prune: Layer | None
 
     stdout: logs.LogName | None
     stderr: logs.LogName | None
@@ -125,6 +127,7 @@ def build(options: Layer, home: str | None = None) -> Request:
         max_requeues=options.get("max_requeues", 0),
         requeue_exit_code=options.get("requeue_on_exit_code"),
         retries=options.get("retries", 0),
+        prune=options.get("prune"),
         stdout=log_name("output_file"),
         stderr=log_name("error_file"),
         truncate_logs=options.get("open_mode") == "truncate",

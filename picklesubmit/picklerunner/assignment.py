@@ -1,4 +1,4 @@
-"""What a runner process has been started to do, and which of its tasks have been called off since."""
+"""What a runner process has been started to do, and which of its tasks have been stopped since."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from . import events, protocol
+from . import protocol
+from .hands import Solo
 from .layout import SubmissionFolder, parse_attempt_file
 from .protocol import RunnerSettings
 from .rank_info import RankInfo
@@ -51,6 +52,13 @@ class Assignment(NamedTuple):
         lanes = range(self.settings.tasks_at_once or 1)
         return [record for lane in lanes for record in self.earlier_outcomes(element, attempt, lane)]
 
+    def records_of(self, task: int) -> list[Record]:
+        """All that rank 0 has stored of a task in this submission, oldest attempt first."""
+        attempts = [(self.element, attempt) for attempt in range(self.attempt + 1)]
+        if self.settings.hand_count and (solo := Solo.of(self.element, self.settings.hand_count)):
+            attempts[:0] = [(solo.origin, attempt) for attempt in self.attempts_of(solo.origin)]
+        return [record for each in attempts for record in self.outcomes_of(*each) if record.number == task]
+
     def earlier_outcomes(self, element: int, attempt: int, writer: int) -> list[Record]:
         """Waits if the folder is unreachable, because overlooking a file would run its tasks again."""
         path = self.folder.outcomes(element, attempt, writer)
@@ -64,11 +72,12 @@ class Assignment(NamedTuple):
         return patiently(read_once, self.folder.path)
 
 
-class Cancellations:
-    """The tasks that a cancel note names. They must not start, whether they are packed or not."""
+class NotedTasks:
+    """The tasks that the notes of one event name: those that are cancelled, or those that are pruned."""
 
-    def __init__(self, folder: SubmissionFolder) -> None:
-        """Waits if the folder is unreachable, because a task that is named may belong to another job now."""
+    def __init__(self, folder: SubmissionFolder, event: str) -> None:
+        """Waits if the folder is unreachable, because a cancelled task may belong to another job now."""
+        self._event = event
         self.tasks: set[int] = set()
         self._notes = folder.notes
         self._read: set[str] = set()
@@ -82,11 +91,11 @@ class Cancellations:
             self._read_new()
 
     def _read_new(self) -> None:
-        """A cancel note is always a new file, which appears whole, so no file is read twice."""
+        """Such a note is always a new file, which appears whole, so no file is read twice."""
         changed_at = self._notes.stat().st_mtime_ns
         for name in set(os.listdir(self._notes)) - self._read:
             for record in RecordReader(self._notes / name).read_new():
-                if record.event == events.CANCEL:
+                if record.event == self._event:
                     self.tasks.update(record.facts["tasks"])
             self._read.add(name)
         self._changed_at, self._listed_at = changed_at, time.monotonic()

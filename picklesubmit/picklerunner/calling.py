@@ -16,6 +16,8 @@ from . import context, events, imported, pickling, records, shared_disk, traceba
 from .assignment import Assignment
 from .protocol import Fault
 from .records import Chunks, Record
+from .reporter import PruneNotes, Reporter
+from .shared_disk import log
 from .surroundings import Surroundings
 
 _LONGEST_TEXT = 50_000
@@ -25,6 +27,7 @@ class Caller:
     """Runs tasks in one process, and appends to that process's file of outcomes."""
 
     def __init__(self, assignment: Assignment, outcomes: Path) -> None:
+        self._assignment = assignment
         self._folder = assignment.folder
         self._sweep = assignment.folder.sweep
         self._settings = assignment.settings
@@ -37,6 +40,7 @@ class Caller:
         self._defined: set[str] = set()
         self._pid, self._host = os.getpid(), os.uname().nodename
         self._imports = imported.Watch()
+        self._prune_notes = PruneNotes(assignment)
 
     def record_start(self, task: Record, **facts: object) -> int:
         """Returns the record's offset in the file."""
@@ -51,18 +55,23 @@ class Caller:
             OSError: Not even an error could be stored.
         """
         fault, value = Fault.UNLOADABLE_INPUT, None
+        reporter = Reporter(
+            self._assignment, self._outcomes, self._prune_notes, task.number, is_first_start=not attempt
+        )
         try:
-            function, args, kwargs = self.load(task, attempt)
-            fault = Fault.RAISED
-            try:
-                value = function(*args, **kwargs)
-            except SystemExit as stop:
-                from . import exits
+            with contextlib.closing(reporter):
+                function, args, kwargs = self.load(task, attempt, reporter)
+                fault = Fault.RAISED
+                try:
+                    value = function(*args, **kwargs)
+                except SystemExit as stop:
+                    from . import exits
 
-                if not exits.is_success(stop):
-                    raise
-            finally:
-                self._end_if_forked()
+                    if not exits.is_success(stop):
+                        raise
+                finally:
+                    self._end_if_forked()
+            reporter.explain_missing_metric()
             fault = Fault.UNPICKLABLE_VALUE
             payload = pickling.dump(value)
             fault = Fault.UNWRITABLE
@@ -81,14 +90,18 @@ class Caller:
             return 1
         return 0
 
-    def load(self, task: Record, attempt: int) -> tuple[Callable[..., Any], Any, Any]:
+    def load(
+        self, task: Record, attempt: int, reporter: Reporter | None = None
+    ) -> tuple[Callable[..., Any], Any, Any]:
         """Enters the task's context, and returns its own copies of the function and the arguments."""
         shared_disk.patiently(lambda: os.chdir(self._settings.working_directory), self._sweep.path)
         facts = task.facts
         attempt += facts.get("earlier_attempts", 0)
         index = facts.get("index", task.number)
         context.enter(
-            context.TaskContext(self._sweep, task.number, index, attempt, self._settings, self._rank_info)
+            context.TaskContext(
+                self._sweep, task.number, index, attempt, self._settings, self._rank_info, reporter
+            )
         )
         if self._function is None:
             self._function, *rest = records.read_all(
@@ -169,12 +182,6 @@ class Caller:
                 facts["where"] = _shorten(context.locate_unpicklable("exception", error)["where"])
         shared_disk.flush_logs()
         self._store(events.ERROR, task, payload, **facts)
-
-
-def log(text: str) -> None:
-    """Writes to the error log, even if the task has replaced ``sys.stderr``. A full disk is ignored."""
-    with contextlib.suppress(OSError):
-        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
 
 
 def _exit_status(error: BaseException) -> int:

@@ -12,8 +12,10 @@ from typing import Any
 
 from . import events, pickling, records
 from .layout import SweepFolder
+from .metrics import checked_step, checked_values
 from .protocol import WARNED_VARIABLE, Fault, RunnerSettings
 from .rank_info import RankInfo, find_roles, visible_gpus
+from .reporter import Reporter, explain_child
 from .shared_disk import exists, is_there, patiently
 
 _MARK = "_picklesubmit_fault"
@@ -27,7 +29,7 @@ class Context:
     """A task's view of itself. Outside a task it is a stand-in that keeps nothing and never requeues.
 
     Attributes:
-        index: The task's number in its sweep.
+        index: The task's place in its sweep when it was submitted. After a resume, two tasks may have one.
         attempt: How many attempts at this task came before this one.
         rank: This process's number among the task's processes.
         local_rank: Its number among those on its node.
@@ -38,6 +40,8 @@ class Context:
         roles: In a group, the nodes of each role.
         addresses: In a group, the network address of each role's first node.
     """
+
+    _task = 0
 
     def __init__(self) -> None:
         self.index = 0
@@ -51,6 +55,32 @@ class Context:
         self.roles: dict[str, list[str]] = {}
         self.addresses: dict[str, str] = {}
         self._scratch: Path | None = None
+
+    @property
+    def id(self) -> int:
+        """The same number as ``task.id``. No resume changes it, or gives it to another task."""
+        return self._task
+
+    @property
+    def pruned(self) -> bool:
+        """Whether the task should stop, by ``prune=`` or ``sweep.prune``.
+
+        All ranks see it turn at the same read, so each must read it equally often.
+        """
+        return False
+
+    def report(self, /, step: int | None = None, **metrics: Any) -> None:
+        """Store numbers for ``sweep.history()``, ``plot`` and ``best``. Only those of rank 0 count.
+
+        Without ``step`` it counts from 1, and goes on across attempts.
+
+        Raises:
+            TypeError: A value is not a number.
+        """
+        self._store_report(checked_step(step), checked_values(metrics))
+
+    def _store_report(self, step: int | None, values: dict[str, float]) -> None:
+        pass
 
     @property
     def stop_requested(self) -> bool:
@@ -80,6 +110,9 @@ class Context:
 
 
 class TaskContext(Context):
+    # It is None in a process that the task has spawned, and in a context that has been pickled.
+    _reporter: Reporter | None = None
+
     def __init__(
         self,
         sweep: SweepFolder,
@@ -88,6 +121,7 @@ class TaskContext(Context):
         attempt: int,
         settings: RunnerSettings,
         rank_info: RankInfo,
+        reporter: Reporter | None,
     ) -> None:
         self.index = index
         self._task = task
@@ -97,6 +131,33 @@ class TaskContext(Context):
         self.role = settings.roles[task] if settings.roles else None
         self.roles, self.addresses = find_roles(settings.roles, self.hostnames, os.environ)
         self._sweep = sweep
+        self._reporter = reporter
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reporter": None}
+
+    @property
+    def index(self) -> int:
+        """Its first use is noted, so that a client can warn if it gives one index to two tasks."""
+        global _has_used_index
+        if self._reporter and not _has_used_index:
+            _has_used_index = True
+            self._reporter.note(events.USED_INDEX)
+        return vars(self)["index"]  # type: ignore[no-any-return]
+
+    @index.setter
+    def index(self, index: int) -> None:
+        vars(self)["index"] = index
+
+    @property
+    def pruned(self) -> bool:
+        return self._reporter is not None and self._reporter.is_pruned()
+
+    def _store_report(self, step: int | None, values: dict[str, float]) -> None:
+        if self._reporter:
+            self._reporter.report(step, values)
+        else:
+            explain_child()
 
     @property
     def workdir(self) -> Path:
@@ -142,7 +203,7 @@ class TaskContext(Context):
 
 
 _current: Context | None = None
-_warned = False
+_warned = _has_used_index = False
 
 
 def context() -> Context:

@@ -17,6 +17,13 @@ CHECKPOINT = "checkpoint"
 START = "start"
 DONE = "done"
 ERROR = "error"
+REPORT = "report"
+PRUNED = "pruned"
+USED_INDEX = "usedindex"
+
+# What tasks write for one another: in rungs/, and from rank 0 to the other ranks.
+RUNG = "rung"
+AGREEMENT = "agreement"
 
 # What the packer adds to the outcomes of a packed task.
 FAILED = "failed"
@@ -35,6 +42,7 @@ CONTINUE = "continue"
 JOB = "job"
 END = "end"
 CANCEL = "cancel"
+PRUNE = "prune"
 DAMAGED = "damaged"
 FED = "fed"
 GROWTH = "growth"

@@ -22,11 +22,11 @@ from typing import NamedTuple, NoReturn
 
 from . import context, events, processes, protocol, records, shutdown, summaries
 from .assignment import Assignment
-from .calling import Caller, log
+from .calling import Caller
 from .hands import Hands, Place
 from .rank_info import gpu_variable, share_of
 from .records import Record
-from .shared_disk import patiently
+from .shared_disk import log, patiently
 
 SUCCEEDED, FAILED, PAUSED = b"s", b"f", b"p"
 

@@ -18,6 +18,7 @@ class SweepFolder:
         self.path = path
         self.manifest = path / "manifest.json"
         self.submissions = path / "submissions"
+        self.rungs = path / "rungs"
         self.slots = path / "slots"
         self.feeding = path / "feeding"
         # The name in the queue of the job that feeds the sweep.
@@ -34,6 +35,13 @@ class SweepFolder:
 
     def checkpoint(self, task: int, rank: int) -> Path:
         return self.workdir(task) / f".checkpoint.{rank}.rec"
+
+    def agreement(self, task: int, submission: int, attempt: int) -> Path:
+        return self.workdir(task) / f".agreement.{submission}.{attempt}.rec"
+
+    def fetched_list(self, task: int) -> Path:
+        """Over SSH, this lists what has been copied from the task's workdir on the far side."""
+        return self.path / "work" / f"{task}.fetched.json"
 
 
 class RunnerFolder:

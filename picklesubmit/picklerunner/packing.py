@@ -17,7 +17,7 @@ import time
 from collections import deque
 
 from . import context, events, processes, protocol, records
-from .assignment import Assignment, Cancellations
+from .assignment import Assignment, NotedTasks
 from .claims import Claim, Tally
 from .deadline import Deadline
 from .hands import Hands, Place, Solo
@@ -48,7 +48,7 @@ class Packer:
         self._urgent: deque[int] = deque()
         self._again: deque[int] = deque()
         self._paused: list[int] = []
-        self._cancelled = Cancellations(assignment.folder)
+        self._cancelled = NotedTasks(assignment.folder, events.CANCEL)
         self._kill_at: dict[Lane, float] = {}
         self._deadline = Deadline(assignment.folder.deadline(assignment.element))
         self._may_requeue = settings.may_requeue and protocol.NO_REQUEUE_VARIABLE not in os.environ

@@ -6,7 +6,7 @@ import json
 import re
 from enum import Enum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import events, records
 from .shared_disk import patiently
@@ -141,6 +141,11 @@ class RunnerSettings(NamedTuple):
     # How many elements were dealt a hand, and into how many runs the hands are cut.
     hand_count: int = 0
     run_count: int = 0
+    # The fields of ``rungs.Rule``; and by rung, the entries of earlier tasks that ran without that rule.
+    prune: dict[str, Any] | None = None
+    earlier_rungs: dict[str, list[Any]] | None = None
+    # For each task that has reported in an earlier submission, its highest step.
+    last_steps: dict[str, int] | None = None
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:

@@ -19,6 +19,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from . import events
 from .shared_disk import patiently
 
 Chunks = Sequence[bytes | memoryview]
@@ -30,6 +31,10 @@ _TINY_PAYLOAD = 200
 _LINE_START = rb"[0-9a-f]{8} [a-z]+ \d+ \d+ [0-9a-f]+ \{"
 # NFS may show a file at its full size before all of it has arrived. The rest then reads as zeros.
 _GAP = bytes(64)
+# Reports that follow one another are given as one record, of up to this many bytes.
+_REPORTS_AT_ONCE = 1 << 13
+_REPORT_LINES = re.compile(rb"(?:[0-9a-f]{8} report \d+ 0 0 \{[^\n\0]*\n)*")
+_REPORT = events.REPORT.encode()
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -157,6 +162,8 @@ class RecordReader:
             self.corrupt = True
             return None
         _, event, number, size_text, checksum_text, facts = line.split(b" ", 5)
+        if event == _REPORT:
+            return self._read_reports(file, int(number), line)
         start, size, checksum = self.offset + len(line), int(size_text), int(checksum_text, 16)
         if start + size > self.size:
             return None
@@ -178,11 +185,22 @@ class RecordReader:
             payload if size <= _TINY_PAYLOAD else None,
         )
 
+    def _read_reports(self, file: BinaryIO, task: int, first_line: bytes) -> Record:
+        """There may be millions, so they are not looked into here. The payload is their lines.
 
-def read_all(path: Path, *events: str) -> list[Record]:
-    """The records of a file that is known to be complete. If ``events`` are given, others are skipped."""
+        They are all of one task, since a ``start`` lies between the reports of two.
+        """
+        start, after_first = self.offset, self.offset + len(first_line)
+        ahead = os.pread(file.fileno(), min(_REPORTS_AT_ONCE, self.size - after_first), after_first)
+        lines = first_line + (match[0] if (match := _REPORT_LINES.match(ahead)) else b"")
+        self.offset = file.seek(start + len(lines))
+        return Record(events.REPORT, task, b"{}", self.path, start, len(lines), zlib.crc32(lines), None)
+
+
+def read_all(path: Path, *kinds: str) -> list[Record]:
+    """The records of a file that is known to be complete. If events are given, others are skipped."""
     reader = RecordReader(path)
-    records = [each for each in patiently(reader.read_existing, path) if not events or each.event in events]
+    records = [each for each in patiently(reader.read_existing, path) if not kinds or each.event in kinds]
     if reader.cut_short or not records:
         raise DamagedRecord(f"{path} is cut short or altered")
     return records
@@ -207,8 +225,13 @@ def encode(event: str, number: int = 0, payload: Chunks = (), **facts: object) -
     size = checksum = 0
     for chunk in payload:
         size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
+    return [line(event, number, facts, size, checksum), *payload]
+
+
+def line(event: str, number: int, facts: dict[str, Any], size: int = 0, checksum: int = 0) -> bytes:
+    """A record's first line, which is all of a record that has no payload."""
     rest = f"{event} {number} {size} {checksum:x} {_to_json(facts) if facts else '{}'}\n".encode()
-    return [b"%08x %s" % (zlib.crc32(rest), rest), *payload]
+    return b"%08x %s" % (zlib.crc32(rest), rest)
 
 
 def size_of(chunks: Chunks) -> int:

@@ -77,6 +77,12 @@ def is_there(path: Path) -> bool:
     return False
 
 
+def log(text: str) -> None:
+    """Writes to the error log, even if the task has replaced ``sys.stderr``. A full disk is ignored."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+
+
 def flush_logs() -> None:
     """Closes a copy of each log's descriptor, because NFS holds back writes until a close."""
     for descriptor in (1, 2):

@@ -14,8 +14,8 @@ LARGE_HAND = 1000
 MOST_BYTES = 1 << 17
 
 _TASKS_FOR_A_SPAN = 256
-# A client must read these facts, so it cannot pass over an outcome that has one.
-_RARE_FACTS = (b'"imported":', b'"children":')
+# A client must read these facts and records, so it cannot pass over a span that has one.
+_MUST_BE_READ = (b'"imported":', b'"children":', f" {events.REPORT} ".encode(), events.USED_INDEX.encode())
 
 
 class Summariser:
@@ -43,6 +43,6 @@ class Summariser:
     def _write(self) -> None:
         with open(self._outcomes, "rb") as file:
             span = os.pread(file.fileno(), MOST_BYTES + 1, self._offset)
-        if len(span) <= MOST_BYTES and not any(fact in span for fact in _RARE_FACTS):
+        if len(span) <= MOST_BYTES and not any(text in span for text in _MUST_BE_READ):
             facts = {"offset": self._offset, "checksum": zlib.crc32(span), "tasks": self._tasks}
             records.append(self._outcomes, records.encode(events.SUMMARY, 0, (), **facts))

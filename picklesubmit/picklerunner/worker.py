@@ -17,14 +17,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import context, events, frozen, protocol, records, shutdown
-from .assignment import Assignment, Cancellations
-from .calling import Caller, log
+from .assignment import Assignment, NotedTasks
+from .calling import Caller
 from .hands import Hands, Solo
 from .layout import SubmissionFolder
 from .protocol import Ending, Marker
 from .rank_info import GPU_VARIABLES
 from .records import DamagedRecord, Record
-from .shared_disk import is_there
+from .shared_disk import is_there, log
 
 _SECONDS_FOR_OTHER_RANKS = 20.0
 _ALLOCATION_VARIABLES = (
@@ -128,7 +128,7 @@ class Worker:
 
     def _exit_if_cancelled(self, task: int) -> None:
         """Writes no outcome and avoids the requeue code, so that the launcher starts no further attempt."""
-        if task in Cancellations(self._folder).tasks:
+        if task in NotedTasks(self._folder, events.CANCEL).tasks:
             log(f"picklesubmit: task {task} was withdrawn from this job; not run")
             status = protocol.EXIT_SETUP_FAILED
             sys.exit(1 if status == self._settings.requeue_exit_code else status)

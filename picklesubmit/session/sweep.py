@@ -8,15 +8,16 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, cast, overload
 
 from typing_extensions import Self, Unpack
 
-from ..errors import TaskCancelled, warn
+from ..errors import OptionError, TaskCancelled, warn
 from ..options.keywords import SlurmJobKwargs
+from ..options.pruning import Mode, check_mode
 from ..picklerunner.shared_disk import patiently, surely_exists
 from . import report
-from .display import frame, html, plot
+from .display import best, curve_plot, frame, html, plot, table, watching
 from .display.overview import Overview
 from .display.progress import Progress
 from .state import State
@@ -29,6 +30,8 @@ from .tracking.sweep_tracker import SweepTracker
 from .tracking.waiting import Look, Wait
 
 R = TypeVar("R", covariant=True)
+# A task, its index, or in a group its role.
+Choice = int | str | Task[Any]
 
 
 class Sweep(Sequence[Task[R]]):
@@ -40,17 +43,21 @@ class Sweep(Sequence[Task[R]]):
 
     def __init__(self, tracker: SweepTracker) -> None:
         self._tracker = tracker
+        self._latest_progress: Progress | None = None
 
     def __len__(self) -> int:
         return len(self._tracker.rows())
 
     @overload
-    def __getitem__(self, index: int | str) -> Task[R]: ...
+    def __getitem__(self, index: Choice) -> Task[R]: ...
     @overload
     def __getitem__(self, index: slice) -> list[Task[R]]: ...
-    def __getitem__(self, index: int | str | slice) -> Task[R] | list[Task[R]]:
+    def __getitem__(self, index: Choice | slice) -> Task[R] | list[Task[R]]:
         """A group's tasks can also be had by the name of their role."""
         rows, roles = self._tracker.rows(), self._tracker.snapshot.roles
+        if isinstance(index, Task):
+            task = index._id_in(self._tracker.snapshot)
+            return Task(self._tracker, index._index_in(self._tracker.snapshot), task)
         if isinstance(index, str):
             if index not in roles:
                 advice = f"Its roles are: {roles}." if roles else "It is no group, so give a task's index."
@@ -95,6 +102,14 @@ class Sweep(Sequence[Task[R]]):
         if not surely_exists(self.folder):
             return None
         return html.render(Overview.of(self._tracker.refresh()))
+
+    @property
+    def _ipython_display_(self) -> Callable[[], None]:
+        """If a wait has drawn the sweep in this cell, IPython updates that picture and adds no second one."""
+        progress = self._latest_progress
+        if not (progress and progress.is_in_this_cell and surely_exists(self.folder)):
+            raise AttributeError("_ipython_display_")
+        return lambda: progress.show_again(self._tracker.refresh())
 
     @property
     def created(self) -> datetime:
@@ -146,7 +161,10 @@ class Sweep(Sequence[Task[R]]):
         return self
 
     def as_completed(self, timeout: float | None = None, *, progress: bool = True) -> Generator[Task[R]]:
-        """Yield each task as it ends, in whichever way. The time-out counts from this call."""
+        """Yield each task as it ends, in whichever way. The time-out counts from this call.
+
+        Tasks that are added after this call, as by ``extend``, are not among them.
+        """
         awaited = _Unseen(self._tracker, self._tracker.rows())
         looks = self._looks(awaited.rows, timeout, progress)
 
@@ -160,7 +178,7 @@ class Sweep(Sequence[Task[R]]):
         return tasks()
 
     def _looks(self, rows: Sequence[int], timeout: float | None, progress: bool) -> Generator[Look]:
-        display = Progress()
+        display = self._latest_progress = Progress()
         wait = Wait(self._tracker, rows, timeout, display.tick if progress else None)
 
         def looks() -> Generator[Look]:
@@ -215,21 +233,73 @@ class Sweep(Sequence[Task[R]]):
 
     def to_dict(self) -> dict[str, list[Any]]:
         """The columns of ``to_frame`` as plain lists, with ``None`` for what is not there."""
-        return report.table(self._tracker)
+        return table.table(self._tracker)
 
     def to_frame(self) -> Any:
         """A DataFrame with a row for each task, as things stand: it never waits. It needs pandas."""
         return frame.to_frame(self._tracker)
 
-    def plot(self) -> Any:
-        """A matplotlib figure of each task's wait and run, and of memory used against memory asked."""
-        return plot.plot(self._tracker.refresh())
+    def history(self) -> Any:
+        """A DataFrame with a row for each step that a task has reported so far. It needs pandas."""
+        return frame.history(self._tracker)
 
-    def cancel(self, only: Iterable[int] | None = None) -> None:
-        """Stop every task that has not ended, or those at the given indices. Stored results stay."""
-        ended = self._tracker.cancel(None if only is None else [self[index]._id for index in only])
-        if ended and any(is_copy(each.submission) for each in self._tracker.snapshot.submissions.values()):
-            warn(f"{self.folder} is a copy, so its jobs go on. To end them, cancel the original sweep.")
+    def best(self, metric: str, mode: Mode | None = None) -> Task[R]:
+        """The task with the best latest value of a metric, or else of a result's field. It never waits.
+
+        ``mode`` is ``"min"`` or ``"max"``. It can be left out if the sweep is pruned by that metric.
+        """
+        _check_metric(metric, mode)
+        return Task(self._tracker, *best.best(self._tracker, metric, mode))
+
+    def plot(self, metric: str | None = None, mode: Mode | None = None) -> Any:
+        """A matplotlib figure with each task's curve of ``metric``. Of many, ``mode`` tells which are best.
+
+        Without a metric, it shows each task's wait and run, and memory used against memory asked.
+        """
+        if metric is None:
+            return plot.plot(self._tracker.refresh())
+        _check_metric(metric, mode)
+        self._tracker.require_trust()
+        return curve_plot.plot(self._tracker.refresh_anew(), metric, mode)
+
+    def watch(self, metric: str | None = None, mode: Mode | None = None) -> None:
+        """Return at once, and keep the cell's output current until every task has ended.
+
+        With a ``metric``, the output has its curves too, as in ``plot``. Outside a notebook, it prints lines.
+        """
+        if metric is not None:
+            _check_metric(metric, mode)
+        watching.watch(self._tracker, metric, mode)
+
+    def cancel(self, only: Choice | Iterable[Choice] | None = None) -> None:
+        """Stop every task that has not ended, or the given tasks or indices. Stored results stay."""
+        if self._tracker.cancel(None if only is None else self._ids(only)):
+            self._warn_if_copy("cancel")
+
+    def prune(self, only: Choice | Iterable[Choice]) -> None:
+        """Make ``context().pruned`` true for the given tasks or indices. Each task decides when it stops."""
+        if self._tracker.prune(self._ids(only)):
+            self._warn_if_copy("prune")
+
+    def _ids(self, only: Choice | Iterable[Choice]) -> list[int]:
+        is_several = isinstance(only, Iterable) and not isinstance(only, str)
+        self._tracker.find_submissions()
+        return [self._id_of(each) for each in (cast("Iterable[Choice]", only) if is_several else [only])]
+
+    def _id_of(self, choice: object) -> int:
+        if isinstance(choice, Task):
+            return choice._id_in(self._tracker.snapshot)
+        # A mask of booleans would otherwise be taken for the indices 0 and 1.
+        if isinstance(choice, bool) or not (isinstance(choice, str) or hasattr(choice, "__index__")):
+            raise OptionError(
+                f"only= cannot take {choice!r}. "
+                "Expected tasks or indices, such as frame.index[frame.loss > 1]."
+            )
+        return self[cast("int", choice)].id
+
+    def _warn_if_copy(self, action: str) -> None:
+        if any(is_copy(each.submission) for each in self._tracker.snapshot.submissions.values()):
+            warn(f"{self.folder} is a copy, so its jobs go on. To end them, {action} the original sweep.")
 
     def extend(
         self,
@@ -240,7 +310,10 @@ class Sweep(Sequence[Task[R]]):
         resources: Resources | None = None,
         **options: Unpack[SlurmJobKwargs],
     ) -> list[Task[R]]:
-        """Submit more tasks into new rows, and return them. ``options`` change those of the latest tasks.
+        """Submit more tasks into new rows, and return them.
+
+        They get the options of the sweep's latest submission, changed by ``options``; but not its ``hold``,
+        ``begin``, ``resources`` or ``dependency`` on jobs. A wait that has already begun does not see them.
 
         Raises:
             OptionError, SerializationError, SubmitError: As for ``submit_array``. The sweep is as it was.
@@ -259,8 +332,8 @@ class Sweep(Sequence[Task[R]]):
 
         Args:
             fn: Today's function, with today's code frozen anew. Without it, the stored code runs.
-            only: Indices or error types. The default is every task that failed, was cancelled, or was left
-                without a job by an interrupted submission.
+            only: Tasks, indices or error types. The default is every task that failed, was cancelled, or
+                was left without a job by an interrupted submission.
             resources: As for ``submit_array``.
             options: Changes to the options that the tasks had.
 
@@ -274,6 +347,13 @@ class Sweep(Sequence[Task[R]]):
     def delete(self) -> None:
         """Cancel what has not ended, and remove the folder. In a copy, the original's jobs are spared."""
         pipeline.delete(self._tracker)
+
+
+def _check_metric(metric: object, mode: object) -> None:
+    if not isinstance(metric, str):
+        raise OptionError(f"metric={metric!r} is not valid. Expected one name, such as 'loss'.")
+    if mode is not None:
+        check_mode(mode)
 
 
 def _reopen(*paths: str) -> Sweep[Any]:

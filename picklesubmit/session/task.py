@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import time
 from collections import deque
@@ -9,10 +10,10 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
-from ..errors import SerializationError
+from ..errors import OptionError, SerializationError
 from ..picklerunner import context, events, exits, frozen, pickling, records
 from ..picklerunner.records import DamagedRecord, Record
-from ..picklerunner.shared_disk import PAUSE_SECONDS
+from ..picklerunner.shared_disk import PAUSE_SECONDS, is_there, patiently
 from .items import Call
 from .settings import settings
 from .state import State, Verdict
@@ -33,7 +34,7 @@ class Task(Generic[R]):
     """A view of one task of a sweep. It keeps nothing: each question is answered from the folder.
 
     Attributes:
-        index: The task's place in its sweep, from 0.
+        index: The task's place in its sweep, from 0. A resume can change it, unlike ``id``.
     """
 
     def __init__(self, tracker: SweepTracker, index: int, task_id: int) -> None:
@@ -57,6 +58,11 @@ class Task(Generic[R]):
     def __await__(self) -> Generator[Any, None, R]:
         """``await task`` is ``result()`` that leaves the event loop free."""
         return self._result_soon().__await__()
+
+    @property
+    def id(self) -> int:
+        """The same number as ``context().id``. No resume changes it, or gives it to another task."""
+        return self._id
 
     @property
     def role(self) -> str | None:
@@ -93,6 +99,34 @@ class Task(Generic[R]):
     @property
     def kwargs(self) -> dict[str, Any]:
         return self._call().kwargs
+
+    @property
+    def workdir(self) -> Path:
+        """The task's ``context().workdir``. Over SSH it is a copy, which each use brings up to date."""
+        self._tracker.fetch_workdir(self._id)
+        path = self._tracker.folder.workdir(self._id)
+        with contextlib.suppress(OSError):  # Another user's sweep may be read-only.
+            for folder in () if is_there(path) else (path.parent, path):
+                folder.mkdir(exist_ok=True)
+        return path
+
+    def load_checkpoint(self, default: Any = None) -> Any:
+        """What rank 0 last gave to ``context().save_checkpoint``, or else ``default``. It does not wait."""
+        self._tracker.require_trust()
+        path = self._tracker.folder.checkpoint(self._id, 0)
+        self._tracker.fetch_workdir(self._id, only=path.name)
+        if not patiently(lambda: is_there(path), path):
+            return default
+        while True:
+            before = path.stat()
+            try:
+                return self._load(records.read_first(path, events.CHECKPOINT), "checkpoint")
+            except (DamagedRecord, SerializationError) as error:
+                if path.stat().st_mtime_ns != before.st_mtime_ns:
+                    continue  # The running task has replaced the file while it was being read.
+                if isinstance(error, SerializationError):
+                    raise
+                raise SerializationError(f"{self._title} has a damaged checkpoint: {error}.") from None
 
     def done(self) -> bool:
         """Whether the task has ended, in whichever way."""
@@ -146,7 +180,7 @@ class Task(Generic[R]):
             )
         args, kwargs = self._load(owner.input(self._id), "arguments", loader)
         stand_in = context.Context()
-        stand_in.index = self.index
+        stand_in.index, stand_in._task = self.index, self._id
         previous = context.enter(stand_in)
         try:
             return fn(*args, **kwargs)
@@ -164,6 +198,25 @@ class Task(Generic[R]):
     @property
     def _title(self) -> str:
         return self._tracker.snapshot.title(self._id, self.index)
+
+    def _id_in(self, sweep: SweepSnapshot) -> int:
+        if self._tracker.folder.path.resolve() != sweep.folder.path.resolve():
+            raise OptionError(
+                f"{self._title} is in {self._tracker.folder.path}, not in {sweep.folder.path}. "
+                "Give this sweep's own tasks."
+            )
+        return self._id
+
+    def _index_in(self, sweep: SweepSnapshot) -> int:
+        """Its present index, since a resume may have moved it after this view was made."""
+        task = self._id_in(sweep)
+        if sweep.rows[self.index : self.index + 1] == [task]:
+            return self.index
+        if task not in sweep.rows:
+            raise OptionError(
+                f"{self._title} was left out by a resume. Resume with its item to bring it back."
+            )
+        return sweep.rows.index(task)
 
     def _verdict(self) -> Verdict:
         return self._tracker.refresh().verdict(self._id)

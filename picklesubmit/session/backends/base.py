@@ -60,6 +60,10 @@ class Backend(Protocol):
     def fetch_logs(self, element: int) -> None:
         return
 
+    def fetch_workdir(self, task: int, only: str | None) -> None:
+        """Copy what is new in the task's workdir, or ``only`` the file of that name."""
+        return
+
     def fetch_again(self, outcomes: Path) -> None:
         """Copy a file anew, since a part of it may not have arrived when it was first copied."""
         return

@@ -14,3 +14,10 @@ def require(module: str, extra: str, feature: str) -> Any:
         raise ModuleNotFoundError(
             f"{feature} needs {package}, from picklesubmit's {extra!r} extra. Run: pip install {package}"
         ) from error
+
+
+def shown_once(pyplot: Any, figure: Any) -> Any:
+    """Returns the figure. A notebook would show it twice if pyplot kept it too."""
+    if "inline" in pyplot.get_backend():
+        pyplot.close(figure)
+    return figure

@@ -1,12 +1,15 @@
-"""A sweep as a pandas DataFrame."""
+"""A sweep's table, and its tasks' reports, as pandas DataFrames."""
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
-from .. import report
+from ...picklerunner.metrics import STEP, TIME
+from ..tracking import curves
 from ..tracking.sweep_tracker import SweepTracker
 from .extras import require
+from .table import free_name, table
 
 
 def to_frame(tracker: SweepTracker) -> Any:
@@ -22,6 +25,28 @@ def to_frame(tracker: SweepTracker) -> Any:
         is_plain = all(map(pandas.api.types.is_scalar, values))
         return pandas.Series(values, dtype=None if is_plain else object)
 
+    return pandas.DataFrame({name: series(values) for name, values in table(tracker).items()}).rename_axis(
+        "task"
+    )
+
+
+def history(tracker: SweepTracker) -> Any:
+    pandas = require("pandas", "pandas", "history()")
+    numpy = require("numpy", "pandas", "history()")
+    by_row = {index: own.by_step() for index, own in curves.by_row(tracker.refresh_anew()).items()}
+    counts = [len(own[STEP]) for own in by_row.values()]
+
+    def column(name: str, kind: str) -> Any:
+        parts = (own.get(name) or [None] * len(own[STEP]) for own in by_row.values())
+        return numpy.array(list(chain.from_iterable(parts)), kind)
+
+    columns = {
+        "task": numpy.repeat(numpy.array(list(by_row), "int64"), counts),
+        "step": column(STEP, "int64"),
+        "time": pandas.to_datetime(column(TIME, "int64"), unit="ms", utc=True),
+    }
+    taken = set(columns)
+    names = (name for name in dict.fromkeys(chain.from_iterable(by_row.values())) if name not in (STEP, TIME))
     return pandas.DataFrame(
-        {name: series(values) for name, values in report.table(tracker).items()}
-    ).rename_axis("task")
+        columns | {free_name(name, "metric", taken): column(name, "float64") for name in names}
+    )

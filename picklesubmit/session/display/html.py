@@ -7,10 +7,12 @@ from html import escape
 
 from ..state import State
 from .overview import COLOURS, Overview
+from .standings import Brief, brief
 
 _MOST_CELLS = 240
 # A cell that stands for several tasks takes the colour of the first of these among them.
 _URGENCY = (State.FAILED, State.CANCELLED, State.RUNNING, State.PENDING, State.DONE)
+_CELL = "'text-align:right;padding:1px .7em'"
 _SQUARE = "display:inline-block;width:12px;height:12px;border-radius:2px;background:"
 
 
@@ -24,7 +26,21 @@ def render(overview: Overview, note: str = "") -> str:
         f"<div style='line-height:1.6'><b>{escape(overview.name)}</b>{legend or ' has no tasks'}"
         f"<span style='margin-left:1em;opacity:.7'>{escape(note)}</span>"
         "<div style='display:flex;flex-wrap:wrap;gap:2px;max-width:840px;margin:4px 0'>"
-        f"{''.join(_cells(overview.states))}</div></div>"
+        f"{''.join(_cells(overview.states))}</div>{_table(brief(overview.sweep))}</div>"
+    )
+
+
+def _table(latest: Brief | None) -> str:
+    if latest is None:
+        return ""
+
+    def row(tag: str, cells: list[str]) -> str:
+        return f"<tr>{''.join(f'<{tag} style={_CELL}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    return (
+        f"<table style='margin:4px 0'><thead>{row('th', latest.headings)}</thead>"
+        f"<tbody>{''.join(row('td', cells) for cells in latest.rows)}</tbody></table>"
+        f"<div style='opacity:.7'>{escape(latest.caption)}</div>"
     )
 
 

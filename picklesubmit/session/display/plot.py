@@ -10,7 +10,7 @@ from .. import report
 from ..state import State
 from ..store.descriptions import Submission
 from ..tracking.snapshots import SweepSnapshot
-from .extras import require
+from .extras import require, shown_once
 from .overview import COLOURS, Overview
 
 
@@ -82,9 +82,7 @@ def plot(sweep: SweepSnapshot) -> Any:
         axes.spines[["top", "right"]].set_visible(False)
     if longest:
         figure.legend(loc="outside upper right", ncols=7, frameon=False, handlelength=1)
-    if "inline" in pyplot.get_backend():
-        pyplot.close(figure)  # A notebook would otherwise show it twice.
-    return figure
+    return shown_once(pyplot, figure)
 
 
 def _asked(submission: Submission) -> int | None:

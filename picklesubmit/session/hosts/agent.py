@@ -147,6 +147,24 @@ class Agent:
             if have.get(name) != [len(content), zlib.crc32(content[-_TAIL_BYTES:])]:
                 self._send({"name": name, "offset": 0}, content)
 
+    def get(self, root: str, have: Dict[str, List[int]], only: Optional[str]) -> List[str]:
+        """Send the files under ``root`` whose size or time differs from ``have``. Returns every name."""
+        os.stat(os.path.dirname(os.path.dirname(root)))  # A sweep that is away must not look empty.
+        names = []
+        for name in _files_under(root, only):
+            try:
+                file = open(os.path.join(root, name), "rb")  # noqa: SIM115
+            except FileNotFoundError:  # The task has just removed it.
+                continue
+            with file:
+                details = os.fstat(file.fileno())
+                stamp, size = [details.st_size, details.st_mtime_ns], details.st_size
+                for offset in range(0, max(size, 1), BLOCK) if stamp != have.get(name) else ():
+                    header = {"name": name, "offset": offset, "last": offset + BLOCK >= size, "stamp": stamp}
+                    self._send(header, file.read(BLOCK))
+            names.append(name)
+        return names
+
     def remove(self, path: str) -> None:
         """Remove a sweep or a submission. It is moved first, so that dying tasks cannot add to it."""
         if os.path.isdir(path):
@@ -228,6 +246,19 @@ def _store(root: str, header: Dict[str, Any], data: bytes) -> None:
     if header["last"]:
         os.chmod(draft, header["mode"])
         os.replace(draft, path)
+
+
+def _files_under(root: str, only: Optional[str]) -> Iterator[str]:
+    """The folders above are listed first, because NFS caches that a name was missing."""
+    for folder in (os.path.dirname(os.path.dirname(root)), os.path.dirname(root)):
+        if os.path.isdir(folder):
+            os.listdir(folder)
+    for folder, _, names in os.walk(root):
+        for path in (os.path.join(folder, name) for name in names):
+            if os.path.isfile(path) and only in (None, os.path.relpath(path, root)):
+                yield os.path.relpath(path, root)
+        if only:
+            return
 
 
 def _new_stretch(root: str, name: str, have: Optional[List[int]]) -> List[Tuple[str, int, int]]:

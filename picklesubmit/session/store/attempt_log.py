@@ -14,6 +14,7 @@ from ...picklerunner.layout import parse_attempt_file
 from ...picklerunner.protocol import MOST_ELEMENTS_WITHOUT_FLAGS, RUNS_AGAIN, Ending, Marker
 from ...picklerunner.records import DamagedRecord, Record, RecordReader
 from ..settings import settings
+from . import reports
 from .descriptions import Submission
 from .rota import Rota
 from .spans import Span, SpanReader, Spans
@@ -144,6 +145,7 @@ class AttemptLog:
         # Only for packed tasks: the element that has taken each.
         self.holders: dict[int, int] = {}
         self.spans = Spans(submission)
+        self.reports = reports.Reports()
         # The user's files that any task has imported. It is None until a runner has told of them.
         self.imported: frozenset[str] | None = None
         self.has_had_children = False
@@ -224,6 +226,9 @@ class AttemptLog:
         return tasks if tasks or before != (files.marker, files.bytes_seen) else None
 
     def _take_in(self, files: _AttemptFiles, rank: int, record: Record) -> bool:
+        if record.event in reports.EVENTS:
+            self.reports.add(record, files.element, files.number)
+            return False
         # Few records have these facts, and parsing every record would slow a large sweep down.
         if b'"imported":' in record.facts_json and "imported" in (facts := record.facts):
             self.imported = (self.imported or frozenset()).union(facts["imported"])
@@ -271,6 +276,7 @@ class AttemptLog:
         return True
 
     def _note_start(self, files: _AttemptFiles, lane: int, record: Record) -> None:
+        self.reports.note_start(record)
         files.first_starts.setdefault(lane, record)
         files.next_start.get(lane, []).append(record)
         following = files.next_start[lane] = []

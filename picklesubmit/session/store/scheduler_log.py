@@ -78,6 +78,7 @@ class SchedulerLog:
         self.jobs: dict[str, Job] = {}
         self.ends: dict[int, End] = {}
         self.cancelled: set[int] = set()
+        self.pruned: frozenset[int] = frozenset()
         # Tasks whose large value some client has found to fail its checksum.
         self.damaged: set[int] = set()
         self.feeding: Feeding | None = None
@@ -173,6 +174,8 @@ class SchedulerLog:
         elif record.event == events.CANCEL:
             self.cancelled.update(record.facts["tasks"])
             return True
+        elif record.event == events.PRUNE:
+            self.pruned = self.pruned.union(record.facts["tasks"])
         elif record.event == events.DAMAGED:
             self.damaged.add(record.number)
         return self._take_in_of_feeding(record)
@@ -212,6 +215,11 @@ def job_note(job: Job) -> records.Chunks:
 def cancel_note(tasks: list[int]) -> records.Chunks:
     """The runner follows these notes: it starts none of the tasks, and stops those that are packed."""
     return records.encode(events.CANCEL, tasks=tasks)
+
+
+def prune_note(tasks: list[int]) -> records.Chunks:
+    """For these tasks, ``context.pruned`` turns true."""
+    return records.encode(events.PRUNE, tasks=tasks)
 
 
 def feeding_note(feeding: Feeding) -> records.Chunks:

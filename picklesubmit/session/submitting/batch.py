@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
+from ...options.request import Request
 from ...picklerunner import events, records
 from ...picklerunner.layout import SubmissionFolder
 from ..items import Arguments, Call, Calls, name_of
@@ -20,6 +21,7 @@ from ..usercode.surroundings import Surroundings
 
 # A generator that tasks have in common is looked for among this many items, in order to name it.
 _ITEMS_SEARCHED = 1000
+_MOST_TASKS_IN_ORDER = 16
 _BYTES_PER_WRITE = 1 << 18
 
 # An input's position in its batch, and then its fields, with the call as a pair.
@@ -75,6 +77,21 @@ class TaskBatch(NamedTuple):
         return (
             self.inputs.tasks if isinstance(self.inputs, NewInputs) else [each.task for each in self.inputs]
         )
+
+    @property
+    def rows_of_tasks(self) -> Sequence[int]:
+        return self.inputs.rows if isinstance(self.inputs, NewInputs) else [each.row for each in self.inputs]
+
+
+def in_starting_order(tasks: Sequence[int], request: Request) -> Sequence[int]:
+    """ASHA compares a task only with those before it, so it prunes none of a list that keeps improving.
+
+    Many tasks that may be pruned therefore start in a shuffled order, unless Slurm is to pair the elements.
+    """
+    is_paired = "aftercorr" in (request.dependency or "")
+    if not request.prune or is_paired or len(tasks) <= _MOST_TASKS_IN_ORDER:
+        return tasks
+    return random.Random(0).sample(tasks, len(tasks))
 
 
 def deal(tasks: Sequence[int], workers: int) -> dict[int, list[int]]:

@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ from ..store.transactions import Overtaken, Transaction
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.submission_tracker import backend_for
 from ..tracking.sweep_tracker import SweepTracker
-from . import staging
+from . import earlier_tasks, staging
 from .staging import PlannedJob
 
 # By default Slurm may put off its first look at a new job for three seconds.
@@ -72,10 +73,13 @@ def add(tracker: SweepTracker, plan: Callable[[SweepSnapshot], Sequence[PlannedJ
         snapshot = tracker.refresh_anew()
         if not (jobs := plan(snapshot)):
             return jobs
+        new = (zip(batch.rows_of_tasks, batch.tasks, strict=True) for job in jobs for batch in job.batches)
+        if (index := earlier_tasks.shared_index(snapshot, chain.from_iterable(new))) is not None:
+            tracker.cautions.note_shared_index(index, snapshot)
         number = snapshot.next_number
         with contextlib.suppress(Overtaken), _transaction(tracker.folder, number, jobs) as transaction:
             with staging.explaining_os_errors(tracker.folder.path):
-                staged = _write_all(transaction, jobs)
+                staged = _write_all(transaction, jobs, snapshot)
                 tracker.cancel_earlier_jobs(snapshot, (task for job in jobs for task in job.tasks))
                 transaction.mark_as_starting()
             _start_all(transaction, staged, dry_run=tracker.manifest.dry_run)
@@ -118,11 +122,13 @@ def _transaction(sweep: SweepFolder, first_number: int, jobs: Sequence[PlannedJo
     return Transaction(sweep, first_number, sum(len(job.specs) for job in jobs), next_task)
 
 
-def _write_all(transaction: Transaction, jobs: Sequence[PlannedJob]) -> list[_StagedJob]:
+def _write_all(
+    transaction: Transaction, jobs: Sequence[PlannedJob], sweep: SweepSnapshot | None = None
+) -> list[_StagedJob]:
     transaction.begin()
     folders = iter(transaction.folders)
     try:
-        return [staging.stage([next(folders) for _ in job.specs], job) for job in jobs]
+        return [staging.stage([next(folders) for _ in job.specs], job, sweep) for job in jobs]
     except OSError:
         transaction.raise_if_overtaken()
         raise

@@ -30,7 +30,7 @@ from .resources import Planner, Resources
 from .spec import PYTHON_VERSION, SubmissionSpec, as_group, prepare
 from .staging import PlannedJob
 
-Selector = int | type[BaseException]
+Selector = int | Task[Any] | type[BaseException]
 
 
 def retry(
@@ -271,6 +271,8 @@ def _choose(sweep: SweepSnapshot, only: Iterable[Selector] | None) -> list[int]:
     for selector in only:
         if isinstance(selector, type) and issubclass(selector, BaseException):
             kinds.append(selector)
+        elif isinstance(selector, Task):
+            indices.add(selector._index_in(sweep))
         elif (
             isinstance(selector, numbers.Integral)
             and not isinstance(selector, bool)
@@ -279,7 +281,8 @@ def _choose(sweep: SweepSnapshot, only: Iterable[Selector] | None) -> list[int]:
             indices.add(int(selector) % count)
         else:
             raise OptionError(
-                f"only={selector!r} is not valid. Expected exception types, or indices from 0 to {count - 1}."
+                f"only={selector!r} is not valid. "
+                f"Expected exception types, tasks, or indices from 0 to {count - 1}."
             )
     if live := sorted(index for index in indices - unqueued if not verdicts[index].final):
         raise OptionError(

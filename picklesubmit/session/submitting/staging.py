@@ -27,8 +27,10 @@ from ..hosts.connection import host_for
 from ..items import positional_parameters
 from ..store import folder_names, shipping, transactions
 from ..store.descriptions import GROWTH, SHARED_TASKS, Submission
+from ..tracking.snapshots import SweepSnapshot
 from ..usercode import freezing
-from .batch import TaskBatch, deal, write_code, write_pickles
+from . import earlier_tasks
+from .batch import TaskBatch, deal, in_starting_order, write_code, write_pickles
 from .spec import PYTHON_VERSION, SubmissionSpec
 
 
@@ -99,14 +101,16 @@ def remove(sweep: SweepFolder) -> None:
     shutil.rmtree(doomed, ignore_errors=True)
 
 
-def stage(folders: Sequence[SubmissionFolder], job: PlannedJob) -> list[StagedSubmission]:
-    """Write the submissions of one job, each into its folder."""
+def stage(
+    folders: Sequence[SubmissionFolder], job: PlannedJob, sweep: SweepSnapshot | None
+) -> list[StagedSubmission]:
+    """Write the submissions of one job, each into its folder. ``sweep`` is None if it is a new one."""
 
     def stage_once() -> list[StagedSubmission]:
         parts, tag = [], os.urandom(8).hex()
         for folder, spec, batch in zip(folders, job.specs, job.batches, strict=True):
             transactions.clear_files(folder)  # A try that met a passing error may have left files.
-            parts.append(StagedSubmission(_fill(folder, spec, batch, tag), spec.request))
+            parts.append(StagedSubmission(_fill(folder, spec, batch, tag, sweep), spec.request))
         if len(parts) > 1:
             flags = [arrays.flags(request, each, [request.role]) for each, request in parts]
             script = _script.group_script([each.node_folder for each, _ in parts], flags)
@@ -118,12 +122,17 @@ def stage(folders: Sequence[SubmissionFolder], job: PlannedJob) -> list[StagedSu
     return patiently(stage_once, folders[0].sweep.path)
 
 
-def _fill(folder: SubmissionFolder, spec: SubmissionSpec, batch: TaskBatch, tag: str) -> Submission:
+def _fill(
+    folder: SubmissionFolder, spec: SubmissionSpec, batch: TaskBatch, tag: str, sweep: SweepSnapshot | None
+) -> Submission:
     request = spec.request
     for subfolder in folder.subfolders:
         subfolder.mkdir(exist_ok=True)
-    tasks = batch.tasks
-    tasks_by_element = deal(tasks, request.workers) if request.workers else {task: [task] for task in tasks}
+    tasks = in_starting_order(batch.tasks, request)
+    if request.workers:
+        tasks_by_element = deal(tasks, request.workers)
+    else:
+        tasks_by_element = {element: [task] for element, task in zip(batch.tasks, tasks, strict=True)}
     if isinstance(batch.function, Submission):
         earlier, settings = batch.function, batch.function.runner_settings()
         write_pickles(folder, batch, tasks_by_element)
@@ -164,6 +173,11 @@ def _fill(folder: SubmissionFolder, spec: SubmissionSpec, batch: TaskBatch, tag:
         **origin._asdict(),
     )
     runner_settings = _runner_settings(request, code)
+    if sweep:
+        runner_settings = runner_settings._replace(
+            last_steps=earlier_tasks.last_steps(sweep, tasks),
+            earlier_rungs=earlier_tasks.rung_entries(sweep, request.prune) if request.prune else None,
+        )
     if request.tasks_at_once:
         sizes = {element: len(hand) for element, hand in tasks_by_element.items()}
         run_count = claims.create(folder, sizes, request.tasks_at_once)
@@ -204,6 +218,7 @@ def _runner_settings(request: Request, code: _Code) -> RunnerSettings:
         retries=request.retries,
         max_requeues=request.max_requeues,
         may_requeue=request.may_requeue,
+        prune=request.prune,
     )
 
 

@@ -1,4 +1,4 @@
-"""Cancelling tasks of one submission: ending the jobs that have nothing else to run, and barring the rest."""
+"""Stopping tasks of one submission: ending the jobs that have nothing else to run, and telling the rest."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from ...errors import PickleSubmitError, warn
+from ...picklerunner.records import Chunks
 from ..backends.base import Backend
 from ..backends.slurm.backend import SlurmBackend
 from ..feeding import keeper_job
 from ..state import NOT_SUBMITTED, Cause, State
 from ..store.attempt_log import count_of
 from ..store.descriptions import Submission, is_copy
-from ..store.scheduler_log import SchedulerLog, cancel_note, end_now
+from ..store.scheduler_log import SchedulerLog, cancel_note, end_now, prune_note
 from .judge import Judge
 
 
@@ -75,6 +76,11 @@ class Canceller:
         if is_unbarred and (trouble := self._write_cancel_note(unstarted)):
             raise trouble
 
+    def prune(self, tasks: list[int]) -> None:
+        self._require_trust()
+        if trouble := self._write_note(prune_note(tasks)):
+            raise PickleSubmitError(f"Could not note the pruning: {trouble}\nThe tasks go on. Try again.")
+
     def dismiss_keeper(self) -> None:
         if isinstance(self._backend, SlurmBackend) and not is_copy(self._submission):
             keeper_job.dismiss_all(self._submission)
@@ -114,10 +120,13 @@ class Canceller:
             self._backend.cancel(elements)
 
     def _write_cancel_note(self, tasks: list[int]) -> OSError | None:
+        return self._write_note(cancel_note(tasks))
+
+    def _write_note(self, note: Chunks) -> OSError | None:
         try:
             if not is_copy(self._submission):
-                self._backend.send_note(cancel_note(tasks))
-            self._scheduler_log.publish(cancel_note(tasks))
+                self._backend.send_note(note)
+            self._scheduler_log.publish(note)
         except OSError as error:
             return error
         return None

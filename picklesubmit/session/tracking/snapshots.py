@@ -14,6 +14,7 @@ from ..store import output
 from ..store.attempt_log import Attempt, count_of, starts_until
 from ..store.descriptions import Manifest, Submission
 from ..store.inputs import Inputs
+from ..store.reports import Reports
 from ..store.scheduler_log import End, Job
 from ..usercode.usage import Usage
 from .task_table import TaskSnapshot, TaskTable
@@ -41,6 +42,7 @@ class ElementSnapshot(NamedTuple):
 class SubmissionSnapshot(NamedTuple):
     submission: Submission
     inputs: Inputs
+    reports: Reports
     tasks: TaskTable
     elements: Mapping[int, ElementSnapshot]
     job_ids: tuple[str, ...] = ()
@@ -56,6 +58,9 @@ class SubmissionSnapshot(NamedTuple):
     # The user's files that its tasks have imported, if a runner has told; and whether they had children.
     imported: frozenset[str] | None = None
     has_had_children: bool = False
+    has_values: bool = False
+    # The tasks that ``sweep.prune`` has named.
+    pruned_by_hand: frozenset[int] = frozenset()
 
     def element(self, task: int) -> ElementSnapshot:
         return self.elements[self.tasks.element_of(task)]
@@ -133,6 +138,11 @@ class SweepSnapshot(NamedTuple):
 
     def attempts(self, task: int) -> int:
         return sum(each.attempts(task) for each in self.submissions.values() if task in each.tasks)
+
+    def is_pruned(self, task: int) -> bool:
+        """A retry gives the task to a new submission, in which it starts unpruned."""
+        owner = self.owner(task)
+        return task in owner.reports.pruned or task in owner.pruned_by_hand
 
     def is_left_unqueued(self, task: int) -> bool:
         owner = self.owner(task)

@@ -93,6 +93,7 @@ class SubmissionTracker:
         self._published = SubmissionSnapshot(
             submission=self.submission,
             inputs=self._inputs,
+            reports=self._attempt_log.reports,
             tasks=judge.table,
             elements=last.elements if last and last.tasks is judge.table else judge.elements.copy(),
             job_ids=tuple(self._scheduler_log.jobs),
@@ -103,6 +104,8 @@ class SubmissionTracker:
             ended_count=len(judge.ended),
             imported=self._attempt_log.imported,
             has_had_children=self._attempt_log.has_had_children,
+            has_values=bool(self._attempt_log.values or self._attempt_log.spans.all),
+            pruned_by_hand=self._scheduler_log.pruned,
         )
         return self._published
 

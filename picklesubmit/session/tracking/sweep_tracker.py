@@ -28,6 +28,7 @@ from ..store.outage import Outages
 from ..store.rota import Rota
 from ..store.transactions import await_end_of_latest
 from ..store.trust import require_trust
+from .cautions import Cautions
 from .snapshots import SubmissionSnapshot, SweepSnapshot
 from .submission_tracker import SubmissionTracker
 
@@ -53,6 +54,7 @@ class SweepTracker:
         # The rows of the call that made this handle. They hold until its first refresh, so that another
         # client's resume cannot make `submit_array(...).results()` give the values of other items.
         self.submitted_rows: Sequence[int] | None = None
+        self.cautions = Cautions()
         self._trusted = trusted
         self._lock = threading.RLock()
         self._forget()
@@ -238,6 +240,22 @@ class SweepTracker:
                 fed[-1].canceller.dismiss_keeper()
             return count
 
+    def prune(self, tasks: Iterable[int]) -> int:
+        """Returns how many of the tasks had not ended yet. The others stay as they are."""
+        with self._lock:
+            snapshot = self.refresh_anew()
+            live = [task for task in tasks if not snapshot.verdict(task).final]
+            for number, owned in snapshot.by_owner(live).items():
+                self._trackers[number].canceller.prune(owned)
+            self._publish()
+            return len(live)
+
+    def fetch_workdir(self, task: int, only: str | None = None) -> None:
+        """Make the task's workdir, or ``only`` that file of it, current on this machine."""
+        with self._lock:
+            backend = self._tracker_of(self.find_submissions().owner(task)).backend
+        backend.fetch_workdir(task, only)  # It can take long, so other threads must not have to wait.
+
     def cancel_earlier_jobs(self, seen: SweepSnapshot, tasks: Iterable[int]) -> None:
         """Make sure that the jobs which had the tasks in ``seen`` do not run them, as a new job will."""
         with self._lock:
@@ -317,6 +335,7 @@ class SweepTracker:
             self._publish()
             self._refreshed = True
             self._fresh_until = _fresh_until(time.thread_time() - started)
+            self.cautions.check(self.snapshot)
 
     def _due(
         self, tasks: Collection[int] | None

@@ -19,6 +19,7 @@ from ...store.descriptions import Submission
 from ...store.scheduler_log import SchedulerLog
 from ..base import Answer, StagedSubmission
 from ..slurm.backend import SlurmBackend
+from . import workdirs
 from .mirror import Mirror
 
 _SHORTEST_GAP, _LONGEST_GAP = 0.2, 2.0
@@ -64,6 +65,9 @@ class SshBackend(SlurmBackend):
             self._await_pull(self._pull_began + _SECONDS_FOR_LOGS)  # It may have begun before the output.
             self._begin_pull(self._vouched)
             self._await_pull(self._pull_began + _SECONDS_FOR_LOGS)
+
+    def fetch_workdir(self, task: int, only: str | None) -> None:
+        workdirs.fetch(self._submission, task, only)
 
     def fetch_again(self, outcomes: Path) -> None:
         self._await_pull(time.monotonic() + settings.command_timeout)

@@ -38,6 +38,9 @@ class UntrustedBackend(Backend):
     def send_note(self, note: Chunks) -> None:
         self._refuse()
 
+    def fetch_workdir(self, task: int, only: str | None) -> None:
+        self._refuse()
+
     def delete(self) -> None:
         self._refuse()
 

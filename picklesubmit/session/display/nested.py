@@ -1,0 +1,58 @@
+"""The parts of a nested config or result, by their dotted paths."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+# Beyond these limits a value is data, such as a vocabulary or a model's weights, and stays in one column.
+_MOST_FIELDS = 100
+_MOST_PARTS = 1000
+_DEEPEST = 8
+_PLAIN = (str, int, float, bool, type(None), list, tuple)
+
+
+def parts_of(value: Any) -> dict[str, Any]:
+    """Empty unless the value has fields. ``{"optim": {"lr": 1}}`` gives ``{"optim.lr": 1}``."""
+    if type(value) in _PLAIN or not (fields := _fields(value)):
+        return {}
+    parts = dict(itertools.islice(_leaves(fields, (id(value),)), _MOST_PARTS + 1))
+    return parts if len(parts) <= _MOST_PARTS else {}
+
+
+def _leaves(fields: Mapping[str, Any], above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        is_leaf = type(value) in _PLAIN or id(value) in above or len(above) == _DEEPEST
+        if is_leaf or not (inner := _fields(value)):
+            yield name, value
+        else:
+            yield from ((f"{name}.{path}", leaf) for path, leaf in _leaves(inner, (*above, id(value))))
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if isinstance(value, argparse.Namespace | SimpleNamespace):
+        value = vars(value)
+    fields: dict[str, Any] = {}
+    with contextlib.suppress(Exception):  # The object's own methods may raise anything.
+        names: Any = value if isinstance(value, Mapping) else _field_names(type(value))
+        if len(names) <= _MOST_FIELDS and all(isinstance(name, str | int) for name in names):
+            for name in names:
+                with contextlib.suppress(Exception):  # OmegaConf raises for a value that is missing.
+                    fields[str(name)] = value[name] if names is value else getattr(value, name)
+    return fields
+
+
+def _field_names(kind: type) -> list[str]:
+    """Of a dataclass, a namedtuple, an attrs class or a pydantic model."""
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    if issubclass(kind, tuple):
+        return list(getattr(kind, "_fields", ()))
+    return [field.name for field in getattr(kind, "__attrs_attrs__", ())] or list(
+        getattr(kind, "__pydantic_fields__", None) or getattr(kind, "model_fields", ())
+    )

@@ -1,0 +1,73 @@
+"""The latest metrics of a sweep's tasks, as a short table for a notebook or a terminal."""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import NamedTuple
+
+from ..state import State
+from ..text import printable
+from ..tracking import curves
+from ..tracking.snapshots import SweepSnapshot
+
+_MOST_ROWS, _MOST_METRICS, _LONGEST_NAME = 10, 6, 40
+
+
+class Standing(NamedTuple):
+    task: int
+    state: str
+    pruned: bool
+    step: int
+    metrics: dict[str, float]
+
+
+class Brief(NamedTuple):
+    """All cells are text that is safe to print."""
+
+    headings: list[str]
+    rows: list[list[str]]
+    caption: str
+
+
+def standings(sweep: SweepSnapshot) -> list[Standing]:
+    """One for each task that has reported, by index."""
+    return [
+        Standing(index, sweep.verdict(task).state.value, sweep.is_pruned(task), *own.latest())
+        for index, own in curves.by_row(sweep).items()
+        for task in [sweep.rows[index]]
+    ]
+
+
+def brief(sweep: SweepSnapshot) -> Brief | None:
+    """The best tasks come first where ``prune=`` says what is best. Of too many others, those that run do."""
+    if not (every := standings(sweep)):
+        return None
+    names, which = list(dict.fromkeys(chain.from_iterable(each.metrics for each in every))), "running first"
+    if (rule := curves.rule_of(sweep)) and (metric := rule[0]) in names:
+        values = {place: each.metrics[metric] for place, each in enumerate(every) if metric in each.metrics}
+        every = [
+            every[place] for place in dict.fromkeys([*curves.ranked(values, rule[1]), *range(len(every))])
+        ]
+        names, which = list(dict.fromkeys([metric, *names])), "best first"
+    elif len(every) > _MOST_ROWS:
+        every.sort(key=lambda each: each.state != State.RUNNING)
+    shown = names[:_MOST_METRICS]
+    rows = [
+        [str(task), _state(state, pruned), f"{step:,}", *(_number(metrics.get(name)) for name in shown)]
+        for task, state, pruned, step, metrics in every[:_MOST_ROWS]
+    ]
+    remarks = {
+        f"{_MOST_ROWS} of {len(every):,} tasks that have reported, {which}": len(every) > _MOST_ROWS,
+        f"{_MOST_METRICS} of {len(names):,} metrics": len(names) > _MOST_METRICS,
+        f"{(count := sum(each.pruned for each in every)):,} pruned": count > 0,
+    }
+    headings = ["task", "state", "step", *(printable(name[:_LONGEST_NAME]) for name in shown)]
+    return Brief(headings, rows, "; ".join(text for text, applies in remarks.items() if applies))
+
+
+def _state(state: str, pruned: bool) -> str:
+    return f"{state}, pruned" if pruned else state
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"

@@ -1,0 +1,152 @@
+"""A sweep as a table with a row for each task: arguments, results, metrics, and how the task went."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ...picklerunner.context import locate_unloadable
+from ...picklerunner.pickling import Loader
+from ...picklerunner.records import DamagedRecord
+from ..report import timing
+from ..store.attempt_log import may_be_arriving
+from ..tracking import curves
+from ..tracking.explain import Failure
+from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
+from ..tracking.sweep_tracker import SweepTracker
+from .nested import parts_of
+
+Columns = dict[str, list[Any]]
+Row = Mapping[Any, Any]
+
+_OWN_COLUMNS = ("state", "error", "seconds", "peak_memory_mb", "node", "attempts")
+# Rows whose keys all differ would otherwise give a column each.
+_MOST_DOTTED_COLUMNS = 1000
+_WHOLE = object()
+
+
+def table(tracker: SweepTracker) -> Columns:
+    """Columns by name. ``None`` stands for what is not there."""
+    tracker.require_trust()
+    sweep, results, load_errors = results_of(tracker, tracker.refresh())
+    groups = {"arg": _columns(arguments_of(sweep)), "result": _columns(results)}
+    if not any(results):
+        groups["result"] = [("result", [None] * len(results))]
+    own = _own_columns(sweep, load_errors)
+    # Names are given out in this order, so that a newer kind of column never renames an older one.
+    taken = {*own, *["role"] * bool(sweep.roles)}
+    named = [
+        (prefix, free_name(name, prefix, taken), values)
+        for prefix, columns in groups.items()
+        for name, values in columns
+    ]
+    columns: Columns = {"role": [sweep.roles[task] for task in sweep.rows]} if sweep.roles else {}
+    for prefix, name, values in named:
+        columns[name] = values
+        columns |= {free_name(path, prefix, taken): parts for path, parts in _dotted(name, values).items()}
+    columns |= {free_name(name, "metric", taken): values for name, values in _metrics(sweep)}
+    return columns | own | {free_name("pruned", "task", taken): flags for flags in _pruned(sweep)}
+
+
+def arguments_of(sweep: SweepSnapshot) -> list[Row]:
+    loader = Loader(sweep.folder)  # One for all rows, so that a shared object is loaded once.
+    return [_arguments(sweep.owner(task), task, loader) for task in sweep.rows]
+
+
+def results_of(
+    tracker: SweepTracker, sweep: SweepSnapshot
+) -> tuple[SweepSnapshot, list[Row], dict[int, str]]:
+    """Returns the snapshot without any damaged values, each row's fields, and why a row's did not load."""
+    loader = Loader(sweep.folder)
+    results: list[Row] = []
+    errors = {}
+    for index, task in enumerate(sweep.rows):
+        spread: Row = {}
+        try:
+            spread = _spread(loader.load(stored[0])) if (stored := sweep.task(task).values) else {}
+        except DamagedRecord:
+            sweep = sweep if may_be_arriving(stored[0]) else tracker.reject(sweep, task, stored[0])
+        except Exception as trouble:
+            where = locate_unloadable(trouble, sweep.folder, loader, [("result", stored[0])]).get("where")
+            errors[index] = (
+                f"SerializationError: its value cannot be loaded here, at {where or 'result'}: {trouble!r}"
+            )
+        results.append(spread)
+    return sweep, results, errors
+
+
+def leaves_of(rows: list[Row]) -> Columns:
+    """The rows' columns, with each nested one replaced by its parts."""
+    return {
+        path: parts
+        for name, values in _columns(rows)
+        for path, parts in (_dotted(name, values) or {name: values}).items()
+    }
+
+
+def _columns(rows: list[Row]) -> list[tuple[str, list[Any]]]:
+    """Two keys, such as ``1`` and ``"1"``, may have one name."""
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return [("result" if key is _WHOLE else str(key), [row.get(key) for row in rows]) for key in keys]
+
+
+def _dotted(name: str, values: list[Any]) -> Columns:
+    by_id = {key: parts_of(value) for key, value in {id(value): value for value in values}.items()}
+    paths = dict.fromkeys(path for parts in by_id.values() for path in parts)
+    if len(paths) > _MOST_DOTTED_COLUMNS:
+        return {}
+    return {f"{name}.{path}": [by_id[id(value)].get(path) for value in values] for path in paths}
+
+
+def free_name(name: str, prefix: str, taken: set[str]) -> str:
+    """The name is added to ``taken``. The bare name "result" is kept for a result."""
+    while name in taken or (name == "result" and prefix != "result"):
+        name = f"{prefix}.{name}"
+    taken.add(name)
+    return name
+
+
+def _metrics(sweep: SweepSnapshot) -> Iterable[tuple[str, list[Any]]]:
+    latest = {index: own.latest() for index, own in curves.by_row(sweep).items()}
+    rows: list[Row] = [{}] * len(sweep.rows) if latest else []
+    for index, (step, values) in latest.items():
+        rows[index] = {"step": step, **values}
+    return _columns(rows)
+
+
+def _pruned(sweep: SweepSnapshot) -> list[list[bool]]:
+    """One column, or none if the sweep has nothing to do with pruning."""
+    may_prune = curves.rule_of(sweep) or any(each.pruned_by_hand for each in sweep.submissions.values())
+    return [list(map(sweep.is_pruned, sweep.rows))] if may_prune else []
+
+
+def _own_columns(sweep: SweepSnapshot, load_errors: Mapping[int, str]) -> Columns:
+    rows = []
+    for index, task in enumerate(sweep.rows):
+        verdict = sweep.verdict(task)
+        error = Failure(sweep, task, index).summary().line if verdict.cause else load_errors.get(index)
+        _, started, ended, peak, node = timing(sweep, task)
+        seconds = round(ended - started, 3) if started and ended else None
+        rows.append((verdict.state.value, error, seconds, peak, node, sweep.attempts(task)))
+    return {name: [row[place] for row in rows] for place, name in enumerate(_OWN_COLUMNS)}
+
+
+def _arguments(owner: SubmissionSnapshot, task: int, loader: Loader) -> dict[Any, Any]:
+    try:
+        args, kwargs = loader.load(owner.input(task))
+    except Exception as error:  # The results are still worth a table.
+        return {"arguments": f"cannot be loaded: {type(error).__name__}: {error}"}
+    names = owner.submission.parameters
+    named = {
+        names[place] if place < len(names) else f"args[{place}]": value for place, value in enumerate(args)
+    }
+    return named | {f"kwargs.{name}" if name in named else name: value for name, value in kwargs.items()}
+
+
+def _spread(value: Any) -> Mapping[Any, Any]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    return value if isinstance(value, Mapping) else {_WHOLE: value}

@@ -1,0 +1,87 @@
+"""What each task has reported, put together over all of its attempts and submissions."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ...options.pruning import Mode
+from ...picklerunner.metrics import STEP, TIME
+from ..store.reports import Columns
+from .snapshots import SweepSnapshot
+
+
+class Latest(NamedTuple):
+    step: int
+    values: dict[str, float]
+
+
+class Curves:
+    """One task's reports. ``starts`` has those of each of its starts, oldest first."""
+
+    def __init__(self, starts: list[Columns]) -> None:
+        self._starts = starts
+
+    def by_step(self) -> Columns:
+        """One report for each step, in their order. A value that was reported again replaces the earlier."""
+        steps = self._starts[0][STEP]
+        if len(self._starts) == 1 and steps == sorted(set(steps)):
+            return self._starts[0]
+        by_name: dict[str, dict[int, float]] = {}
+        for columns in self._starts:
+            for name, values in columns.items():
+                pairs = zip(columns[STEP], values, strict=True)
+                by_name.setdefault(name, {}).update(pair for pair in pairs if pair[1] is not None)
+        steps = sorted(by_name[STEP])
+        return {name: list(map(values.get, steps)) for name, values in by_name.items()}
+
+    def points(self, metric: str) -> list[tuple[int, float]]:
+        columns = self.by_step()
+        pairs = zip(columns[STEP], columns.get(metric, ()), strict=False)
+        return [(step, value) for step, value in pairs if value is not None]
+
+    def latest(self) -> Latest:
+        """Each metric's value at its highest step, in the last start that has reported it.
+
+        A task that starts over has then not got as far as its failed attempt did.
+        """
+        values: dict[str, float] = {}
+        for start in self._starts:
+            for name, column in Curves([start]).by_step().items():
+                values[name] = next(value for value in reversed(column) if value is not None)
+        del values[TIME]
+        return Latest(int(values.pop(STEP)), values)
+
+
+def of(sweep: SweepSnapshot, tasks: Collection[int]) -> dict[int, Curves]:
+    """By id, for those of the tasks that have reported."""
+    starts: dict[int, list[Columns]] = {}
+    for submission in sweep.submissions.values():
+        for task, own in submission.reports.of(tasks).items():
+            starts.setdefault(task, []).extend(own)
+    return {task: Curves(own) for task, own in starts.items()}
+
+
+def by_row(sweep: SweepSnapshot) -> dict[int, Curves]:
+    """By index, in order, for the tasks that are shown and have reported."""
+    if not any(each.reports.version for each in sweep.submissions.values()):
+        return {}
+    found = of(sweep, sweep.rows)
+    return {index: found[task] for index, task in enumerate(sweep.rows) if task in found}
+
+
+def rule_of(sweep: SweepSnapshot) -> tuple[str, Mode] | None:
+    """The metric and the mode of the sweep's latest ``prune=``, which tell us what the user calls better."""
+    rules = (each.submission.options.get("prune") for each in reversed(list(sweep.submissions.values())))
+    return next(((rule["metric"], rule["mode"]) for rule in rules if rule), None)
+
+
+def mode_of(sweep: SweepSnapshot, metric: str) -> Mode | None:
+    rule = rule_of(sweep)
+    return rule[1] if rule and rule[0] == metric else None
+
+
+def ranked(values: dict[int, float], mode: Mode) -> list[int]:
+    """The keys, best first, and in their own order among equals. Those with NaN are left out."""
+    known = (key for key, value in values.items() if value == value)
+    return sorted(known, key=values.__getitem__, reverse=mode == "max")

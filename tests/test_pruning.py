@@ -1,0 +1,234 @@
+"""prune=ASHA(...), sweep.prune and context.pruned."""
+
+import concurrent.futures
+import math
+import os
+import random
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from helpers import PATIENCE, cli, until
+
+import picklesubmit as ps
+from picklesubmit.picklerunner import rungs
+from picklesubmit.picklerunner.layout import SweepFolder
+
+ASHA = ps.ASHA("loss")
+
+
+@pytest.fixture
+def train():
+    """It is made here so that it travels by value, and its tasks need not import pytest."""
+
+    def train(level, steps=27, stride=1):
+        context = ps.context()
+        for step in range(stride, steps + 1, stride):
+            context.report(step, loss=level + 1 / step)
+            if context.pruned:
+                break
+        return step
+
+    return train
+
+
+def check_81_tasks(sweep, levels):
+    steps = sweep.results(PATIENCE)
+    assert (sum(steps) <= 81 * 27 / 4, set(steps) <= {1, 3, 9, 27}) == (True, True), Counter(steps)
+    assert (sweep.best("loss").index, sweep.best("loss").result()) == (levels.index(0), 27)
+    frame = sweep.to_frame()
+    assert (frame.pruned[frame.result < 27].all(), frame.pruned[levels.index(0)]) == (True, False)
+    assert len(sweep.history()) == sum(steps)
+    assert len(list(sweep.folder.glob("rungs/*"))) <= 16
+
+
+@pytest.mark.parametrize("levels", [range(81), range(80, -1, -1)], ids=["worsening", "improving"])
+def test_a_quarter_of_the_steps_find_the_best_of_81_packed_tasks(local, train, levels):
+    check_81_tasks(local(train, levels, workers=1, prune=ASHA), levels)
+
+
+@pytest.mark.parametrize("packing", [{}, {"workers": 4}], ids=["lone", "packed"])
+def test_the_same_holds_on_a_lagging_folder_with_no_client(custom_slurm, train, packing):
+    slurm, levels = custom_slurm(lag=30), range(80, -1, -1)
+    folder = ps.submit_array(train, levels, prune=ASHA, **packing).folder
+    until(lambda: time.sleep(1) or not slurm.live_jobs(), timeout=2 * PATIENCE)
+    check_81_tasks(ps.load(folder), levels)
+
+
+def test_reports_and_a_prune_note_cross_a_lagging_folder_within_seconds(custom_slurm):
+    def task():
+        for step in range(100):
+            ps.context().report(loss=step)
+        until(lambda: ps.context().pruned)
+
+    custom_slurm(lag=200)  # That is longer than any wait below.
+    sweep = ps.submit_array(task, [()])
+    until(lambda: len(sweep.history()) == 100)
+    sweep.prune(0)
+    assert sweep.results(PATIENCE / 2) == [None]
+
+
+@pytest.mark.parametrize(
+    ("rule", "items", "steps"),
+    [
+        (ASHA, [2, 3, 1, 1.5, math.nan, 1], [27, 1, 27, 3, 1, 27]),
+        (ASHA, [math.nan, 5], [1, 27]),
+        (ps.ASHA("loss", mode="max", first_step=2, factor=2), [5, 1, 4, 6], [27, 2, 4, 27]),
+        (ASHA, [(1, 40, 10), (2, 40, 10), (0, 40, 10)], [40, 10, 40]),
+    ],
+    ids=["ties and NaN", "NaN alone", "other settings", "steps that skip the rungs"],
+)
+def test_who_goes_on(local, train, rule, items, steps):
+    assert local(train, items, workers=1, prune=rule).results(PATIENCE) == steps
+
+
+def test_tasks_that_enter_a_rung_at_once_lose_no_entry(tmp_path):
+    folder, rule = SweepFolder(tmp_path), rungs.Rule("loss", "min", 1, 3)
+
+    def enter(task, value):
+        return rungs.enter(folder, rule, 1, rungs.Entry(task, 1, time.time(), value), ())
+
+    values = random.Random(0).sample(range(118), 118)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(enter, range(118), values))
+    # Of 119, the best 40 go on. With one worse entry lost, or one better, these would turn out otherwise.
+    assert [enter(118, 38.5), enter(118, 39.5), len(os.listdir("rungs"))] == [True, False, 1]
+    assert len(rungs._read(folder, "")[1]) == 119
+
+
+def test_a_rung_that_cannot_be_read_only_delays_the_pruning(local):
+    def task(level):
+        context = ps.context()
+        folder = context.workdir.parents[1] / "rungs"
+        for step in (1, 2, 3):
+            if level and step == 1:
+                for name in os.listdir(folder):
+                    (folder / f"{name}x").mkdir()
+            elif level:
+                for unreadable in folder.glob("*x"):
+                    unreadable.rmdir()
+            context.report(loss=level)
+            if context.pruned:
+                return step
+
+    assert local(task, [0, 1], workers=1, prune=ASHA).results(PATIENCE) == [None, 2]
+
+
+@pytest.mark.parametrize("first", [{"prune": ASHA}, {}], ids=["pruned", "not pruned before"])
+def test_a_resume_keeps_pruned_tasks_and_compares_new_ones_with_the_old(local, train, first):
+    options = {"name": "tune", "resume": True, "workers": 1}
+    before = local(train, [1, 2], **options, **first).results(PATIENCE)
+    assert before == [27, 1 if first else 27]
+    sweep = local(train, [3, 1, 0, 2], **options, prune=ASHA)
+    assert sweep.results(PATIENCE) == [1, 27, 27, before[1]]
+    assert (sweep.to_dict()["pruned"], sweep.to_dict()["attempts"]) == (
+        [True, False, False, bool(first)],
+        [1] * 4,
+    )
+    assert [task.result(PATIENCE) for task in sweep.extend(train, [9])] == [1]
+    assert [line.split()[0] for line in cli("status", "tune").splitlines()[3:]] == [
+        "2",
+        "1",
+        "3",
+        "0",
+        "4",
+        "3" if first else "2",
+    ]
+
+
+def test_a_task_that_comes_back_is_still_pruned_and_is_not_judged_twice(local):
+    def task(level):
+        context = ps.context()
+        if context.attempt == 0:
+            context.report(3, loss=level)
+            context.requeue()
+        was_pruned = context.pruned
+        context.report(4, loss=100)
+        return was_pruned, context.pruned
+
+    sweep = local(task, [1, 2], workers=1, prune=ASHA)
+    assert sweep.results(PATIENCE) == [(False, False), (True, True)]
+
+
+@pytest.mark.parametrize("where", ["slurm", "local", "ssh"])
+def test_pruning_by_hand_reaches_running_and_pending_tasks_but_not_their_retry(request, where):
+    if where != "local":
+        cluster = request.getfixturevalue(where)
+    options = {"slurm": {"array_parallelism": 1}, "local": {"backend": "local", "workers": 1}}.get(where)
+    if where == "ssh":
+        cluster.make_default()
+
+    def task(waits):
+        context = ps.context()
+        context.report(loss=1)
+        while waits and not (context.pruned or context.attempt):
+            time.sleep(0.05)
+        return context.pruned
+
+    sweep = ps.submit_array(task, [False, True, True, False], **options or {"host": "cluster", "workers": 1})
+    until(lambda: len(sweep.history()) == 2 and sweep[0].done())
+    sweep.prune([0, sweep[1], 2])
+    assert sweep.results(PATIENCE) == sweep.to_dict()["pruned"] == [False, True, True, False]
+    assert (
+        sweep.retry(only=[sweep[1]]).results(PATIENCE)
+        == sweep.to_dict()["pruned"]
+        == [False, False, True, False]
+    )
+
+
+def test_all_ranks_see_it_turn_at_the_same_step(submit):
+    def task(level):
+        context = ps.context()
+        for step in range(1, 100_000 if level < 0 else 6):
+            # Each rank takes its turn at being the slow one, and only rank 0's loss counts.
+            time.sleep(0.1 * (step % 2 == context.rank))
+            context.report(loss=level if context.rank == 0 else -level)
+            if context.pruned:
+                break
+        return step
+
+    sweep = submit(task, [1, 2, -1], ntasks=2, array_parallelism=1, prune=ps.ASHA("loss", first_step=3))
+    until(lambda: (sweep.history().task == 2).sum() > 4)
+    sweep.prune(2)
+    steps = [task.rank_results(PATIENCE) for task in sweep]
+    assert steps == [[5, 5], [3, 3], [steps[2][0]] * 2]
+
+
+def test_a_rank_does_not_wait_for_a_rank_0_that_has_ended(local):
+    sweep = local(lambda: ps.context().rank and ps.context().pruned, [()], ntasks=2)
+    assert sweep[0].rank_results(PATIENCE) == [0, False]
+
+
+def test_a_metric_that_is_never_reported_is_warned_of(local, train):
+    with pytest.warns(ps.PickleSubmitWarning, match="prunes by 'val_loss'.* only 'loss'") as caught:
+        sweep = local(train, [1, 2], workers=1, prune=ps.ASHA("val_loss")).wait(PATIENCE)
+    assert (len(caught), sweep.results()) == (1, [27, 27])
+    assert "waits for the metric 'val_loss'" in sweep[0].stderr()
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: ps.ASHA(""), "metric='' is not valid"),
+        (lambda: ps.ASHA("loss", mode="minimize"), "'min' if lower is better"),
+        (lambda: ps.ASHA("loss", factor=1), "factor=1 is not valid"),
+        (lambda: ps.ASHA("loss", first_step=0.5), "first_step=0.5 is not valid"),
+        (lambda: ps.submit_array(abs, [1], prune="loss"), "Expected ps.ASHA"),
+        (lambda: ps.submit_array(abs, [1], prune={"metric": "a", "eta": 3}), "Expected ps.ASHA"),
+        (
+            lambda: ps.submit_array(abs, [1], backend="local", resources=lambda _: {"prune": ASHA}),
+            "whole sweep",
+        ),
+        (lambda: ps.submit_group({"a": ps.role(abs, 1)}, backend="local", prune=ASHA), "in a group"),
+    ],
+)
+def test_bad_settings_are_refused(call, words):
+    with pytest.raises(ps.OptionError, match=words):
+        call()
+
+
+def test_a_profile_can_give_the_rule():
+    Path("picklesubmit.toml").write_text('[profiles.tune]\nprune = { metric = "acc", mode = "max" }\n')
+    options = ps.plan(abs, [1], backend="local", profile="tune").options
+    assert options["prune"] == {"metric": "acc", "mode": "max", "first_step": 1, "factor": 3}
