@@ -4,11 +4,13 @@ import dataclasses
 import json
 import os
 import pty
+import select
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pyte
 import pytest
 from click.testing import CliRunner
 from helpers import PATIENCE, cli, gated, has_started, open_gate
@@ -224,3 +226,35 @@ def test_clean_goes_on_after_a_sweep_that_refuses_to_be_deleted(local, monkeypat
     monkeypatch.setattr(ps.Sweep, "delete", delete)
     assert f"{refusing.folder}. It is not trusted." in invoke("clean", "--yes").output
     assert [sweep.name for sweep in ps.sweeps()] == ["a"]
+
+
+@pytest.mark.parametrize("flags", [(), ("--stderr",)])
+def test_following_shows_a_progress_bar_as_one_changing_line(local, flags):
+    def task():
+        import tqdm
+
+        print("begun", file=sys.stderr if flags else sys.stdout)
+        with tqdm.tqdm(total=2, mininterval=0, bar_format="bar {n}/2") as bar:
+            for name in "ab":
+                until(lambda name=name: os.path.exists(f"gate-{name}"))
+                bar.update()
+
+    def await_screen(*lines):
+        while [line.rstrip() for line in screen.display if line.strip()] != list(lines):
+            assert select.select([ours], [], [], PATIENCE)[0], screen.display
+            stream.feed(os.read(ours, 4096))
+
+    local(task, [()], name="bars")
+    ours, theirs = pty.openpty()
+    stream = pyte.ByteStream(screen := pyte.Screen(80, 24))
+    command = [COMMAND, "logs", "bars", "--follow", *flags]
+    with subprocess.Popen(command, stdout=theirs, env={**os.environ, "TERM": "xterm"}) as follower:
+        try:
+            await_screen("[0] begun", "[0] bar 0/2")
+            open_gate("a")
+            await_screen("[0] begun", "[0] bar 1/2")
+        finally:
+            open_gate("a")
+            open_gate("b")
+        await_screen("[0] begun", *["[0] bar 2/2"] * len(flags))
+    assert follower.returncode == 0

@@ -16,6 +16,7 @@ def blocks(language):
     return [
         pytest.param(code, id=f"{page.stem}-{number}")
         for page in PAGES
+        if page.name != "tutorial.md"  # Its blocks are the cells that test_notebook.py runs.
         for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S))
     ]
 

@@ -17,9 +17,8 @@ def test_an_id_stays_with_its_task_and_is_never_given_to_another(local):
     assert first.results(PATIENCE) == [0, 1]
     sweep = local(task, ["c", "b"], **RESUMING)
     assert sweep.results(PATIENCE) == [task.id for task in sweep] == [2, 1]
-    assert [(task.id, task.result(PATIENCE), task.debug()) for task in sweep.extend(task, ["d"])] == [
-        (3, 3, 3)
-    ]
+    (added,) = sweep.extend(task, ["d"])
+    assert (added.index, added.id, added.result(PATIENCE), added.debug()) == (2, 3, 3, 3)
 
 
 @pytest.mark.parametrize("is_known", [True, False], ids=["at the resume", "once a task has used it"])
@@ -42,9 +41,9 @@ def test_tasks_are_taken_wherever_indices_are_even_after_they_have_moved(local):
     sweep.cancel(only=[b, c])
     assert [task.state for task in (a, b, c)] == ["running", "cancelled", "cancelled"]
     sweep.cancel(only=numpy.int64(1))
+    assert a.state == "cancelled"
     open_gate()
     assert sweep.retry(only=b)[0].result(PATIENCE) == "b"
-    assert a.state == "cancelled"
     with pytest.raises(ps.OptionError, match="left out by a resume"):
         sweep.retry(only=[c])
     other = local(abs, [1])

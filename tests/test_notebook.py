@@ -1,5 +1,7 @@
 """examples/sweep.ipynb, in a real kernel on the real cluster."""
 
+import re
+
 import nbclient
 import nbformat
 import pytest
@@ -11,6 +13,10 @@ import picklesubmit as ps
 @pytest.fixture
 def cells(slurm, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path_factory.mktemp("ipython")))
+    return code_cells()
+
+
+def code_cells():
     notebook = nbformat.read(REPOSITORY / "examples/sweep.ipynb", as_version=4)
     return [cell.source for cell in notebook.cells if cell.cell_type == "code"]
 
@@ -22,27 +28,52 @@ def run_in_new_kernel(sources):
     return [cell.outputs for cell in notebook.cells]
 
 
-def check_the_end(outputs):
-    sweep = ps.load("svm")
-    assert (sweep.status(), len(sweep.job_ids), len(ps.sweeps())) == ({"done": 9}, 3, 1)
-    assert [task.attempts for task in sweep] == [2, 1, 1, 2, 1, 1, 1, 1, 1]
-    assert ["image/png" in output.data for output in outputs[-1]] == [True]
+def test_the_tutorial_has_the_notebooks_code():
+    page = (REPOSITORY / "docs/tutorial.md").read_text()
+    assert re.findall(r"```python\n(.*?)\n```", page, re.DOTALL) == code_cells()
 
 
-def test_the_whole_loop(cells):
-    outputs = run_in_new_kernel(cells)
-    (progress,) = outputs[2]  # One display that was updated in place, and no warning.
-    assert ("4 done" in progress.data["text/html"], "2 failed" in progress.data["text/html"]) == (True, True)
-    assert "(2 * gamma) ** -0.5}" in outputs[4][0].data["text/html"]
-    check_the_end(outputs)
+def test_the_whole_loop_with_a_restart_while_tasks_run(cells):
+    imports, define, dry_run, submit, *rest = cells
+    _, _, (*_, history), (watched,), _ = run_in_new_kernel(
+        [imports, define, dry_run, submit, "assert sweep.is_live()"]
+    )
+    assert ("<th>26</th>" in history.data["text/html"], "watching" in watched.data["text/html"]) == (
+        True,
+        True,
+    )
+    _, failures, (fixed,), (six,), (*_, pruned), (all_81,), _, (winner,) = run_in_new_kernel([imports, *rest])
+    assert "hidden_layer_sizes" in failures[-1].data["text/html"]
+    # Each wait has left one picture, which was updated in place.
+    assert ("6 done" in fixed.data["text/html"], "81 done" in pruned.data["text/html"]) == (True, True)
+    assert ("image/png" in six.data, "image/png" in all_81.data) == (True, True)
+    sweep = ps.load("digits-mlp")
+    assert (sum(task.attempts for task in sweep), len(sweep.job_ids)) == (81 + 2, 3)
+    assert len(sweep.history()) <= 81 * 27 / 3
+    accuracy = sweep.to_frame().accuracy[sweep.best("loss").index]
+    assert (winner.text.split()[-1], accuracy > 0.96) == (f"{accuracy:.3f}", True)
 
 
-def test_the_kernel_is_restarted_while_tasks_run(cells):
-    imports, define, submit, *rest = cells
-    run_in_new_kernel([imports, define, submit.replace("sweep.wait();", "assert sweep.is_live()")])
-    run_in_new_kernel([imports, "sweep = ps.load('svm').wait()", *rest[:3]])
-    # A third kernel defines the fixed function again, and extends.
-    check_the_end(run_in_new_kernel([imports, rest[2].replace("sweep.retry(train).wait();", ""), *rest[3:]]))
+def test_watching_leaves_the_kernel_free_and_keeps_one_output_current(cells):
+    submit = """if True:
+        import os, threading, time, picklesubmit as ps
+        def task(x):
+            while not os.path.exists("gate"):
+                time.sleep(0.05)
+            ps.context().report(loss=x)
+        sweep = ps.submit_array(task, [0.125])
+        sweep.watch("loss")
+    """
+    release = """if True:
+        open("gate", "w").close()
+        for thread in threading.enumerate():
+            if thread.name == "picklesubmit-watch":
+                thread.join()
+    """
+    (watched,), nothing, (shown,) = run_in_new_kernel([submit, release, "sweep.wait()"])
+    html = watched.data["text/html"]
+    assert [text in html for text in ("1 done", ">0.125<", "image/png", "watching")] == [True] * 3 + [False]
+    assert (nothing, shown.output_type) == ([], "execute_result")
 
 
 def test_a_cell_can_await_a_sweep(cells):

@@ -124,7 +124,15 @@ def test_types_flow_from_the_function_to_the_results():
         "ps.submit_array(f, [1], nodes='two')\n"
         "ps.submit_array(f, [1], partiton='a')\n"
     )
-    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "user.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--strict",
+        "--follow-imports=silent",
+        "--no-site-packages",
+        "user.py",
+    ]
     report = subprocess.run(
         command, capture_output=True, text=True, env={**os.environ, "MYPYPATH": REPOSITORY}
     )

@@ -72,9 +72,9 @@ def test_reports_and_a_prune_note_cross_a_lagging_folder_within_seconds(custom_s
 @pytest.mark.parametrize(
     ("rule", "items", "steps"),
     [
-        (ASHA, [2, 3, 1, 1.5, math.nan, 1], [27, 1, 27, 3, 1, 27]),
+        (ASHA, [2, 3, 1, math.nan, 1, 9, 8, 7, 1.5], [27, 1, 27, 1, 27, 1, 1, 1, 3]),
         (ASHA, [math.nan, 5], [1, 27]),
-        (ps.ASHA("loss", mode="max", first_step=2, factor=2), [5, 1, 4, 6], [27, 2, 4, 27]),
+        (ps.ASHA("loss", mode="max", first_step=2, factor=2), [5, 1, 2, 4, 6], [27, 2, 2, 4, 27]),
         (ASHA, [(1, 40, 10), (2, 40, 10), (0, 40, 10)], [40, 10, 40]),
     ],
     ids=["ties and NaN", "NaN alone", "other settings", "steps that skip the rungs"],
@@ -92,8 +92,8 @@ def test_tasks_that_enter_a_rung_at_once_lose_no_entry(tmp_path):
     values = random.Random(0).sample(range(118), 118)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(enter, range(118), values))
-    # Of 119, the best 40 go on. With one worse entry lost, or one better, these would turn out otherwise.
-    assert [enter(118, 38.5), enter(118, 39.5), len(os.listdir("rungs"))] == [True, False, 1]
+    # Of 119, the best 39 go on.
+    assert [enter(118, 37.5), enter(118, 38.5), len(os.listdir("rungs"))] == [True, False, 1]
     assert len(rungs._read(folder, "")[1]) == 119
 
 
@@ -103,11 +103,9 @@ def test_a_rung_that_cannot_be_read_only_delays_the_pruning(local):
         folder = context.workdir.parents[1] / "rungs"
         for step in (1, 2, 3):
             if level and step == 1:
-                for name in os.listdir(folder):
-                    (folder / f"{name}x").mkdir()
+                (unreadable := Path(f"{next(folder.glob('*-1-*'))}x")).mkdir()
             elif level:
-                for unreadable in folder.glob("*x"):
-                    unreadable.rmdir()
+                unreadable.rmdir()
             context.report(loss=level)
             if context.pruned:
                 return step

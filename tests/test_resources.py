@@ -152,8 +152,12 @@ def test_a_task_that_runs_out_of_time_on_slurm_goes_again_with_more(slurm):
 
 @pytest.mark.parametrize("options", [{}, {"workers": 2}], ids=["lone", "packed"])
 def test_and_so_does_one_on_this_machine(local, options):
-    sweep = local(time.sleep, [2.5, 99], time="2s", max_time="4s", **options)
+    def task(seconds_in_second_attempt):
+        time.sleep(seconds_in_second_attempt if ps.context().attempt else 99)
+
+    # A busy machine may take some seconds to start the runner, and those count towards the limit.
+    sweep = local(task, [0, 99], time="6s", max_time="8s", **options)
     outcomes = sweep.results(PATIENCE, return_exceptions=True)
-    assert (kinds(outcomes), "(time=4s)" in str(outcomes[1])) == ([None, ps.TaskTimedOut], True)
+    assert (kinds(outcomes), "(time=8s)" in str(outcomes[1])) == ([None, ps.TaskTimedOut], True)
     assert [task.attempts for task in ps.load(sweep.folder)] == [2, 2]
     assert sweep.retry(abs, time="1m").results(PATIENCE) == [None, 99]

@@ -54,8 +54,10 @@ class Reporter:
         self._is_closed = self._is_pruned = False
         self._step = 0
         self._names: set[str] = set()
-        # For each rung that has been passed, the step of the report that was judged.
-        self._judged: dict[int, int] = {}
+        # For each rung that has been reached, the step of the report that counts there.
+        self._entered: dict[int, int] = {}
+        # A rung and the task's entry, until the task has been compared with the others there.
+        self._undecided: tuple[int, rungs.Entry] | None = None
 
     def report(self, step: int | None, values: Mapping[str, float]) -> None:
         if self._assignment.rank_info.rank:
@@ -116,13 +118,15 @@ class Reporter:
 
     def _judge(self, rule: rungs.Rule, step: int, values: Mapping[str, float]) -> None:
         rung = rule.rung_of(step)
-        if rule.metric not in values or rung is None or self._judged.get(rung, step) < step:
+        if rule.metric in values and rung and self._entered.setdefault(rung, step) >= step:
+            self._undecided = rung, rungs.Entry(self._task, step, time.time(), values[rule.metric])
+        if self._undecided is None:
             return
-        entry = rungs.Entry(self._task, step, time.time(), values[rule.metric])
+        rung, entry = self._undecided
         given = (self._assignment.settings.earlier_rungs or {}).get(str(rung), ())
         with contextlib.suppress(OSError):  # The next report tries again, so this only delays the pruning.
             self._is_pruned = not rungs.enter(self._assignment.folder.sweep, rule, rung, entry, given)
-            self._judged[rung] = step
+            self._undecided = None
         if self._is_pruned:
             self.note(events.PRUNED)
 

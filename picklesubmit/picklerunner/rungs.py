@@ -39,7 +39,8 @@ class Rule(NamedTuple):
     def lets_go_on(self, value: float, values: Sequence[float]) -> bool:
         """``values`` are those of all tasks at the rung, with this one. A tie counts in its favour."""
         better = sum(other < value if self.mode == "min" else other > value for other in values)
-        return value == value and better * self.factor < len(values)  # Only NaN differs from itself.
+        is_nan = value != value
+        return not is_nan and better < max(1, len(values) // self.factor)
 
 
 class Entry(NamedTuple):

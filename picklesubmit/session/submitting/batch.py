@@ -22,6 +22,7 @@ from ..usercode.surroundings import Surroundings
 # A generator that tasks have in common is looked for among this many items, in order to name it.
 _ITEMS_SEARCHED = 1000
 _MOST_TASKS_IN_ORDER = 16
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _BYTES_PER_WRITE = 1 << 18
 
 # An input's position in its batch, and then its fields, with the call as a pair.
@@ -86,12 +87,13 @@ class TaskBatch(NamedTuple):
 def in_starting_order(tasks: Sequence[int], request: Request) -> Sequence[int]:
     """ASHA compares a task only with those before it, so it prunes none of a list that keeps improving.
 
-    Many tasks that may be pruned therefore start in a shuffled order, unless Slurm is to pair the elements.
+    Many tasks that may be pruned therefore start in a scattered order, unless Slurm is to pair the elements.
+    Multiples of the golden ratio spread the first few, and any number after, evenly over the list.
     """
     is_paired = "aftercorr" in (request.dependency or "")
     if not request.prune or is_paired or len(tasks) <= _MOST_TASKS_IN_ORDER:
         return tasks
-    return random.Random(0).sample(tasks, len(tasks))
+    return [tasks[place] for place in sorted(range(len(tasks)), key=lambda n: (0.5 + n * _GOLDEN_RATIO) % 1)]
 
 
 def deal(tasks: Sequence[int], workers: int) -> dict[int, list[int]]:
