@@ -13,7 +13,7 @@ from pathlib import Path
 import pyte
 import pytest
 from click.testing import CliRunner
-from helpers import PATIENCE, cli, gated, has_started, open_gate
+from helpers import PATIENCE, cli, gated, has_started, open_gate, until
 
 import picklesubmit as ps
 from picklesubmit.cli import app, formats

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import resource
 import signal
+import struct
 import threading
 import time
 from argparse import Namespace
@@ -184,12 +185,12 @@ def test_a_full_disk_neither_ends_the_task_nor_loses_a_report(local):
     assert sweep[0].stderr().count("cannot store reports") == 1
 
 
-@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("step", [1, 2, 3])
 def test_a_damaged_report_is_left_out_and_spares_the_rest(local, step):
     sweep = local(lambda: [ps.context().report(loss=n + 0.25) for n in (1, 2, 3)], [()]).wait(PATIENCE)
     until(lambda: "exit" in only_file(sweep, "attempts/*.marker").read_text())
     path = only_file(sweep, "attempts/*.rec")
-    path.write_bytes(path.read_bytes().replace(b":%d.25" % step, b":7.25"))
+    path.write_bytes(path.read_bytes().replace(struct.pack("<d", step + 0.25), struct.pack("<d", 7.25)))
     sweep = ps.load(sweep.folder)
     assert (sweep.status(), list(sweep.history().step)) == ({"done": 1}, sorted({1, 2, 3} - {step}))
 

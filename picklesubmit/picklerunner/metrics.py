@@ -1,19 +1,13 @@
-"""What ``context.report`` takes, and how a report is stored: as one line, whose facts are its numbers."""
+"""What ``context.report`` takes as a step and as a metric."""
 
 from __future__ import annotations
 
-import json
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from . import events, records
-
-# The two facts of a report that are not metrics. The second is its time, in milliseconds since the epoch.
-STEP, TIME = "step", "@ms"
+from .report_format import TIME
 
 _LARGEST_INTEGER = 2**63 - 1
-_EVENT = f" {events.REPORT} ".encode()
 
 
 def checked_step(step: object) -> int | None:
@@ -42,23 +36,6 @@ def checked_values(values: Mapping[str, object]) -> dict[str, float]:
     if TIME in numbers:
         raise TypeError(f"report() keeps the name {TIME!r} for itself. Give the metric another.")
     return numbers
-
-
-def encode(task: int, step: int, seconds: float, values: Mapping[str, float]) -> bytes:
-    return records.line(events.REPORT, task, {STEP: step, TIME: round(1000 * seconds), **values})
-
-
-def decode(lines: bytes) -> list[dict[str, Any]]:
-    """The facts of each report among whole lines. A line that fails its checksum is left out.
-
-    They are parsed in one call, which is several times faster than reading them as records.
-    """
-    facts = [
-        line[line.index(b"{") :]
-        for line in lines.splitlines(keepends=True)
-        if line[:9] == b"%08x " % zlib.crc32(line[9:]) and line.startswith(_EVENT, 8)
-    ]
-    return json.loads(b"[%s]" % b",".join(facts))  # type: ignore[no-any-return]
 
 
 def as_number(value: Any) -> float | None:

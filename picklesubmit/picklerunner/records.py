@@ -31,9 +31,8 @@ _TINY_PAYLOAD = 200
 _LINE_START = rb"[0-9a-f]{8} [a-z]+ \d+ \d+ [0-9a-f]+ \{"
 # NFS may show a file at its full size before all of it has arrived. The rest then reads as zeros.
 _GAP = bytes(64)
-# Reports that follow one another are given as one record, of up to this many bytes.
-_REPORTS_AT_ONCE = 1 << 13
-_REPORT_LINES = re.compile(rb"(?:[0-9a-f]{8} report \d+ 0 0 \{[^\n\0]*\n)*")
+# A run of reports is given as one record, of up to this many bytes. report_format.py has the reason.
+_RUN_BYTES = 1 << 15
 _REPORT = events.REPORT.encode()
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -162,17 +161,17 @@ class RecordReader:
             self.corrupt = True
             return None
         _, event, number, size_text, checksum_text, facts = line.split(b" ", 5)
-        if event == _REPORT:
-            return self._read_reports(file, int(number), line)
         start, size, checksum = self.offset + len(line), int(size_text), int(checksum_text, 16)
         if start + size > self.size:
             return None
         payload = None
-        if size > SMALL_PAYLOAD:
+        if size > SMALL_PAYLOAD and event != _REPORT:
             file.seek(start + size)
         elif size and zlib.crc32(payload := file.read(size)) != checksum:
             self.corrupt, self.at_gap = True, _GAP in (payload or b"")
             return None
+        if event == _REPORT:
+            return self._read_run(file, int(number), line + (payload or b""))
         self.offset = start + size
         return Record(
             sys.intern(event.decode()),
@@ -185,16 +184,28 @@ class RecordReader:
             payload if size <= _TINY_PAYLOAD else None,
         )
 
-    def _read_reports(self, file: BinaryIO, task: int, first_line: bytes) -> Record:
-        """There may be millions, so they are not looked into here. The payload is their lines.
-
-        They are all of one task, since a ``start`` lies between the reports of two.
-        """
-        start, after_first = self.offset, self.offset + len(first_line)
-        ahead = os.pread(file.fileno(), min(_REPORTS_AT_ONCE, self.size - after_first), after_first)
-        lines = first_line + (match[0] if (match := _REPORT_LINES.match(ahead)) else b"")
-        self.offset = file.seek(start + len(lines))
-        return Record(events.REPORT, task, b"{}", self.path, start, len(lines), zlib.crc32(lines), None)
+    def _read_run(self, file: BinaryIO, task: int, first: bytes) -> Record:
+        """A whole report and those with the same line that follow it. The record's payload is all of them."""
+        start, size = self.offset, len(first)
+        ahead = os.pread(file.fileno(), min(max(_RUN_BYTES, size), self.size - start), start)
+        # A line is known by its checksum, so each digit of that is compared for all the reports at once.
+        digits = [ahead[place::size] for place in range(8)]
+        count = min(len(ahead) // size, *(len(each) - len(each.lstrip(each[:1])) for each in digits))
+        # Whole reports with one line can stand for each other in a CRC-32, whatever their values.
+        checksum = zlib.crc32(memoryview(ahead)[: count * size])
+        if not count or checksum != zlib.crc32(first * count):
+            count, checksum = 1, zlib.crc32(first)
+        self.offset = file.seek(start + count * size)
+        return Record(
+            events.REPORT,
+            task,
+            first[first.index(b"{") : first.index(b"\n")],
+            self.path,
+            start,
+            count * size,
+            checksum,
+            None,
+        )
 
 
 def read_all(path: Path, *kinds: str) -> list[Record]:

@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_CLOSES = 1.0
 
 
 class ReportWriter:
-    """Each line goes to the system at once, so a crash of the process loses none.
+    """Each record goes to the system at once, so a crash of the process loses none.
 
     NFS shows a write to other hosts only once the file is closed, and a close is slow. So the file is closed
     at once if reports are rare, and by a timer if they come fast.
@@ -32,9 +32,9 @@ class ReportWriter:
         self._unwritten = bytearray()
         self._has_complained = False
 
-    def add(self, line: bytes) -> None:
-        """A full or absent disk must not end the training, so the line is then kept for the next try."""
-        self._unwritten += line
+    def add(self, record: bytes) -> None:
+        """A full or absent disk must not end the training, so the record is then kept for the next try."""
+        self._unwritten += record
         try:
             self._write()
         except OSError as error:
@@ -54,7 +54,7 @@ class ReportWriter:
         if self._descriptor is None:
             self._descriptor = os.open(self._outcomes, os.O_WRONLY | os.O_APPEND)
         count = os.write(self._descriptor, self._unwritten)
-        if count < len(self._unwritten):  # Half a line would hide the records after it.
+        if count < len(self._unwritten):  # Half a record would hide those after it.
             os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - count)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         del self._unwritten[:count]

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import events, metrics, records, rungs
+from . import events, records, report_format, rungs
 from .agreement import Agreement
 from .assignment import Assignment, NotedTasks
 from .report_writer import ReportWriter
@@ -49,6 +49,7 @@ class Reporter:
         self._pid = os.getpid()
         # It is re-entrant, because a signal handler may report too.
         self._lock = threading.RLock()
+        self._encoder = report_format.Encoder(task)
         self._writer: ReportWriter | None = None
         self._agreement: Agreement | None = None
         self._is_closed = self._is_pruned = False
@@ -68,7 +69,7 @@ class Reporter:
         with self._lock:
             self._recall()
             self._step = step = self._step + 1 if step is None else step
-            self._write(metrics.encode(self._task, step, time.time(), values))
+            self._write(self._encoder.encode(step, time.time(), values))
             if self._rule and not (self._is_pruned or self._is_closed):
                 self._names.update(values)
                 self._judge(self._rule, step, values)
@@ -111,10 +112,10 @@ class Reporter:
             if self._writer:
                 self._writer.close()
 
-    def _write(self, line: bytes) -> None:
+    def _write(self, record: bytes) -> None:
         if not self._is_closed:
             self._writer = self._writer or ReportWriter(self._outcomes, self._lock)
-            self._writer.add(line)
+            self._writer.add(record)
 
     def _judge(self, rule: rungs.Rule, step: int, values: Mapping[str, float]) -> None:
         rung = rule.rung_of(step)
@@ -139,7 +140,7 @@ class Reporter:
         self._is_pruned = any(record.event == events.PRUNED for record in stored)
         last_in_each_file = {record.path: record for record in stored if record.event == events.REPORT}
         for record in last_in_each_file.values():
-            self._step = max([self._step, *(facts[metrics.STEP] for facts in metrics.decode(record.read()))])
+            self._step = max(self._step, *report_format.decode(record.read())[report_format.STEP])
         self._has_recalled = True
 
 

@@ -1,10 +1,12 @@
 import subprocess
 import urllib.error
 
+import hypothesis
 import numpy
 import pytest
+from hypothesis import strategies
 
-from picklesubmit.picklerunner import pickling, records
+from picklesubmit.picklerunner import pickling, records, report_format
 from picklesubmit.picklerunner.layout import SweepFolder
 
 
@@ -54,3 +56,20 @@ def test_exceptions_keep_their_type_text_and_attributes(tmp_path, error, attribu
     loaded = round_trip(error, tmp_path)
     assert (type(loaded), str(loaded)) == (type(error), str(error))
     assert [getattr(loaded, name) for name in attributes] == [getattr(error, name) for name in attributes]
+
+
+NUMBERS = strategies.integers(-(2**53), 2**53) | strategies.floats(allow_nan=False)
+REPORTS = strategies.dictionaries(strategies.sampled_from([f"m\n{n}{{" for n in range(50)]), NUMBERS)
+
+
+@hypothesis.settings(max_examples=40)
+@hypothesis.given(strategies.lists(strategies.tuples(REPORTS, strategies.integers(1, 40)), max_size=8))
+def test_reports_of_any_names_come_back_as_they_were(tmp_path, repeated):
+    reports = [values for values, count in repeated for _ in range(count)]
+    encoder, path = report_format.Encoder(7), tmp_path / "reports.rec"
+    path.write_bytes(b"".join(encoder.encode(step, 1.5, values) for step, values in enumerate(reports)))
+    runs = [report_format.decode(run.read()) for run in records.RecordReader(path).read_existing()]
+    rows = [dict(zip(run, row, strict=True)) for run in runs for row in zip(*run.values(), strict=True)]
+    assert [{name: value for name, value in row.items() if value is not None} for row in rows] == [
+        {"step": step, "@ms": 1500, **values} for step, values in enumerate(reports)
+    ]

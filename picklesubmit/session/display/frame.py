@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import chain
 from typing import Any
 
-from ...picklerunner.metrics import STEP, TIME
+from ...picklerunner.report_format import STEP, TIME
 from ..tracking import curves
 from ..tracking.sweep_tracker import SweepTracker
 from .extras import require
@@ -38,7 +38,7 @@ def history(tracker: SweepTracker) -> Any:
 
     def column(name: str, kind: str) -> Any:
         parts = (own.get(name) or [None] * len(own[STEP]) for own in by_row.values())
-        return numpy.array(list(chain.from_iterable(parts)), kind)
+        return numpy.concatenate([numpy.array(part, kind) for part in ((), *parts)])
 
     columns = {
         "task": numpy.repeat(numpy.array(list(by_row), "int64"), counts),

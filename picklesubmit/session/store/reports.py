@@ -9,39 +9,41 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from ...picklerunner import events, metrics
+from ...picklerunner import events, report_format
 from ...picklerunner.records import Record
+from ...picklerunner.report_format import STEP, TIME, Columns
 from ...picklerunner.shared_disk import patiently
 
-# By name: a number for each report, or None where a report lacks it. Steps and times are among them.
-Columns = dict[str, list[Any]]
 EVENTS = (events.REPORT, events.PRUNED, events.USED_INDEX)
 
 
 @dataclass(slots=True, eq=False)
-class _Stretch:
-    """The bytes in which one start of a task has reported."""
-
+class _OfOneStart:
     task: int
     path: Path
     element: int
     attempt: int
-    read_up_to: int
-    end: int
+    # The runs of reports that are not in ``columns`` yet.
+    unread: list[Record] = field(default_factory=list)
     # Callers keep these, so new reports make new lists.
     columns: Columns = field(default_factory=dict)
 
-    def take_in(self, lines: bytes) -> None:
-        lines = lines[: lines.rfind(b"\n") + 1]
-        self.read_up_to += len(lines)
-        reports, old = metrics.decode(lines), self.columns
-        count = len(old.get(metrics.STEP, ()))
-        self.columns = {
-            name: (old.get(name) or [None] * count) + [report.get(name) for report in reports]
-            for name in dict.fromkeys(chain(old, *reports))
-        }
+    def add(self, run: Record) -> None:
+        last = self.unread[-1] if self.unread else None
+        adjoins = last and last.payload_offset + last.payload_size == run.payload_offset
+        if last and adjoins and last.facts_json == run.facts_json:
+            self.unread[-1] = last._replace(payload_size=last.payload_size + run.payload_size)
+        else:
+            self.unread.append(run)
+
+    def read(self, descriptor: int) -> None:
+        """The runs' checksums were checked when they were found."""
+        runs = [os.pread(descriptor, run.payload_size, run.payload_offset) for run in self.unread]
+        if sum(map(len, runs)) < sum(run.payload_size for run in self.unread):
+            return  # The file is being fetched anew over SSH.
+        parts = [*filter(None, [self.columns]), *map(report_format.decode, runs)]
+        self.columns, self.unread = _joined(parts) if len(parts) > 1 else parts[0], []
 
 
 class Reports:
@@ -53,29 +55,30 @@ class Reports:
         self.has_used_index = False
         # It grows with every record, which tells a display that there is something new to draw.
         self.version = 0
-        self._by_task: dict[int, list[_Stretch]] = {}
-        # By file: the stretch that its next report belongs to, unless a start comes first.
-        self._open: dict[Path, _Stretch] = {}
+        self._by_task: dict[int, list[_OfOneStart]] = {}
+        # By file: the start that its next report belongs to.
+        self._latest: dict[Path, _OfOneStart] = {}
         self._lock = threading.Lock()
 
     def tasks(self) -> list[int]:
         return list(self._by_task)
 
     def add(self, record: Record, element: int, attempt: int) -> None:
-        self.version += 1
+        task, path = record.number, record.path
         if record.event == events.PRUNED:
-            self.pruned.add(record.number)
+            self.pruned.add(task)
         elif record.event == events.USED_INDEX:
             self.has_used_index = True
         else:
-            task, path, start = record.number, record.path, record.payload_offset
-            if path not in self._open or self._open[path].task != task:
-                self._open[path] = _Stretch(task, path, element, attempt, start, start)
-                self._by_task.setdefault(task, []).append(self._open[path])
-            self._open[path].end = start + record.payload_size
+            if (start := self._latest.get(path)) is None or start.task != task:
+                start = self._latest[path] = _OfOneStart(task, path, element, attempt)
+                self._by_task.setdefault(task, []).append(start)
+            with self._lock:
+                start.add(record)
+        self.version += 1
 
     def note_start(self, record: Record) -> None:
-        self._open.pop(record.path, None)
+        self._latest.pop(record.path, None)
 
     def of(self, tasks: Collection[int]) -> dict[int, list[Columns]]:
         """For each of the tasks that has reported, the reports of each of its starts, oldest first."""
@@ -83,27 +86,36 @@ class Reports:
         with self._lock:
             _read_new(chain.from_iterable(chosen.values()))
         found = {
-            task: [each.columns for each in sorted((s for s in stretches if s.columns), key=_order)]
-            for task, stretches in chosen.items()
+            task: [each.columns for each in sorted((each for each in starts if each.columns), key=_order)]
+            for task, starts in chosen.items()
         }
         return {task: starts for task, starts in found.items() if starts}
 
 
-def _order(stretch: _Stretch) -> tuple[int, int, int]:
+def _order(start: _OfOneStart) -> tuple[int, int, int]:
     """Within one attempt of a packed element, only the time tells the order of a task's starts."""
-    return stretch.element, stretch.attempt, stretch.columns[metrics.TIME][0]
+    return start.element, start.attempt, start.columns[TIME][0]
 
 
-def _read_new(stretches: Iterable[_Stretch]) -> None:
-    by_path: dict[Path, list[_Stretch]] = {}
-    for stretch in stretches:
-        if stretch.read_up_to < stretch.end:
-            by_path.setdefault(stretch.path, []).append(stretch)
+def _joined(parts: list[Columns]) -> Columns:
+    return {
+        name: list(chain.from_iterable(part.get(name) or [None] * len(part[STEP]) for part in parts))
+        for name in dict.fromkeys(chain.from_iterable(parts))
+    }
+
+
+def _read_new(starts: Iterable[_OfOneStart]) -> None:
+    """Packed tasks share a file, which is opened once for them all."""
+    by_path: dict[Path, list[_OfOneStart]] = {}
+    for start in starts:
+        if start.unread:
+            by_path.setdefault(start.path, []).append(start)
 
     def read_once(path: Path) -> None:
         with open(path, "rb") as file:
-            for each in by_path[path]:
-                each.take_in(os.pread(file.fileno(), each.end - each.read_up_to, each.read_up_to))
+            for start in by_path[path]:
+                if start.unread:
+                    start.read(file.fileno())
 
     for path in by_path:
         patiently(functools.partial(read_once, path), path)

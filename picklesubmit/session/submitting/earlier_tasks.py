@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...picklerunner import rungs
-from ...picklerunner.metrics import STEP
 from ...picklerunner.records import DamagedRecord
+from ...picklerunner.report_format import STEP
 from ..tracking import curves
 from ..tracking.snapshots import SweepSnapshot
 

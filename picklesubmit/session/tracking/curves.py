@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection
 from typing import NamedTuple
 
 from ...options.pruning import Mode
-from ...picklerunner.metrics import STEP, TIME
-from ..store.reports import Columns
+from ...picklerunner.report_format import STEP, TIME, Columns
 from .snapshots import SweepSnapshot
 
 
@@ -25,7 +25,7 @@ class Curves:
     def by_step(self) -> Columns:
         """One report for each step, in their order. A value that was reported again replaces the earlier."""
         steps = self._starts[0][STEP]
-        if len(self._starts) == 1 and steps == sorted(set(steps)):
+        if len(self._starts) == 1 and all(map(operator.lt, steps, steps[1:])):
             return self._starts[0]
         by_name: dict[str, dict[int, float]] = {}
         for columns in self._starts:
