@@ -22,7 +22,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _GREY = "#8c8c8c"
 _LONGEST_LABEL = 60
 # Values that span this factor get a logarithmic axis, or one run that diverges would flatten the rest.
-_WIDE_SPAN = 50
+_WIDE_SPAN = 20
 
 
 def plot(sweep: SweepSnapshot, metric: str, mode: Mode | None) -> Any:
@@ -59,7 +59,7 @@ def draw(figure: Any, sweep: SweepSnapshot, metric: str, mode: Mode | None, labe
     latest = {index: every[index].latest().values[metric] for index in points}
     chosen, heading = _stand_out(latest, mode or curves.mode_of(sweep, metric))
     axes = figure.subplots()
-    faint = {"color": _GREY, "lw": 0.8, "alpha": max(0.2, min(0.6, 25 / max(1, len(points)))), "ms": 2.5}
+    faint = {"color": _GREY, "lw": 0.8, "alpha": max(0.25, min(0.7, 50 / max(1, len(points)))), "ms": 4}
     lines = {}
     for index, own in points.items():
         style = faint
@@ -75,6 +75,7 @@ def draw(figure: Any, sweep: SweepSnapshot, metric: str, mode: Mode | None, labe
     finite = [value for own in points.values() for _, value in own if math.isfinite(value)]
     if finite and 0 < _WIDE_SPAN * min(finite) < max(finite):
         axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
     has_pruned = any(sweep.is_pruned(sweep.rows[index]) for index in points)
     axes.set_xlabel("step (x marks a pruned task)" if has_pruned else "step")
     axes.set_ylabel(_cut(metric, _LONGEST_LABEL), parse_math=False)

@@ -42,14 +42,15 @@ def brief(sweep: SweepSnapshot) -> Brief | None:
     """The best tasks come first where ``prune=`` says what is best. Of too many others, those that run do."""
     if not (every := standings(sweep)):
         return None
-    names, which = list(dict.fromkeys(chain.from_iterable(each.metrics for each in every))), "running first"
+    names, which = list(dict.fromkeys(chain.from_iterable(each.metrics for each in every))), ""
     if (rule := curves.rule_of(sweep)) and (metric := rule[0]) in names:
         values = {place: each.metrics[metric] for place, each in enumerate(every) if metric in each.metrics}
         every = [
             every[place] for place in dict.fromkeys([*curves.ranked(values, rule[1]), *range(len(every))])
         ]
-        names, which = list(dict.fromkeys([metric, *names])), "best first"
-    elif len(every) > _MOST_ROWS:
+        names, which = list(dict.fromkeys([metric, *names])), ", best first"
+    elif len(every) > _MOST_ROWS and any(each.state == State.RUNNING for each in every):
+        which = ", running first"
         every.sort(key=lambda each: each.state != State.RUNNING)
     shown = names[:_MOST_METRICS]
     rows = [
@@ -57,7 +58,7 @@ def brief(sweep: SweepSnapshot) -> Brief | None:
         for task, state, pruned, step, metrics in every[:_MOST_ROWS]
     ]
     remarks = {
-        f"{_MOST_ROWS} of {len(every):,} tasks that have reported, {which}": len(every) > _MOST_ROWS,
+        f"{_MOST_ROWS} of {len(every):,} tasks that have reported{which}": len(every) > _MOST_ROWS,
         f"{_MOST_METRICS} of {len(names):,} metrics": len(names) > _MOST_METRICS,
         f"{(count := sum(each.pruned for each in every)):,} pruned": count > 0,
     }

@@ -19,7 +19,8 @@ from .overview import Overview
 from .screens import Lines, Notebook, is_in_notebook
 
 _SECONDS_BETWEEN_FRAMES = 1.0
-# The thread competes with the user's cells for the interpreter, so it may take only this share of the time.
+# The thread competes with the user's cells for the interpreter, so counting and drawing may each take
+# only this share of the time.
 _WORKING_SHARE = 0.1
 
 # By sweep: what ends its watch. Running a cell again must not leave a second thread behind.
@@ -36,10 +37,12 @@ class _Picture:
         self._labelled: object = None
         self._labels: list[str] = []
         self._html = ""
+        self._next_drawing = 0.0
 
-    def html(self, sweep: SweepSnapshot) -> str:
+    def html(self, sweep: SweepSnapshot, *, last: bool) -> str:
         content = [(each.reports.version, len(each.pruned_by_hand)) for each in sweep.submissions.values()]
-        if content != self._drawn:
+        if content != self._drawn and (last or time.monotonic() >= self._next_drawing):
+            began = time.thread_time()
             if sweep.rows is not self._labelled:
                 self._labelled, self._labels = sweep.rows, curve_plot.labels_of(sweep)
             figure = self._new_figure(figsize=curve_plot.SIZE, layout="constrained")
@@ -47,6 +50,7 @@ class _Picture:
             figure.savefig(png := io.BytesIO(), format="png", dpi=100)
             source = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
             self._drawn, self._html = content, f"<img alt='curves' style='max-width:100%' src='{source}'>"
+            self._next_drawing = time.monotonic() + (time.thread_time() - began) / _WORKING_SHARE
         return self._html
 
 
@@ -67,12 +71,13 @@ def watch(tracker: SweepTracker, metric: str | None, mode: Mode | None) -> None:
         while not stop.is_set():
             began = time.thread_time()
             overview = Overview.of(sweep := tracker.refresh(0.0, may_skip=True))
+            screen.show(overview, "watching", last=False)
+            pause = max(_SECONDS_BETWEEN_FRAMES, (time.thread_time() - began) / _WORKING_SHARE)
             if picture and isinstance(screen, Notebook):
-                screen.footer = picture.html(sweep)
+                screen.footer = picture.html(sweep, last=not overview.left)
             if not overview.left:
                 return ""
-            screen.show(overview, "watching", last=False)
-            stop.wait(max(_SECONDS_BETWEEN_FRAMES, (time.thread_time() - began) / _WORKING_SHARE))
+            stop.wait(pause)
         return "no longer current: a later watch() has taken over"
 
     def run() -> None:
