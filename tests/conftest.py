@@ -19,6 +19,9 @@ from login_node import LoginNode
 import picklesubmit as ps
 from picklesubmit.session.scheduler import queue
 
+# NumPy would otherwise start a thread for each core in every process, and those spin while they wait.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

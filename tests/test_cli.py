@@ -258,3 +258,9 @@ def test_following_shows_a_progress_bar_as_one_changing_line(local, flags):
             open_gate("b")
         await_screen("[0] begun", *["[0] bar 2/2"] * len(flags))
     assert follower.returncode == 0
+
+
+def test_following_leaves_out_the_redrawings_of_an_inner_bar_but_not_what_comes_after(local):
+    drawings = "outer\n\rinner 1\x1b[A\n\rinner 2\x1b[ATraceback\n"
+    local(print, [ps.call(drawings, end="")], name="nested").wait(PATIENCE)
+    assert on_a_terminal("logs", "nested", "0", "--follow").split() == ["outer", "Traceback"]

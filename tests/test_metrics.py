@@ -102,6 +102,7 @@ def test_a_step_that_is_reported_again_replaces_the_earlier_one(local, packing):
     sweep = local(task, [0], retries=1, **packing).wait(PATIENCE)
     assert rows_of(sweep, "step", "loss", "old") == [(1, 1, 1), (2, 2, 2), (3, 30, 3)]
     # The second attempt has come only as far as step 2.
+    assert sweep.plot("loss").axes[0].lines[0].get_xydata().tolist() == [[1, 1], [2, 2]]
     assert [sweep.to_dict()[name] for name in ("step", "loss", "old")] == [[2], [2], [3]]
 
 
@@ -121,6 +122,16 @@ def test_a_step_that_is_reported_again_replaces_the_earlier_one(local, packing):
 def test_what_is_no_number_is_refused_even_outside_a_task(arguments, words):
     with pytest.raises(TypeError, match=words):
         ps.context().report(**arguments)
+
+
+def test_a_step_that_is_given_never_sets_the_count_back(local):
+    def task():
+        for epoch in (1, 2):
+            for batch in range(3):
+                ps.context().report(batch=batch)
+            ps.context().report(epoch, epoch=epoch)
+
+    assert list(local(task, [()]).wait(PATIENCE).history().batch) == [0, 1, 2, 0, 1, 2]
 
 
 def test_outside_a_task_nothing_is_stored():
@@ -167,7 +178,7 @@ def test_threads_may_report_but_other_ranks_and_child_processes_do_not_count(loc
     sweep = local(task, [()], ntasks=2)
     assert sweep.results(PATIENCE)[0].pruned is False
     assert rows_of(sweep, "step", "rank") == [(step, 0) for step in range(400)]
-    assert "in a child process is not stored" in sweep[0].stderr()
+    assert "have no effect in a child process" in sweep[0].stderr()
 
 
 def test_a_full_disk_neither_ends_the_task_nor_loses_a_report(local):
@@ -183,6 +194,25 @@ def test_a_full_disk_neither_ends_the_task_nor_loses_a_report(local):
     assert sweep.results(PATIENCE) == ["trained"]
     assert rows_of(sweep, "step", "loss") == [(step, step) for step in range(1, 101)]
     assert sweep[0].stderr().count("cannot store reports") == 1
+
+
+def test_reports_whose_close_fails_are_written_again(local):
+    """NFS reports a full quota only at the close, and then drops what was written."""
+
+    def task():
+        def close_and_fail(descriptor):
+            os.close = close
+            os.ftruncate(descriptor, size)
+            close(descriptor)
+            raise OSError("Disk quota exceeded")
+
+        (path,) = ps.context().workdir.parents[1].glob("submissions/0/attempts/*.rec")
+        close, os.close, size = os.close, close_and_fail, path.stat().st_size
+        ps.context().report(loss=1)
+        assert path.stat().st_size == size
+
+    sweep = local(task, [()])
+    assert (sweep.results(PATIENCE), rows_of(sweep, "step", "loss")) == ([None], [(1, 1)])
 
 
 @pytest.mark.parametrize("step", [1, 2, 3])
@@ -267,6 +297,10 @@ def test_a_client_sees_the_workdir_and_the_checkpoint(request, where):
             for old in context.workdir.glob("deep/*"):
                 old.unlink()
             (context.workdir / "deep").mkdir(exist_ok=True)
+            if context.attempt:
+                (context.workdir / "log").unlink()
+                (context.workdir / "log/now a folder").mkdir(parents=True)
+            (context.workdir / ("log/now a folder/x" if context.attempt else "log")).touch()
             (context.workdir / "deep" / f"model {context.attempt}").write_bytes(b"m" * 3_000_000)
         return context.id
 
@@ -279,6 +313,7 @@ def test_a_client_sees_the_workdir_and_the_checkpoint(request, where):
     best = sweep.retry(only=sweep[1]).wait(PATIENCE).best("attempt", mode="max")
     assert best.load_checkpoint() == {"attempt": 1}
     assert sorted(path.name for path in best.workdir.rglob("m*")) == ["mine", "model 1"]
+    assert (best.workdir / "log/now a folder/x").is_file()
 
 
 def test_a_damaged_checkpoint_is_named(local):
@@ -324,7 +359,8 @@ def test_of_500_tasks_all_are_drawn_and_a_few_are_named(local):
 def test_outside_a_notebook_watching_prints_lines_from_a_thread(local, capsys):
     sweep = local(gated, ["a"], name="seen")
     assert (sweep.watch(), sweep.watch(), sweep.is_live()) == (None, None, True)
+    sweep.extend(gated, ["b"])
     open_gate()
     until(lambda: "picklesubmit-watch" not in [thread.name for thread in threading.enumerate()])
     printed = capsys.readouterr().err
-    assert ("has taken over" in printed, printed.splitlines()[-1]) == (True, "seen: 1 done")
+    assert ("has taken over" in printed, printed.splitlines()[-1]) == (True, "seen: 2 done")

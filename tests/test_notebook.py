@@ -33,15 +33,15 @@ def test_the_tutorial_has_the_notebooks_code():
     assert re.findall(r"```python\n(.*?)\n```", page, re.DOTALL) == code_cells()
 
 
-def test_the_whole_loop_with_a_restart_while_tasks_run(cells):
+def test_the_whole_loop_with_a_restart_while_tasks_are_queued(slurm, cells):
     imports, define, dry_run, submit, *rest = cells
-    _, _, (*_, history), (watched,), _ = run_in_new_kernel(
-        [imports, define, dry_run, submit, "assert sweep.is_live()"]
-    )
-    assert ("<th>26</th>" in history.data["text/html"], "watching" in watched.data["text/html"]) == (
+    held = submit.replace("**options)", "**options, hold=True)")
+    _, _, (*_, history), (watched,) = run_in_new_kernel([imports, define, dry_run, held])
+    assert ("<th>26</th>" in history.data["text/html"], "6 pending" in watched.data["text/html"]) == (
         True,
         True,
     )
+    slurm.run("scontrol", "release", ps.load("digits-mlp").job_ids[0])
     _, failures, (fixed,), (six,), (*_, pruned), (all_81,), _, (winner,) = run_in_new_kernel([imports, *rest])
     assert "hidden_layer_sizes" in failures[-1].data["text/html"]
     # Each wait has left one picture, which was updated in place.

@@ -1,15 +1,17 @@
 """prune=ASHA(...), sweep.prune and context.pruned."""
 
 import concurrent.futures
+import dataclasses
 import math
 import os
 import random
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from helpers import PATIENCE, cli, until
+from helpers import PATIENCE, cli, gated, open_gate, until
 
 import picklesubmit as ps
 from picklesubmit.picklerunner import rungs
@@ -84,16 +86,17 @@ def test_who_goes_on(local, train, rule, items, steps):
 
 
 def test_tasks_that_enter_a_rung_at_once_lose_no_entry(tmp_path):
-    folder, rule = SweepFolder(tmp_path), rungs.Rule("loss", "min", 1, 3)
+    folder = SweepFolder(tmp_path)
+    settings = SimpleNamespace(prune=dataclasses.asdict(ASHA), earlier_rungs=None, retried_in=None)
 
-    def enter(task, value):
-        return rungs.enter(folder, rule, 1, rungs.Entry(task, 1, time.time(), value), ())
+    def must_stop(task, value):
+        return rungs.Climber(folder.submission(0), settings, task).must_stop(1, {"loss": value})
 
     values = random.Random(0).sample(range(118), 118)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        list(pool.map(enter, range(118), values))
+        list(pool.map(must_stop, range(118), values))
     # Of 119, the best 39 go on.
-    assert [enter(118, 37.5), enter(118, 38.5), len(os.listdir("rungs"))] == [True, False, 1]
+    assert [must_stop(118, 37.5), must_stop(118, 38.5), len(os.listdir("rungs"))] == [False, True, 1]
     assert len(rungs._read(folder, "")[1]) == 119
 
 
@@ -133,6 +136,34 @@ def test_a_resume_keeps_pruned_tasks_and_compares_new_ones_with_the_old(local, t
         "4",
         "3" if first else "2",
     ]
+
+
+@pytest.mark.parametrize("first", [{"prune": ASHA}, {}], ids=["pruned", "not pruned before"])
+def test_what_tasks_reported_before_their_retry_prunes_nobody(local, train, first):
+    def buggy(_):
+        for step in range(1, 10):
+            ps.context().report(step, loss=0)
+        raise ValueError
+
+    sweep = local(buggy, [3, 2, 1], workers=1, **first).wait(PATIENCE)
+    assert sweep.retry(train, prune=ASHA).results(PATIENCE) == [27, 27, 27]
+    assert [task.result(PATIENCE) for task in sweep.extend(train, [0, 9])] == [27, 1]
+
+
+def test_a_resume_that_only_corrects_the_mode_counts_and_says_what_it_keeps(local, train):
+    options = {"name": "tune", "resume": True, "workers": 1}
+    assert local(train, [1, 2], **options, prune=ASHA).results(PATIENCE) == [27, 1]
+    with pytest.warns(ps.PickleSubmitWarning, match="pruned by 'loss' with mode='min' are kept"):
+        sweep = local(train, [1, 2], **options, prune=ps.ASHA("loss", mode="max"))
+    assert (sweep.best("loss").index, sweep.extend(train, [5])[0].result(PATIENCE)) == (1, 27)
+
+
+def test_many_tasks_are_scattered_over_their_elements_unless_slurm_pairs_them(slurm):
+    options = {"prune": ASHA, "hold": True}
+    scattered = ps.submit_array(abs, range(17), **options)
+    paired = ps.submit_array(abs, range(17), dependency=f"aftercorr:{scattered.job_ids[0]}", **options)
+    elements = [[int(task.job_id.partition("_")[2]) for task in sweep] for sweep in (scattered, paired)]
+    assert sorted(elements[0]) == elements[1] == list(range(17)) != elements[0]
 
 
 def test_a_task_that_comes_back_is_still_pruned_and_is_not_judged_twice(local):
@@ -175,7 +206,13 @@ def test_pruning_by_hand_reaches_running_and_pending_tasks_but_not_their_retry(r
     )
 
 
-def test_all_ranks_see_it_turn_at_the_same_step(submit):
+@pytest.mark.parametrize("where", ["local", "slurm"])
+def test_all_ranks_see_it_turn_at_the_same_step(request, where):
+    """On Slurm the ranks are on two nodes, whose views of the folder lag."""
+    if where == "slurm":
+        request.getfixturevalue("custom_slurm")(lag=30)
+    options = {"backend": where, "nodes": 2, "ntasks": 2, "array_parallelism": 1}
+
     def task(level):
         context = ps.context()
         for step in range(1, 100_000 if level < 0 else 6):
@@ -186,7 +223,7 @@ def test_all_ranks_see_it_turn_at_the_same_step(submit):
                 break
         return step
 
-    sweep = submit(task, [1, 2, -1], ntasks=2, array_parallelism=1, prune=ps.ASHA("loss", first_step=3))
+    sweep = ps.submit_array(task, [1, 2, -1], **options, prune=ps.ASHA("loss", first_step=3))
     until(lambda: (sweep.history().task == 2).sum() > 4)
     sweep.prune(2)
     steps = [task.rank_results(PATIENCE) for task in sweep]
@@ -196,6 +233,24 @@ def test_all_ranks_see_it_turn_at_the_same_step(submit):
 def test_a_rank_does_not_wait_for_a_rank_0_that_has_ended(local):
     sweep = local(lambda: ps.context().rank and ps.context().pruned, [()], ntasks=2)
     assert sweep[0].rank_results(PATIENCE) == [0, False]
+
+
+def test_a_rank_gives_up_on_a_rank_0_that_never_reads(local):
+    def task():
+        from picklesubmit.picklerunner import agreement
+
+        agreement._SECONDS_FOR_RANK_0 = 1
+        return ps.context().pruned if ps.context().rank else time.sleep(200)
+
+    with pytest.raises(TimeoutError, match="equally often in every rank"):
+        local(task, [()], ntasks=2).results(PATIENCE)
+
+
+def test_a_first_task_that_returns_at_once_is_no_cause_for_a_warning(local):
+    sweep = local(lambda x: x and gated(x) and ps.context().report(loss=1), ["", "a"], workers=1, prune=ASHA)
+    assert sweep[0].result(PATIENCE) == ""
+    open_gate()
+    assert sweep.results(PATIENCE) == ["", None]
 
 
 def test_a_metric_that_is_never_reported_is_warned_of(local, train):

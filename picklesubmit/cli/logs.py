@@ -57,7 +57,7 @@ def logs(
             for log in unfinished:
                 for line in filter(pattern.search, log.new_lines(follow)):
                     matched = True
-                    if live and _CURSOR_UP not in line:
+                    if live and not line.endswith(_CURSOR_UP):
                         live.console.out(log.prefix + _for_terminal(line), highlight=False)
                     elif not live:
                         print(log.prefix + (_for_terminal(line) if is_terminal else line), flush=follow)
@@ -107,4 +107,4 @@ def _live_bars() -> Live:
 
 def _for_terminal(line: str) -> str:
     """Drop colours, keep the last drawing of a progress bar, and spell out other control characters."""
-    return printable(_COLOUR.sub("", line).replace(_CURSOR_UP, "").rstrip("\r").rpartition("\r")[2])
+    return printable(_COLOUR.sub("", line).replace(_CURSOR_UP, "\r").rstrip("\r").rpartition("\r")[2])

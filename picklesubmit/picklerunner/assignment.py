@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from . import protocol
+from . import events, protocol
 from .hands import Solo
 from .layout import SubmissionFolder, parse_attempt_file
 from .protocol import RunnerSettings
 from .rank_info import RankInfo
 from .records import Record, RecordReader
 from .shared_disk import is_there, patiently
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_LISTINGS = 2.0
 
 
 class Assignment(NamedTuple):
@@ -99,3 +103,20 @@ class NotedTasks:
                     self.tasks.update(record.facts["tasks"])
             self._read.add(name)
         self._changed_at, self._listed_at = changed_at, time.monotonic()
+
+
+class PruneNotes:
+    """The tasks that ``sweep.prune`` has named. One process's tasks share it, so that it is read seldom."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._folder = assignment.folder
+        self._noted: NotedTasks | None = None
+        self._next_look = 0.0
+
+    def __contains__(self, task: int) -> bool:
+        if time.monotonic() >= self._next_look:
+            with contextlib.suppress(OSError):  # The notes will still be there at the next look.
+                self._noted = self._noted or NotedTasks(self._folder, events.PRUNE)
+                self._noted.read_if_due(_SECONDS_BETWEEN_LISTINGS)
+            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        return self._noted is not None and task in self._noted.tasks

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from . import context, events, imported, pickling, records, shared_disk, tracebacks
-from .assignment import Assignment
+from .assignment import Assignment, PruneNotes
 from .protocol import Fault
 from .records import Chunks, Record
-from .reporter import PruneNotes, Reporter
+from .reporter import Reporter
 from .shared_disk import log
 from .surroundings import Surroundings
 

@@ -151,6 +151,8 @@ class TaskContext(Context):
 
     @property
     def pruned(self) -> bool:
+        if self._reporter is None:
+            explain_child()
         return self._reporter is not None and self._reporter.is_pruned()
 
     def _store_report(self, step: int | None, values: dict[str, float]) -> None:

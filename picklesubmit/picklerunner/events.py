@@ -18,7 +18,7 @@ START = "start"
 DONE = "done"
 ERROR = "error"
 REPORT = "report"
-PRUNED = "pruned"
+OUTRANKED = "outranked"
 USED_INDEX = "usedindex"
 
 # What tasks write for one another: in rungs/, and from rank 0 to the other ranks.

@@ -54,6 +54,8 @@ def as_number(value: Any) -> float | None:
 def _described(value: object) -> str:
     if shape := getattr(value, "shape", None):
         return f"a {type(value).__name__} of shape {shape}"
+    if isinstance(value, int):
+        return repr(value) if value.bit_length() < 1000 else "an integer too large for a float"
     if isinstance(value, str | float | None):
         return repr(value)[:60]
     return f"this {type(value).__name__}"

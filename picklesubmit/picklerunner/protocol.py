@@ -146,6 +146,8 @@ class RunnerSettings(NamedTuple):
     earlier_rungs: dict[str, list[Any]] | None = None
     # For each task that has reported in an earlier submission, its highest step.
     last_steps: dict[str, int] | None = None
+    # For each task that has reported and was then retried, the submission from which its entries count.
+    retried_in: dict[str, int] | None = None
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:

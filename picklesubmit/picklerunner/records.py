@@ -28,6 +28,7 @@ _BLOCK = 1 << 20
 # Payloads up to this size cost next to nothing to check while their lines are read.
 SMALL_PAYLOAD = 1 << 16
 _TINY_PAYLOAD = 200
+_CHECKSUM_DIGITS = 8
 _LINE_START = rb"[0-9a-f]{8} [a-z]+ \d+ \d+ [0-9a-f]+ \{"
 # NFS may show a file at its full size before all of it has arrived. The rest then reads as zeros.
 _GAP = bytes(64)
@@ -188,12 +189,12 @@ class RecordReader:
         """A whole report and those with the same line that follow it. The record's payload is all of them."""
         start, size = self.offset, len(first)
         ahead = os.pread(file.fileno(), min(max(_RUN_BYTES, size), self.size - start), start)
-        # A line is known by its checksum, so each digit of that is compared for all the reports at once.
-        digits = [ahead[place::size] for place in range(8)]
-        count = min(len(ahead) // size, *(len(each) - len(each.lstrip(each[:1])) for each in digits))
-        # Whole reports with one line can stand for each other in a CRC-32, whatever their values.
+        # Equal lines begin with equal checksums. Each slice takes one digit of it from every report ahead.
+        digits = [ahead[place::size] for place in range(_CHECKSUM_DIGITS)]
+        count = min(len(ahead) // size, *map(_count_leading_equals, digits))
+        # As each report ends in its own CRC-32, a whole run has the same CRC-32 as so many copies of one.
         checksum = zlib.crc32(memoryview(ahead)[: count * size])
-        if not count or checksum != zlib.crc32(first * count):
+        if not count or checksum != zlib.crc32(first * count):  # Then they are read, and checked, one by one.
             count, checksum = 1, zlib.crc32(first)
         self.offset = file.seek(start + count * size)
         return Record(
@@ -298,6 +299,10 @@ def publish(path: Path, chunks: Chunks, *, durable: bool = False) -> None:
 
 def publish_json(path: Path, content: dict[str, Any]) -> None:
     publish(path, [_to_json(content).encode(), b"\n"])
+
+
+def _count_leading_equals(text: bytes) -> int:
+    return len(text) - len(text.lstrip(text[:1]))
 
 
 def _open(path: Path) -> BinaryIO:

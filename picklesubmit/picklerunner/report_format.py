@@ -38,25 +38,27 @@ class Encoder:
         self._line = b""
 
     def encode(self, step: int, seconds: float, values: Mapping[str, float]) -> bytes:
-        new = {
-            name: _INTEGER if type(value) is int else _FLOAT
-            for name, value in values.items()
-            if (known := self._types.get(name)) != _FLOAT and not (known and type(value) is int)
-        }
-        types = self._types | new if new else self._types
-        if new and len(types) > _MOST_NAMES_KEPT:
-            types = {name: types[name] for name in values}
-        numbers = [values.get(name, 0) for name in types]
-        body = struct.pack(
-            _layout(types), step, round(1000 * seconds), *numbers, *map(values.__contains__, types)
-        )
+        if not all(self._has_room_for(name, value) for name, value in values.items()):
+            self._make_room_for(values)
+        numbers = [values.get(name, 0) for name in self._types]
+        are_given = map(values.__contains__, self._types)
+        body = struct.pack(_layout(self._types), step, round(1000 * seconds), *numbers, *are_given)
         payload = body + zlib.crc32(body).to_bytes(_CHECKSUM_SIZE, "little")
-        if new or not self._line:
-            self._types, self._line = (
-                types,
-                bytes(records.encode(events.REPORT, self._task, [payload], types=types)[0]),
-            )
+        if not self._line:
+            self._line = bytes(records.encode(events.REPORT, self._task, [payload], types=self._types)[0])
         return self._line + payload
+
+    def _has_room_for(self, name: str, value: float) -> bool:
+        """An integer fits the place of a float, but not the other way round."""
+        return self._types.get(name) == _FLOAT or (name in self._types and type(value) is int)
+
+    def _make_room_for(self, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            if not self._has_room_for(name, value):
+                self._types[name] = _INTEGER if type(value) is int else _FLOAT
+        if len(self._types) > _MOST_NAMES_KEPT:
+            self._types = {name: self._types[name] for name in values}
+        self._line = b""
 
 
 def decode(run: bytes) -> Columns:

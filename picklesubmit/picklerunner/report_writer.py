@@ -30,6 +30,8 @@ class ReportWriter:
         self._timer: threading.Timer | None = None
         self._closed_at = -_SECONDS_BETWEEN_CLOSES
         self._unwritten = bytearray()
+        # What has been written since the last close, at which NFS may yet report a full disk.
+        self._unconfirmed = bytearray()
         self._has_complained = False
 
     def add(self, record: bytes) -> None:
@@ -57,7 +59,8 @@ class ReportWriter:
         if count < len(self._unwritten):  # Half a record would hide those after it.
             os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - count)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        del self._unwritten[:count]
+        self._unconfirmed += self._unwritten
+        self._unwritten.clear()
 
     def _close_soon(self) -> None:
         delay = self._closed_at + _SECONDS_BETWEEN_CLOSES - time.monotonic()
@@ -79,6 +82,8 @@ class ReportWriter:
                     os.close(descriptor)
             except OSError as error:
                 self._complain(error)
+                self._unwritten[:0] = self._unconfirmed  # A report that is stored twice counts once.
+            self._unconfirmed.clear()
             self._closed_at = time.monotonic()
 
     def _complain(self, error: OSError) -> None:

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import events, records
-from .layout import SweepFolder
+from .layout import SubmissionFolder, SweepFolder
+from .protocol import RunnerSettings
 
 _MOST_LISTINGS = 20
 
@@ -44,35 +46,71 @@ class Rule(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A task's first report at or after a rung."""
+    """A task's first report of the metric at or after a rung."""
 
     task: int
+    submission: int
     step: int
     time: float
     value: float
 
 
-def enter(sweep: SweepFolder, rule: Rule, rung: int, own: Entry, given: Iterable[Sequence[Any]]) -> bool:
-    """Add the entry, and return whether the task goes on. ``given`` are entries that no file has.
+class Climber:
+    """Follows the reports of one start of a task, and compares the task with the others at each rung."""
 
-    Raises:
-        OSError: The rung cannot be read in full, so nothing can be decided yet.
-    """
-    prefix = f"{zlib.crc32(ascii(rule.metric).encode()):08x}-{rung}-"
-    sweep.rungs.mkdir(exist_ok=True)
-    # The own entry is published first, so that of two tasks that come at once, at least one sees the other.
-    _publish(sweep, prefix, [own])
-    paths, stored = _read(sweep, prefix)
-    # A task that comes back from a checkpoint keeps its entry, unless it reports that step again.
-    ordered = sorted(map(Entry._make, (*given, *stored, own)), key=lambda each: (-each.step, each.time))
-    entries = {each.task: each for each in ordered}
-    if len(paths) > 1:
-        with contextlib.suppress(OSError):  # The next task merges what is left.
-            _publish(sweep, prefix, list(entries.values()))
-            for path in paths:
-                path.unlink(missing_ok=True)
-    was_judged_before = entries[own.task].step < own.step
-    return was_judged_before or rule.lets_go_on(own.value, [each.value for each in entries.values()])
+    def __init__(self, folder: SubmissionFolder, settings: RunnerSettings, task: int) -> None:
+        self.rule = Rule(**settings.prune or {})
+        self.has_seen_metric = False
+        self._folder, self._settings, self._task = folder, settings, task
+        self._first_step_at: dict[int, int] = {}
+        # A rung and the task's entry, until the task has been compared with the others there.
+        self._undecided: tuple[int, Entry] | None = None
+
+    def must_stop(self, step: int, values: Mapping[str, float]) -> bool:
+        """Call it for each report. If a rung cannot be read, the next call tries again."""
+        metric, rung = self.rule.metric, self.rule.rung_of(step)
+        self.has_seen_metric |= metric in values
+        # Later steps before the next rung decide nothing, but the same step may be corrected.
+        if metric in values and rung and step <= self._first_step_at.get(rung, step):
+            self._first_step_at[rung] = step
+            self._undecided = rung, Entry(self._task, self._folder.number, step, time.time(), values[metric])
+        if self._undecided is None:
+            return False
+        rung, own = self._undecided
+        try:
+            entries = self._enter(rung, own)
+        except OSError:
+            return False
+        self._undecided = None
+        if entries[own.task].step < own.step:  # It was judged in an attempt before its checkpoint.
+            return False
+        return not self.rule.lets_go_on(own.value, [each.value for each in entries.values()])
+
+    def _enter(self, rung: int, own: Entry) -> dict[int, Entry]:
+        """Adds the entry, and returns the one that counts for each task at the rung."""
+        sweep = self._folder.sweep
+        prefix = f"{zlib.crc32(ascii(self.rule.metric).encode()):08x}-{rung}-"
+        sweep.rungs.mkdir(exist_ok=True)
+        # It is published first, so that of two tasks that come at once, at least one sees the other.
+        _publish(sweep, prefix, [own])
+        paths, stored = _read(sweep, prefix)
+        without_file = (self._settings.earlier_rungs or {}).get(str(rung), ())
+        retried_in = self._settings.retried_in or {}
+        entries: dict[int, Entry] = {}
+        for entry in map(Entry._make, (*without_file, *stored, own)):
+            if entry.submission >= retried_in.get(str(entry.task), 0):
+                entries[entry.task] = max(entry, entries.get(entry.task, entry), key=_precedence)
+        if len(paths) > 1:
+            with contextlib.suppress(OSError):  # The next task merges what is left.
+                _publish(sweep, prefix, list(entries.values()))
+                for path in paths:
+                    path.unlink(missing_ok=True)
+        return entries
+
+
+def _precedence(entry: Entry) -> tuple[int, int, float]:
+    """Of one task's entries, that of its latest submission counts; then the lowest step; then the newest."""
+    return entry.submission, -entry.step, entry.time
 
 
 def _publish(sweep: SweepFolder, prefix: str, entries: list[Entry]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import reprlib
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -20,6 +21,7 @@ from . import report
 from .display import best, curve_plot, frame, html, plot, table, watching
 from .display.overview import Overview
 from .display.progress import Progress
+from .frames import is_frame
 from .state import State
 from .store.descriptions import is_copy
 from .submitting import pipeline, rerun
@@ -282,7 +284,8 @@ class Sweep(Sequence[Task[R]]):
             self._warn_if_copy("prune")
 
     def _ids(self, only: Choice | Iterable[Choice]) -> list[int]:
-        is_several = isinstance(only, Iterable) and not isinstance(only, str)
+        # Iterating over a data frame would give the names of its columns.
+        is_several = isinstance(only, Iterable) and not (isinstance(only, str) or is_frame(only))
         self._tracker.find_submissions()
         return [self._id_of(each) for each in (cast("Iterable[Choice]", only) if is_several else [only])]
 
@@ -292,7 +295,7 @@ class Sweep(Sequence[Task[R]]):
         # A mask of booleans would otherwise be taken for the indices 0 and 1.
         if isinstance(choice, bool) or not (isinstance(choice, str) or hasattr(choice, "__index__")):
             raise OptionError(
-                f"only= cannot take {choice!r}. "
+                f"only= cannot take {reprlib.repr(choice)}. "
                 "Expected tasks or indices, such as frame.index[frame.loss > 1]."
             )
         return self[cast("int", choice)].id

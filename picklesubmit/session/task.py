@@ -34,7 +34,7 @@ class Task(Generic[R]):
     """A view of one task of a sweep. It keeps nothing: each question is answered from the folder.
 
     Attributes:
-        index: The task's place in its sweep, from 0. A resume can change it, unlike ``id``.
+        index: Its place in the sweep, from 0. After a resume, ``sweep[task].index`` gives the new one.
     """
 
     def __init__(self, tracker: SweepTracker, index: int, task_id: int) -> None:

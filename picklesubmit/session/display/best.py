@@ -5,12 +5,10 @@ from __future__ import annotations
 from ...errors import OptionError
 from ...options.pruning import Mode
 from ...picklerunner.metrics import as_number
-from ..text import printable
 from ..tracking import curves
 from ..tracking.sweep_tracker import SweepTracker
 from . import table
-
-_MOST_NAMES_SHOWN = 20
+from .standings import no_such_name
 
 
 def best(tracker: SweepTracker, name: str, mode: Mode | None) -> tuple[int, int]:
@@ -42,8 +40,3 @@ def best(tracker: SweepTracker, name: str, mode: Mode | None) -> tuple[int, int]
     if not (order := curves.ranked(values, mode)):
         raise OptionError(f"No task is best, as {name!r} is NaN for all that have it. See sweep.history().")
     return order[0], sweep.rows[order[0]]
-
-
-def no_such_name(sweep_name: str, what_is_lacking: str, names: list[str]) -> OptionError:
-    advice = f"There are: {', '.join(names[:_MOST_NAMES_SHOWN])}." if names else "There are none so far."
-    return OptionError(printable(f"No task of sweep {sweep_name!r} has {what_is_lacking}. {advice}"))

@@ -11,9 +11,9 @@ from ...options.pruning import Mode
 from ..tracking import curves
 from ..tracking.snapshots import SweepSnapshot
 from . import table
-from .best import no_such_name
 from .extras import require, shown_once
 from .overview import Overview
+from .standings import no_such_name
 
 SIZE = (9, 4.5)
 
@@ -27,10 +27,11 @@ _WIDE_SPAN = 20
 
 def plot(sweep: SweepSnapshot, metric: str, mode: Mode | None) -> Any:
     pyplot = require("matplotlib.pyplot", "plot", "plot()")
-    names = dict.fromkeys(name for own in curves.by_row(sweep).values() for name in own.latest().values)
+    names = _names(curves.by_row(sweep))
+    metric = metric if metric in names else metric.removeprefix("metric.")
     # A sweep that has only just begun gets empty axes, since its metric may be about to come.
     if metric not in names and (names or not Overview.of(sweep).left):
-        raise no_such_name(sweep.manifest.name, f"reported {metric!r}", list(names))
+        raise no_such_name(sweep.manifest.name, f"reported {metric!r}", names)
     figure = pyplot.figure(figsize=SIZE, layout="constrained")
     draw(figure, sweep, metric, mode, labels_of(sweep))
     return shown_once(pyplot, figure)
@@ -89,7 +90,12 @@ def draw(figure: Any, sweep: SweepSnapshot, metric: str, mode: Mode | None, labe
         for text in legend.get_texts():
             text.set_parse_math(False)
     elif not points:
-        axes.text(0.5, 0.5, "nothing reported yet", ha="center", color=_GREY, transform=axes.transAxes)
+        text = _cut(f"not reported so far; there are: {', '.join(_names(every)) or 'none'}", _LONGEST_LABEL)
+        axes.text(0.5, 0.5, text, ha="center", color=_GREY, transform=axes.transAxes, parse_math=False)
+
+
+def _names(every: dict[int, curves.Curves]) -> list[str]:
+    return list(dict.fromkeys(name for curve in every.values() for name in curve.latest().values))
 
 
 def _stand_out(latest: dict[int, float], mode: Mode | None) -> tuple[list[int], str]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from itertools import chain
 from typing import NamedTuple
 
+from ...errors import OptionError
 from ..state import State
 from ..text import printable
 from ..tracking import curves
 from ..tracking.snapshots import SweepSnapshot
 
 _MOST_ROWS, _MOST_METRICS, _LONGEST_NAME = 10, 6, 40
+_MOST_NAMES_OFFERED = 20
 
 
 class Standing(NamedTuple):
@@ -57,13 +59,15 @@ def brief(sweep: SweepSnapshot) -> Brief | None:
         [str(task), _state(state, pruned), f"{step:,}", *(_number(metrics.get(name)) for name in shown)]
         for task, state, pruned, step, metrics in every[:_MOST_ROWS]
     ]
-    remarks = {
-        f"{_MOST_ROWS} of {len(every):,} tasks that have reported{which}": len(every) > _MOST_ROWS,
-        f"{_MOST_METRICS} of {len(names):,} metrics": len(names) > _MOST_METRICS,
-        f"{(count := sum(each.pruned for each in every)):,} pruned": count > 0,
-    }
+    remarks = []
+    if len(every) > _MOST_ROWS:
+        remarks.append(f"{_MOST_ROWS} of {len(every):,} tasks that have reported{which}")
+    if len(names) > _MOST_METRICS:
+        remarks.append(f"{_MOST_METRICS} of {len(names):,} metrics")
+    if pruned_count := sum(each.pruned for each in every):
+        remarks.append(f"{pruned_count:,} pruned")
     headings = ["task", "state", "step", *(printable(name[:_LONGEST_NAME]) for name in shown)]
-    return Brief(headings, rows, "; ".join(text for text, applies in remarks.items() if applies))
+    return Brief(headings, rows, "; ".join(remarks))
 
 
 def _state(state: str, pruned: bool) -> str:
@@ -72,3 +76,8 @@ def _state(state: str, pruned: bool) -> str:
 
 def _number(value: float | None) -> str:
     return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def no_such_name(sweep_name: str, what_is_lacking: str, names: list[str]) -> OptionError:
+    advice = f"There are: {', '.join(names[:_MOST_NAMES_OFFERED])}." if names else "There are none so far."
+    return OptionError(printable(f"No task of sweep {sweep_name!r} has {what_is_lacking}. {advice}"))

@@ -17,7 +17,7 @@ from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 from .nested import parts_of
 
-Columns = dict[str, list[Any]]
+Table = dict[str, list[Any]]
 Row = Mapping[Any, Any]
 
 _OWN_COLUMNS = ("state", "error", "seconds", "peak_memory_mb", "node", "attempts")
@@ -26,7 +26,7 @@ _MOST_DOTTED_COLUMNS = 1000
 _WHOLE = object()
 
 
-def table(tracker: SweepTracker) -> Columns:
+def table(tracker: SweepTracker) -> Table:
     """Columns by name. ``None`` stands for what is not there."""
     tracker.require_trust()
     sweep, results, load_errors = results_of(tracker, tracker.refresh())
@@ -41,12 +41,14 @@ def table(tracker: SweepTracker) -> Columns:
         for prefix, columns in groups.items()
         for name, values in columns
     ]
-    columns: Columns = {"role": [sweep.roles[task] for task in sweep.rows]} if sweep.roles else {}
+    columns: Table = {"role": [sweep.roles[task] for task in sweep.rows]} if sweep.roles else {}
     for prefix, name, values in named:
         columns[name] = values
         columns |= {free_name(path, prefix, taken): parts for path, parts in _dotted(name, values).items()}
     columns |= {free_name(name, "metric", taken): values for name, values in _metrics(sweep)}
-    return columns | own | {free_name("pruned", "task", taken): flags for flags in _pruned(sweep)}
+    if curves.rule_of(sweep) or any(each.pruned_by_hand for each in sweep.submissions.values()):
+        own[free_name("pruned", "task", taken)] = list(map(sweep.is_pruned, sweep.rows))
+    return columns | own
 
 
 def arguments_of(sweep: SweepSnapshot) -> list[Row]:
@@ -76,7 +78,7 @@ def results_of(
     return sweep, results, errors
 
 
-def leaves_of(rows: list[Row]) -> Columns:
+def leaves_of(rows: list[Row]) -> Table:
     """The rows' columns, with each nested one replaced by its parts."""
     return {
         path: parts
@@ -91,7 +93,7 @@ def _columns(rows: list[Row]) -> list[tuple[str, list[Any]]]:
     return [("result" if key is _WHOLE else str(key), [row.get(key) for row in rows]) for key in keys]
 
 
-def _dotted(name: str, values: list[Any]) -> Columns:
+def _dotted(name: str, values: list[Any]) -> Table:
     by_id = {key: parts_of(value) for key, value in {id(value): value for value in values}.items()}
     paths = dict.fromkeys(path for parts in by_id.values() for path in parts)
     if len(paths) > _MOST_DOTTED_COLUMNS:
@@ -115,13 +117,7 @@ def _metrics(sweep: SweepSnapshot) -> Iterable[tuple[str, list[Any]]]:
     return _columns(rows)
 
 
-def _pruned(sweep: SweepSnapshot) -> list[list[bool]]:
-    """One column, or none if the sweep has nothing to do with pruning."""
-    may_prune = curves.rule_of(sweep) or any(each.pruned_by_hand for each in sweep.submissions.values())
-    return [list(map(sweep.is_pruned, sweep.rows))] if may_prune else []
-
-
-def _own_columns(sweep: SweepSnapshot, load_errors: Mapping[int, str]) -> Columns:
+def _own_columns(sweep: SweepSnapshot, load_errors: Mapping[int, str]) -> Table:
     rows = []
     for index, task in enumerate(sweep.rows):
         verdict = sweep.verdict(task)

@@ -9,7 +9,6 @@ import threading
 import time
 from pathlib import Path
 
-from ...errors import PickleSubmitError
 from ...options.pruning import Mode
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
@@ -83,8 +82,8 @@ def watch(tracker: SweepTracker, metric: str | None, mode: Mode | None) -> None:
     def run() -> None:
         try:
             note = show_until_over()
-        except (PickleSubmitError, OSError) as error:
-            note = f"no longer current: {error}"
+        except Exception as error:  # Nobody joins this thread, so the output itself must tell.
+            note = f"no longer current: {type(error).__name__}: {error}"
         with contextlib.suppress(OSError):
             screen.show(Overview.of(tracker.snapshot), note, last=True)
 

@@ -15,7 +15,7 @@ from ...picklerunner.records import Record
 from ...picklerunner.report_format import STEP, TIME, Columns
 from ...picklerunner.shared_disk import patiently
 
-EVENTS = (events.REPORT, events.PRUNED, events.USED_INDEX)
+EVENTS = (events.REPORT, events.OUTRANKED, events.USED_INDEX)
 
 
 @dataclass(slots=True, eq=False)
@@ -50,8 +50,8 @@ class Reports:
     """The tracker adds to it, and any thread may read it. So it can be ahead of a snapshot that holds it."""
 
     def __init__(self) -> None:
-        # The tasks that have found that they must stop, by the rule of ``prune=``.
-        self.pruned: set[int] = set()
+        # The tasks that the rule of ``prune=`` has stopped.
+        self.outranked: set[int] = set()
         self.has_used_index = False
         # It grows with every record, which tells a display that there is something new to draw.
         self.version = 0
@@ -65,8 +65,8 @@ class Reports:
 
     def add(self, record: Record, element: int, attempt: int) -> None:
         task, path = record.number, record.path
-        if record.event == events.PRUNED:
-            self.pruned.add(task)
+        if record.event == events.OUTRANKED:
+            self.outranked.add(task)
         elif record.event == events.USED_INDEX:
             self.has_used_index = True
         else:

@@ -78,7 +78,7 @@ class SchedulerLog:
         self.jobs: dict[str, Job] = {}
         self.ends: dict[int, End] = {}
         self.cancelled: set[int] = set()
-        self.pruned: frozenset[int] = frozenset()
+        self.pruned_by_hand: frozenset[int] = frozenset()
         # Tasks whose large value some client has found to fail its checksum.
         self.damaged: set[int] = set()
         self.feeding: Feeding | None = None
@@ -175,7 +175,7 @@ class SchedulerLog:
             self.cancelled.update(record.facts["tasks"])
             return True
         elif record.event == events.PRUNE:
-            self.pruned = self.pruned.union(record.facts["tasks"])
+            self.pruned_by_hand = self.pruned_by_hand.union(record.facts["tasks"])
         elif record.event == events.DAMAGED:
             self.damaged.add(record.number)
         return self._take_in_of_feeding(record)

@@ -27,7 +27,8 @@ from ..store.transactions import Overtaken, Transaction
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.submission_tracker import backend_for
 from ..tracking.sweep_tracker import SweepTracker
-from . import earlier_tasks, staging
+from . import staging
+from .earlier_tasks import EarlierReports, shared_index
 from .staging import PlannedJob
 
 # By default Slurm may put off its first look at a new job for three seconds.
@@ -74,13 +75,13 @@ def add(tracker: SweepTracker, plan: Callable[[SweepSnapshot], Sequence[PlannedJ
         if not (jobs := plan(snapshot)):
             return jobs
         new = (zip(batch.rows_of_tasks, batch.tasks, strict=True) for job in jobs for batch in job.batches)
-        if (index := earlier_tasks.shared_index(snapshot, chain.from_iterable(new))) is not None:
+        if (index := shared_index(snapshot, chain.from_iterable(new))) is not None:
             tracker.cautions.note_shared_index(index, snapshot)
-        number = snapshot.next_number
+        number, tasks = snapshot.next_number, [task for job in jobs for task in job.tasks]
         with contextlib.suppress(Overtaken), _transaction(tracker.folder, number, jobs) as transaction:
             with staging.explaining_os_errors(tracker.folder.path):
-                staged = _write_all(transaction, jobs, snapshot)
-                tracker.cancel_earlier_jobs(snapshot, (task for job in jobs for task in job.tasks))
+                staged = _write_all(transaction, jobs, EarlierReports(snapshot, tasks))
+                tracker.cancel_earlier_jobs(snapshot, tasks)
                 transaction.mark_as_starting()
             _start_all(transaction, staged, dry_run=tracker.manifest.dry_run)
             break
@@ -123,12 +124,12 @@ def _transaction(sweep: SweepFolder, first_number: int, jobs: Sequence[PlannedJo
 
 
 def _write_all(
-    transaction: Transaction, jobs: Sequence[PlannedJob], sweep: SweepSnapshot | None = None
+    transaction: Transaction, jobs: Sequence[PlannedJob], earlier_reports: EarlierReports | None = None
 ) -> list[_StagedJob]:
     transaction.begin()
     folders = iter(transaction.folders)
     try:
-        return [staging.stage([next(folders) for _ in job.specs], job, sweep) for job in jobs]
+        return [staging.stage([next(folders) for _ in job.specs], job, earlier_reports) for job in jobs]
     except OSError:
         transaction.raise_if_overtaken()
         raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 from collections import defaultdict, deque
@@ -95,9 +96,28 @@ def _plan(
         for index, task in enumerate(rows)
         if not _is_kept(sweep, task)
     ]
-    if not (inputs or changes or rows != sweep.rows):
+    _warn_of_other_rule(sweep, rows, rule := planner.options.get("prune"))
+    if not (inputs or changes or rows != sweep.rows or rule != earlier.get("prune")):
         return []
     return planner.jobs(TaskBatch(fn, inputs, rows, list(filter(name_in_script, new.met))))
+
+
+def _warn_of_other_rule(sweep: SweepSnapshot, rows: Sequence[int], rule: Mapping[str, Any] | None) -> None:
+    if rule is None or rule == sweep.latest.options.get("prune"):
+        return
+    for task in filter(functools.partial(_is_kept, sweep), rows):
+        owner = sweep.owner(task)
+        old = owner.submission.options.get("prune")
+        if (
+            old
+            and task in owner.reports.outranked
+            and any(old[key] != rule[key] for key in ("metric", "mode"))
+        ):
+            warn(
+                f"The tasks that were pruned by {old['metric']!r} with mode={old['mode']!r} are kept as they "
+                "are. To judge them by the new rule, leave resume out, or retry them with that prune=."
+            )
+            return
 
 
 def _stored_tasks(

@@ -27,10 +27,9 @@ from ..hosts.connection import host_for
 from ..items import positional_parameters
 from ..store import folder_names, shipping, transactions
 from ..store.descriptions import GROWTH, SHARED_TASKS, Submission
-from ..tracking.snapshots import SweepSnapshot
 from ..usercode import freezing
-from . import earlier_tasks
 from .batch import TaskBatch, deal, in_starting_order, write_code, write_pickles
+from .earlier_tasks import EarlierReports
 from .spec import PYTHON_VERSION, SubmissionSpec
 
 
@@ -102,15 +101,15 @@ def remove(sweep: SweepFolder) -> None:
 
 
 def stage(
-    folders: Sequence[SubmissionFolder], job: PlannedJob, sweep: SweepSnapshot | None
+    folders: Sequence[SubmissionFolder], job: PlannedJob, earlier_reports: EarlierReports | None
 ) -> list[StagedSubmission]:
-    """Write the submissions of one job, each into its folder. ``sweep`` is None if it is a new one."""
+    """Write the submissions of one job, each into its folder. A new sweep has no earlier reports."""
 
     def stage_once() -> list[StagedSubmission]:
         parts, tag = [], os.urandom(8).hex()
         for folder, spec, batch in zip(folders, job.specs, job.batches, strict=True):
             transactions.clear_files(folder)  # A try that met a passing error may have left files.
-            parts.append(StagedSubmission(_fill(folder, spec, batch, tag, sweep), spec.request))
+            parts.append(StagedSubmission(_fill(folder, spec, batch, tag, earlier_reports), spec.request))
         if len(parts) > 1:
             flags = [arrays.flags(request, each, [request.role]) for each, request in parts]
             script = _script.group_script([each.node_folder for each, _ in parts], flags)
@@ -123,7 +122,11 @@ def stage(
 
 
 def _fill(
-    folder: SubmissionFolder, spec: SubmissionSpec, batch: TaskBatch, tag: str, sweep: SweepSnapshot | None
+    folder: SubmissionFolder,
+    spec: SubmissionSpec,
+    batch: TaskBatch,
+    tag: str,
+    earlier_reports: EarlierReports | None,
 ) -> Submission:
     request = spec.request
     for subfolder in folder.subfolders:
@@ -173,11 +176,8 @@ def _fill(
         **origin._asdict(),
     )
     runner_settings = _runner_settings(request, code)
-    if sweep:
-        runner_settings = runner_settings._replace(
-            last_steps=earlier_tasks.last_steps(sweep, tasks),
-            earlier_rungs=earlier_tasks.rung_entries(sweep, request.prune) if request.prune else None,
-        )
+    if earlier_reports:
+        runner_settings = earlier_reports.added_to(runner_settings, tasks)
     if request.tasks_at_once:
         sizes = {element: len(hand) for element, hand in tasks_by_element.items()}
         run_count = claims.create(folder, sizes, request.tasks_at_once)

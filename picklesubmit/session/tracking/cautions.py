@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from ...errors import warn
+from ..state import State
 from . import curves
 from .snapshots import SubmissionSnapshot, SweepSnapshot
 
 _MOST_NAMES_SHOWN = 10
+_MOST_SILENT_TASKS = 4
 
 
 class Cautions:
     def __init__(self) -> None:
-        self._checked_metrics: set[str] = set()
+        # The metrics that have been found, or warned of.
+        self._settled: set[str] = set()
+        # By submission: how many values it had when its metric was last looked for.
+        self._checked_at: Counter[int] = Counter()
         self._shared_index: int | None = None
 
     def note_shared_index(self, index: int, sweep: SweepSnapshot) -> None:
@@ -28,23 +35,27 @@ class Cautions:
                 "of them, since a resume has moved the rows. Files that are named by it overwrite each "
                 "other. Name them by context().id, or put them in context().workdir."
             )
-        for each in submissions:
+        for number, each in sweep.submissions.items():
             rule = each.submission.options.get("prune")
-            if rule and each.has_values and rule["metric"] not in self._checked_metrics:
-                self._checked_metrics.add(rule["metric"])
-                _check_metric(sweep, each, rule["metric"])
+            if rule and rule["metric"] not in self._settled and each.value_count > self._checked_at[number]:
+                self._checked_at[number] = each.value_count
+                self._check_metric(sweep, each, rule["metric"])
 
-
-def _check_metric(sweep: SweepSnapshot, submission: SubmissionSnapshot, metric: str) -> None:
-    """Call it once a task has run to its end. Before that, the metric may only be a rare one."""
-    names: dict[str, float] = {}
-    for task in submission.tasks:
-        for own in curves.of(sweep, [task]).values():
-            names |= own.latest().values
-        if metric in names:
-            return
-    seen = f"only {', '.join(map(repr, list(names)[:_MOST_NAMES_SHOWN]))}" if names else "nothing"
-    warn(
-        f"Sweep {sweep.manifest.name!r} prunes by {metric!r}, but a task has ended and none has reported "
-        f"that: they have reported {seen}. Nothing is pruned until they call context().report({metric}=...)."
-    )
+    def _check_metric(self, sweep: SweepSnapshot, submission: SubmissionSnapshot, metric: str) -> None:
+        """Until a task has run to its end, the metric may only be a rare one. And a few may return at once."""
+        names: dict[str, float] = {}
+        has_run_to_end = submission.value_count >= min(_MOST_SILENT_TASKS + 1, len(submission.tasks))
+        for task in submission.tasks:
+            for curve in curves.of(sweep, [task]).values():
+                names |= curve.latest().values
+                has_run_to_end |= submission.tasks.verdict(task).state is State.DONE
+            if metric in names:
+                self._settled.add(metric)
+                return
+        if has_run_to_end:
+            self._settled.add(metric)
+            seen = f"only {', '.join(map(repr, list(names)[:_MOST_NAMES_SHOWN]))}" if names else "nothing"
+            warn(
+                f"Sweep {sweep.manifest.name!r} prunes by {metric!r}, but its tasks have reported {seen}. "
+                f"Nothing is pruned unless they call context().report({metric}=...)."
+            )

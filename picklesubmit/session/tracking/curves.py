@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ...options.pruning import Mode
@@ -36,9 +36,12 @@ class Curves:
         return {name: list(map(values.get, steps)) for name, values in by_name.items()}
 
     def points(self, metric: str) -> list[tuple[int, float]]:
-        columns = self.by_step()
-        pairs = zip(columns[STEP], columns.get(metric, ()), strict=False)
-        return [(step, value) for step, value in pairs if value is not None]
+        """They end at the latest value, so a task that has started over has no tail from before."""
+        last = next((start for start in reversed(self._starts) if metric in start), None)
+        if last is None:
+            return []
+        end = max(step for step, _ in _given(last, metric))
+        return [(step, value) for step, value in _given(self.by_step(), metric) if step <= end]
 
     def latest(self) -> Latest:
         """Each metric's value at its highest step, in the last start that has reported it.
@@ -51,6 +54,10 @@ class Curves:
                 values[name] = next(value for value in reversed(column) if value is not None)
         del values[TIME]
         return Latest(int(values.pop(STEP)), values)
+
+
+def _given(columns: Columns, metric: str) -> Iterator[tuple[int, float]]:
+    return (pair for pair in zip(columns[STEP], columns[metric], strict=True) if pair[1] is not None)
 
 
 def of(sweep: SweepSnapshot, tasks: Collection[int]) -> dict[int, Curves]:

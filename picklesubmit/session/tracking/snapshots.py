@@ -58,7 +58,8 @@ class SubmissionSnapshot(NamedTuple):
     # The user's files that its tasks have imported, if a runner has told; and whether they had children.
     imported: frozenset[str] | None = None
     has_had_children: bool = False
-    has_values: bool = False
+    # How many of its tasks have stored a value.
+    value_count: int = 0
     # The tasks that ``sweep.prune`` has named.
     pruned_by_hand: frozenset[int] = frozenset()
 
@@ -142,7 +143,7 @@ class SweepSnapshot(NamedTuple):
     def is_pruned(self, task: int) -> bool:
         """A retry gives the task to a new submission, in which it starts unpruned."""
         owner = self.owner(task)
-        return task in owner.reports.pruned or task in owner.pruned_by_hand
+        return task in owner.reports.outranked or task in owner.pruned_by_hand
 
     def is_left_unqueued(self, task: int) -> bool:
         owner = self.owner(task)

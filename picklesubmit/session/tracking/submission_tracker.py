@@ -104,8 +104,8 @@ class SubmissionTracker:
             ended_count=len(judge.ended),
             imported=self._attempt_log.imported,
             has_had_children=self._attempt_log.has_had_children,
-            has_values=bool(self._attempt_log.values or self._attempt_log.spans.all),
-            pruned_by_hand=self._scheduler_log.pruned,
+            value_count=len(self._attempt_log.values) + self._attempt_log.spans.task_count,
+            pruned_by_hand=self._scheduler_log.pruned_by_hand,
         )
         return self._published
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ....errors import Unreachable, warn
 from ....picklerunner import records
 from ...hosts.connection import connection_for
 from ...store.descriptions import Submission
@@ -26,7 +28,7 @@ def fetch(submission: Submission, task: int, only: str | None) -> None:
         with draft.open("ab" if header["offset"] else "wb") as file:
             file.write(data)
         if header["last"] and (path := _inside(workdir, header["name"])):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            _make_way_for(path)
             draft.replace(path)
             fetched[header["name"]] = header["stamp"]
 
@@ -40,11 +42,24 @@ def fetch(submission: Submission, task: int, only: str | None) -> None:
         )
         for name in (fetched.keys() if only is None else fetched.keys() & {only}) - set(there):
             del fetched[name]
-            if path := _inside(workdir, name):
-                path.unlink(missing_ok=True)
+            if (path := _inside(workdir, name)) and path.is_file():
+                path.unlink()
+    except Unreachable as error:
+        if not (only in fetched if only else fetched):
+            raise
+        warn(f"{error}\nUntil it is back, you see the task's files as they were last fetched.")
     finally:
         draft.unlink(missing_ok=True)
         records.publish_json(fetched_list, fetched)
+
+
+def _make_way_for(path: Path) -> None:
+    """On the far side, a file may have become a folder, or a folder a file."""
+    for parent in filter(Path.is_file, path.parents):
+        parent.unlink()
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def _inside(workdir: Path, name: str) -> Path | None:
