@@ -80,6 +80,7 @@ def tutorial() -> Figures:
     for metric, choose in (("loss", min), ("accuracy", max)):
         figures |= {
             f"{metric} of the winner": pruned.to_dict()[metric][pruned.best("loss").index],
+            f"best {metric} with pruning": choose(pruned.to_dict()[metric]),
             f"best {metric} of the full grid": choose(full.to_dict()[metric]),
             f"standard deviation of {metric} over seeds": statistics.stdev(seeds.to_dict()[metric]),
         }

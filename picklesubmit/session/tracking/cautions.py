@@ -42,7 +42,7 @@ class Cautions:
                 self._check_metric(sweep, each, rule["metric"])
 
     def _check_metric(self, sweep: SweepSnapshot, submission: SubmissionSnapshot, metric: str) -> None:
-        """Until a task has run to its end, the metric may only be a rare one. And a few may return at once."""
+        """Until a task has ended, the metric may only be a rare one. And a few may return at once."""
         names: dict[str, float] = {}
         has_run_to_end = submission.value_count >= min(_MOST_SILENT_TASKS + 1, len(submission.tasks))
         for task in submission.tasks:
