@@ -8,14 +8,20 @@ PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 LOCAL_TESTS = $(PYTEST) -m "not slurm and not install and not one_python"
 # Where PYTHONDONTWRITEBYTECODE is set, each of the many scripts that tests start would compile the package anew.
 COMPILE = -m compileall -q picklesubmit
+# So would each pytest process compile the tests. These runs store the bytecode of whatever they import.
+CACHING = env -u PYTHONDONTWRITEBYTECODE
+COLLECT = -m pytest --collect-only -qq >/dev/null
+# Compiling every installed file takes minutes, so the other Pythons compile only what the tests use.
+IMPORT = -c 'import hydra, loguru, matplotlib.pyplot, optuna, pandas, polars, pydantic.main, rich.live, sklearn.svm'
 
-.PHONY: demo test releases site lint compatibility bench clean
+.PHONY: demo test releases site frameworks lint compatibility bench clean
 
 demo: .venv/installed-examples
 	$(BIN)/python examples/sweep.py
 
 test: .venv/installed-test
 	$(BIN)/python $(COMPILE)
+	$(CACHING) $(BIN)/python $(COLLECT)
 	$(BIN)/python $(PYTEST)
 
 releases: .venv/installed-test
@@ -26,6 +32,10 @@ site: .venv/installed-test
 	$(BIN)/python $(PYTEST) --site -m slurm tests/test_contract.py tests/test_site.py
 	$(BIN)/python $(PYTEST) --site --slurm 26.05 tests/test_site.py
 
+frameworks: .venv-frameworks/installed
+	.venv-frameworks/bin/python $(COMPILE)
+	.venv-frameworks/bin/python $(PYTEST) tests/frameworks
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -33,15 +43,17 @@ lint: .venv/installed-dev
 
 compatibility: .venv-oldest/installed .venv-newest/installed
 	.venv-oldest/bin/python $(COMPILE)
+	$(CACHING) .venv-oldest/bin/python $(COLLECT)
 	.venv-oldest/bin/python $(LOCAL_TESTS)
 	.venv-newest/bin/python $(COMPILE)
+	$(CACHING) .venv-newest/bin/python $(COLLECT)
 	.venv-newest/bin/python $(LOCAL_TESTS)
 
 bench: .venv/installed-bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-oldest .venv-newest .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .venv-* .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -55,10 +67,18 @@ $(BIN)/python:
 	@# Each lower bound in pyproject.toml becomes a pin. pandas 2.0 does not say that it needs NumPy 1.
 	{ sed -n '/^\[project\]/,/^\[tool/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+' | sed 's/"//; s/>=/==/'; \
 		echo 'numpy<2'; } | tee .venv-oldest/lowest.txt
-	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/lowest.txt --editable '.[test]'
+	.venv-oldest/bin/python -m pip install --quiet --no-compile --constraint .venv-oldest/lowest.txt --editable '.[test]'
+	$(CACHING) .venv-oldest/bin/python $(IMPORT)
 	touch $@
 
 .venv-newest/installed: pyproject.toml
 	$(NEWEST) -m venv --clear .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --editable '.[test]'
+	.venv-newest/bin/python -m pip install --quiet --no-compile --editable '.[test]'
+	$(CACHING) .venv-newest/bin/python $(IMPORT)
+	touch $@
+
+.venv-frameworks/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-frameworks
+	.venv-frameworks/bin/python -m pip install --quiet --no-compile --editable '.[frameworks]'
+	$(CACHING) .venv-frameworks/bin/python -c 'import hydra, lightning, optuna, pandas, submitit, torch._dynamo'
 	touch $@

@@ -34,9 +34,28 @@ _SECONDS_TO_GATHER = 5.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 
+class TaskFuture(Future[R]):
+    """A standard future that also has its task, for its logs and its job id."""
+
+    def __init__(self, queued: Future[ps.Task[R]], check_may_wait: Callable[[], None]) -> None:
+        super().__init__()
+        self._queued = queued
+        self._check_may_wait = check_may_wait
+
+    @property
+    def task(self) -> ps.Task[R] | None:
+        """It waits until the call has been queued. It is ``None`` for one that never will be."""
+        if not (self._queued.done() or self.done()):
+            self._check_may_wait()
+            either: list[Future[Any]] = [self._queued, self]
+            concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
+        return self._queued.result() if self._queued.done() else None
+
+
 class _Pending(NamedTuple):
-    future: Future[Any]
+    future: TaskFuture[Any]
     call: FunctionCall
+    queued: Future[ps.Task[Any]]
 
 
 class _Batch(NamedTuple):
@@ -76,17 +95,18 @@ class Executor(concurrent.futures.Executor):
         self._changed = threading.Condition()
         self._waiting: list[_Pending] = []
         self._first_arrival = self._last_arrival = 0.0
-        self._open_blocks = 0
+        # The thread of each batch() block that is open.
+        self._open_blocks: list[int] = []
         self._ready: deque[_Batch] = deque()
-        self._unfinished: set[Future[Any]] = set()
+        self._unfinished: set[TaskFuture[Any]] = set()
         self._thread: threading.Thread | None = None
         self._is_shut_down = False
         # Only the thread uses these two, so they need no lock.
-        self._queued: dict[Future[Any], ps.Task[Any]] = {}
+        self._queued: dict[TaskFuture[Any], ps.Task[Any]] = {}
         # The futures that have had set_running_or_notify_cancel(), which may be called only once.
-        self._announced: set[Future[Any]] = set()
+        self._announced: set[TaskFuture[Any]] = set()
 
-    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> TaskFuture[R]:
         """The arguments are pickled a moment later, with the rest of their array."""
         calls = _support.function_calls(fn, [ps.call(*args, **kwargs)])
         with self._changed:
@@ -122,12 +142,12 @@ class Executor(concurrent.futures.Executor):
     def batch(self) -> Iterator[None]:
         """The ``submit`` calls of the block are one array, which is queued when the block ends."""
         with self._changed:
-            self._open_blocks += 1
+            self._open_blocks.append(thread := threading.get_ident())
         try:
             yield
         finally:
             with self._changed:
-                self._open_blocks -= 1
+                self._open_blocks.remove(thread)
                 self._last_arrival = -math.inf
                 self._changed.notify()
 
@@ -142,10 +162,20 @@ class Executor(concurrent.futures.Executor):
         if wait and thread and thread is not threading.current_thread():
             thread.join()
 
+    def _check_may_wait(self) -> None:
+        if threading.current_thread() is self._thread or threading.get_ident() in self._open_blocks:
+            raise RuntimeError(
+                "This call cannot be queued while a batch() block or a callback waits for it. "
+                "Ask for its task afterwards."
+            )
+
     def _accept(self, calls: list[FunctionCall]) -> list[_Pending]:
         if self._is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        batch = [_Pending(Future(), call) for call in calls]
+        batch = []
+        for call in calls:
+            queued: Future[ps.Task[Any]] = Future()
+            batch.append(_Pending(TaskFuture(queued, self._check_may_wait), call, queued))
         self._unfinished.update(pending.future for pending in batch)
         if not (self._waiting and self._thread):
             self._changed.notify()
@@ -193,7 +223,9 @@ class Executor(concurrent.futures.Executor):
         calls = batch.calls
         try:
             tasks = self._submit(batch) if calls else []
-            self._queued.update(zip((pending.future for pending in calls), tasks, strict=True))
+            for pending, task in zip(calls, tasks, strict=True):
+                self._queued[pending.future] = task
+                pending.queued.set_result(task)
         except Exception as error:
             # A call that cannot be pickled fails alone.
             faults = []
@@ -237,19 +269,19 @@ class Executor(concurrent.futures.Executor):
             for future in cancelled:
                 self._finish_future(future)
 
-    def _finish_if_cancelled(self, future: Future[Any]) -> bool:
+    def _finish_if_cancelled(self, future: TaskFuture[Any]) -> bool:
         if cancelled := future.cancelled():
             self._finish_future(future)
         return cancelled
 
-    def _start(self, future: Future[Any]) -> bool:
+    def _start(self, future: TaskFuture[Any]) -> bool:
         """Returns ``False`` if the future was cancelled first."""
         if future not in self._announced:
             self._announced.add(future)
             return future.set_running_or_notify_cancel()
         return not future.cancelled()
 
-    def _collect(self, future: Future[Any], task: ps.Task[Any]) -> None:
+    def _collect(self, future: TaskFuture[Any], task: ps.Task[Any]) -> None:
         try:
             value = task.result()
         except BaseException as error:
@@ -258,7 +290,7 @@ class Executor(concurrent.futures.Executor):
             self._finish_future(future, value)
 
     def _finish_future(
-        self, future: Future[Any], value: Any = None, error: BaseException | None = None
+        self, future: TaskFuture[Any], value: Any = None, error: BaseException | None = None
     ) -> None:
         self._queued.pop(future, None)
         if self._start(future) and not future.done():
@@ -272,7 +304,7 @@ class Executor(concurrent.futures.Executor):
             self._unfinished.discard(future)
 
 
-def _results(reversed_futures: list[Future[R]], deadline: float | None) -> Iterator[R]:
+def _results(reversed_futures: list[TaskFuture[R]], deadline: float | None) -> Iterator[R]:
     try:
         while reversed_futures:
             value = reversed_futures[-1].result(None if deadline is None else deadline - time.monotonic())

@@ -70,6 +70,13 @@ def run_script(source, *args, name="script.py"):
     return stdout
 
 
+def run_python(*arguments, status=0):
+    """Returns all that it printed."""
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
 def only_file(sweep, pattern):
     (path,) = sweep.folder.glob(f"submissions/*/{pattern}")
     return path

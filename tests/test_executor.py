@@ -147,3 +147,13 @@ def test_extending_a_sweep_adds_rows(submit):
     sweep = submit(abs, [-1], environment={"A": 1})
     (added,) = sweep.extend(os.getenv, ["A"])
     assert (added.index, sweep.extend(abs, []), ps.load("abs").results(PATIENCE)) == (1, [], [1, "1"])
+
+
+def test_a_future_has_its_task_once_it_is_queued(slurm):
+    with ps.Executor() as executor:
+        with executor.batch():
+            future, unpicklable = executor.submit(print, "hello"), executor.submit(id, threading.Lock())
+            with pytest.raises(RuntimeError, match="Ask for its task afterwards"):
+                future.task  # noqa: B018
+        assert (future.task.job_id, unpicklable.task) == (f"{executor.sweep.job_ids[0]}_0", None)
+    assert future.task.stdout() == "hello\n"

@@ -23,7 +23,7 @@ SESSION_LAYERS = """
 LAYERS = [
     *("picklerunner", "errors", "options", "_script"),
     *(f"session.{layer}" for layer in SESSION_LAYERS),
-    *("_submit", "_group", "_plan", "_support", "_executor", "joblib", "cli"),
+    *("_submit", "_group", "_plan", "_support", "_executor", "joblib", "_hydra", "cli"),
 ]
 
 
@@ -60,8 +60,13 @@ def test_the_adapters_import_only_public_names_and_the_support_module():
             offered.add(f"picklesubmit._support.{node.name}")
         elif isinstance(node, ast.ImportFrom):
             offered.update(f"picklesubmit._support.{alias.name}" for alias in node.names if alias.asname)
-    for path in [PACKAGE / "_executor.py", PACKAGE / "joblib.py", *PACKAGE.glob("cli/*.py")]:
-        own = "picklesubmit.cli." if path.parent.name == "cli" else ()
+    for path in [
+        PACKAGE / "_executor.py",
+        PACKAGE / "joblib.py",
+        *PACKAGE.glob("cli/*.py"),
+        *PACKAGE.glob("_hydra/*.py"),
+    ]:
+        own = () if path.parent == PACKAGE else f"picklesubmit.{path.parent.name}."
         reached = {
             name for name in imports(path) if name.startswith("picklesubmit.") and not name.startswith(own)
         }
@@ -80,7 +85,7 @@ def test_the_top_of_session_stays_small_and_its_folders_import_nothing_by_themse
 
 
 def test_the_runner_imports_no_library_but_cloudpickle():
-    reached = {name.split(".")[0] for path in PACKAGE.glob("picklerunner/*.py") for name in imports(path)}
+    reached = {name.split(".")[0] for path in PACKAGE.glob("picklerunner/**/*.py") for name in imports(path)}
     assert reached - sys.stdlib_module_names == {"cloudpickle", "picklesubmit"}
 
 

@@ -10,10 +10,13 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from . import context, events, imported, pickling, records, shared_disk, tracebacks
 from .assignment import Assignment, PruneNotes
+from .for_submitit import checkpoints, importing
+from .layout import parse_attempt_file
 from .protocol import Fault
 from .records import Chunks, Record
 from .reporter import Reporter
@@ -41,6 +44,7 @@ class Caller:
         self._pid, self._host = os.getpid(), os.uname().nodename
         self._imports = imported.Watch()
         self._prune_notes = PruneNotes(assignment)
+        importing.on_import(self._adapt_submitit)
 
     def record_start(self, task: Record, **facts: object) -> int:
         """Returns the record's offset in the file."""
@@ -60,10 +64,11 @@ class Caller:
         )
         try:
             with contextlib.closing(reporter):
-                function, args, kwargs = self.load(task, attempt, reporter)
+                call = checkpoints.Call(*self.load(task, attempt, reporter))
                 fault = Fault.RAISED
                 try:
-                    value = function(*args, **kwargs)
+                    with self._resumed(call) as (function, args, kwargs):
+                        value = function(*args, **kwargs)
                 except SystemExit as stop:
                     from . import exits
 
@@ -115,6 +120,18 @@ class Caller:
             return self._loader.load(self._function), *self._loader.load(task)
         with self._surroundings.loading(self._loader.load):
             return self._loader.load(self._function), *self._loader.load(task)
+
+    def _resumed(self, call: checkpoints.Call) -> contextlib.AbstractContextManager[checkpoints.Call]:
+        current = context.context()
+        if checkpoints.checkpoint_method(call) and isinstance(current, context.TaskContext):
+            return checkpoints.resumed(call, current, self._settings)
+        return contextlib.nullcontext(call)
+
+    def _adapt_submitit(self, submitit: ModuleType) -> None:
+        from .for_submitit import environment  # It imports socket, which most tasks can do without.
+
+        _, _, writer = parse_attempt_file(self._outcomes.name) or (0, 0, 0)
+        environment.adapt(submitit, self._assignment, writer or 0)
 
     def _new_loader(self) -> pickling.Loader:
         if not self._settings.tasks_at_once:

@@ -170,7 +170,11 @@ class TaskContext(Context):
         return path
 
     def save_checkpoint(self, obj: object) -> None:
-        path = self.workdir / self._sweep.checkpoint(self._task, self.rank).name
+        self.save_pickle(self._sweep.checkpoint(self._task, self.rank), obj)
+
+    def save_pickle(self, path: Path, obj: object) -> None:
+        """``path`` is in the workdir."""
+        path = self.workdir / path.name
         try:
             record = records.encode(events.CHECKPOINT, self._task, pickling.dump(obj))
         except Exception as error:
@@ -180,8 +184,9 @@ class TaskContext(Context):
 
     def load_checkpoint(self, default: Any = None) -> Any:
         path = patiently(self._find_checkpoint, self._sweep.path)
-        if path is None:
-            return default
+        return default if path is None else self.load_pickle(path)
+
+    def load_pickle(self, path: Path) -> Any:
         record, loader = records.read_first(path, events.CHECKPOINT), pickling.Loader(self._sweep)
         try:
             return loader.load(record)
@@ -191,6 +196,9 @@ class TaskContext(Context):
             facts = locate_unloadable(error, self._sweep, loader, [("checkpoint", record)])
             _mark(error, Fault.UNLOADABLE_CHECKPOINT, facts)
             raise
+
+    def resubmission_path(self, code_from: int) -> Path:
+        return self._sweep.resubmission(self._task, code_from)
 
     def _find_checkpoint(self) -> Path | None:
         # is_there lists folders, which is slow, so it is used only if another node may have saved one.

@@ -36,6 +36,10 @@ class SweepFolder:
     def checkpoint(self, task: int, rank: int) -> Path:
         return self.workdir(task) / f".checkpoint.{rank}.rec"
 
+    def resubmission(self, task: int, code_from: int) -> Path:
+        """The call that a ``Checkpointable`` has returned. It holds code, so it serves only that same code."""
+        return self.workdir(task) / f".resubmission.{code_from}.rec"
+
     def agreement(self, task: int, submission: int, attempt: int) -> Path:
         return self.workdir(task) / f".agreement.{submission}.{attempt}.rec"
 

@@ -141,6 +141,8 @@ class RunnerSettings(NamedTuple):
     # How many elements were dealt a hand, and into how many runs the hands are cut.
     hand_count: int = 0
     run_count: int = 0
+    # The submission that brought the function.
+    code_from: int = 0
     # The fields of ``rungs.Rule``; and by rung, the entries of earlier tasks that ran without that rule.
     prune: dict[str, Any] | None = None
     earlier_rungs: dict[str, list[Any]] | None = None

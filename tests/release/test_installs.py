@@ -12,6 +12,7 @@ from helpers import REPOSITORY
 
 pytestmark = pytest.mark.install
 
+HYDRA_PLUGIN = "hydra_plugins/picklesubmit_launcher.py"
 USE = """
 import importlib, picklesubmit as ps
 assert "site-packages" in ps.__file__
@@ -42,7 +43,7 @@ def wheel():
     path = built("*.whl")  # Out of an sdist, as build makes it.
     names = zipfile.ZipFile(path).namelist()
     assert "picklesubmit/py.typed" in names
-    assert all(name.startswith("picklesubmit") for name in names)
+    assert [name for name in names if not name.startswith("picklesubmit")] == [HYDRA_PLUGIN]
     return path
 
 
@@ -61,3 +62,4 @@ def test_it_installs_and_runs_a_sweep_and_names_each_missing_extra(source):
     printed = run("clean/bin/python", "-c", USE).splitlines()
     assert printed == ["[2, 3]", "pip install pandas", "pip install matplotlib", "pip install joblib"]
     assert "2 done" in run("clean/bin/picklesubmit", "status", "n")
+    assert len(list(Path("clean").glob(f"lib/*/site-packages/{HYDRA_PLUGIN}"))) == 1

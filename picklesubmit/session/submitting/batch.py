@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
+from ...errors import warn
 from ...options.request import Request
 from ...picklerunner import events, records
 from ...picklerunner.layout import SubmissionFolder
@@ -23,6 +24,8 @@ from ..usercode.surroundings import Surroundings
 _ITEMS_SEARCHED = 1000
 _MOST_TASKS_IN_ORDER = 16
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
+# The modules of two classes that the pickle of such a trial names.
+_OF_AN_IN_MEMORY_TRIAL = ("optuna.trial._trial", "optuna.storages._in_memory")
 _BYTES_PER_WRITE = 1 << 18
 
 # An input's position in its batch, and then its fields, with the call as a pair.
@@ -179,6 +182,12 @@ def write_code(
 
     Returns the submission that has those files, if there are any.
     """
+    if found.names.issuperset(_OF_AN_IN_MEMORY_TRIAL):
+        warn(
+            "A Trial of an in-memory Optuna study is being sent to a task. The task gets a copy of the study, "
+            "so all that the trial suggests, reports or sets there is lost. Give the study a JournalStorage "
+            "on the shared folder; or suggest the values here, send those, and tell the study the result."
+        )
     surroundings = Surroundings(found.names, found.source_files)
     if may_add:
         snapshot.add(surroundings.files.values())

@@ -175,7 +175,7 @@ def _fill(
         awaited_sweeps=spec.awaited_sweeps,
         **origin._asdict(),
     )
-    runner_settings = _runner_settings(request, code)
+    runner_settings = _runner_settings(request, code)._replace(code_from=origin.code_from)
     if earlier_reports:
         runner_settings = earlier_reports.added_to(runner_settings, tasks)
     if request.tasks_at_once:

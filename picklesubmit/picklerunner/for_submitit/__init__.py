@@ -1,0 +1,1 @@
+"""What code that was written for submitit expects of its task. Nothing here imports submitit."""
