@@ -1,4 +1,4 @@
-"""A callable that was written for submitit outlasts its time limit: python examples/submitit_checkpointable.py
+"""A callable written for submitit outlasts its time limit: python examples/submitit_checkpointable.py
 
 It runs on this machine, where a limit holds to the second. Leave out backend= for Slurm, and give it minutes.
 """

@@ -31,7 +31,7 @@ def test_calls_close_in_time_are_one_array_and_later_ones_join_the_sweep(make):
             executor.submit(abs, -1),
             executor.submit(lambda fn: fn, fn=5),
         ]
-        assert [type(future) for future in first] == [futures.Future] * 3
+        assert all(isinstance(future, futures.Future) for future in first)
         assert [future.result(PATIENCE) for future in first] == [8, 1, 5]
         assert len(executor.sweep.job_ids) == 1
         later = executor.submit(len, {"a": 1})

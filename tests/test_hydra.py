@@ -23,7 +23,8 @@ APP = """
     @hydra.main(version_base=None, config_path="conf", config_name="config")
     def main(cfg):
         own, origin = HydraConfig.get(), hydra.utils.get_original_cwd()
-        folders = [os.path.relpath(path, os.path.join(origin, own.sweep.dir)) for path in (".", own.runtime.output_dir)]
+        root = os.path.join(origin, own.sweep.dir)
+        folders = [os.path.relpath(path, root) for path in (".", own.runtime.output_dir)]
         logging.getLogger("app").info(json.dumps([cfg.doubled, cfg.name, own.job.num, own.job.id, folders]))
         return {"inverse": 1 / (cfg.lr or float(os.getenv("ZERO", 0)))}
 

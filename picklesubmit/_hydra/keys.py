@@ -34,7 +34,7 @@ _TRANSLATED: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 _REFUSED = {
     "submitit_folder": "Use hydra.launcher.folder, without %j: each sweep gets a folder of its own there",
-    "stderr_to_stdout": "The streams are kept apart: name them with hydra.launcher.output_file and error_file",
+    "stderr_to_stdout": "The streams stay apart: name them with hydra.launcher.output_file and error_file",
     "max_num_timeout": "A job that times out runs again with hydra.launcher.max_time; or it can requeue "
     "itself with ps.context().requeue(), up to hydra.launcher.max_requeues times",
 }

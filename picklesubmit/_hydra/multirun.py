@@ -93,7 +93,7 @@ def _expected_return(job: Job) -> JobReturn:
         with read_write(config.hydra.runtime), open_dict(config.hydra.runtime):
             config.hydra.runtime.output_dir = os.path.abspath(folder)
         hydra_config.set_config(config)
-        hydra_cfg = copy.deepcopy(hydra_config.cfg)
+        hydra_cfg: Any = copy.deepcopy(hydra_config.cfg)
     finally:
         hydra_config.cfg = before
     task_cfg = copy.deepcopy(config)

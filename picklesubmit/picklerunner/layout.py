@@ -37,7 +37,7 @@ class SweepFolder:
         return self.workdir(task) / f".checkpoint.{rank}.rec"
 
     def resubmission(self, task: int, code_from: int) -> Path:
-        """The call that a ``Checkpointable`` has returned. It holds code, so it serves only that same code."""
+        """The call that a ``Checkpointable`` has returned. It holds code, so new code must not find it."""
         return self.workdir(task) / f".resubmission.{code_from}.rec"
 
     def agreement(self, task: int, submission: int, attempt: int) -> Path:

@@ -184,9 +184,10 @@ def write_code(
     """
     if found.names.issuperset(_OF_AN_IN_MEMORY_TRIAL):
         warn(
-            "A Trial of an in-memory Optuna study is being sent to a task. The task gets a copy of the study, "
-            "so all that the trial suggests, reports or sets there is lost. Give the study a JournalStorage "
-            "on the shared folder; or suggest the values here, send those, and tell the study the result."
+            "A Trial of an in-memory Optuna study is being sent to a task. The task gets a copy of the "
+            "study, so all that the trial suggests, reports or sets there is lost. Give the study a "
+            "JournalStorage on the shared folder; or suggest the values here, send those, and tell the "
+            "study the result."
         )
     surroundings = Surroundings(found.names, found.source_files)
     if may_add:
