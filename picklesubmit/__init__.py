@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from . import joblib as joblib
+    from . import lightning as lightning
     from ._executor import Executor as Executor
     from ._group import Role as Role
     from ._group import role as role
@@ -68,8 +69,8 @@ else:
     __all__ = sorted(_MODULE_BY_NAME)
 
     def __getattr__(name: str) -> Any:
-        if name == "joblib":
-            return import_module(".joblib", __name__)
+        if name in ("joblib", "lightning"):
+            return import_module(f".{name}", __name__)
         if name not in _MODULE_BY_NAME:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = value = getattr(import_module(f".{_MODULE_BY_NAME[name]}", __name__), name)

@@ -1,4 +1,4 @@
-"""All that the adapters (``cli/``, ``joblib.py`` and ``_executor.py``) may use beyond the public names.
+"""All that the adapters, such as ``cli/`` and ``_executor.py``, may use beyond the public names.
 
 The functions here take and return plain data, so that the internals can change without the adapters.
 """

@@ -23,7 +23,7 @@ SESSION_LAYERS = """
 LAYERS = [
     *("picklerunner", "errors", "options", "_script"),
     *(f"session.{layer}" for layer in SESSION_LAYERS),
-    *("_submit", "_group", "_plan", "_support", "_executor", "joblib", "_hydra", "cli"),
+    *("_submit", "_group", "_plan", "_support", "_executor", "joblib", "lightning", "_hydra", "cli"),
 ]
 
 
@@ -63,6 +63,7 @@ def test_the_adapters_import_only_public_names_and_the_support_module():
     for path in [
         PACKAGE / "_executor.py",
         PACKAGE / "joblib.py",
+        PACKAGE / "lightning.py",
         *PACKAGE.glob("cli/*.py"),
         *PACKAGE.glob("_hydra/*.py"),
     ]:
@@ -114,7 +115,8 @@ def test_type_checkers_and_the_interpreter_see_the_same_names():
     declared = {
         name.rpartition(".")[2] for name in imports(PACKAGE / "__init__.py") if "picklesubmit." in name
     }
-    assert {getattr(ps, name) is not None and name for name in [*ps.__all__, "joblib"]} == declared
+    found = {getattr(ps, name) is not None and name for name in [*ps.__all__, "joblib"]}
+    assert found == declared - {"lightning"}  # That one needs torch: see tests/frameworks/.
 
 
 @pytest.mark.one_python

@@ -13,9 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import context, events, imported, pickling, records, shared_disk, tracebacks
+from . import context, events, imported, importing, pickling, records, shared_disk, tracebacks
 from .assignment import Assignment, PruneNotes
-from .for_submitit import checkpoints, importing
+from .for_submitit import checkpoints
 from .layout import parse_attempt_file
 from .protocol import Fault
 from .records import Chunks, Record
@@ -44,7 +44,13 @@ class Caller:
         self._pid, self._host = os.getpid(), os.uname().nodename
         self._imports = imported.Watch()
         self._prune_notes = PruneNotes(assignment)
-        importing.on_import(self._adapt_submitit)
+        importing.on_import(
+            {
+                checkpoints.PACKAGE: self._adapt_submitit,
+                "lightning.pytorch": self._adapt_lightning,
+                "pytorch_lightning": self._adapt_lightning,
+            }
+        )
 
     def record_start(self, task: Record, **facts: object) -> int:
         """Returns the record's offset in the file."""
@@ -132,6 +138,11 @@ class Caller:
 
         _, _, writer = parse_attempt_file(self._outcomes.name) or (0, 0, 0)
         environment.adapt(submitit, self._assignment, writer or 0)
+
+    def _adapt_lightning(self, package: ModuleType) -> None:
+        from .for_lightning import adapting
+
+        adapting.adapt(package, self._settings)
 
     def _new_loader(self) -> pickling.Loader:
         if not self._settings.tasks_at_once:

@@ -12,6 +12,8 @@ def is_success(stop: SystemExit) -> bool:
     """
     if not (stop.code is None or (isinstance(stop.code, int) and stop.code == 0)):
         return False
+    if type(stop).__name__ == "SIGTERMException":  # Lightning's handler leaves the exit to its training loop.
+        return False
     entry = stop.__traceback__
     while entry and entry.tb_next:
         if _handles_signal(entry.tb_next.tb_frame, entry.tb_frame):

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 # Slurm sets all of these, or only that of the GPUs' maker: NVIDIA, AMD, Intel, or any through OpenCL.
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL")
+RANKS_PER_NODE_VARIABLE = "SLURM_NTASKS_PER_NODE"
 
 
 class RankInfo(NamedTuple):
@@ -56,6 +57,21 @@ def find_roles(
             )
         ),
     )
+
+
+def export_ranks_per_node() -> None:
+    """Lightning needs it, and Slurm sets it only for ``ntasks_per_node``. Uneven nodes get none."""
+    counts = set(expand_counts(os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")))
+    if len(counts) == 1:
+        os.environ[RANKS_PER_NODE_VARIABLE] = str(*counts)
+
+
+def free_port() -> int:
+    import socket  # Most tasks can do without it.
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 def gpu_variable(environment: Mapping[str, str]) -> str:

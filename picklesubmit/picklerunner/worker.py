@@ -22,7 +22,7 @@ from .calling import Caller
 from .hands import Hands, Solo
 from .layout import SubmissionFolder
 from .protocol import Ending, Marker
-from .rank_info import GPU_VARIABLES
+from .rank_info import GPU_VARIABLES, export_ranks_per_node
 from .records import DamagedRecord, Record
 from .shared_disk import is_there, log
 
@@ -51,6 +51,8 @@ class Worker:
             context.listen_for_warning(settings.warning_signal)
         if settings.in_container:
             self._set_up_in_container()
+        if settings.ranks > 1:
+            export_ranks_per_node()
         faulthandler.enable()
         if settings.print_environment_info:
             self._print_environment_info()

@@ -18,7 +18,7 @@ import importlib, picklesubmit as ps
 assert "site-packages" in ps.__file__
 sweep = ps.submit_array(lambda x: x * ps.context().world_size, [2, 3], name="n", backend="local")
 print(sweep.results(120))
-for feature in (sweep.to_frame, sweep.plot, lambda: ps.joblib):
+for feature in (sweep.to_frame, sweep.plot, lambda: ps.joblib, lambda: ps.lightning):
     try:
         feature()
     except ModuleNotFoundError as error:
@@ -60,6 +60,9 @@ def test_it_installs_and_runs_a_sweep_and_names_each_missing_extra(source):
     venv.create("clean", symlinks=True)
     run(sys.executable, "-m", "pip", "--python", "clean/bin/python", "install", source())
     printed = run("clean/bin/python", "-c", USE).splitlines()
-    assert printed == ["[2, 3]", "pip install pandas", "pip install matplotlib", "pip install joblib"]
+    assert printed == [
+        "[2, 3]",
+        *(f"pip install {name}" for name in ("pandas", "matplotlib", "joblib", "lightning")),
+    ]
     assert "2 done" in run("clean/bin/picklesubmit", "status", "n")
     assert len(list(Path("clean").glob(f"lib/*/site-packages/{HYDRA_PLUGIN}"))) == 1

@@ -13,8 +13,8 @@ from .. import pickling
 from ..context import TaskContext, has_been_warned
 from ..protocol import RunnerSettings
 from ..shared_disk import is_there, log, patiently
-from .importing import PACKAGE
 
+PACKAGE = "submitit"
 # submitit prefers the first, for classes that use the second name for something else.
 _METHODS = ("__submitit_checkpoint__", "checkpoint")
 

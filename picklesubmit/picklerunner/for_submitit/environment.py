@@ -10,7 +10,7 @@ from typing import Any
 from ..assignment import Assignment
 from ..context import context
 from ..protocol import BY_HAND, Marker
-from ..rank_info import expand_counts, gpu_variable
+from ..rank_info import expand_counts, free_port, gpu_variable
 from ..shared_disk import is_there, patiently
 
 
@@ -107,7 +107,7 @@ def _adapt_torch_environment(cls: Any) -> None:
         ranks_by_node = expand_counts(os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))
         self.local_world_size = ranks_by_node[int(os.environ.get("SLURM_NODEID", 0))]
         if "MASTER_PORT" not in os.environ:  # submitit derives it from the job id, which packed tasks share.
-            self.master_port = _free_port()
+            self.master_port = free_port()
 
     def export_over_ours(self: Any, set_cuda_visible_devices: bool = True, overwrite: bool = False) -> Any:
         """submitit would refuse, as the variables are set; and its GPU, the local rank, may be another's."""
@@ -116,9 +116,3 @@ def _adapt_torch_environment(cls: Any) -> None:
         return export(self, set_cuda_visible_devices=False, overwrite=True)
 
     cls.__init__, cls.export = initialise_truly, export_over_ours
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

@@ -121,6 +121,7 @@ class RunningElement:
             protocol.ATTEMPT_VARIABLE: self.attempt,
             "SLURM_ARRAY_TASK_ID": self.element,
             "SLURM_NTASKS": config.ranks,
+            "SLURM_NNODES": config.nodes,
             "SLURM_PROCID": rank,
             "SLURM_NODEID": node,
             "SLURM_LOCALID": ranks_by_node[node].index(rank),

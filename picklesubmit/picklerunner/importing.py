@@ -1,24 +1,24 @@
-"""Adapting submitit at the moment that a task imports it, so that other tasks pay nothing."""
+"""Adapting a library at the moment that a task imports it, so that other tasks pay nothing."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-PACKAGE = "submitit"
+Adapters = Mapping[str, Callable[[ModuleType], None]]
 
 
 class _Finder:
     """It finds nothing itself, but adds a step to the loading of what the other finders find."""
 
-    def __init__(self, adapt: Callable[[ModuleType], None]) -> None:
-        self._adapt = adapt
+    def __init__(self, adapters: Adapters) -> None:
+        self._adapters = adapters
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name != PACKAGE:
+        if name not in self._adapters:
             return None
         others = (each for each in sys.meta_path if not isinstance(each, _Finder))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
@@ -27,15 +27,15 @@ class _Finder:
 
             def execute_and_adapt(module: ModuleType) -> None:
                 execute(module)
-                if module.__name__ == PACKAGE:  # The loader of an archive serves other modules too.
-                    self._adapt(module)
+                if module.__name__ == name:  # The loader of an archive serves other modules too.
+                    self._adapters[name](module)
 
             spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
         return spec
 
 
-def on_import(adapt: Callable[[ModuleType], None]) -> None:
-    if module := sys.modules.get(PACKAGE):
-        adapt(module)
-    else:
-        sys.meta_path.insert(0, _Finder(adapt))
+def on_import(adapters: Adapters) -> None:
+    """Calls each adapter with the module of that name, as soon as it has been imported."""
+    for name in adapters.keys() & sys.modules.keys():
+        adapters[name](sys.modules[name])
+    sys.meta_path.insert(0, _Finder(adapters))

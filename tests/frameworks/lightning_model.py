@@ -1,0 +1,79 @@
+"""A model whose one weight counts the optimiser's steps, so that a lost or repeated step shows."""
+
+import importlib
+import os
+import signal
+import time
+
+import torch
+
+import picklesubmit as ps
+
+BATCHES = 4
+
+
+class Settings:
+    """A hyperparameter of a kind that torch does not load by default."""
+
+
+def fit(package="lightning.pytorch", signal_at=None, send="USR1", callback=True, ckpt_path=None, **options):
+    """In its first attempt, the last rank sends itself a signal during batch number ``signal_at``."""
+    lightning, context = importlib.import_module(package), ps.context()
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+            self.register_buffer("validations", torch.zeros(()))
+            self.began_at = None
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["settings"] = Settings()
+
+        def on_train_start(self):
+            self.began_at = self.global_step
+
+        def training_step(self, _, number):
+            is_due = self.current_epoch * BATCHES + number == signal_at
+            if is_due and not context.attempt and context.rank == context.world_size - 1:
+                os.kill(os.getpid(), signal.Signals[f"SIG{send}"]) if send else await_warning()
+            self.log("epoch_mean", float(self.current_epoch), on_step=False, on_epoch=True)
+            return -self.weight
+
+        def validation_step(self, *_):
+            self.validations += not self.trainer.sanity_checking
+            self.log("val/weight", self.weight.detach().clone())
+
+        def test_step(self, *_):
+            self.log("tested", self.weight.detach().clone())
+
+        def on_train_epoch_end(self):
+            self.log_dict({"late": float(self.current_epoch), "step": float(self.current_epoch)})
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1)
+
+    if options.get("logger") == "csv":
+        options["logger"] = lightning.loggers.CSVLogger(".")
+    trainer = lightning.Trainer(
+        **{"max_epochs": 3, "enable_progress_bar": False, "enable_model_summary": False, **options},
+        callbacks=[ps.lightning.SweepCallback()] if callback else [],
+    )
+    model, ranks = Model(), context.world_size
+    trainer.fit(model, loader(BATCHES * ranks), loader(ranks), ckpt_path=ckpt_path)
+    trainer.test(model, loader(ranks), verbose=False)
+    return {
+        "end": (model.weight.item(), trainer.global_step, model.validations.item()),
+        "began_at": model.began_at,
+        "log_dir": trainer.log_dir,
+        "best": trainer.checkpoint_callback.best_model_path,
+    }
+
+
+def loader(batches):
+    return torch.utils.data.DataLoader(torch.zeros(batches))
+
+
+def await_warning():
+    while not ps.context().stop_requested:
+        time.sleep(0.05)
