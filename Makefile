@@ -32,9 +32,11 @@ site: .venv/installed-test
 	$(BIN)/python $(PYTEST) --site -m slurm tests/test_contract.py tests/test_site.py
 	$(BIN)/python $(PYTEST) --site --slurm 26.05 tests/test_site.py
 
+# Importing torch keeps a core busy for seconds, so fewer of these run side by side.
+frameworks: JOBS = 3
 frameworks: .venv-frameworks/installed
 	.venv-frameworks/bin/python $(COMPILE)
-	.venv-frameworks/bin/python $(PYTEST) tests/frameworks
+	$(CACHING) .venv-frameworks/bin/python $(PYTEST) tests/frameworks
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -80,5 +82,5 @@ $(BIN)/python:
 .venv-frameworks/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-frameworks
 	.venv-frameworks/bin/python -m pip install --quiet --no-compile --editable '.[frameworks]'
-	$(CACHING) .venv-frameworks/bin/python -c 'import hydra, lightning, optuna, pandas, submitit, torch._dynamo'
+	$(CACHING) .venv-frameworks/bin/python -c 'import hydra, optuna, pandas, picklesubmit.lightning, tensorboardX'
 	touch $@

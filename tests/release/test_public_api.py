@@ -52,7 +52,7 @@ def public_api():
                 name + member for member in members(value if isinstance(value, type) else type(value))
             )
     yield f"joblib.register{signature(ps.joblib.register)}"
-    yield "lightning.SweepCallback()"  # Importing it needs torch, so tests/frameworks/ checks that it is there.
+    yield "lightning.SweepCallback()"  # Importing it needs torch, so tests/frameworks/ tries it.
     for name, each in {"": app, **app.commands}.items():
         yield from (f"picklesubmit {name} {flag}".replace("  ", " ") for p in each.params for flag in p.opts)
 

@@ -37,7 +37,7 @@ def _reserve_versions(logger_class: Any, settings: RunnerSettings) -> None:
                 logger._fs.mkdir(os.path.join(logger.root_dir, f"version_{version}"))
                 break
         records.publish(note, [b"%d" % version])
-        return version
+        return int(version)
 
     logger_class._get_next_version = next_version
 

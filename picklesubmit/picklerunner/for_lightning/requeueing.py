@@ -27,25 +27,28 @@ class Requeuer:
         self._heeds_warning = heeds_warning
 
     def on_train_epoch_start(self, trainer: Any, *_: Any) -> None:
-        self._requeue_if_asked(trainer)
+        if self._is_asked(trainer):
+            # Lightning has counted this epoch as begun, and on resuming would take it to be over.
+            progress = trainer.fit_loop.epoch_progress
+            for count in (progress.total, progress.current):
+                count.ready = count.started
+            self._save_and_requeue(trainer)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         # A fit that resumes after an epoch's last batch skips that epoch's validation, and a checkpoint
         # holds no gradients that are still being accumulated.
-        if not (trainer.is_last_batch or trainer.fit_loop._should_accumulate()):
-            self._requeue_if_asked(trainer)
+        if not (trainer.is_last_batch or trainer.fit_loop._should_accumulate()) and self._is_asked(trainer):
+            self._save_and_requeue(trainer)
 
     def teardown(self, trainer: Any, *_: Any, **__: Any) -> None:
         trainer.callbacks = [each for each in trainer.callbacks if each is not self]
 
-    def _requeue_if_asked(self, trainer: Any) -> None:
+    def _is_asked(self, trainer: Any) -> bool:
         is_asked = self.has_lightnings_signal or (self._heeds_warning and context().stop_requested)
         # The ranks get a signal at different moments, but must all save after the same batch.
-        if trainer.strategy.reduce_boolean_decision(is_asked, all=False):
-            self._save(trainer)
-            context().requeue()
+        return bool(trainer.strategy.reduce_boolean_decision(is_asked, all=False))
 
-    def _save(self, trainer: Any) -> None:
+    def _save_and_requeue(self, trainer: Any) -> None:
         """The last checkpoint stays until the new one is whole."""
         draft = self._checkpoint.with_suffix(".draft")
         trainer.save_checkpoint(draft)
@@ -56,6 +59,7 @@ class Requeuer:
             os.replace(draft, self._checkpoint)
         for logger in trainer.loggers:
             logger.save()
+        context().requeue()
 
 
 def adapt(package: Any, settings: RunnerSettings) -> None:
