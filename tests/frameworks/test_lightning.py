@@ -2,6 +2,7 @@
 
 import csv
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,8 @@ def test_wherever_a_fit_is_interrupted_it_ends_as_a_whole_one_would(local):
         {},
         {"accumulate_grad_batches": 2},
         {"val_check_interval": 2},
+        {"val_check_interval": 1},
+        {"limit_val_batches": 0},
         {"package": "pytorch_lightning"},
     ]
     positions = [None, 0, 1, 2, 3, 4, 11]
@@ -67,7 +70,7 @@ def test_wherever_a_fit_is_interrupted_it_ends_as_a_whole_one_would(local):
         for metric in ("val/weight", "late", "tested"):
             assert curve(task, metric) == curve(whole, metric), (task.kwargs, metric)
         with Path(result["log_dir"], "metrics.csv").open() as file:
-            logged = [float(row["val/weight"]) for row in csv.DictReader(file) if row["val/weight"]]
+            logged = [float(row["val/weight"]) for row in csv.DictReader(file) if row.get("val/weight")]
         assert logged == [value for _, value in curve(task, "val/weight")], task.kwargs
     assert len(os.listdir("lightning_logs")) == len({each["log_dir"] for each in results}) == len(items)
 
@@ -129,4 +132,10 @@ def test_the_example_names_the_best_checkpoint(without_slurm):
     assert ("{'lr': 0.03}" in printed, Path(printed.partition("saved in ")[2].split()[0]).is_file()) == (
         True,
         True,
+    )
+
+
+def test_the_callback_keeps_the_name_that_stored_pickles_have():
+    assert isinstance(
+        pickle.loads(b"cpicklesubmit.lightning\nSweepCallback\n)R."), ps.lightning.SweepCallback
     )

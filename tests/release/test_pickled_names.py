@@ -39,7 +39,8 @@ def test_every_listed_name_loads():
 
 def test_every_public_name_and_every_error_is_listed():
     for module in pkgutil.walk_packages(ps.__path__, "picklesubmit."):
-        importlib.import_module(module.name)
+        if module.name != "picklesubmit.lightning":  # It needs torch: see tests/frameworks/.
+            importlib.import_module(module.name)
     errors = [ps.PickleSubmitError]
     for error in errors:
         errors += [each for each in error.__subclasses__() if each.__module__.startswith("picklesubmit.")]

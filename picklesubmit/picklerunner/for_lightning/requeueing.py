@@ -35,10 +35,14 @@ class Requeuer:
             self._save_and_requeue(trainer)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        # A fit that resumes after an epoch's last batch skips that epoch's validation, and a checkpoint
-        # holds no gradients that are still being accumulated.
-        if not (trainer.is_last_batch or trainer.fit_loop._should_accumulate()) and self._is_asked(trainer):
-            self._save_and_requeue(trainer)
+        # A fit that resumed here would skip any validation that is due after this batch.
+        loop = trainer.fit_loop
+        if self._is_asked(trainer) and not loop.epoch_loop._should_check_val_fx(loop._data_fetcher):
+            self._requeue_within_epoch(trainer)
+
+    def on_validation_end(self, trainer: Any, *_: Any) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and self._is_asked(trainer):
+            self._requeue_within_epoch(trainer)
 
     def teardown(self, trainer: Any, *_: Any, **__: Any) -> None:
         trainer.callbacks = [each for each in trainer.callbacks if each is not self]
@@ -47,6 +51,12 @@ class Requeuer:
         is_asked = self.has_lightnings_signal or (self._heeds_warning and context().stop_requested)
         # The ranks get a signal at different moments, but must all save after the same batch.
         return bool(trainer.strategy.reduce_boolean_decision(is_asked, all=False))
+
+    def _requeue_within_epoch(self, trainer: Any) -> None:
+        """An epoch that is ending must run its last hooks, and a checkpoint holds no summed gradients."""
+        loop = trainer.fit_loop
+        if not (trainer.is_last_batch or loop.epoch_loop.done or loop._should_accumulate()):
+            self._save_and_requeue(trainer)
 
     def _save_and_requeue(self, trainer: Any) -> None:
         """The last checkpoint stays until the new one is whole."""
