@@ -28,7 +28,7 @@ class SweepCallback(*_BASES):  # type: ignore[misc]
     A step is one validation, or one epoch where there is no validation. Outside a task it does nothing.
     """
 
-    # picklerunner/for_lightning/requeueing.py looks for this, as it also serves Lightning's own signal.
+    # picklerunner/for_lightning/ does the requeue, since it also handles SIGUSR1. This flag turns it on.
     requeues_at_warning = True
 
     def __init__(self) -> None:
@@ -65,7 +65,12 @@ class SweepCallback(*_BASES):  # type: ignore[misc]
                 self._report(trainer, self._logged_late)
         self._logged_by_epoch_end, self._epoch_ends_step = None, False
 
+    # No epoch follows the last one, or a requeue, to report its late metrics.
     on_train_end = on_train_epoch_start
+
+    def on_exception(self, trainer: Any, _: Any, exception: BaseException) -> None:
+        if not isinstance(exception, Exception):
+            self.on_train_epoch_start(trainer)
 
     def on_test_end(self, trainer: Any, *_: Any) -> None:
         self._report(trainer, set(trainer.callback_metrics))

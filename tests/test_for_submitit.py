@@ -19,13 +19,14 @@ def test_the_environments_give_true_answers(request, monkeypatch, where):
     def task():
         import submitit
 
+        port = int(os.environ["MASTER_PORT"])
         job, torch = submitit.JobEnvironment(), submitit.helpers.TorchDistributedEnvironment().export()
         print("to the log", job.global_rank)
         return {
             "job": (job.cluster, job.job_id, f"{job.array_job_id}_{job.array_task_id}", job.paths.folder),
             "ranks": (job.global_rank, job.local_rank, job.node, job.num_tasks, job.num_nodes),
             "torch": (torch.rank, torch.world_size, torch.local_world_size, os.environ["LOCAL_WORLD_SIZE"]),
-            "address": (torch.master_addr, torch.master_port),
+            "address": (torch.master_addr, torch.master_port == port),
             "host": job.hostname == job.hostnames[job.node],
             "gpu": os.environ["CUDA_VISIBLE_DEVICES"],
             "log": job.paths.stdout,
@@ -51,9 +52,37 @@ def test_the_environments_give_true_answers(request, monkeypatch, where):
         assert each["ranks"] == (rank, nodes[:rank].count(nodes[rank]), nodes[rank], 3, 2)
         assert (each["torch"], each["host"]) == ((rank, 3, here, str(here)), True)
         assert each["log"].read_text() == f"to the log {rank}\n"
-    assert {each["address"] for each in ranks} == {("127.0.0.1", ranks[0]["address"][1])}
+    assert {each["address"] for each in ranks} == {("127.0.0.1", True)}
     assert len({(node, each["gpu"]) for node, each in zip(nodes, ranks, strict=True)}) == 3
     assert {each["gpu"] for each in ranks} <= set("01" if where == "slurm" else "4567")
+
+
+def test_packed_tasks_share_a_job_id_but_have_their_own_folders_and_logs(submit):
+    def task(number):
+        import submitit
+
+        job = submitit.JobEnvironment()
+        print("to the log", number, file=sys.stderr)
+        return (
+            job.job_id,
+            job.paths.folder,
+            job.num_tasks,
+            f"to the log {number}" in job.paths.stderr.read_text(),
+        )
+
+    sweep = submit(task, range(3), workers=1)
+    assert sweep.results(PATIENCE) == [(sweep[0].job_id, each.workdir, 1, True) for each in sweep]
+
+
+def test_a_release_that_cannot_be_adapted_still_imports(local):
+    def task():
+        sys.path.insert(0, "old")
+        return __import__("submitit").release
+
+    Path("old").mkdir()
+    Path("old/submitit.py").write_text("release = 0")
+    (task,) = local(task, [()])
+    assert (task.result(PATIENCE), "cannot adapt this release of submitit" in task.stderr()) == (0, True)
 
 
 @pytest.fixture

@@ -45,6 +45,12 @@ def test_ranks_meet_through_the_usual_variables(slurm, dry_run):
     assert dry_run or first[1] != second[1]  # A dry run may have run them in turn.
 
 
+@pytest.mark.parametrize(("ntasks", "expected"), [(2, "1"), (3, None)])
+def test_ranks_per_node_are_given_where_all_nodes_have_equally_many(submit, ntasks, expected):
+    (task,) = submit(os.getenv, ["SLURM_NTASKS_PER_NODE"], nodes=2, ntasks=ntasks)
+    assert task.rank_results(PATIENCE) == [expected] * ntasks
+
+
 def test_one_rank_gets_none_of_them_even_from_a_parent_that_has_them(submit, backend):
     def parent():
         if ps.context().rank == 0:

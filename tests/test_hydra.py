@@ -5,6 +5,7 @@ import io
 import textwrap
 from pathlib import Path
 
+import hydra
 import pytest
 from helpers import PATIENCE, REPOSITORY, cli, run_python
 from hydra.test_utils import launcher_common_tests
@@ -107,18 +108,26 @@ def test_without_waiting_it_returns_at_once_and_later_edits_do_not_reach_the_job
 
 
 def test_every_option_is_a_key_and_submitits_keys_are_translated_or_refused():
-    assert {*ps.SlurmJobKwargs.__annotations__, "dry_run"} <= keys.DEFAULTS.keys()
+    with hydra.initialize(version_base=None):
+        config = hydra.compose(overrides=["hydra/launcher=picklesubmit"], return_hydra_config=True)
+    assert {*ps.SlurmJobKwargs.__annotations__, "dry_run"} <= set(config.hydra.launcher)
     theirs = {
         "mem_gb": 1.5,
         "tasks_per_node": 2,
         "max_num_timeout": 0,
         "stderr_to_stdout": False,
-        "setup": [],
+        "timeout_min": None,
+        "signal_delay_s": 120,
+        "setup": ["module load x"],
+        "srun_args": ["-v"],
     }
-    theirs["additional_parameters"] = {"mail_type": "END", "exclusive": True}
+    theirs["additional_parameters"] = {"mail_type": "END", "exclusive": True, "mail_user": None}
     assert keys.keywords(keys.DEFAULTS | theirs) == {
         "mem": "1.5G",
         "ntasks_per_node": 2,
+        "signal_delay": 120,
+        "setup_commands": ["module load x"],
+        "srun_flags": ["-v"],
         "sbatch_flags": ["--mail-type=END", "--exclusive"],
     }
     for given, words in [

@@ -8,14 +8,13 @@ from typing import Any
 import picklesubmit as ps
 
 # These are keywords of submit_array, but not options, so a later batch of the sweep cannot take them.
-OF_THE_SWEEP = ("folder", "backend", "dry_run")
+FIRST_BATCH_ONLY = ("folder", "backend", "dry_run")
 
 
 def _flags(parameters: Mapping[str, object]) -> list[str]:
     named = {f"--{name.replace('_', '-')}": value for name, value in parameters.items()}
-    return [
-        flag if value is True else f"{flag}={value}" for flag, value in named.items() if value is not False
-    ]
+    given = {flag: value for flag, value in named.items() if value is not False and value is not None}
+    return [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
 
 
 def _same(value: Any) -> Any:
@@ -41,7 +40,7 @@ _REFUSED = {
 
 # A key that is null is not given, so that a profile's value holds.
 DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys((*OF_THE_SWEEP, *ps.SlurmJobKwargs.__annotations__, *_TRANSLATED, *_REFUSED)),
+    **dict.fromkeys((*FIRST_BATCH_ONLY, *ps.SlurmJobKwargs.__annotations__, *_TRANSLATED, *_REFUSED)),
     "wait": True,
 }
 
@@ -58,6 +57,8 @@ def keywords(keys: Mapping[Any, Any]) -> dict[str, Any]:
         if (value := given.pop(key, None)) in (None, {}, []):
             continue
         if ours in given:
-            raise ps.OptionError(f"hydra.launcher.{key} and hydra.launcher.{ours} say the same. Keep {ours}.")
+            raise ps.OptionError(
+                f"hydra.launcher.{key} and hydra.launcher.{ours} set one option. Keep {ours}, and put all of it there."
+            )
         given[ours] = convert(value)
     return given

@@ -70,7 +70,7 @@ class Multirun:
         if self._sweep is None:
             self._sweep = ps.submit_array(application, calls, **self._keywords)
             return self._sweep, list(self._sweep)
-        options = {name: value for name, value in self._keywords.items() if name not in keys.OF_THE_SWEEP}
+        options = {name: value for name, value in self._keywords.items() if name not in keys.FIRST_BATCH_ONLY}
         return self._sweep, self._sweep.extend(application, calls, **options)
 
 

@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .shared_disk import log
+
 Adapters = Mapping[str, Callable[[ModuleType], None]]
 
 
@@ -28,14 +30,25 @@ class _Finder:
             def execute_and_adapt(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:  # The loader of an archive serves other modules too.
-                    self._adapters[name](module)
+                    _adapt(module, self._adapters)
 
             spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
         return spec
 
 
+def _adapt(module: ModuleType, adapters: Adapters) -> None:
+    """A release that lacks something which we wrap must still import."""
+    try:
+        adapters[module.__name__](module)
+    except AttributeError as error:
+        log(
+            f"picklesubmit: cannot adapt this release of {module.__name__} ({error}), so it may misread its "
+            "job and miss the warning before the time limit. The manual names the release that is tested."
+        )
+
+
 def on_import(adapters: Adapters) -> None:
     """Calls each adapter with the module of that name, as soon as it has been imported."""
     for name in adapters.keys() & sys.modules.keys():
-        adapters[name](sys.modules[name])
+        _adapt(sys.modules[name], adapters)
     sys.meta_path.insert(0, _Finder(adapters))

@@ -25,7 +25,11 @@ def fit(package="lightning.pytorch", signal_at=None, send="USR1", callback=True,
             super().__init__()
             self.weight = torch.nn.Parameter(torch.zeros(()))
             self.register_buffer("validations", torch.zeros(()))
+            self.register_buffer("batches", torch.zeros(()))
             self.began_at = None
+
+        def configure_callbacks(self):
+            return [ps.lightning.SweepCallback()] if callback == "the model's" else []
 
         def on_save_checkpoint(self, checkpoint):
             checkpoint["settings"] = Settings()
@@ -39,6 +43,9 @@ def fit(package="lightning.pytorch", signal_at=None, send="USR1", callback=True,
                 os.kill(os.getpid(), signal.Signals[f"SIG{send}"]) if send else await_warning()
             self.log("epoch_mean", float(self.current_epoch), on_step=False, on_epoch=True)
             return -self.weight
+
+        def on_train_batch_end(self, *_):
+            self.batches += 1
 
         def validation_step(self, *_):
             self.validations += not self.trainer.sanity_checking
@@ -57,10 +64,11 @@ def fit(package="lightning.pytorch", signal_at=None, send="USR1", callback=True,
         options["logger"] = lightning.loggers.CSVLogger(".")
     trainer = lightning.Trainer(
         **{"max_epochs": 3, "enable_progress_bar": False, "enable_model_summary": False, **options},
-        callbacks=[ps.lightning.SweepCallback()] if callback else [],
+        callbacks=[ps.lightning.SweepCallback()] if callback is True else [],
     )
     model, ranks = Model(), context.world_size
     trainer.fit(model, loader(BATCHES * ranks), loader(ranks), ckpt_path=ckpt_path)
+    assert model.batches == trainer.fit_loop.total_batch_idx + 1
     trainer.test(model, loader(ranks), verbose=False)
     return {
         "end": (model.weight.item(), trainer.global_step, model.validations.item()),

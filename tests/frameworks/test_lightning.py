@@ -50,7 +50,7 @@ def test_a_trainer_outlasts_its_time_limit_with_the_callback(local):
 
 
 def test_wherever_a_fit_is_interrupted_it_ends_as_a_whole_one_would(local):
-    """The process is not warned, as that would stop the lane. So all the first attempts share one."""
+    """It uses SIGUSR1, since our warning would stop the lane, and each new one imports torch again."""
     variants = [
         {},
         {"accumulate_grad_batches": 2},
@@ -75,13 +75,20 @@ def test_wherever_a_fit_is_interrupted_it_ends_as_a_whole_one_would(local):
     assert len(os.listdir("lightning_logs")) == len({each["log_dir"] for each in results}) == len(items)
 
 
-def test_the_checkpoint_comes_before_the_callers_own_and_lasts_until_the_code_changes(local):
+def test_the_checkpoint_comes_before_the_callers_own_and_lasts_until_the_code_changes(slurm):
     start = fit(max_epochs=1, logger=False)["best"]
     torch.save(torch.load(start, weights_only=False) | {"settings": None}, start)
-    sweep = local(fit, [{"signal_at": 5, "send": "URG", "ckpt_path": start}], max_requeues=0)
+    item = {"signal_at": 5, "send": "URG", "ckpt_path": start, "callback": "the model's"}
+    sweep = ps.submit_array(fit, [item], max_requeues=0)
     assert "max_requeues" in str(sweep[0].exception(PATIENCE))
-    assert sweep.retry()[0].result(PATIENCE)["began_at"] == 6
+    resumed = sweep.retry()[0].result(PATIENCE)
+    assert (resumed["began_at"], Path(resumed["log_dir"]).name) == (6, f"version_{sweep.job_ids[0]}")
     assert sweep.retry(fit, only=0)[0].result(PATIENCE)["began_at"] == 4
+
+
+def test_each_of_a_tasks_fits_resumes_from_its_own_checkpoint(local):
+    (task,) = local(lambda: [fit(), fit(signal_at=5)], [()])
+    assert [(each["end"], each["began_at"]) for each in task.result(PATIENCE)] == [(WHOLE, 0), (WHOLE, 6)]
 
 
 def test_packed_tasks_that_start_together_have_a_version_folder_each(slurm):
@@ -109,9 +116,9 @@ def test_metrics_are_reported_at_their_own_steps_and_a_pruned_fit_stops(local):
     assert (curve(sparse, "val/weight"), curve(sparse, "late")) == ([(1, 8), (2, 16)], [(1, 1), (2, 3)])
     assert curve(plain, "tested") == [(3, 12)]
 
-    items = [{"accumulate_grad_batches": 2}, {}]
+    items = [{"accumulate_grad_batches": 2}, {}, {"min_epochs": 2}]
     sweep = local(task, items, workers=1, prune=ps.ASHA("val/weight"))
-    assert sweep.results(PATIENCE) == [(6, 6, 3), (4, 4, 1)]
+    assert sweep.results(PATIENCE) == [(6, 6, 3), (4, 4, 1), (8, 8, 2)]
 
 
 def test_a_fit_that_is_cut_short_or_would_skip_data_is_no_result(local):

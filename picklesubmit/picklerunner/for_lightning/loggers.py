@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
-import itertools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from .. import records
@@ -18,8 +17,7 @@ def adapt(package: Any, settings: RunnerSettings) -> None:
     for logger_class in (package.loggers.CSVLogger, package.loggers.TensorBoardLogger):
         _reserve_versions(logger_class, settings)
     _keep_earlier_rows(package.loggers.csv_logs.ExperimentWriter)
-    if settings.tasks_at_once:
-        _hide_job_id(package.trainer.connectors.logger_connector.logger_connector)
+    _steady_default_version(package.trainer.connectors.logger_connector.logger_connector, settings)
 
 
 def _reserve_versions(logger_class: Any, settings: RunnerSettings) -> None:
@@ -29,17 +27,31 @@ def _reserve_versions(logger_class: Any, settings: RunnerSettings) -> None:
     def next_version(logger: Any) -> int:
         if context().rank:  # Only rank 0 writes logs.
             return int(first_unused(logger))
-        note = next_file("version", settings)
-        if was_left_earlier(note):
-            return int(note.read_bytes())
-        for version in itertools.count(first_unused(logger)):
-            with contextlib.suppress(FileExistsError):
-                logger._fs.mkdir(os.path.join(logger.root_dir, f"version_{version}"))
-                break
-        records.publish(note, [b"%d" % version])
-        return int(version)
+        return _as_in_first_attempt("version", settings, lambda: reserve(logger))
+
+    def reserve(logger: Any) -> int:
+        logger._fs.makedirs(logger.root_dir, exist_ok=True)
+        version = int(first_unused(logger))
+        while True:
+            try:  # Only without create_parents is it one mkdir, which only one task can win.
+                logger._fs.mkdir(os.path.join(logger.root_dir, f"version_{version}"), create_parents=False)
+            except FileExistsError:
+                version += 1
+            else:
+                return version
 
     logger_class._get_next_version = next_version
+
+
+def _as_in_first_attempt(kind: str, settings: RunnerSettings, choose: Callable[[], int]) -> int:
+    """``ModelCheckpoint`` forgets its best score when a fit resumes in another folder."""
+    note = next_file(kind, settings)
+    if was_left_earlier(note):
+        return int(note.read_bytes())
+    number = choose()
+    if not context().rank:
+        records.publish(note, [b"%d" % number])
+    return number
 
 
 def _keep_earlier_rows(writer_class: Any) -> None:
@@ -56,12 +68,15 @@ def _keep_earlier_rows(writer_class: Any) -> None:
     writer_class._check_log_dir_exists = continue_or_clear
 
 
-def _hide_job_id(module: Any) -> None:
-    """This module makes the default logger, whose version is the job's id. Packed tasks share that."""
+def _steady_default_version(module: Any, settings: RunnerSettings) -> None:
+    """The default logger's version is the job's id, which packed tasks share and a retry changes."""
+    real_job_id = module.SLURMEnvironment.job_id
 
-    class WithoutJobId(module.SLURMEnvironment):  # type: ignore[misc]
+    class SteadyEnvironment(module.SLURMEnvironment):  # type: ignore[misc]
         @staticmethod
-        def job_id() -> None:
-            return None
+        def job_id() -> int | None:
+            if settings.tasks_at_once or real_job_id() is None:
+                return None
+            return _as_in_first_attempt("job", settings, real_job_id)
 
-    module.SLURMEnvironment = WithoutJobId
+    module.SLURMEnvironment = SteadyEnvironment

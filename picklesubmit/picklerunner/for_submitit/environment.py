@@ -100,7 +100,7 @@ def _job_id(assignment: Assignment) -> str:
 def _adapt_torch_environment(cls: Any) -> None:
     initialise, export = cls.__init__, cls.export
 
-    def initialise_truly(self: Any) -> None:
+    def init_with_our_values(self: Any) -> None:
         initialise(self)
         # Slurm's name for a node need not be its address, and the nodes need not have equally many ranks.
         self.master_addr = os.environ.get("MASTER_ADDR", "127.0.0.1")
@@ -110,9 +110,9 @@ def _adapt_torch_environment(cls: Any) -> None:
             self.master_port = free_port()
 
     def export_over_ours(self: Any, set_cuda_visible_devices: bool = True, overwrite: bool = False) -> Any:
-        """submitit would refuse, as the variables are set; and its GPU, the local rank, may be another's."""
+        """submitit refuses variables that are set, and picks a GPU by local rank, maybe another task's."""
         if set_cuda_visible_devices and (gpus := context().gpus):
             os.environ[gpu_variable(os.environ)] = gpus[0]
         return export(self, set_cuda_visible_devices=False, overwrite=True)
 
-    cls.__init__, cls.export = initialise_truly, export_over_ours
+    cls.__init__, cls.export = init_with_our_values, export_over_ours

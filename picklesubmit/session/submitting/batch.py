@@ -25,7 +25,7 @@ _ITEMS_SEARCHED = 1000
 _MOST_TASKS_IN_ORDER = 16
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 # The modules of two classes that the pickle of such a trial names.
-_OF_AN_IN_MEMORY_TRIAL = ("optuna.trial._trial", "optuna.storages._in_memory")
+_IN_MEMORY_TRIAL_MODULES = ("optuna.trial._trial", "optuna.storages._in_memory")
 _BYTES_PER_WRITE = 1 << 18
 
 # An input's position in its batch, and then its fields, with the call as a pair.
@@ -182,7 +182,7 @@ def write_code(
 
     Returns the submission that has those files, if there are any.
     """
-    if found.names.issuperset(_OF_AN_IN_MEMORY_TRIAL):
+    if found.names.issuperset(_IN_MEMORY_TRIAL_MODULES):
         warn(
             "A Trial of an in-memory Optuna study is being sent to a task. The task gets a copy of the "
             "study, so all that the trial suggests, reports or sets there is lost. Give the study a "

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import time
 
 from ...picklerunner import processes, protocol, restart
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.protocol import Ending, Marker
-from ...picklerunner.rank_info import gpu_variable, share_of
+from ...picklerunner.rank_info import free_port, gpu_variable, share_of
 from ..backends.local.config import SupervisorConfig
 from ..backends.local.gpu_locks import SCOPE_VARIABLE
 from ..tracking.joblog import RankExit
@@ -41,7 +40,7 @@ class RunningElement:
         self._first_failure: RankExit | None = None
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._rendezvous = (
-            {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port()} if config.ranks > 1 else {}
+            {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} if config.ranks > 1 else {}
         )
         self._started = time.monotonic()
         self._warned = False
@@ -167,9 +166,3 @@ class RunningElement:
     def _log(self, line: str) -> None:
         with contextlib.suppress(OSError), self._folder.job_log(self.job).open("a") as log:
             print(line, file=log)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
