@@ -58,7 +58,7 @@ def keywords(keys: Mapping[Any, Any]) -> dict[str, Any]:
             continue
         if ours in given:
             raise ps.OptionError(
-                f"hydra.launcher.{key} and hydra.launcher.{ours} set one option. Keep {ours}, and put all of it there."
+                f"hydra.launcher.{key} and hydra.launcher.{ours} set one option. Keep {ours}, with all of it."
             )
         given[ours] = convert(value)
     return given
