@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import weakref
 from typing import Any
 
 import picklesubmit as ps
@@ -21,6 +22,13 @@ for _name in ("lightning.pytorch", "pytorch_lightning"):
 if not _BASES:
     raise ModuleNotFoundError("picklesubmit.lightning needs lightning. Run: pip install lightning")
 
+# The steps go on from one of a task's fits to the next, whose callback may be a new one.
+_step_by_task: weakref.WeakKeyDictionary[ps.Context, int] = weakref.WeakKeyDictionary()
+
+
+def _step() -> int:
+    return _step_by_task.get(ps.context(), 0)
+
 
 class SweepCallback(*_BASES):  # type: ignore[misc]
     """Reports what the model logs, stops a pruned task, and checkpoints and requeues at the warning.
@@ -32,17 +40,17 @@ class SweepCallback(*_BASES):  # type: ignore[misc]
     requeues_at_warning = True
 
     def __init__(self) -> None:
-        self._step = 0
         self._epoch_ends_step = False
         # The model's own on_train_epoch_end runs after ours, so what it logs is reported a moment later.
         self._logged_late: set[str] = set()
         self._logged_by_epoch_end: set[str] | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"step": self._step}
+        return {"step": _step()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._step = state_dict["step"]
+        # Testing an earlier checkpoint must not take the count back.
+        _step_by_task[ps.context()] = max(_step(), state_dict["step"])
 
     def on_validation_end(self, trainer: Any, *_: Any) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
@@ -54,7 +62,7 @@ class SweepCallback(*_BASES):  # type: ignore[misc]
 
     def on_train_epoch_end(self, trainer: Any, *_: Any) -> None:
         self._logged_by_epoch_end = set(trainer.callback_metrics)
-        self._epoch_ends_step = self._epoch_ends_step or not any(trainer.num_val_batches)
+        self._epoch_ends_step = self._epoch_ends_step or not trainer.enable_validation
         if self._epoch_ends_step:
             self._take_step(trainer)
 
@@ -76,7 +84,7 @@ class SweepCallback(*_BASES):  # type: ignore[misc]
         self._report(trainer, set(trainer.callback_metrics))
 
     def _take_step(self, trainer: Any) -> None:
-        self._step += 1
+        _step_by_task[ps.context()] = _step() + 1
         self._report(trainer, trainer.callback_metrics.keys() - self._logged_late)
         if ps.context().pruned:
             trainer.should_stop = True
@@ -85,4 +93,4 @@ class SweepCallback(*_BASES):  # type: ignore[misc]
         names = names - {"step"}  # A model logs this name to set its loggers' x axis.
         logged = trainer.callback_metrics.items()
         if metrics := {name: value for name, value in logged if name in names}:
-            ps.context().report(self._step, **metrics)
+            ps.context().report(_step(), **metrics)

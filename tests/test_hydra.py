@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import textwrap
 from pathlib import Path
 
@@ -105,6 +106,14 @@ def test_without_waiting_it_returns_at_once_and_later_edits_do_not_reach_the_job
     Path("conf/config.yaml").write_text(CONFIG.replace("lr: 1", "lr: 5"))
     slurm.run("scontrol", "release", sweep.job_ids[0])
     assert sweep.results(PATIENCE) == [{"inverse": 1}]
+
+
+def test_a_key_that_differs_from_job_to_job_gives_a_warning(app):
+    keys = ("hydra.launcher.dry_run=true", "hydra.launcher.workers=1", "hydra.launcher.time=${lr}")
+    printed = run_python(app, *LAUNCHER, *keys, "lr=1,2")
+    assert re.findall(r"launcher\.(\w+) differs from job to job, but all get (\d)", printed) == [
+        ("time", "1")
+    ]
 
 
 def test_every_option_is_a_key_and_submitits_keys_are_translated_or_refused():

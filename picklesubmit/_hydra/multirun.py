@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 class Multirun:
     def __init__(self, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._hydra_context, self._task_function, self._config = hydra_context, task_function, config
-        given = cast("dict[str, Any]", OmegaConf.to_container(config.hydra.launcher, resolve=True))
+        given = _launcher_keys(config)
         self._keywords, self._waits = keys.keywords(given), given["wait"]
         if "job_name" not in self._keywords:
             self._keywords.setdefault("name", config.hydra.job.name)
@@ -46,6 +46,7 @@ class Multirun:
         Path(str(self._config.hydra.sweep.dir)).mkdir(parents=True, exist_ok=True)
         jobs = [self._compose(number, each) for number, each in enumerate(job_overrides, first_number)]
         returns = list(map(_expected_return, jobs))
+        self._warn_of_own_keys(jobs)
         calls = [ps.call(job, **_columns(each)) for job, each in zip(jobs, job_overrides, strict=True)]
         sweep, tasks = self._submit(calls)
         _log.info("Submitted %d job(s) to the sweep in %s", len(tasks), sweep.folder)
@@ -65,6 +66,21 @@ class Multirun:
             config.hydra.job.id = config.hydra.job.num = number
         return Job(config)
 
+    def _warn_of_own_keys(self, jobs: list[Job]) -> None:
+        common = _launcher_keys(self._config)
+        differing = {
+            key
+            for job in jobs
+            for key, value in _launcher_keys(job.config).items()
+            if value != common.get(key)
+        }
+        for key in sorted(differing):
+            _log.warning(
+                "hydra.launcher.%s differs from job to job, but all get %r. Start a multirun for each value.",
+                key,
+                common.get(key),
+            )
+
     def _submit(self, calls: list[Any]) -> tuple[ps.Sweep[Any], list[ps.Task[Any]]]:
         application = Application(self._task_function, self._hydra_context)
         if self._sweep is None:
@@ -72,6 +88,10 @@ class Multirun:
             return self._sweep, list(self._sweep)
         options = {name: value for name, value in self._keywords.items() if name not in keys.FIRST_BATCH_ONLY}
         return self._sweep, self._sweep.extend(application, calls, **options)
+
+
+def _launcher_keys(config: DictConfig) -> dict[str, Any]:
+    return cast("dict[str, Any]", OmegaConf.to_container(config.hydra.launcher, resolve=True))
 
 
 def _columns(overrides: Sequence[str]) -> dict[str, Any]:

@@ -200,8 +200,8 @@ class TaskContext(Context):
     def resubmission_path(self, code_from: int) -> Path:
         return self._sweep.resubmission(self._task, code_from)
 
-    def lightning_path(self, code_from: int, number: int, kind: str) -> Path:
-        return self.workdir / self._sweep.lightning_file(self._task, code_from, number, kind).name
+    def lightning_path(self, code_from: int, name: str, kind: str) -> Path:
+        return self.workdir / self._sweep.lightning_file(self._task, code_from, name, kind).name
 
     def _find_checkpoint(self) -> Path | None:
         # is_there lists folders, which is slow, so it is used only if another node may have saved one.

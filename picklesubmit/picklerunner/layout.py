@@ -40,9 +40,9 @@ class SweepFolder:
         """The call that a ``Checkpointable`` has returned. It holds code, so new code must not find it."""
         return self.workdir(task) / f".resubmission.{code_from}.rec"
 
-    def lightning_file(self, task: int, code_from: int, number: int, kind: str) -> Path:
+    def lightning_file(self, task: int, code_from: int, name: str, kind: str) -> Path:
         """The checkpoint of one fit, or the version of one logger. New code starts afresh."""
-        return self.workdir(task) / f".lightning.{code_from}.{number}.{kind}"
+        return self.workdir(task) / f".lightning.{code_from}.{name}.{kind}"
 
     def agreement(self, task: int, submission: int, attempt: int) -> Path:
         return self.workdir(task) / f".agreement.{submission}.{attempt}.rec"

@@ -16,19 +16,26 @@ class Settings:
     """A hyperparameter of a kind that torch does not load by default."""
 
 
-def fit(package="lightning.pytorch", signal_at=None, send="USR1", callback=True, ckpt_path=None, **options):
+def fit(
+    package="lightning.pytorch", signal_at=None, send="USR1", callback=True, ckpt_path=None, lr=1, **options
+):
     """In its first attempt, the last rank sends itself a signal during batch number ``signal_at``."""
     lightning, context = importlib.import_module(package), ps.context()
 
+    Finder = lightning.callbacks.LearningRateFinder
+
     class Model(lightning.LightningModule):
-        def __init__(self):
+        def __init__(self, lr):
             super().__init__()
+            self.save_hyperparameters({"lr": lr, "name": f"run at {time.time()}"})
             self.weight = torch.nn.Parameter(torch.zeros(()))
             self.register_buffer("validations", torch.zeros(()))
             self.register_buffer("batches", torch.zeros(()))
             self.began_at = None
 
         def configure_callbacks(self):
+            if callback == "with a finder":
+                return [ps.lightning.SweepCallback(), Finder(num_training_steps=2, update_attr=False)]
             return [ps.lightning.SweepCallback()] if callback == "the model's" else []
 
         def on_save_checkpoint(self, checkpoint):
@@ -58,7 +65,7 @@ def fit(package="lightning.pytorch", signal_at=None, send="USR1", callback=True,
             self.log_dict({"late": float(self.current_epoch), "step": float(self.current_epoch)})
 
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=1)
+            return torch.optim.SGD(self.parameters(), lr=self.hparams.lr)
 
     if options.get("logger") == "csv":
         options["logger"] = lightning.loggers.CSVLogger(".")
@@ -66,7 +73,7 @@ def fit(package="lightning.pytorch", signal_at=None, send="USR1", callback=True,
         **{"max_epochs": 3, "enable_progress_bar": False, "enable_model_summary": False, **options},
         callbacks=[ps.lightning.SweepCallback()] if callback is True else [],
     )
-    model, ranks = Model(), context.world_size
+    model, ranks = Model(lr), context.world_size
     trainer.fit(model, loader(BATCHES * ranks), loader(ranks), ckpt_path=ckpt_path)
     assert model.batches == trainer.fit_loop.total_batch_idx + 1
     trainer.test(model, loader(ranks), verbose=False)

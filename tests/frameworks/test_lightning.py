@@ -57,6 +57,7 @@ def test_wherever_a_fit_is_interrupted_it_ends_as_a_whole_one_would(local):
         {"val_check_interval": 2},
         {"val_check_interval": 1},
         {"limit_val_batches": 0},
+        {"check_val_every_n_epoch": 3},
         {"package": "pytorch_lightning"},
     ]
     positions = [None, 0, 1, 2, 3, 4, 11]
@@ -75,6 +76,11 @@ def test_wherever_a_fit_is_interrupted_it_ends_as_a_whole_one_would(local):
     assert len(os.listdir("lightning_logs")) == len({each["log_dir"] for each in results}) == len(items)
 
 
+def test_a_finder_callback_does_not_start_a_resumed_fit_over(local):
+    (task,) = local(fit, [{"callback": "with a finder", "signal_at": 5}])
+    assert (task.result(PATIENCE)["began_at"], task.result()["end"][1]) == (6, 12)
+
+
 def test_the_checkpoint_comes_before_the_callers_own_and_lasts_until_the_code_changes(slurm):
     start = fit(max_epochs=1, logger=False)["best"]
     torch.save(torch.load(start, weights_only=False) | {"settings": None}, start)
@@ -86,9 +92,21 @@ def test_the_checkpoint_comes_before_the_callers_own_and_lasts_until_the_code_ch
     assert sweep.retry(fit, only=0)[0].result(PATIENCE)["began_at"] == 4
 
 
-def test_each_of_a_tasks_fits_resumes_from_its_own_checkpoint(local):
-    (task,) = local(lambda: [fit(), fit(signal_at=5)], [()])
-    assert [(each["end"], each["began_at"]) for each in task.result(PATIENCE)] == [(WHOLE, 0), (WHOLE, 6)]
+def test_a_fit_resumes_only_from_its_own_checkpoint(local):
+    def stages():
+        return [fit(), fit(lr=2, signal_at=5)]
+
+    def new_trial():
+        return [fit(lr=1 + ps.context().attempt, signal_at=5)]
+
+    def skipping_folds():
+        return [fit(), fit(signal_at=5)] if not ps.context().attempt else [fit(), fit()]
+
+    sweep = local(lambda make_fits: make_fits(), [stages, new_trial, skipping_folds], workers=1)
+    found = [[(each["end"][0], each["began_at"]) for each in fits] for fits in sweep.results(PATIENCE)]
+    assert found == [[(12, 0), (24, 6)], [(24, 0)], [(12, 0), (12, 0)]]
+    assert curve(sweep[0], "val/weight") == [(1, 4), (2, 8), (3, 12), (4, 8), (5, 16), (6, 24)]
+    assert ("starts afresh" in sweep[1].stderr(), "takes no checkpoint" in sweep[2].stderr()) == (True, True)
 
 
 def test_packed_tasks_that_start_together_have_a_version_folder_each(slurm):

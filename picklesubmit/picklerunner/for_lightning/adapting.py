@@ -7,7 +7,7 @@ from types import ModuleType
 
 from ..protocol import RunnerSettings
 from ..rank_info import RANKS_PER_NODE_VARIABLE, free_port
-from . import loggers, requeueing
+from . import loggers, requeueing, resuming
 
 
 def adapt(package: ModuleType, settings: RunnerSettings) -> None:
@@ -17,5 +17,6 @@ def adapt(package: ModuleType, settings: RunnerSettings) -> None:
         os.environ.setdefault(RANKS_PER_NODE_VARIABLE, "1")
         # Lightning would derive it from the job id, which packed tasks share.
         os.environ.setdefault("MASTER_PORT", str(free_port()))
+    resuming.adapt(package, settings)
     requeueing.adapt(package, settings)
     loggers.adapt(package, settings)

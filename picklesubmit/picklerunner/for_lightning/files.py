@@ -14,13 +14,17 @@ from ..shared_disk import is_there, patiently
 _counts: weakref.WeakKeyDictionary[Context, collections.Counter[str]] = weakref.WeakKeyDictionary()
 
 
-def next_file(kind: str, settings: RunnerSettings) -> Path:
-    """A task may make several fits or loggers. The n-th of every attempt gets the same file."""
+def count_use(name: str) -> int:
+    """How often this attempt has used the name, this time included."""
+    counts = _counts.setdefault(context(), collections.Counter())
+    counts[name] += 1
+    return counts[name]
+
+
+def file_for(kind: str, name: str, settings: RunnerSettings) -> Path:
     current = context()
     assert isinstance(current, TaskContext)
-    counts = _counts.setdefault(current, collections.Counter())
-    counts[kind] += 1
-    return current.lightning_path(settings.code_from, counts[kind], kind)
+    return current.lightning_path(settings.code_from, name, kind)
 
 
 def was_left_earlier(path: Path) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from .. import records
 from ..context import context
 from ..protocol import RunnerSettings
-from .files import next_file, was_left_earlier
+from .files import count_use, file_for, was_left_earlier
 
 
 def adapt(package: Any, settings: RunnerSettings) -> None:
@@ -45,7 +45,7 @@ def _reserve_versions(logger_class: Any, settings: RunnerSettings) -> None:
 
 def _as_in_first_attempt(kind: str, settings: RunnerSettings, choose: Callable[[], int]) -> int:
     """``ModelCheckpoint`` forgets its best score when a fit resumes in another folder."""
-    note = next_file(kind, settings)
+    note = file_for(kind, str(count_use(kind)), settings)
     if was_left_earlier(note):
         return int(note.read_bytes())
     number = choose()

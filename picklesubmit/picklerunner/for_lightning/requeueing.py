@@ -1,4 +1,4 @@
-"""One way for a fit to checkpoint, requeue and resume, whether Lightning or ``SweepCallback`` asks for it.
+"""One way for a fit to checkpoint and requeue, whether Lightning or ``SweepCallback`` asks for it.
 
 Lightning's own way saves in the midst of a step, to a folder that all tasks share, and calls ``scontrol``
 behind the launcher's back.
@@ -15,15 +15,16 @@ from typing import Any
 
 from ..context import context
 from ..protocol import RunnerSettings
-from .files import next_file, was_left_earlier
+from ..shared_disk import log
+from .resuming import checkpoint_by_trainer
 
 
 class _Fit:
     """One call of ``Trainer.fit``."""
 
-    def __init__(self, settings: RunnerSettings) -> None:
-        self.checkpoint = next_file("ckpt", settings)
+    def __init__(self, checkpoint: Path | None, settings: RunnerSettings) -> None:
         self.got_requeue_signal = False
+        self._checkpoint = checkpoint
         self._settings = settings
 
     def after_batch(self, trainer: Any) -> None:
@@ -32,11 +33,11 @@ class _Fit:
         if self._is_asked(trainer) and not (
             trainer.is_last_batch or loop.epoch_loop.done or loop._should_accumulate()
         ):
-            self._save_and_requeue(trainer)
+            self._requeue(trainer)
 
     def after_epoch(self, trainer: Any) -> None:
         if self._is_asked(trainer) and not trainer.fit_loop.done:
-            self._save_and_requeue(trainer)
+            self._requeue(trainer)
 
     def _is_asked(self, trainer: Any) -> bool:
         environment = trainer._accelerator_connector.cluster_environment
@@ -50,36 +51,56 @@ class _Fit:
         # The ranks get a signal at different moments, but must all save after the same batch.
         return bool(trainer.strategy.reduce_boolean_decision(is_asked, all=False))
 
-    def _save_and_requeue(self, trainer: Any) -> None:
-        """The last checkpoint is not touched until the new one has been written."""
-        draft = self.checkpoint.with_suffix(".draft")
-        trainer.save_checkpoint(draft)
-        trainer.strategy.checkpoint_io.teardown()  # This waits for a plugin that saves in the background.
-        if trainer.is_global_zero:
-            if self.checkpoint.is_dir():  # Sharded strategies save a folder, which a rename cannot replace.
-                trainer.strategy.remove_checkpoint(self.checkpoint)
-            os.replace(draft, self.checkpoint)
+    def _requeue(self, trainer: Any) -> None:
+        if self._checkpoint:
+            _save(trainer, self._checkpoint)
+        else:
+            log(
+                "picklesubmit: this fit takes no checkpoint, as it cannot be told from an earlier fit of the "
+                "task. Give each fit a task, or a hyperparameter such as the number of its fold."
+            )
         for logger in trainer.loggers:
             logger.save()
         context().requeue()
+
+
+def _save(trainer: Any, path: Path) -> None:
+    """The last checkpoint is not touched until the new one has been written."""
+    draft = path.with_suffix(".draft")
+    trainer.save_checkpoint(draft)
+    trainer.strategy.checkpoint_io.teardown()  # This waits for a plugin that saves in the background.
+    if trainer.is_global_zero:
+        if path.is_dir():  # Sharded strategies save a folder, which a rename cannot replace.
+            trainer.strategy.remove_checkpoint(path)
+        os.replace(draft, path)
 
 
 _fit_by_trainer: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()
 
 
 def adapt(package: Any, settings: RunnerSettings) -> None:
-    _resume_from_own_checkpoint(
-        package.trainer.connectors.checkpoint_connector._CheckpointConnector, settings
-    )
+    connector_class = package.trainer.connectors.signal_connector._SignalConnector
+    listen, stop_listening = connector_class.register_signal_handlers, connector_class.teardown
+
+    def begin(connector: Any) -> None:
+        """Finder callbacks run their trial steps before this, so none of those is checkpointed."""
+        if (trainer := connector.trainer) in checkpoint_by_trainer:
+            _fit_by_trainer[trainer] = _Fit(checkpoint_by_trainer[trainer], settings)
+        listen(connector)
+
+    def end(connector: Any) -> None:
+        _fit_by_trainer.pop(connector.trainer, None)
+        stop_listening(connector)
+
+    def note_signal(connector: Any, *_: Any) -> None:
+        if fit := _fit_by_trainer.get(connector.trainer):
+            fit.got_requeue_signal = True
+
+    connector_class.register_signal_handlers, connector_class.teardown = begin, end
+    connector_class._slurm_sigusr_handler_fn = note_signal
     # A callback's hooks would come too soon: before the model's own, and before a validation that is due.
     _after_each_pass(package.loops.training_epoch_loop._TrainingEpochLoop, _Fit.after_batch)
     _after_each_pass(package.loops.fit_loop._FitLoop, _Fit.after_epoch)
-    package.trainer.connectors.signal_connector._SignalConnector._slurm_sigusr_handler_fn = _note_signal
-
-
-def _note_signal(connector: Any, *_: Any) -> None:
-    if fit := _fit_by_trainer.get(connector.trainer):
-        fit.got_requeue_signal = True
 
 
 def _after_each_pass(loop_class: Any, action: Callable[[_Fit, Any], None]) -> None:
@@ -91,26 +112,3 @@ def _after_each_pass(loop_class: Any, action: Callable[[_Fit, Any], None]) -> No
             action(fit, loop.trainer)
 
     loop_class.on_advance_end = end_pass_and_act
-
-
-def _resume_from_own_checkpoint(connector_class: Any, settings: RunnerSettings) -> None:
-    select, load = connector_class._select_ckpt_path, connector_class.resume_start
-
-    def select_checkpoint(connector: Any, stage: Any, *args: Any, **kwargs: Any) -> Any:
-        """It is the first thing that ``fit``, ``validate``, ``test`` and ``predict`` call."""
-        if stage == "fit":
-            fit = _fit_by_trainer[connector.trainer] = _Fit(settings)
-            if was_left_earlier(fit.checkpoint):
-                return fit.checkpoint
-        return select(connector, stage, *args, **kwargs)
-
-    def load_checkpoint(connector: Any, path: Path | str | None = None, **kwargs: Any) -> None:
-        # By default torch refuses hyperparameters that are objects, but this file is the task's own.
-        fit = _fit_by_trainer.get(connector.trainer)
-        if fit and path == fit.checkpoint and "weights_only" in kwargs:
-            kwargs["weights_only"] = False
-        load(connector, path, **kwargs)
-
-    connector_class._select_ckpt_path, connector_class.resume_start = select_checkpoint, load_checkpoint
-    # Every task would resume from an hpc_ckpt file that some other job has left in the working directory.
-    connector_class._hpc_resume_path = None
