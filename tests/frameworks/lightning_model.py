@@ -22,8 +22,6 @@ def fit(
     """In its first attempt, the last rank sends itself a signal during batch number ``signal_at``."""
     lightning, context = importlib.import_module(package), ps.context()
 
-    Finder = lightning.callbacks.LearningRateFinder
-
     class Model(lightning.LightningModule):
         def __init__(self, lr):
             super().__init__()
@@ -35,7 +33,8 @@ def fit(
 
         def configure_callbacks(self):
             if callback == "with a finder":
-                return [ps.lightning.SweepCallback(), Finder(num_training_steps=2, update_attr=False)]
+                finder = lightning.callbacks.LearningRateFinder(num_training_steps=2, update_attr=False)
+                return [ps.lightning.SweepCallback(), finder]
             return [ps.lightning.SweepCallback()] if callback == "the model's" else []
 
         def on_save_checkpoint(self, checkpoint):

@@ -37,9 +37,7 @@ def adapt(package: Any, settings: RunnerSettings) -> None:
             if path and was_left_earlier(path):
                 return path
             if path and context().attempt and any(path.parent.glob(file_for("ckpt", "*", settings).name)):
-                log(
-                    "picklesubmit: this fit starts afresh, as the task's checkpoint has other hyperparameters"
-                )
+                log("picklesubmit: this fit starts afresh, as the task's checkpoint belongs to another fit")
         return select(connector, stage, *args, **kwargs)
 
     def load_checkpoint(connector: Any, path: Path | str | None = None, **kwargs: Any) -> None:
