@@ -38,7 +38,8 @@ def fit(
             return [ps.lightning.SweepCallback()] if callback == "the model's" else []
 
         def on_save_checkpoint(self, checkpoint):
-            checkpoint["settings"] = Settings()
+            if callback != "with a finder":  # The finder could not load its own checkpoint.
+                checkpoint["settings"] = Settings()
 
         def on_train_start(self):
             self.began_at = self.global_step
