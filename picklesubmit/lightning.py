@@ -30,6 +30,11 @@ def _step() -> int:
     return _step_by_task.get(ps.context(), 0)
 
 
+def _validates(trainer: Any) -> bool:
+    """The loaders are None until the first validation is due."""
+    return trainer.enable_validation and (trainer.val_dataloaders is None or any(trainer.num_val_batches))
+
+
 class SweepCallback(*_BASES):  # type: ignore[misc]
     """Reports what the model logs, stops a pruned task, and checkpoints and requeues at the warning.
 
@@ -62,7 +67,7 @@ class SweepCallback(*_BASES):  # type: ignore[misc]
 
     def on_train_epoch_end(self, trainer: Any, *_: Any) -> None:
         self._logged_by_epoch_end = set(trainer.callback_metrics)
-        self._epoch_ends_step = self._epoch_ends_step or not trainer.enable_validation
+        self._epoch_ends_step = self._epoch_ends_step or not _validates(trainer)
         if self._epoch_ends_step:
             self._take_step(trainer)
 

@@ -46,7 +46,7 @@ class Multirun:
         Path(str(self._config.hydra.sweep.dir)).mkdir(parents=True, exist_ok=True)
         jobs = [self._compose(number, each) for number, each in enumerate(job_overrides, first_number)]
         returns = list(map(_expected_return, jobs))
-        self._warn_of_own_keys(jobs)
+        self._warn_of_per_job_keys(jobs)
         calls = [ps.call(job, **_columns(each)) for job, each in zip(jobs, job_overrides, strict=True)]
         sweep, tasks = self._submit(calls)
         _log.info("Submitted %d job(s) to the sweep in %s", len(tasks), sweep.folder)
@@ -66,7 +66,7 @@ class Multirun:
             config.hydra.job.id = config.hydra.job.num = number
         return Job(config)
 
-    def _warn_of_own_keys(self, jobs: list[Job]) -> None:
+    def _warn_of_per_job_keys(self, jobs: list[Job]) -> None:
         common = _launcher_keys(self._config)
         differing = {
             key

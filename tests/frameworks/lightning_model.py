@@ -17,7 +17,15 @@ class Settings:
 
 
 def fit(
-    package="lightning.pytorch", signal_at=None, send="USR1", callback=True, ckpt_path=None, lr=1, **options
+    package="lightning.pytorch",
+    signal_at=None,
+    send="USR1",
+    callback=True,
+    ckpt_path=None,
+    lr=1,
+    finder=None,
+    no_validation_data=False,
+    **options,
 ):
     """In its first attempt, the last rank sends itself a signal during batch number ``signal_at``."""
     lightning, context = importlib.import_module(package), ps.context()
@@ -32,13 +40,12 @@ def fit(
             self.began_at = None
 
         def configure_callbacks(self):
-            if callback == "with a finder":
-                finder = lightning.callbacks.LearningRateFinder(num_training_steps=2, update_attr=False)
-                return [ps.lightning.SweepCallback(), finder]
+            if finder == "callback":
+                return [lightning.callbacks.LearningRateFinder(num_training_steps=2, update_attr=False)]
             return [ps.lightning.SweepCallback()] if callback == "the model's" else []
 
         def on_save_checkpoint(self, checkpoint):
-            if callback != "with a finder":  # The finder could not load its own checkpoint.
+            if not finder:  # A finder could not load its own checkpoint.
                 checkpoint["settings"] = Settings()
 
         def on_train_start(self):
@@ -55,7 +62,7 @@ def fit(
             self.batches += 1
 
         def validation_step(self, *_):
-            self.validations += not self.trainer.sanity_checking
+            self.validations += self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
             self.log("val/weight", self.weight.detach().clone())
 
         def test_step(self, *_):
@@ -74,8 +81,13 @@ def fit(
         callbacks=[ps.lightning.SweepCallback()] if callback is True else [],
     )
     model, ranks = Model(lr), context.world_size
-    trainer.fit(model, loader(BATCHES * ranks), loader(ranks), ckpt_path=ckpt_path)
+    training, validation = loader(BATCHES * ranks), [] if no_validation_data else loader(ranks)
+    if finder == "tuner":
+        lightning.tuner.Tuner(trainer).lr_find(model, training, num_training=2, update_attr=False)
+        model.hparams.lr += context.attempt  # A search without a seed suggests another value each time.
+    trainer.fit(model, training, validation, ckpt_path=ckpt_path)
     assert model.batches == trainer.fit_loop.total_batch_idx + 1
+    trainer.validate(model, loader(ranks), verbose=False)
     trainer.test(model, loader(ranks), verbose=False)
     return {
         "end": (model.weight.item(), trainer.global_step, model.validations.item()),

@@ -76,9 +76,9 @@ def test_wherever_a_fit_is_interrupted_it_ends_as_a_whole_one_would(local):
     assert len(os.listdir("lightning_logs")) == len({each["log_dir"] for each in results}) == len(items)
 
 
-def test_a_finder_callback_does_not_start_a_resumed_fit_over(local):
-    (task,) = local(fit, [{"callback": "with a finder", "signal_at": 5}])
-    assert (task.result(PATIENCE)["began_at"], task.result()["end"][1]) == (6, 12)
+def test_a_learning_rate_finder_does_not_start_a_resumed_fit_over(local):
+    sweep = local(fit, [{"finder": finder, "signal_at": 5} for finder in ("callback", "tuner")], workers=1)
+    assert [(each["began_at"], each["end"][:2]) for each in sweep.results(PATIENCE)] == [(6, WHOLE[:2])] * 2
 
 
 def test_the_checkpoint_comes_before_the_callers_own_and_lasts_until_the_code_changes(slurm):
@@ -99,12 +99,19 @@ def test_a_fit_resumes_only_from_its_own_checkpoint(local):
     def new_trial():
         return [fit(lr=1 + ps.context().attempt, signal_at=5)]
 
-    def skipping_folds():
-        return [fit(), fit(signal_at=5)] if not ps.context().attempt else [fit(), fit()]
+    def folds():
+        return [fit(), fit(signal_at=5)]
 
-    sweep = local(lambda make_fits: make_fits(), [stages, new_trial, skipping_folds], workers=1)
+    def skipping_a_finished_fold():
+        last = fit(signal_at=5)
+        if ps.context().attempt == 1:
+            ps.context().requeue()
+        return [last]
+
+    items = [stages, new_trial, folds, skipping_a_finished_fold]
+    sweep = local(lambda make_fits: make_fits(), items, workers=1, max_requeues=5)
     found = [[(each["end"][0], each["began_at"]) for each in fits] for fits in sweep.results(PATIENCE)]
-    assert found == [[(12, 0), (24, 6)], [(24, 0)], [(12, 0), (12, 0)]]
+    assert found == [[(12, 0), (24, 6)], [(24, 0)], [(12, 0), (12, 0)], [(12, 0)]]
     assert curve(sweep[0], "val/weight") == [(1, 4), (2, 8), (3, 12), (4, 8), (5, 16), (6, 24)]
     assert ("starts afresh" in sweep[1].stderr(), "takes no checkpoint" in sweep[2].stderr()) == (True, True)
 
@@ -125,12 +132,17 @@ def test_metrics_are_reported_at_their_own_steps_and_a_pruned_fit_stops(local):
     def task(**options):
         return fit(**options)["end"]
 
-    items = [{}, {"limit_val_batches": 0}, {"check_val_every_n_epoch": 2, "max_epochs": 4}]
+    items = [
+        {"check_val_every_n_epoch": 2, "max_epochs": 4},
+        {},
+        {"limit_val_batches": 0},
+        {"no_validation_data": True},
+    ]
     sweep = local(task, items, workers=1).wait(PATIENCE)
-    plain, unvalidated, sparse = sweep
+    sparse, plain, *unvalidated = sweep
     by_epoch = [(1, 0), (2, 1), (3, 2)]
-    assert (curve(plain, "epoch_mean"), curve(plain, "late")) == (by_epoch, by_epoch)
-    assert (curve(unvalidated, "epoch_mean"), curve(unvalidated, "late")) == (by_epoch, by_epoch)
+    for each in (plain, *unvalidated):
+        assert (curve(each, "epoch_mean"), curve(each, "late")) == (by_epoch, by_epoch), each.kwargs
     assert (curve(sparse, "val/weight"), curve(sparse, "late")) == ([(1, 8), (2, 16)], [(1, 1), (2, 3)])
     assert curve(plain, "tested") == [(3, 12)]
 

@@ -39,6 +39,11 @@ class _Fit:
         if self._is_asked(trainer) and not trainer.fit_loop.done:
             self._requeue(trainer)
 
+    def end(self, trainer: Any) -> None:
+        """If a later attempt skipped a finished fit, the next fold would resume from its checkpoint."""
+        if self._checkpoint and not trainer.interrupted:
+            trainer.strategy.remove_checkpoint(self._checkpoint)
+
     def _is_asked(self, trainer: Any) -> bool:
         environment = trainer._accelerator_connector.cluster_environment
         own_signal = Signals(environment.requeue_signal) if getattr(environment, "auto_requeue", 0) else None
@@ -57,7 +62,7 @@ class _Fit:
         else:
             log(
                 "picklesubmit: this fit takes no checkpoint, as it cannot be told from an earlier fit of the "
-                "task. Give each fit a task, or a hyperparameter such as the number of its fold."
+                "task. Give each fit a task of its own."
             )
         for logger in trainer.loggers:
             logger.save()
@@ -83,13 +88,14 @@ def adapt(package: Any, settings: RunnerSettings) -> None:
     listen, stop_listening = connector_class.register_signal_handlers, connector_class.teardown
 
     def begin(connector: Any) -> None:
-        """Finder callbacks run their trial steps before this, so none of those is checkpointed."""
+        """Lightning's finder callbacks run their trial steps before this, so those are not checkpointed."""
         if (trainer := connector.trainer) in checkpoint_by_trainer:
             _fit_by_trainer[trainer] = _Fit(checkpoint_by_trainer[trainer], settings)
         listen(connector)
 
     def end(connector: Any) -> None:
-        _fit_by_trainer.pop(connector.trainer, None)
+        if fit := _fit_by_trainer.pop(connector.trainer, None):
+            fit.end(connector.trainer)
         stop_listening(connector)
 
     def note_signal(connector: Any, *_: Any) -> None:

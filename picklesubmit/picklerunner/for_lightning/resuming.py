@@ -46,15 +46,15 @@ def adapt(package: Any, settings: RunnerSettings) -> None:
             kwargs["weights_only"] = False
         load(connector, path, **kwargs)
 
-    def restore_in_passing(connector: Any, *args: Any, **kwargs: Any) -> None:
-        """A finder callback restores a checkpoint of its own, and would drop the one that is half loaded."""
-        half_loaded = connector._loaded_checkpoint, connector._ckpt_path
+    def restore_keeping_pending(connector: Any, *args: Any, **kwargs: Any) -> None:
+        """A finder restores its own checkpoint after our weights are loaded, but before our optimiser is."""
+        pending = connector._loaded_checkpoint, connector._ckpt_path
         restore(connector, *args, **kwargs)
-        if half_loaded[0]:
-            connector._loaded_checkpoint, connector._ckpt_path = half_loaded
+        if pending[0]:
+            connector._loaded_checkpoint, connector._ckpt_path = pending
 
     connector_class._select_ckpt_path, connector_class.resume_start = select_checkpoint, load_checkpoint
-    connector_class.restore = restore_in_passing
+    connector_class.restore = restore_keeping_pending
     # Every task would resume from an hpc_ckpt file that some other job has left in the working directory.
     connector_class._hpc_resume_path = None
 
@@ -63,14 +63,10 @@ def _checkpoint_of(trainer: Any, settings: RunnerSettings) -> Path | None:
     facts = [type(trainer.lightning_module).__name__, trainer.max_epochs, trainer.max_steps]
     if settings.ranks == 1:  # Several ranks must agree on the name, but may have a seed each.
         for owner in (trainer.lightning_module, trainer.datamodule):
-            facts += sorted(_numbers(getattr(owner, "hparams", {})))
+            # The Tuner changes hparams itself, and may suggest another value in each attempt.
+            facts += sorted(_numbers(getattr(owner, "hparams_initial", {})))
     name = f"{zlib.crc32(repr(facts).encode()):08x}"
-    path = file_for("ckpt", name, settings)
-    if count_use(name) == 1:
-        return path
-    if not context().rank:  # The fit that saved it has ended, and the next attempt may begin with this one.
-        trainer.strategy.remove_checkpoint(path)
-    return None
+    return file_for("ckpt", name, settings) if count_use(name) == 1 else None
 
 
 def _numbers(hyperparameters: Mapping[Any, Any]) -> Iterator[str]:
