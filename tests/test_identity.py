@@ -39,9 +39,10 @@ def test_tasks_are_taken_wherever_indices_are_even_after_they_have_moved(local):
     sweep = local(gated, ["b", "a"], **RESUMING)
     assert (sweep[a].index, sweep[b].args) == (1, ("b",))
     sweep.cancel(only=[b, c])
-    assert [task.state for task in (a, b, c)] == ["running", "cancelled", "cancelled"]
+    assert [task.state for task in sweep] == ["cancelled", "running"]
+    assert isinstance(c.exception(PATIENCE), ps.TaskCancelled)
     sweep.cancel(only=numpy.int64(1))
-    assert a.state == "cancelled"
+    assert sweep[a].state == "cancelled"
     open_gate()
     assert sweep.retry(only=b)[0].result(PATIENCE) == "b"
     with pytest.raises(ps.OptionError, match="left out by a resume"):

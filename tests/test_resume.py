@@ -19,7 +19,9 @@ def test_only_the_rest_is_submitted_and_rows_follow_the_new_list(submit):
     open_gate("done"), open_gate("left out")
     first = submit(task, ["done", "left out", "cancelled", "running"], name="tune", resume=True)
     has_started("running" if first[2].cancel() else None)
-    second = submit(task, ["new", "running", "cancelled", "done", "done"], name="tune", resume=True)
+    first[0].result(PATIENCE)
+    with pytest.warns(ps.PickleSubmitWarning, match="index, which is 0 for two"):
+        second = submit(task, ["new", "running", "cancelled", "done", "done"], name="tune", resume=True)
     open_gate()
     assert second.folder == first.folder
     assert second.results(PATIENCE) == [
