@@ -65,7 +65,8 @@ $(BIN)/python:
 	touch $@
 
 .venv-oldest/installed: pyproject.toml
-	$(OLDEST) -m venv --clear .venv-oldest
+	@# The pip that comes with Python 3.10 loses its way among these pins.
+	$(OLDEST) -m venv --clear --upgrade-deps .venv-oldest
 	@# Each lower bound in pyproject.toml becomes a pin. pandas 2.0 does not say that it needs NumPy 1.
 	{ sed -n '/^\[project\]/,/^\[tool/p' pyproject.toml | grep -oE '"[a-z-]+>=[0-9.]+' | sed 's/"//; s/>=/==/'; \
 		echo 'numpy<2'; } | tee .venv-oldest/lowest.txt
