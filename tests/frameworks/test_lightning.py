@@ -72,7 +72,8 @@ def test_wherever_a_fit_is_interrupted_it_ends_as_a_whole_one_would(local):
             assert curve(task, metric) == curve(whole, metric), (task.kwargs, metric)
         with Path(result["log_dir"], "metrics.csv").open() as file:
             logged = [float(row["val/weight"]) for row in csv.DictReader(file) if row.get("val/weight")]
-        assert logged == [value for _, value in curve(task, "val/weight")], task.kwargs
+        # The last row is that of trainer.validate, which the callback leaves out.
+        assert logged[:-1] == [value for _, value in curve(task, "val/weight")], task.kwargs
     assert len(os.listdir("lightning_logs")) == len({each["log_dir"] for each in results}) == len(items)
 
 
