@@ -34,6 +34,8 @@ APP = """
         main()
 """
 CONFIG = "lr: 1\ndoubled: ${double:${lr}}\nname: ${hydra:job.name}\nhydra: {job: {chdir: true}}\n"
+# On Python 3.14, Hydra 1.3 fails as it builds its command line, whatever the launcher.
+starts_a_hydra_program = pytest.mark.one_python
 
 
 @pytest.fixture
@@ -64,6 +66,7 @@ class TestHydrasSuiteForBatches(launcher_common_tests.BatchedSweeperTestSuite):
     pass
 
 
+@starts_a_hydra_program
 def test_folders_logs_and_resolvers_are_as_with_the_basic_launcher(app):
     def contents(folder):
         files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
@@ -108,6 +111,7 @@ def test_without_waiting_it_returns_at_once_and_later_edits_do_not_reach_the_job
     assert sweep.results(PATIENCE) == [{"inverse": 1}]
 
 
+@starts_a_hydra_program
 def test_a_key_that_differs_from_job_to_job_gives_a_warning(app):
     keys = ("hydra.launcher.dry_run=true", "hydra.launcher.workers=1", "hydra.launcher.time=${lr}")
     printed = run_python(app, *LAUNCHER, *keys, "lr=1,2")
@@ -148,7 +152,7 @@ def test_every_option_is_a_key_and_submitits_keys_are_translated_or_refused():
             keys.keywords(given)
 
 
-@pytest.mark.one_python
+@starts_a_hydra_program
 def test_the_example_runs_without_slurm():
     run_python(
         REPOSITORY / "examples/hydra_train.py", *LAUNCHER, "hydra.launcher.backend=local", "lr=0.1,0.5"
