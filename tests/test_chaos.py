@@ -31,15 +31,26 @@ CLIENT = """
 
 def work(index, seconds):
     job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    (sign := Path(f"running/{index}-{os.getpid()}-{job}")).touch()
     with open("calls", "a") as calls:
-        print(index, job, file=calls)
+        print(index, job, os.getpid(), file=calls)
     time.sleep(seconds)
     if index % 20 == 7 and int(os.environ["SLURM_MEM_PER_NODE"]) < 400:
         _ballast = b"x" * (400 << 20)
         time.sleep(60)
-    sign.unlink()
     return index * index if index % 20 != 11 else 1 / 0
+
+
+def read_calls():
+    """The index, job and process id of each start of ``work``, oldest first."""
+    lines = map(str.split, Path("calls").read_text().splitlines())
+    return [(int(index), job, int(pid)) for index, job, pid in lines]
+
+
+def is_working_for(sweep, pid):
+    try:
+        return str(sweep.folder) in Path(f"/proc/{pid}/cmdline").read_text()
+    except OSError:
+        return False
 
 
 @pytest.mark.filterwarnings("ignore:Slurm is not answering")
@@ -48,7 +59,7 @@ def work(index, seconds):
 )
 def test_every_task_ends_and_no_value_is_wrong_or_lost(slurm, options):
     dice = random.Random(SEED)
-    Path("running").mkdir()
+    Path("calls").touch()
     items = [(index, dice.uniform(0.2, 1.5)) for index in range(TASKS)]
     sweep = ps.submit_array(
         work,
@@ -59,7 +70,9 @@ def test_every_task_ends_and_no_value_is_wrong_or_lost(slurm, options):
         max_mem="400M",
         **options,
     )
-    client, cancelled, requeued, killed = start_script(CLIENT), set(), Counter(), set()
+    # If every packed element of the odd tasks were cancelled, no failing task would be left to retry.
+    spared = sweep[1].job_id
+    client, cancelled, requeued, killed_pids = start_script(CLIENT), set(), Counter(), set()
 
     for step in range(TASKS // 2):
         time.sleep(0.4)
@@ -70,18 +83,16 @@ def test_every_task_ends_and_no_value_is_wrong_or_lost(slurm, options):
         if step == TASKS // 4:
             client.kill()
         event = dice.choice(["kill", "kill", "requeue", "hold", "cancel"])
-        running = [path.name.split("-") for path in sorted(Path("running").iterdir())]
         job = dice.choice([job for job in slurm.live_jobs() if "_" in job] or ["0"])
+        running = sorted({pid for _, _, pid in read_calls() if is_working_for(sweep, pid)})
         if event == "kill" and running:
-            index, pid, _ = dice.choice(running)
-            with contextlib.suppress(OSError):
-                if str(sweep.folder) in Path(f"/proc/{pid}/cmdline").read_text():
-                    os.kill(int(pid), signal.SIGKILL)
-                    killed.add(int(index))
+            killed_pids.add(pid := dice.choice(running))
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         elif event in ("requeue", "hold") and job not in cancelled:
             slurm.run("scontrol", "requeue" if event == "requeue" else "requeuehold", job, check=False)
             requeued[job] += 1
-        elif event == "cancel":
+        elif event == "cancel" and job != spared:
             slurm.run("scancel", job, check=False)
             cancelled.add(job)
 
@@ -94,9 +105,12 @@ def test_every_task_ends_and_no_value_is_wrong_or_lost(slurm, options):
 
     until(is_queue_empty, timeout=100 + 2 * TASKS)
     outcomes = ps.load("chaos").results(0, return_exceptions=True)
-    calls = [line.split() for line in Path("calls").read_text().splitlines()]
+    calls = read_calls()
+    # A packed process moves from task to task, so only its last call tells which one a kill hit.
+    last_task = {pid: index for index, _, pid in calls}
+    killed = {last_task[pid] for pid in killed_pids}
     for index, (task, outcome) in enumerate(zip(sweep, outcomes, strict=True)):
-        jobs = [job for called, job in calls if int(called) == index]
+        jobs = [job for called, job, _ in calls if called == index]
         if isinstance(outcome, ps.TaskCancelled):
             assert task.job_id in cancelled
         elif isinstance(outcome, ps.TaskCrashed | ZeroDivisionError):
