@@ -3,6 +3,7 @@
 import os
 import time
 import types
+from pathlib import Path
 
 import pytest
 from helpers import PATIENCE, gated, has_started, interval, most_at_once, open_gate, starts, until
@@ -105,6 +106,22 @@ def test_a_task_that_runs_out_of_memory_goes_again_with_more(slurm, options):
     outcomes = ps.load(sweep.folder).results(0, return_exceptions=True)
     assert kinds(outcomes) == [[100], [100, 200], ps.TaskOutOfMemory, [100]]
     assert ("(mem=300M)" in str(outcomes[2]), [task.attempts for task in sweep]) == (True, [1, 2, 3, 1])
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 1}], ids=["lone", "packed"])
+def test_the_keeper_sees_the_end_of_a_task_that_had_more_memory_in_a_later_array(slurm, options):
+    sweep = ps.submit_array(
+        lambda need: hungry(need) and 1 / need and gated(os.environ["SLURM_ARRAY_JOB_ID"]),
+        [0, 150],
+        resources=lambda need: {"mem": "100M" if need else "120M"},
+        max_mem="300M",
+        **options,
+    )
+    (sign,) = until(lambda: list(Path().glob("started-*")))
+    slurm.run("scancel", sign.name.removeprefix("started-"))
+    until(lambda: not slurm.live_jobs())
+    outcomes = ps.load(sweep.folder).results(0, return_exceptions=True)
+    assert kinds(outcomes) == [ZeroDivisionError, ps.TaskCancelled]
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 1}], ids=["lone", "packed"])

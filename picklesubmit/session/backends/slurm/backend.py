@@ -31,7 +31,9 @@ class SlurmBackend(Backend):
         self._submission = submission
         self._scheduler_log = scheduler_log
         self._watched: Collection[int] = ()
+        # What the answer was worked out from.
         self._snapshot: QueueSnapshot | None = None
+        self._allowances: dict[int, Allowance] = {}
         self._checked: QueueSnapshot | None = None
         self._answer: Answer | None = None
         self._warned_of: set[str] = set()
@@ -79,9 +81,11 @@ class SlurmBackend(Backend):
             raise MaybeQueued(f"Job {', '.join(ids)} was queued, and could not be cancelled: {reply.words}")
 
     def answer(self) -> Answer | None:
-        snapshot = self._queue.latest
-        if snapshot and snapshot is not self._snapshot:
-            self._snapshot, self._answer = snapshot, self._interpret(snapshot)
+        snapshot, allowances = self._queue.latest, self._scheduler_log.allowances
+        # The allowances decide which of an element's jobs counts, and may have been read after the reply.
+        if snapshot and (snapshot is not self._snapshot or allowances != self._allowances):
+            self._snapshot, self._allowances = snapshot, dict(allowances)
+            self._answer = self._interpret(snapshot)
         if snapshot and self._watched and snapshot is not self._checked:
             self._checked = snapshot
             self._warn_of_gaps(snapshot)
@@ -225,7 +229,7 @@ class SlurmBackend(Backend):
         queued, accounted = self._statuses(snapshot.queued), self._statuses(snapshot.accounted)
         arrays_in_queue = {job.id for job, _ in self._ours(snapshot.queued)}
         ids_taken = {row.array for row in snapshot.queued} - arrays_in_queue
-        is_partial, allowances = self._gap_in(snapshot) is not None, dict(self._scheduler_log.allowances)
+        is_partial, allowances = self._gap_in(snapshot) is not None, self._allowances
 
         def status_of(element: int) -> ElementStatus | None:
             job = self._scheduler_log.job_of(element)
