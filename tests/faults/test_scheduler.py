@@ -15,6 +15,7 @@ from helpers import (
     interval,
     most_at_once,
     open_gate,
+    run_script,
     starts,
     until,
 )
@@ -148,6 +149,16 @@ def test_accounting_answers_for_a_job_that_squeue_has_forgotten(slurm, wrap):
     slurm.run("scancel", sweep.job_ids[0])
     wrap("squeue", '"$REAL" "$@" | head -n 1')
     assert errors(ps.load(sweep.folder)) == [ps.TaskCancelled] * 3
+
+
+def test_one_look_is_enough_for_every_job_that_squeue_has_forgotten(slurm, wrap):
+    extended, other = (ps.submit_array(abs, [1], hold=True) for _ in range(2))
+    extended.extend(abs, [2], hold=True)
+    slurm.run("scancel", *(jobs := [*extended.job_ids, *other.job_ids]))
+    until(lambda: slurm.run("sacct", "-X", f"--jobs={','.join(jobs)}").count("CANCELLED") == 3)
+    wrap("squeue", '"$REAL" "$@" | head -n 1')
+    look = "import picklesubmit as ps; print(*(task.state for sweep in ps.sweeps() for task in sweep))"
+    assert run_script(look).split() == ["cancelled"] * 3
 
 
 def test_a_wait_outlasts_a_controller_that_is_down(slurm):

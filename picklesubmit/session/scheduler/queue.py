@@ -12,7 +12,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ...errors import SubmitError
@@ -92,6 +92,8 @@ class Queue:
         self._user = user
         self._controller = controller
         self._asked_at = -float("inf")
+        # Replies to queries from before this do not cover the jobs of every watcher.
+        self._needed_after = -float("inf")
         self._has_accounting = True
         self._is_private: bool | None = None
         self._query: threading.Thread | None = None
@@ -105,6 +107,10 @@ class Queue:
     def want(self, watcher: object, indices_by_array: Mapping[str, set[int]]) -> None:
         """Name the elements that accounting should be asked about if the queue lacks them."""
         with self._lock:
+            # A new watcher may look only once. If the last reply misses its jobs, it needs another at once.
+            latest = None if watcher in self._wanted else self.latest
+            if latest and _arrays_with_missing_elements([indices_by_array], latest.queued) - latest.looked_up:
+                self._needed_after = time.monotonic()
             self._wanted[watcher] = indices_by_array
 
     def ask(self, since: float, patience: float) -> None:
@@ -112,7 +118,7 @@ class Queue:
         deadline = time.monotonic() + patience
         while True:
             with self._lock:
-                now, overtaken = time.monotonic(), self._asked_at < since
+                now, overtaken = time.monotonic(), self._asked_at < max(since, self._needed_after)
                 gap = max(_SHORTEST_GAP, min(self._asked_at - since, settings.poll_interval))
                 due = now >= self._asked_at + gap or (overtaken and patience > 0 and not self.trouble)
                 if due and not (self._query and self._query.is_alive()):
@@ -131,7 +137,9 @@ class Queue:
         if queued is None:
             self.trouble = (why_no_list(reply), self.trouble[1] if self.trouble else asked_at)
             return
-        missing = self._arrays_with_missing_elements(queued)
+        with self._lock:
+            wanted = list(self._wanted.values())
+        missing = _arrays_with_missing_elements(wanted, queued)
         accounting = self._look_up(missing)
         accounted = replies.parse_sacct(accounting) or []
         unlisted = {row.array for row in accounted if row.state in _LIVE} - {row.array for row in queued}
@@ -168,17 +176,6 @@ class Queue:
                 self._is_private = "jobs" in private
         return self._is_private is not False
 
-    def _arrays_with_missing_elements(self, queued: list[Row]) -> frozenset[str]:
-        missing: dict[str, set[int]] = {}
-        with self._lock:
-            for wanted in self._wanted.values():
-                for array, indices in wanted.items():
-                    missing.setdefault(array, set()).update(indices)
-        for row in queued:
-            if row.array in missing:
-                missing[row.array].difference_update(replies.expand_indices(row.indices))
-        return frozenset(array for array, indices in missing.items() if indices)
-
     def _look_up(self, arrays: frozenset[str]) -> str:
         if not arrays or not self._has_accounting:
             return ""
@@ -186,6 +183,19 @@ class Queue:
         reply = self._controller.run("sacct", *arguments, in_background=True)
         self._has_accounting = "accounting storage is disabled" not in reply.stderr
         return reply.stdout if reply.ok else ""
+
+
+def _arrays_with_missing_elements(
+    wanted: Iterable[Mapping[str, set[int]]], queued: list[Row]
+) -> frozenset[str]:
+    missing: dict[str, set[int]] = {}
+    for indices_by_array in wanted:
+        for array, indices in indices_by_array.items():
+            missing.setdefault(array, set()).update(indices)
+    for row in queued:
+        if row.array in missing:
+            missing[row.array].difference_update(replies.expand_indices(row.indices))
+    return frozenset(array for array, indices in missing.items() if indices)
 
 
 _queues: dict[tuple[object, ...], Queue] = {}
