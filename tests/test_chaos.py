@@ -70,7 +70,7 @@ def test_every_task_ends_and_no_value_is_wrong_or_lost(slurm, options):
         max_mem="400M",
         **options,
     )
-    # If every packed element of the odd tasks were cancelled, no failing task would be left to retry.
+    # The tasks that fail are all odd, and so share their elements. One must be left to retry them.
     spared = sweep[1].job_id
     client, cancelled, requeued, killed_pids = start_script(CLIENT), set(), Counter(), set()
 

@@ -109,7 +109,8 @@ def test_a_task_that_runs_out_of_memory_goes_again_with_more(slurm, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 1}], ids=["lone", "packed"])
-def test_the_keeper_sees_the_end_of_a_task_that_had_more_memory_in_a_later_array(slurm, options):
+def test_the_keeper_sees_a_later_submissions_task_end_after_it_got_more_memory(slurm, options):
+    # The first task fails, so that Slurm is asked for its submission, and the second one shares the reply.
     sweep = ps.submit_array(
         lambda need: hungry(need) and 1 / need and gated(os.environ["SLURM_ARRAY_JOB_ID"]),
         [0, 150],
@@ -122,6 +123,21 @@ def test_the_keeper_sees_the_end_of_a_task_that_had_more_memory_in_a_later_array
     until(lambda: not slurm.live_jobs())
     outcomes = ps.load(sweep.folder).results(0, return_exceptions=True)
     assert kinds(outcomes) == [ZeroDivisionError, ps.TaskCancelled]
+
+
+def test_an_idle_handle_sees_the_end_of_a_later_job_that_squeue_has_forgotten(slurm, wrap):
+    def task():
+        gated("first") and hungry(150) and gated("second")
+
+    sweep = ps.submit_array(task, [()], mem="100M", max_mem="200M")
+    until(lambda: sweep[0].state == "running")
+    open_gate("first")
+    has_started("second")
+    keepers = [job for job in slurm.live_jobs() if "_" not in job]
+    slurm.run("scancel", *keepers, *slurm.live_jobs())
+    until(lambda: not slurm.live_jobs())
+    wrap("squeue", '"$REAL" "$@" | head -n 1')
+    assert type(sweep[0].exception(PATIENCE)) is ps.TaskCancelled
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 1}], ids=["lone", "packed"])

@@ -345,6 +345,8 @@ def test_sweeps_and_threads_share_queries_that_back_off(slurm, wrap):
 
 
 def test_a_site_that_overwrites_the_comment(slurm):
-    sweep = ps.submit_array(abs, [1], hold=True)
-    slurm.run("scontrol", "update", f"JobId={sweep.job_ids[0]}", "Comment=billing")
-    assert ps.load(sweep.folder)[0].reason == "JobHeldUser"
+    ps.settings.grace = 0
+    for sweep in [ps.submit_array(abs, [1], hold=True) for _ in range(2)]:
+        slurm.run("scontrol", "update", f"JobId={sweep.job_ids[0]}", "Comment=billing")
+    # The second sweep is judged by the reply that the first one asked for.
+    assert [(sweep[0].state, sweep[0].reason) for sweep in ps.sweeps()] == [("pending", "JobHeldUser")] * 2

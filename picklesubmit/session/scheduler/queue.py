@@ -92,7 +92,7 @@ class Queue:
         self._user = user
         self._controller = controller
         self._asked_at = -float("inf")
-        # Replies to queries from before this do not cover the jobs of every watcher.
+        # A query that began before this time did not ask accounting about some new watcher's jobs.
         self._needed_after = -float("inf")
         self._has_accounting = True
         self._is_private: bool | None = None
@@ -107,10 +107,11 @@ class Queue:
     def want(self, watcher: object, indices_by_array: Mapping[str, set[int]]) -> None:
         """Name the elements that accounting should be asked about if the queue lacks them."""
         with self._lock:
-            # A new watcher may look only once. If the last reply misses its jobs, it needs another at once.
-            latest = None if watcher in self._wanted else self.latest
-            if latest and _arrays_with_missing_elements([indices_by_array], latest.queued) - latest.looked_up:
-                self._needed_after = time.monotonic()
+            # A new watcher may look only once, so a query for its forgotten jobs must not be put off.
+            if watcher not in self._wanted and (latest := self.latest):
+                forgotten = _arrays_with_missing_elements([indices_by_array], latest.queued)
+                if forgotten - latest.looked_up:
+                    self._needed_after = time.monotonic()
             self._wanted[watcher] = indices_by_array
 
     def ask(self, since: float, patience: float) -> None:

@@ -87,6 +87,8 @@ class SchedulerLog:
         # By element: what it has been allowed since it ran out, and why Slurm would not queue it.
         self.allowances: dict[int, Allowance] = {}
         self.refusals: dict[int, str] = {}
+        # It rises whenever ``job_of`` may give another job than before.
+        self.revision = 0
         self._folder = folder
         # A fed sweep can have thousands of jobs, so they are kept by the elements that they cover.
         self._buckets: dict[int, list[Job]] = {}
@@ -121,6 +123,7 @@ class SchedulerLog:
         """They share a file with this writer's ends, so that no reader sees a later end without them."""
         self.allowances.update(allowances)
         if allowances:
+            self.revision += 1
             self._append(growth_note(allowances))
 
     def publish(self, note: records.Chunks) -> None:
@@ -155,6 +158,7 @@ class SchedulerLog:
         if not is_sound or job.id in self.jobs:
             return False
         self.jobs[job.id] = job
+        self.revision += 1
         if job.is_local:
             self._local_job = job
         for bucket in range(
@@ -189,6 +193,7 @@ class SchedulerLog:
             new = Allowance(**known_fields(Allowance, record.facts))
             old = self.allowances.get(record.number, new)
             self.allowances[record.number] = max(old, new, key=lambda each: each.first_attempt)
+            self.revision += 1
         elif record.event == events.REFUSAL:
             self.refusals.update(dict.fromkeys(record.facts["elements"], record.facts["words"]))
         else:

@@ -31,9 +31,9 @@ class SlurmBackend(Backend):
         self._submission = submission
         self._scheduler_log = scheduler_log
         self._watched: Collection[int] = ()
-        # What the answer was worked out from.
+        # The scheduler log's revision when the watched jobs, and the answer, were last worked out.
+        self._watched_revision = self._answered_revision = 0
         self._snapshot: QueueSnapshot | None = None
-        self._allowances: dict[int, Allowance] = {}
         self._checked: QueueSnapshot | None = None
         self._answer: Answer | None = None
         self._warned_of: set[str] = set()
@@ -81,11 +81,11 @@ class SlurmBackend(Backend):
             raise MaybeQueued(f"Job {', '.join(ids)} was queued, and could not be cancelled: {reply.words}")
 
     def answer(self) -> Answer | None:
-        snapshot, allowances = self._queue.latest, self._scheduler_log.allowances
-        # The allowances decide which of an element's jobs counts, and may have been read after the reply.
-        if snapshot and (snapshot is not self._snapshot or allowances != self._allowances):
-            self._snapshot, self._allowances = snapshot, dict(allowances)
-            self._answer = self._interpret(snapshot)
+        snapshot, notes = self._queue.latest, self._scheduler_log
+        # The notes say which job has each element, so new ones can change what an old reply means.
+        if snapshot and (snapshot is not self._snapshot or notes.revision != self._answered_revision):
+            self._snapshot, self._answer = snapshot, self._interpret(snapshot)
+            self._answered_revision = notes.revision
         if snapshot and self._watched and snapshot is not self._checked:
             self._checked = snapshot
             self._warn_of_gaps(snapshot)
@@ -96,8 +96,8 @@ class SlurmBackend(Backend):
             # It cannot have been queued here.
             self._answer = Answer(time.monotonic(), lambda _: ElementStatus(ABSENT))
             return
-        if elements is not self._watched:
-            self._watched = elements
+        if elements is not self._watched or self._scheduler_log.revision != self._watched_revision:
+            self._watched, self._watched_revision = elements, self._scheduler_log.revision
             wanted = self._indices_by_job(elements)
             self._queue.want(self, {job.id: indices for job, indices in wanted.items()})
         self._queue.ask(since, patience)
@@ -229,12 +229,16 @@ class SlurmBackend(Backend):
         queued, accounted = self._statuses(snapshot.queued), self._statuses(snapshot.accounted)
         arrays_in_queue = {job.id for job, _ in self._ours(snapshot.queued)}
         ids_taken = {row.array for row in snapshot.queued} - arrays_in_queue
-        is_partial, allowances = self._gap_in(snapshot) is not None, self._allowances
+        is_partial, allowances = self._gap_in(snapshot) is not None, dict(self._scheduler_log.allowances)
+        known_jobs = set(self._scheduler_log.jobs)
 
         def status_of(element: int) -> ElementStatus | None:
             job = self._scheduler_log.job_of(element)
             # It may have been allowed more since, which makes the job that this answer knows an earlier one.
             if self._scheduler_log.allowances.get(element) != allowances.get(element):
+                return None
+            # Without the note of a job, its rows may have been taken for those of another with the same id.
+            if job and job.id not in known_jobs:
                 return None
             if element in queued:
                 return queued[element]
