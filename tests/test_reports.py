@@ -5,6 +5,7 @@ import os
 import pickle
 import pty
 import re
+import select
 import subprocess
 import sys
 import threading
@@ -13,7 +14,7 @@ import traceback
 
 import matplotlib
 import pytest
-from helpers import PATIENCE, gated, has_started, open_gate, until
+from helpers import PATIENCE, REPOSITORY, gated, has_started, open_gate, until
 
 import picklesubmit as ps
 from picklesubmit.session.display import screens
@@ -113,16 +114,23 @@ def test_progress_is_silent_when_off_or_when_there_is_no_wait(local, capsys):
 
 
 def test_a_terminal_gets_a_live_line_in_which_markup_stays_text():
-    source = "import time, picklesubmit as ps\n"
-    source += "ps.submit_array(time.sleep, [1], name='[red]x[/b]', backend='local').wait()"
+    source = "import helpers, picklesubmit as ps\n"
+    source += "ps.submit_array(helpers.gated, ['a'], name='[red]x[/b]', backend='local').wait()"
+    environment = {**os.environ, "TERM": "xterm", "PYTHONPATH": str(REPOSITORY / "tests")}
     ours, theirs = pty.openpty()
-    subprocess.run(
-        [sys.executable, "-c", source], stderr=theirs, env={**os.environ, "TERM": "xterm"}, check=True
-    )
-    screen = os.read(ours, 1 << 16).decode()
-    assert [part in screen for part in ("[red]x[/b]", "1 running", "1 done", "\r\x1b[2K", "\x1b[?25h")] == [
-        True
-    ] * 5
+    screen = bytearray()
+
+    def shows(text):
+        while select.select([ours], [], [], 0)[0]:
+            screen.extend(os.read(ours, 1 << 16))
+        return text in screen
+
+    client = subprocess.Popen([sys.executable, "-c", source], stderr=theirs, env=environment)
+    until(lambda: shows(b"1 running"))
+    open_gate()
+    until(lambda: shows(b"\x1b[?25h"))  # The cursor is shown again at the end.
+    assert client.wait(PATIENCE) == 0
+    assert [shows(part) for part in (b"[red]x[/b]", b"1 done", b"\r\x1b[2K")] == [True] * 3
 
 
 def test_debug_replays_the_call_here_and_stores_nothing(local):
