@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from cluster import NODES
-from helpers import PATIENCE, gated, only_file, open_gate, start_script, starts, until
+from helpers import PATIENCE, gated, only_file, open_gate, run_script, start_script, starts, until
 
 import picklesubmit as ps
 
@@ -179,6 +179,30 @@ def test_submissions_at_the_same_moment_keep_apart(submit):
         for thread in threads:
             action(thread)
     assert [sweeps[n].results(PATIENCE) for n in range(4)] == [[0], [1], [2], [3]]
+
+
+def test_threads_that_take_turns_while_they_parse_the_users_code_all_submit():
+    script = """
+        import gc, time, warnings
+        from concurrent.futures import ThreadPoolExecutor
+        import picklesubmit as ps
+
+        def submit(n):
+            return ps.submit_array(lambda: n, [()], backend="local")
+
+        def let_others_run(*_):
+            time.sleep(0.001)
+
+        filters = list(warnings.filters)
+        gc.callbacks.append(let_others_run)
+        with ThreadPoolExecutor(4) as pool:
+            sweeps = list(pool.map(submit, range(4)))
+        gc.callbacks.remove(let_others_run)
+        print([sweep.results() for sweep in sweeps], warnings.filters[0] == filters[0])
+    """
+    # The collector runs many times while so long a text is parsed.
+    padding = f"    table = {[[[n]] for n in range(3000)]}\n"
+    assert run_script(script + padding) == "[[0], [1], [2], [3]] True\n"
 
 
 def test_a_value_over_quota_is_explained_and_mended_by_retry(submit):

@@ -9,12 +9,12 @@ import linecache
 import re
 import sys
 import traceback
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...picklerunner.modules import is_installed, user_modules
+from .parsing import parse
 
 # The names in an expression such as ``knobs.CONFIG.rate``.
 Chain = tuple[str, ...]
@@ -67,9 +67,8 @@ class Edit(NamedTuple):
 class Source:
     def __init__(self, text: str | bytes, package: str = "") -> None:
         self.tree = ast.Module([], [])
-        with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python has warned of it already, when it ran.
-            self.tree = ast.parse(text)
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+            self.tree = parse(text)
         nodes = list(ast.walk(self.tree))
         lines = (text if isinstance(text, str) else text.decode(errors="replace")).split("\n")
         self.imports = [each for node in nodes for each in _imports(node, package, lines)]

@@ -21,6 +21,7 @@ from typing import Any
 from ...errors import warn
 from ...picklerunner.frozen import Entry
 from .fingerprint import code_digest
+from .parsing import parse
 
 # Reloading a module gives it a new spec.
 _first_seen: dict[str, tuple[ModuleSpec, int]] = {}
@@ -55,7 +56,7 @@ def _differs(module: types.ModuleType, path: str, edited: Container[tuple[str, t
     if type(module.__loader__).__module__.split(".")[0] not in ("_frozen_importlib_external", "importlib"):
         return False  # Another loader may have rewritten the code.
     try:
-        tree = ast.parse(Path(path).read_bytes())
+        tree = parse(Path(path).read_bytes())
         on_disk = set(_digests(compile(tree, path, "exec", dont_inherit=True)))
     except (SyntaxError, ValueError):
         return True
