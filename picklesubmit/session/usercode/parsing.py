@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import ast
+import os
 import threading
 import warnings
-
-from ..hosts import forks
 
 # Some releases of Python 3.11 and 3.12 raise SystemError if two threads parse at once (CPython issue 106905).
 _parsing = threading.RLock()
@@ -23,4 +22,6 @@ def _renew_lock() -> None:
     _parsing = threading.RLock()
 
 
-forks.in_every_child(_renew_lock)
+# A forked child lacks the thread that would release the lock. Windows has no fork.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
