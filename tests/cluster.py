@@ -4,6 +4,7 @@ import contextlib
 import os
 import pwd
 import random
+import re
 import secrets
 import shlex
 import shutil
@@ -94,6 +95,11 @@ class Cluster:
 
     def live_jobs(self):
         return self.run("squeue", "--noheader", "--array", "--format=%i").split()
+
+    def await_record(self, array, state):
+        """Until accounting shows the array in full. On 22.05 it has no submit line for the first seconds."""
+        query = ("sacct", "-X", "--parsable2", "--format=State,SubmitLine", f"--jobs={array}")
+        self._until(lambda: re.search(rf"{state}.*picklesubmit:", self.run(*query)))
 
     def drain_queue(self):
         for name in self._users:

@@ -155,9 +155,16 @@ def test_one_look_is_enough_for_every_job_that_squeue_has_forgotten(slurm, wrap)
     extended, other = (ps.submit_array(abs, [1], hold=True) for _ in range(2))
     extended.extend(abs, [2], hold=True)
     slurm.run("scancel", *(jobs := [*extended.job_ids, *other.job_ids]))
-    until(lambda: slurm.run("sacct", "-X", f"--jobs={','.join(jobs)}").count("CANCELLED") == 3)
+    for job in jobs:
+        slurm.await_record(job, "CANCELLED")
     wrap("squeue", '"$REAL" "$@" | head -n 1')
-    look = "import picklesubmit as ps; print(*(task.state for sweep in ps.sweeps() for task in sweep))"
+    look = """
+        import picklesubmit as ps
+        from picklesubmit.session.scheduler import queue
+
+        queue._SHORTEST_GAP = 600  # Otherwise a slow machine would ask again only because time has passed.
+        print(*(task.state for sweep in ps.sweeps() for task in sweep))
+    """
     assert run_script(look).split() == ["cancelled"] * 3
 
 

@@ -1,19 +1,11 @@
 """What cannot be read is no answer, and a cancellation does not depend on what we believe."""
 
-import re
-
 import pytest
 from helpers import GARBLE_ROWS, PATIENCE, gated, has_started, open_gate, starts, until
 
 import picklesubmit as ps
 
 HEADER_ONLY = '"$REAL" "$@" | head -n 1'
-
-
-def await_record(slurm, array, state):
-    """On 22.05 a job's record has no submit line for the first few seconds."""
-    query = ("sacct", "-X", "--parsable2", "--format=State,SubmitLine", f"--jobs={array}")
-    until(lambda: re.search(rf"{state}.*picklesubmit:", slurm.run(*query)))
 
 
 @pytest.mark.parametrize(
@@ -49,7 +41,7 @@ def test_rows_that_cannot_be_read_are_not_an_empty_queue(slurm, wrap, fault):
 def test_a_header_alone_is_not_an_empty_queue(slurm, wrap, fault, words):
     ps.settings.grace = 0
     sweep = ps.submit_array(gated, ["a"])
-    await_record(slurm, sweep.job_ids[0], "RUNNING")
+    slurm.await_record(sweep.job_ids[0], "RUNNING")
     wrap("squeue", fault)
     with pytest.warns(ps.PickleSubmitWarning, match=words), pytest.raises(TimeoutError):
         sweep.wait(6)
@@ -74,7 +66,7 @@ def test_accounting_that_cannot_be_read_is_named(slurm, wrap):
     ps.settings.grace = 0
     sweep = ps.submit_array(abs, [1], hold=True)
     slurm.run("scancel", array := sweep.job_ids[0])
-    await_record(slurm, array, "CANCELLED")
+    slurm.await_record(array, "CANCELLED")
     wrap("sacct", GARBLE_ROWS)
     wrap("squeue", HEADER_ONLY)
     with pytest.warns(ps.PickleSubmitWarning, match="sacct prints rows.*;CANCELLED"):
