@@ -1,6 +1,8 @@
 """Tables, failures, plots, HTML, progress and debugging."""
 
+import contextlib
 import dataclasses
+import io
 import os
 import pickle
 import pty
@@ -8,9 +10,9 @@ import re
 import select
 import subprocess
 import sys
-import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import matplotlib
 import pytest
@@ -96,15 +98,19 @@ def test_the_html_stays_small_and_escapes_the_name():
     assert (len(html) < 50_000, "<script>" in html, "100,000 pending" in html) == (True, False, True)
 
 
-def test_a_log_gets_sparse_plain_lines_with_the_reason_and_an_estimate(submit, capsys, monkeypatch):
+def test_a_log_gets_sparse_plain_lines_with_the_reason_and_an_estimate(submit, monkeypatch):
     monkeypatch.setattr(screens, "_FIRST_LINE_AFTER", 0.5)
     sweep = submit(gated, list("abc"), name="tune", array_parallelism=1)
     has_started("a")
-    for seconds, name in ((0.2, "a"), (8, None)):
-        threading.Timer(seconds, open_gate, [name]).start()
-    sweep.results(PATIENCE)
-    *lines, last = capsys.readouterr().err.splitlines()
-    assert any(re.fullmatch(r"tune: 1 done, 1 running, 1 pending \(\w+\); about \d+s left", x) for x in lines)
+    estimate = re.compile(r"^tune: 1 done, 1 running, 1 pending \(\w+\); about \d.* left$", re.MULTILINE)
+    with ThreadPoolExecutor() as pool, contextlib.redirect_stderr(log := io.StringIO()):
+        waiting = pool.submit(sweep.results, PATIENCE)
+        until(log.getvalue)
+        open_gate("a")
+        until(lambda: estimate.search(log.getvalue()))
+        open_gate()
+        waiting.result()
+    *lines, last = log.getvalue().splitlines()
     assert (len(lines) < 8, last.startswith("tune: 3 done; waited")) == (True, True)
 
 
