@@ -6,6 +6,7 @@ import nbclient
 import nbformat
 import pytest
 from helpers import PATIENCE, REPOSITORY
+from traitlets.config import Config
 
 import picklesubmit as ps
 
@@ -24,7 +25,9 @@ def code_cells():
 def run_in_new_kernel(sources):
     """The outputs of each cell."""
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
-    nbclient.execute(notebook, timeout=240, kernel_name="python3")
+    # Jupyter picks TCP ports some seconds before the kernel binds them, and Slurm may take one meanwhile.
+    config = Config(KernelManager={"transport": "ipc"})
+    nbclient.execute(notebook, timeout=240, kernel_name="python3", config=config)
     return [cell.outputs for cell in notebook.cells]
 
 
