@@ -334,10 +334,10 @@ def _conf(settings):
 
 
 def free_ports(count):
-    """The ports lie below the range that the kernel hands out, so that no srun takes one in the meantime."""
+    """The ports lie below those of the kernel and of ranks, so that no job takes one in the meantime."""
     ports = set()
     while len(ports) < count:
-        port = random.SystemRandom().randrange(10000, 32000)
+        port = random.SystemRandom().randrange(10000, 20000)
         # A daemon binds its port only seconds later, and until then another test process must not choose it.
         reservation = socket.socket(socket.AF_UNIX)
         with socket.socket() as probe:

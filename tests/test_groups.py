@@ -42,6 +42,7 @@ def test_ranks_meet_through_the_usual_variables(slurm, dry_run):
     )
     (first, *others), (second, *_) = (task.rank_results(PATIENCE) for task in sweep)
     assert (first[0], second[0], others) == (6, 406, [(1, 1), (2, 0), (3, 1)])
+    assert 20000 <= first[1] < 30000  # The kernel could give a higher port to another program first.
     assert dry_run or first[1] != second[1]  # A dry run may have run them in turn.
 
 

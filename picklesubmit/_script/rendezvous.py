@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..options.request import Request
+from ..picklerunner.protocol import MASTER_PORTS
 from .quoting import Script
 
 ADDRESS_OF = r"""# Prints the first node's address, since the network may not know Slurm's name for it.
@@ -21,10 +22,10 @@ _RENDEZVOUS = Script(r"""
 @@address_of
 nodes=${@@nodes:-localhost}
 @@{find_rank_0}MASTER_ADDR=$(address_of "$nodes")
-# Each element has its own raw job id. The range lies below the ports that the kernel hands out.
-MASTER_PORT=$((20000 + (${SLURM_JOB_ID:-$$} + @@component) % 10000))
+# Each element has its own raw job id.
+MASTER_PORT=$((@@first_port + (${SLURM_JOB_ID:-$$} + @@component) % @@port_count))
 while grep -qs ":$(printf %04X "$MASTER_PORT") " /proc/net/tcp /proc/net/tcp6; do
-    MASTER_PORT=$((20000 + (MASTER_PORT + 4099) % 10000))
+    MASTER_PORT=$((@@first_port + (MASTER_PORT + 4099) % @@port_count))
 done
 export MASTER_ADDR MASTER_PORT
 """)
@@ -49,4 +50,6 @@ def rendezvous(request: Request, srun: str) -> str:
         nodes="SLURM_JOB_NODELIST" if component is None else f"SLURM_JOB_NODELIST_HET_GROUP_{component}",
         find_rank_0=_FIND_RANK_0.substitute(srun=srun) if rank_0_may_be_anywhere else "",
         component=component or 0,
+        first_port=MASTER_PORTS.start,
+        port_count=len(MASTER_PORTS),
     )

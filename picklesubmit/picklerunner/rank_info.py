@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
-from .protocol import ROLE_ADDRESSES_VARIABLE, ROLE_NODES_VARIABLE
+from .protocol import MASTER_PORTS, ROLE_ADDRESSES_VARIABLE, ROLE_NODES_VARIABLE
 
 T = TypeVar("T")
 
@@ -67,11 +68,17 @@ def export_ranks_per_node() -> None:
 
 
 def free_port() -> int:
-    import socket  # Most tasks can do without it.
+    import secrets  # Most tasks can do without these two.
+    import socket
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    while True:
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port := secrets.choice(MASTER_PORTS)))
+                return port
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
 
 
 def gpu_variable(environment: Mapping[str, str]) -> str:
