@@ -127,9 +127,10 @@ def test_a_task_that_requeues_for_ever_fails_alone(submit):
 
 
 def test_a_task_that_runs_into_the_limit_does_not_take_its_neighbours(submit, backend):
-    limit = "4s" if backend == "local" else "1m"
-    sweep = submit(lambda x: x or time.sleep(250), [1, 0, 2], workers=1, time=limit, max_requeues=0)
-    assert (kinds(sweep), [task.attempts for task in sweep]) == ([1, ps.TaskTimedOut, 2], [1, 1, 1])
+    limit = "8s" if backend == "local" else "1m"
+    # It comes first, as on a busy machine even the second task may begin late and so run twice.
+    sweep = submit(lambda x: x or time.sleep(250), [0, 1, 2], workers=1, time=limit, max_requeues=0)
+    assert (kinds(sweep), [task.attempts for task in sweep]) == ([ps.TaskTimedOut, 1, 2], [1, 1, 1])
 
 
 def test_nor_does_one_that_runs_into_a_limit_that_was_moved(slurm):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import claims
+from picklesubmit.picklerunner import claims, ledger
 from picklesubmit.picklerunner.layout import SweepFolder
 
 
@@ -130,8 +130,15 @@ def test_a_task_that_was_taken_is_found_again_after_a_requeue(local):
 
 
 def test_a_task_that_began_late_runs_again_with_the_whole_limit(local):
-    sweep = local(lambda seconds: time.sleep(seconds) or seconds, [2, 2.5], workers=1, time="4s", signal=None)
-    assert (sweep.results(PATIENCE), [task.attempts for task in sweep]) == ([2, 2.5], [1, 2])
+    sweep = local(lambda seconds: time.sleep(seconds) or seconds, [5, 6], workers=1, time="10s", signal=None)
+    assert (sweep.results(PATIENCE), [task.attempts for task in sweep]) == ([5, 6], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("delay", "limit", "is_late"), [(0.2, 4, False), (0.3, 4, True), (30, 3600, False), (40, 3600, True)]
+)
+def test_a_task_began_late_only_if_it_lost_a_noticeable_share_of_the_limit(delay, limit, is_late):
+    assert ledger.is_late(100 + delay, first_began=100, cut_off=100 + limit) == is_late
 
 
 def test_a_killed_packer_runs_no_task_twice_but_the_one_in_hand(local):
