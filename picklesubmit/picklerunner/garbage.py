@@ -34,8 +34,8 @@ class Collector:
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """The collector would walk new containers again and again, which takes longer than making them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # Otherwise another thread's pause could end first, and ours never.
+        gc.disable()
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import OptionError
-from ..picklerunner import hints
+from ..picklerunner import garbage, hints
 from . import frames, memory_watch
 
 MOST_TASKS = 2_000_000
@@ -108,7 +108,7 @@ def check_calls(fn: Callable[..., Any], calls: Mapping[int, Call]) -> None:
     """Refuse calls that are sure to raise ``TypeError``."""
     try:
         # A decorator may supply arguments, so the wrapped function's signature proves nothing.
-        signature = inspect.signature(fn, follow_wrapped=False, **hints.unevaluated())
+        signature = _signature(fn, follow_wrapped=False)
     except (TypeError, ValueError):
         return
     checked = set()
@@ -131,7 +131,7 @@ def arguments_of(calls: Mapping[int, Call]) -> Iterator[Arguments]:
 
 def positional_parameters(fn: Callable[..., Any]) -> list[str]:
     try:
-        parameters = inspect.signature(fn, **hints.unevaluated()).parameters.values()
+        parameters = _signature(fn).parameters.values()
     except (TypeError, ValueError):
         return []
     return [
@@ -210,6 +210,11 @@ def _arguments(item: Any) -> Arguments:
     if type(item) is dict:
         return (), item
     return (item.args, item.kwargs) if isinstance(item, Call) else ((item,), {})
+
+
+def _signature(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    with garbage.paused():  # A built-in's signature is parsed from text: see usercode/parsing.py.
+        return inspect.signature(fn, follow_wrapped=follow_wrapped, **hints.unevaluated())
 
 
 def _misfit(signature: inspect.Signature, item: Call) -> str | None:

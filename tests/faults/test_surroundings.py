@@ -205,6 +205,20 @@ def test_threads_that_take_turns_while_they_parse_the_users_code_all_submit():
     assert run_script(script + padding) == "[[0], [1], [2], [3]] True\n"
 
 
+def test_other_code_that_parses_during_a_collection_spoils_no_submission():
+    """Python 3.11 raises SystemError if two parses overlap, as they do when a collection switches threads."""
+    script = """
+        import ast, gc, picklesubmit as ps
+
+        gc.callbacks.append(lambda *_: ast.parse("x"))
+        gc.set_threshold(5)
+        sweep = ps.submit_array(divmod, [(7, 2)], backend="local")
+        gc.callbacks.pop()
+        print(sweep.results())
+    """
+    assert run_script(script) == "[(3, 1)]\n"
+
+
 def test_a_value_over_quota_is_explained_and_mended_by_retry(submit):
     def task():
         if ps.context().attempt == 0:

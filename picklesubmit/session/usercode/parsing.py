@@ -7,12 +7,15 @@ import os
 import threading
 import warnings
 
-# Some releases of Python 3.11 and 3.12 raise SystemError if two threads parse at once (CPython issue 106905).
+from ...picklerunner import garbage
+
+# The warning filters are shared by all threads.
 _parsing = threading.RLock()
 
 
 def parse(text: str | bytes) -> ast.Module:
-    with _parsing, warnings.catch_warnings():
+    # A collection lets other threads run. If one of them parses too, Python 3.11 may raise SystemError.
+    with _parsing, garbage.paused(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python has warned of it already, when it ran.
         return ast.parse(text)
 
