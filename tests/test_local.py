@@ -20,6 +20,7 @@ from helpers import (
 )
 
 import picklesubmit as ps
+from picklesubmit.session.supervisor import loop
 
 
 @pytest.fixture
@@ -133,3 +134,13 @@ def test_the_supervisor_ends_with_its_tasks(local):
     sweep = local(abs, [1]).wait(PATIENCE)
     pid = json.loads(only_file(sweep, "supervisor.json").read_text())["pid"]
     assert until(lambda: not is_running(pid))
+
+
+def test_a_folder_that_moves_back_while_the_supervisor_looks_is_not_taken_for_deleted(monkeypatch):
+    os.makedirs(where := os.path.abspath("away/submissions/0"))
+    os.chdir(where)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getcwd", lambda: where.replace("away", "no longer here"))
+        assert not loop._is_being_removed()
+    os.rmdir(where)
+    assert loop._is_being_removed()

@@ -158,12 +158,15 @@ def _is_being_removed() -> bool:
     """The submission's folder is this process's working directory, so it is found even after a move."""
     try:
         folder = SubmissionFolder(Path.cwd())
-        if folder.sweep.path.name.startswith(DELETED_PREFIX):
-            return True
-        # A folder that has been moved away for a moment has no number.
-        return folder.path.name.isdecimal() and deciding_phase(folder) is Phase.REFUSED
     except FileNotFoundError:
         return True
+    if folder.sweep.path.name.startswith(DELETED_PREFIX):
+        return True
+    try:
+        # A folder that has been moved away for a moment has no number.
+        return folder.path.name.isdecimal() and deciding_phase(folder) is Phase.REFUSED
+    except FileNotFoundError:  # It may just have been moved back. If it is gone, the next look tells.
+        return False
 
 
 def main() -> None:
