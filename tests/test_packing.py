@@ -11,6 +11,7 @@ import pytest
 from helpers import PATIENCE, gated, has_started, is_running, only_file, open_gate, run_script, starts, until
 
 import picklesubmit as ps
+from picklesubmit.picklerunner import events, records
 from picklesubmit.session.submitting.batch import deal
 
 
@@ -146,11 +147,19 @@ def test_a_preempted_element_resumes_where_it_was(slurm):
     task = lambda name: [signal.signal(signal.SIGTERM, lambda *_: 1 / 0), gated(name)][1]  # noqa: E731
     sweep = ps.submit_array(task, list("abc"), workers=1, nodelist="cpu1")
     has_started("b")
+    time.sleep(1)  # After a shorter run, the lane would wait less long for the packer to get its signal.
     slurm.preempt("cpu1")
     until(lambda: sweep[1].state == "pending")
     open_gate()
     assert sweep.results(PATIENCE) == list("abc")
     assert ([len(starts(name)) for name in "abc"], sweep[1].stdout().count("b is waiting")) == ([1, 2, 1], 2)
+
+
+def test_an_error_is_final_only_once_a_signal_for_the_job_could_have_reached_the_packer(local):
+    sweep = local(lambda: time.sleep(1) or 1 / 0, [()], workers=1).wait(PATIENCE)
+    stored = records.read_all(only_file(sweep, "attempts/0.0.0.rec"))
+    raised, final = (each.facts["time"] for each in stored if each.event in (events.ERROR, events.FAILED))
+    assert final - raised >= 0.3
 
 
 def test_a_task_that_gets_its_whole_element_killed_fails_alone(slurm):

@@ -39,6 +39,8 @@ _TURN = struct.Struct("II")
 _SECONDS_ON_ITS_OWN = 0.02
 # After this long a lane has surely begun the last of the turns that it will take.
 SECONDS_TO_SETTLE = 2 * _SECONDS_ON_ITS_OWN
+# A signal for the whole job may reach a lane this long before it reaches the packer.
+SECONDS_FOR_OWN_SIGNAL = 0.3
 # The child writes these bytes for the packer: which turn it has reached, for how many it has recorded a
 # start, and from there on one for each turn, which is set if that task has failed.
 _REACHED, _STARTED, _FAILURES = range(3)
@@ -178,6 +180,8 @@ class Lane:
                     break
                 if reply == FAILED:
                     self._record_failure(self._hands[hand][position])
+            if reply == FAILED:
+                _let_signal_reach_packer(time.monotonic() - began)
             os.write(replies, reply)
         shutdown.leave(0)
 
@@ -245,6 +249,12 @@ class Lane:
                 own.symlink_to(named.with_stem(f"{named.stem}.{self.number}") if named.is_file() else named)
             with patiently(functools.partial(own.open, "ab"), own) as file:
                 os.dup2(file.fileno(), descriptor)
+
+
+def _let_signal_reach_packer(seconds_run: float) -> None:
+    """An error may come from a TERM handler, and the packer calls it final unless it has had the TERM too."""
+    if seconds_run > SECONDS_TO_SETTLE:  # Quick failures must stay cheap.
+        time.sleep(min(SECONDS_FOR_OWN_SIGNAL, seconds_run / 2))
 
 
 def _sizes_of_logs() -> list[int]:

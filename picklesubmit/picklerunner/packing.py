@@ -21,7 +21,7 @@ from .assignment import Assignment, NotedTasks
 from .claims import Claim, Tally
 from .deadline import Deadline
 from .hands import Hands, Place, Solo
-from .lane import FAILED, MOST_TURNS, PAUSED, SECONDS_TO_SETTLE, SUCCEEDED, Lane, Turn
+from .lane import FAILED, MOST_TURNS, PAUSED, SECONDS_FOR_OWN_SIGNAL, SECONDS_TO_SETTLE, SUCCEEDED, Lane, Turn
 from .ledger import Ledger, is_late
 from .memory_kills import MemoryKills
 from .pool import Pool
@@ -30,8 +30,6 @@ from .protocol import Ending
 _TICK_SECONDS = 0.25
 _SECONDS_BETWEEN_LISTINGS = 4.0
 _SECONDS_BEFORE_KILL = 3.0
-# A signal for the whole job may reach a lane a moment before it reaches this process.
-_SECONDS_FOR_OWN_SIGNAL = 0.3
 
 
 class Packer:
@@ -225,7 +223,7 @@ class Packer:
             if last and last.number == task and last.event in (events.START, events.ERROR, events.DONE):
                 has_started, reply = True, SUCCEEDED if last.event == events.DONE else reply
             if status in (-signal.SIGTERM, -signal.SIGKILL) and not (self._stopping or self._out_of_time()):
-                time.sleep(_SECONDS_FOR_OWN_SIGNAL)
+                time.sleep(SECONDS_FOR_OWN_SIGNAL)
         # A lane's death is not laid on a task that had yet to begin, unless no lane can begin any.
         is_taken = has_started or (lane.is_new and not (ended or self._stopping or was_signalled))
         if not is_taken and lane not in self._claims:
