@@ -111,6 +111,12 @@ class Cluster:
         flags = ["--partition=urgent", f"--nodelist={node}", "--exclusive", "--output=/dev/null"]
         self.run("sbatch", *flags, "--wrap=true")
 
+    def fail_node(self, node):
+        """It comes back only once its steps have ended, or their kill could hit a job that starts anew."""
+        self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+        self._until(lambda: not any(path.is_socket() for path in self.folder.glob(f"spool/{node}/*")))
+        self.run("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)  # It may be back.
+
     def fail_folder(self, error_number, seconds):
         """For that long, every use of the lagging folder fails on every host. It returns at once."""
         fault = self.folder / "export.fault"

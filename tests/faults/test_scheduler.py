@@ -63,10 +63,7 @@ def disturb(slurm, event, task):
     if event == "requeue":
         slurm.run("scontrol", "requeue", task.job_id)
     elif event == "node down":
-        slurm.run("scontrol", "update", "NodeName=cpu1", "State=DOWN", "Reason=test")
-        slurm.run(
-            "scontrol", "update", "NodeName=cpu1", "State=RESUME", check=False
-        )  # It may be back already.
+        slurm.fail_node("cpu1")
     else:
         slurm.preempt("cpu1")
 
