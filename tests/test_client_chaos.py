@@ -48,6 +48,7 @@ CLIENT = """
 
     def read():
         table = sweep.to_dict()
+        assert "n" in table, table
         assert all(value in (None, n * n) for n, value in zip(table["n"], table["result"])), table
         for task in sweep:
             try:
