@@ -60,6 +60,21 @@ def test_an_open_handle_never_sees_a_resume_that_is_refused(refused_meanwhile):
     assert handle.results(PATIENCE) == [1, 30, 2, 40]
 
 
+def test_a_name_never_opens_a_newer_sweep_that_is_then_refused(refused_meanwhile):
+    standing = ps.submit_array(abs, [-1], hold=True)
+    with refused_meanwhile(lambda: ps.submit_array(abs, [-2])):
+        assert ps.load("abs").folder == standing.folder
+
+
+def test_a_name_opens_a_newer_sweep_whose_submission_was_still_under_way(slurm, wrap):
+    ps.submit_array(abs, [-1], hold=True)
+    wrap("sbatch", 'touch queueing; sleep 1; exec "$REAL" "$@"')
+    with ThreadPoolExecutor() as pool:
+        newer = pool.submit(ps.submit_array, abs, [-2], hold=True)
+        until(lambda: is_there("queueing"))
+        assert ps.load("abs").folder == newer.result().folder
+
+
 def test_threads_that_extend_at_once_are_all_added(slurm):
     sweep = ps.submit_array(abs, [0], hold=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 from pathlib import Path
@@ -14,7 +15,7 @@ from .hosts.posix import require_posix
 from .store import folder_names
 from .store.descriptions import Manifest
 from .store.history import was_submitted
-from .store.transactions import Phase
+from .store.transactions import UNDER_WAY, Phase, await_end_of_latest, phase_of
 from .sweep import Sweep
 from .tracking.sweep_tracker import SweepTracker
 
@@ -86,7 +87,10 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
             return folder
         fitting = _scan(folder.path)
     if fitting:
-        return max(fitting, key=lambda found: (not found.manifest.dry_run, found.manifest.created)).folder
+        fitting.sort(key=lambda found: (not found.manifest.dry_run, found.manifest.created))
+        while len(fitting) > 1 and _is_withdrawn(fitting[-1].folder):
+            fitting.pop()
+        return fitting[-1].folder
     if not is_name:
         raise PickleSubmitError(
             f"There is no sweep in {name}. ps.sweeps(folder) lists the sweeps of a folder."
@@ -98,6 +102,18 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
         f"There is no sweep named {name!r} in {root}. "
         + (advice if names else "It has no sweeps: pass folder= if they were submitted from elsewhere.")
     )
+
+
+def _is_withdrawn(folder: SweepFolder) -> bool:
+    """A sweep that is being created is waited for, since it may yet be refused or give way to a rival."""
+    first = folder.submission(0)
+    with contextlib.suppress(OSError):
+        if phase_of(first) in UNDER_WAY:
+            await_end_of_latest(folder)
+        if phase_of(first) is Phase.REFUSED:
+            return True
+    root = folder.path.parent  # It is listed, as a look-up may be answered from a cache.
+    return folder.path.name not in patiently(lambda: os.listdir(root), root)
 
 
 def _is_sweep(folder: SweepFolder) -> bool:
