@@ -19,7 +19,7 @@ from .options import layers, profiles
 from .options.keywords import FEEDING_OPTIONS, SlurmJobKwargs
 from .picklerunner.layout import SweepFolder
 from .session import items
-from .session.catalog import PathName, named, root_folder
+from .session.catalog import PathName, is_withdrawn, named, root_folder
 from .session.store import transactions
 from .session.submitting import pipeline
 from .session.submitting import resume as resuming
@@ -163,10 +163,11 @@ def _resume_or_create(
     same_name = functools.partial(named, root, planner.options["name"], dry_run)
     while True:
         if found := same_name():
+            newest = SweepFolder(found[-1])
             with contextlib.suppress(OSError):
-                transactions.await_end_of_latest(SweepFolder(found[-1]))
-            if found[-1] in same_name():  # Its creator may have given it up, or been refused.
-                tracker = SweepTracker(SweepFolder(found[-1]), trusted=False)
+                transactions.await_end_of_latest(newest)
+            if not is_withdrawn(newest):
+                tracker = SweepTracker(newest, trusted=False)
                 resuming.resume(tracker, planner, fn, calls, anyway=anyway)
                 return tracker
         else:

@@ -75,6 +75,18 @@ def named(root: Path, name: str, dry_run: bool) -> list[Path]:
     ]
 
 
+def is_withdrawn(folder: SweepFolder) -> bool:
+    """A sweep that is being created is waited for, since it may yet be refused or give way to a rival."""
+    first = folder.submission(0)
+    with contextlib.suppress(OSError):
+        if phase_of(first) in UNDER_WAY:
+            await_end_of_latest(folder)
+        if phase_of(first) is Phase.REFUSED:
+            return True
+    root = folder.path.parent  # It is listed, as a look-up may be answered from a cache.
+    return folder.path.name not in patiently(lambda: os.listdir(root), root)
+
+
 def _find(name_or_path: PathName, root: Path) -> SweepFolder:
     if not isinstance(name_or_path, str | os.PathLike):
         raise OptionError(f"{name_or_path!r} is not a sweep's name or folder. ps.sweeps() lists the sweeps.")
@@ -88,7 +100,7 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
         fitting = _scan(folder.path)
     if fitting:
         fitting.sort(key=lambda found: (not found.manifest.dry_run, found.manifest.created))
-        while len(fitting) > 1 and _is_withdrawn(fitting[-1].folder):
+        while len(fitting) > 1 and is_withdrawn(fitting[-1].folder):
             fitting.pop()
         return fitting[-1].folder
     if not is_name:
@@ -102,18 +114,6 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
         f"There is no sweep named {name!r} in {root}. "
         + (advice if names else "It has no sweeps: pass folder= if they were submitted from elsewhere.")
     )
-
-
-def _is_withdrawn(folder: SweepFolder) -> bool:
-    """A sweep that is being created is waited for, since it may yet be refused or give way to a rival."""
-    first = folder.submission(0)
-    with contextlib.suppress(OSError):
-        if phase_of(first) in UNDER_WAY:
-            await_end_of_latest(folder)
-        if phase_of(first) is Phase.REFUSED:
-            return True
-    root = folder.path.parent  # It is listed, as a look-up may be answered from a cache.
-    return folder.path.name not in patiently(lambda: os.listdir(root), root)
 
 
 def _is_sweep(folder: SweepFolder) -> bool:
