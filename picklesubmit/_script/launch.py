@@ -20,6 +20,7 @@ from .rendezvous import rendezvous
 
 _SECONDS_FOR_RETRY_IN_PLACE = 60
 _SECONDS_TO_REQUEUE = 3
+_SECONDS_BEFORE_LAST_LOOK = 10
 
 _LAUNCH = Script(r"""#!/usr/bin/env bash
 # Runs one element of a picklesubmit sweep. @@usage
@@ -276,13 +277,20 @@ _PACKED_POLICY = Script(r"""read_deadline() {
 }
 
 # An administrator may extend the limit, so it is looked up again just before it counts.
+# A busy controller may answer that too late, so it is also asked a little earlier.
 follow_extensions() {
-    local known=0 seconds
-    while ((deadline > known)); do
-        ((known == 0)) || echo "$deadline" >@@extension
+    local known seconds lead
+    while true; do
         known=$deadline seconds=$((deadline - @@margin - $(date +%s)))
-        read -r -t "$((seconds > 0 ? seconds : 1))" # The input ends when this script does.
-        (($? > 128)) && { look_up_job || look_up_job; } && read_deadline
+        lead=$((seconds > @@early_look ? @@early_look : 0))
+        read -r -t "$((seconds > 0 ? seconds - lead : 1))" # The input ends when this script does.
+        (($? > 128)) || return
+        { look_up_job || look_up_job; } && read_deadline
+        if ((deadline > known)); then
+            echo "$deadline" >@@extension
+        elif ((lead == 0)); then
+            return
+        fi
     done
 }
 
@@ -362,6 +370,7 @@ def launch_script(
         concluded=_line(protocol.CONCLUDED),
         cannot_write=protocol.EXIT_CANNOT_WRITE,
         margin=_SECONDS_TO_REQUEUE,
+        early_look=_SECONDS_BEFORE_LAST_LOOK,
         extension=f'"{names.deadline("$element")}"',
         deadline_variable=protocol.DEADLINE_VARIABLE,
         no_requeue_variable=protocol.NO_REQUEUE_VARIABLE,

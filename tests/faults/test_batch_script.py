@@ -82,24 +82,22 @@ def test_where_requeues_are_off_by_default(custom_slurm):
         lambda: time.sleep(2) or 1 / ps.context().attempt, [()], retries=1, time="9s"
     )
     packed = ps.submit_array(
-        lambda name: gated(name) and ps.context().stop_requested, ["a", "b", "c"], workers=1
+        lambda name: gated(name) and until(lambda: ps.context().stop_requested), ["a", "b", "c"], workers=1
     )
     has_started("a")
     slurm.run("scancel", "--signal=URG", packed[0].job_id)
-    time.sleep(1)
     open_gate()
-    assert packed.results(PATIENCE)[1:] == [True, True]
+    assert packed.results(PATIENCE) == [True] * 3
     assert late_failure.results(PATIENCE) == [1.0]
     with pytest.raises(ps.TaskError, match=r"(?s)requeues are off by default.*retry\(requeue=True\)"):
         asking.results(PATIENCE)
 
 
-def test_a_packed_element_honours_a_limit_that_is_extended(slurm, wrap):
+def test_a_packed_element_honours_a_limit_that_is_extended_though_the_controller_is_slow(slurm, wrap):
     # Slurm's shortest limit is a minute, so each element's is cut just before its first look at it.
-    cut = (
-        f'mkdir {os.getcwd()}/cut-$SLURM_JOB_ID 2>/dev/null && "$REAL" update "JobId=${{!#}}" EndTime=now+25'
-    )
-    on_the_node(wrap, "scontrol", f'{cut}; exec "$REAL" "$@"')
+    is_first_look = f"mkdir {os.getcwd()}/cut-$SLURM_JOB_ID 2>/dev/null"
+    cut = '"$REAL" update "JobId=${!#}" EndTime=now+40'
+    on_the_node(wrap, "scontrol", f'if {is_first_look}; then {cut}; else sleep 4; fi; exec "$REAL" "$@"')
     names = ["longer", "unlimited", "unchanged"]
     sweep = ps.submit_array(gated, names, workers=3, time=5, partition="graceful")
     for task, limit in zip(sweep, ["10", "UNLIMITED"], strict=False):
