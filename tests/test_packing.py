@@ -162,6 +162,14 @@ def test_an_error_is_final_only_once_a_signal_for_the_job_could_have_reached_the
     assert final - raised >= 0.3
 
 
+def test_an_error_stands_if_the_time_runs_out_during_that_wait(local):
+    def task():
+        sys.modules["picklesubmit.picklerunner.lane"]._let_signal_reach_packer = lambda _: time.sleep(99)
+        return 1 / 0
+
+    assert kinds(local(task, [()], workers=1, time="8s")) == [ZeroDivisionError]
+
+
 def test_a_task_that_gets_its_whole_element_killed_fails_alone(slurm):
     sweep = ps.submit_array(
         lambda x: x or [b"x" * (400 << 20), time.sleep(99)], [1, 0, 2], workers=1, mem="150M"

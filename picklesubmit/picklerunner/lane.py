@@ -253,7 +253,7 @@ class Lane:
 
 def _let_signal_reach_packer(seconds_run: float) -> None:
     """An error may come from a TERM handler, and the packer calls it final unless it has had the TERM too."""
-    if seconds_run > SECONDS_TO_SETTLE:  # Quick failures must stay cheap.
+    if seconds_run > SECONDS_TO_SETTLE:  # Quick failures must stay cheap, so they keep this risk.
         time.sleep(min(SECONDS_FOR_OWN_SIGNAL, seconds_run / 2))
 
 

@@ -222,6 +222,8 @@ class Packer:
             last = lane.mend()
             if last and last.number == task and last.event in (events.START, events.ERROR, events.DONE):
                 has_started, reply = True, SUCCEEDED if last.event == events.DONE else reply
+                if last.event == events.ERROR and self._out_of_time():  # It had raised before we killed it.
+                    reply = FAILED
             if status in (-signal.SIGTERM, -signal.SIGKILL) and not (self._stopping or self._out_of_time()):
                 time.sleep(SECONDS_FOR_OWN_SIGNAL)
         # A lane's death is not laid on a task that had yet to begin, unless no lane can begin any.
