@@ -1,6 +1,7 @@
 """A fork by another thread must hang neither the parent nor the child."""
 
 import concurrent.futures
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -9,6 +10,7 @@ import time
 
 import pytest
 
+from picklesubmit.picklerunner import garbage
 from picklesubmit.session.hosts import commands
 from picklesubmit.session.hosts.connection import connection_for
 from picklesubmit.session.scheduler import queue
@@ -56,3 +58,14 @@ def test_a_child_gets_its_own_locks_and_channels_and_leaves_those_of_its_parent_
     child.join(60)
     child.kill()
     assert (child.exitcode, agent()) == (0, parents_agent)
+
+
+def test_the_collector_runs_again_in_a_child_and_after_the_last_of_overlapping_pauses():
+    first, second = garbage.paused(), garbage.paused()
+    first.__enter__(), second.__enter__()
+    (child := FORK.Process(target=lambda: os._exit(gc.isenabled()))).start()
+    child.join()
+    first.__exit__(None, None, None)
+    between = gc.isenabled()
+    second.__exit__(None, None, None)
+    assert (child.exitcode, between, gc.isenabled()) == (1, False, True)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import time
 from collections.abc import Iterator
 
 # Full collections take at most about a fifth of the time.
 _PAUSE_PER_SECOND_OF_WORK = 4
+# The pauses under way, in any thread. The last to end starts the collector again.
+_pauses: set[object] = set()
 
 
 class Collector:
@@ -34,13 +37,31 @@ class Collector:
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """The collector would walk new containers again and again, which takes longer than making them."""
-    if was_enabled := gc.isenabled():  # Otherwise another thread's pause could end first, and ours never.
-        gc.disable()
+    if not (_pauses or gc.isenabled()):  # The user has turned it off.
+        yield
+        return
+    _pauses.add(pause := object())
+    gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        _end_pause(pause)
+
+
+def _end_pause(pause: object) -> None:
+    _pauses.discard(pause)
+    if not _pauses:
+        gc.enable()
+
+
+def _end_all_pauses() -> None:
+    for pause in list(_pauses):
+        _end_pause(pause)
+
+
+# A forked child lacks the threads that would end their pauses. Windows has no fork.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_end_all_pauses)
 
 
 def _promotions() -> int:
