@@ -139,8 +139,12 @@ def test_the_supervisor_ends_with_its_tasks(local):
 def test_a_folder_that_moves_back_while_the_supervisor_looks_is_not_taken_for_deleted(monkeypatch):
     os.makedirs(where := os.path.abspath("away/submissions/0"))
     os.chdir(where)
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "getcwd", lambda: where.replace("away", "no longer here"))
-        assert not loop._is_being_removed()
+    gone = where.replace("away", "gone")
+    # After another host has deleted the folder, this one may go on giving its old path.
+    for answers, is_removed in (([gone, where], False), ([gone, gone], True)):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "getcwd", iter(answers).__next__)
+            verdict = loop._is_being_removed()
+        assert verdict == is_removed
     os.rmdir(where)
     assert loop._is_being_removed()

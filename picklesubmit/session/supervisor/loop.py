@@ -156,17 +156,23 @@ class Supervisor:
 
 def _is_being_removed() -> bool:
     """The submission's folder is this process's working directory, so it is found even after a move."""
-    try:
-        folder = SubmissionFolder(Path.cwd())
-    except FileNotFoundError:
+    if (path := _working_directory()) is None:
         return True
+    folder = SubmissionFolder(path)
     if folder.sweep.path.name.startswith(DELETED_PREFIX):
         return True
     try:
         # A folder that has been moved away for a moment has no number.
-        return folder.path.name.isdecimal() and deciding_phase(folder) is Phase.REFUSED
-    except FileNotFoundError:  # It may just have been moved back. If it is gone, the next look tells.
-        return False
+        return path.name.isdecimal() and deciding_phase(folder) is Phase.REFUSED
+    except FileNotFoundError:
+        return _working_directory() in (None, path)  # Otherwise it has just been moved again.
+
+
+def _working_directory() -> Path | None:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return None
 
 
 def main() -> None:
