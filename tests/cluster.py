@@ -340,7 +340,7 @@ def _conf(settings):
 
 
 def free_ports(count):
-    """The ports lie below those of the kernel and of ranks, so that no job takes one in the meantime."""
+    """They lie below MASTER_PORTS and the ports that the kernel hands out, so no job takes one meanwhile."""
     ports = set()
     while len(ports) < count:
         port = random.SystemRandom().randrange(10000, 20000)

@@ -20,7 +20,7 @@ from .rendezvous import rendezvous
 
 _SECONDS_FOR_RETRY_IN_PLACE = 60
 _SECONDS_TO_REQUEUE = 3
-_SECONDS_BEFORE_LAST_LOOK = 10
+_LEAD_OF_EARLY_LOOK = 10
 
 _LAUNCH = Script(r"""#!/usr/bin/env bash
 # Runs one element of a picklesubmit sweep. @@usage
@@ -282,7 +282,7 @@ follow_extensions() {
     local known seconds lead
     while true; do
         known=$deadline seconds=$((deadline - @@margin - $(date +%s)))
-        lead=$((seconds > @@early_look ? @@early_look : 0))
+        lead=$((seconds > @@lead ? @@lead : 0))
         read -r -t "$((seconds > 0 ? seconds - lead : 1))" # The input ends when this script does.
         (($? > 128)) || return
         { look_up_job || look_up_job; } && read_deadline
@@ -370,7 +370,7 @@ def launch_script(
         concluded=_line(protocol.CONCLUDED),
         cannot_write=protocol.EXIT_CANNOT_WRITE,
         margin=_SECONDS_TO_REQUEUE,
-        early_look=_SECONDS_BEFORE_LAST_LOOK,
+        lead=_LEAD_OF_EARLY_LOOK,
         extension=f'"{names.deadline("$element")}"',
         deadline_variable=protocol.DEADLINE_VARIABLE,
         no_requeue_variable=protocol.NO_REQUEUE_VARIABLE,

@@ -68,13 +68,13 @@ def export_ranks_per_node() -> None:
 
 
 def free_port() -> int:
-    import secrets  # Most tasks can do without these two.
+    import random  # Most tasks can do without these two.
     import socket
 
     while True:
         with socket.socket() as probe:
             try:
-                probe.bind(("127.0.0.1", port := secrets.choice(MASTER_PORTS)))
+                probe.bind(("127.0.0.1", port := random.SystemRandom().choice(MASTER_PORTS)))
                 return port
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:

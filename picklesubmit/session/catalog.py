@@ -55,7 +55,8 @@ def load(name_or_path: PathName, *, folder: PathName | None = None, trust: bool 
 
     Args:
         name_or_path: A sweep's name, its folder, or the ``dest`` of ``to_array_batch_script``. Where several
-            sweeps fit, the newest is taken, and a real one before any dry run.
+            sweeps fit, the newest is taken, and a real one before any dry run. If the newest is still being
+            submitted, that is waited for, since it may yet be refused.
         folder: Where to look for the name. The default is ``.picklesubmit`` in the working directory.
         trust: Open it even if another user could have written it. Loading a pickle can run any code.
 
@@ -76,7 +77,7 @@ def named(root: Path, name: str, dry_run: bool) -> list[Path]:
 
 
 def is_withdrawn(folder: SweepFolder) -> bool:
-    """A sweep that is being created is waited for, since it may yet be refused or give way to a rival."""
+    """Waits until the sweep's creation has ended, and returns whether it was refused or removed."""
     first = folder.submission(0)
     with contextlib.suppress(OSError):
         if phase_of(first) in UNDER_WAY:
