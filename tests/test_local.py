@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from helpers import (
@@ -143,7 +144,7 @@ def test_a_folder_that_moves_back_while_the_supervisor_looks_is_not_taken_for_de
     # After another host has deleted the folder, this one may go on giving its old path.
     for answers, is_removed in (([gone, where], False), ([gone, gone], True)):
         with monkeypatch.context() as patch:
-            patch.setattr(os, "getcwd", iter(answers).__next__)
+            patch.setattr(loop, "_working_directory", map(Path, answers).__next__)
             verdict = loop._is_being_removed()
         assert verdict == is_removed
     os.rmdir(where)
