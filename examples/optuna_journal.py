@@ -26,27 +26,20 @@ def objective(trial: optuna.Trial) -> float:
     return x * x
 
 
-def open_study(seed: int) -> optuna.Study:
-    """The sampler and the pruner are not stored in the journal, so each process gives its own."""
-    return optuna.create_study(
-        study_name="descent",
-        storage=JournalStorage(JournalFileBackend(JOURNAL, JournalFileOpenLock(JOURNAL))),
-        sampler=optuna.samplers.TPESampler(seed=seed),
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
-        load_if_exists=True,
-    )
-
-
-def run_trials(seed: int) -> None:
-    open_study(seed).optimize(objective, n_trials=TRIALS_A_TASK)
+def run_trials(study: optuna.Study) -> None:
+    study.optimize(objective, n_trials=TRIALS_A_TASK)
 
 
 def main() -> None:
-    open_study(0)  # The file must be there before any node looks for it.
-    ps.submit_array(
-        run_trials, range(TASKS), name="journal", time="5m", dry_run="--dry-run" in sys.argv
-    ).results()
-    study = open_study(0)
+    study = optuna.create_study(
+        study_name="descent",
+        storage=JournalStorage(JournalFileBackend(JOURNAL, JournalFileOpenLock(JOURNAL))),
+        sampler=optuna.samplers.TPESampler(seed=0),
+        pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
+        load_if_exists=True,
+    )
+    dry_run = "--dry-run" in sys.argv
+    ps.submit_array(run_trials, [study] * TASKS, name="journal", time="5m", dry_run=dry_run).results()
     pruned = study.get_trials(states=[optuna.trial.TrialState.PRUNED])
     print(f"{len(pruned)} of {len(study.trials)} trials were pruned; the best has {study.best_params}")
 

@@ -64,18 +64,3 @@ def test_optunas_pruner_works_inside_tasks_through_a_journal_on_a_lagging_folder
     printed = subprocess.check_output([sys.executable, EXAMPLES / "optuna_journal.py"], text=True)
     pruned, total = map(int, re.match(r"(\d+) of (\d+) trials", printed).groups())
     assert (0 < pruned < total, total, ps.load("journal").status()) == (True, 16, {"done": 2})
-
-
-def test_only_a_trial_of_an_in_memory_study_is_warned_of(local):
-    import optuna
-
-    def objective(trial):
-        return trial.suggest_int("x", 3, 3)
-
-    in_memory = optuna.create_study()
-    with pytest.warns(ps.PickleSubmitWarning, match="in-memory Optuna study.*JournalStorage"):
-        local(objective, [in_memory.ask()]).cancel()
-    local(repr, [in_memory.trials[0], in_memory]).cancel()
-    journal = optuna.storages.journal.JournalFileBackend("journal.log")
-    shared = optuna.create_study(storage=optuna.storages.JournalStorage(journal))
-    assert (local(objective, [shared.ask()]).results(PATIENCE), shared.trials[0].params) == ([3], {"x": 3})

@@ -166,6 +166,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.names: set[str] = set()
         # The random generators that were pickled by value, by id.
         self.generators: dict[int, object] = {}
+        # It is asked for each instance's recipe. A submission treats some objects in its own way.
+        self.special_recipe: Callable[[object], internals.Recipe | None] | None = None
         self._follows_annotations = True
         super().__init__(self._sink, protocol=5)
 
@@ -217,7 +219,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_instance(self, obj: Any) -> Any:
         if type(obj) is types.ModuleType:
             self.names.add(obj.__name__)
-        elif recipe := self._reduce_owned(obj):
+        elif recipe := (self.special_recipe and self.special_recipe(obj)) or self._reduce_owned(obj):
             return recipe
         elif owned.is_random_generator(obj):
             self.generators[id(obj)] = obj

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
-from ...errors import warn
 from ...options.request import Request
 from ...picklerunner import events, records
 from ...picklerunner.layout import SubmissionFolder
@@ -24,8 +23,6 @@ from ..usercode.surroundings import Surroundings
 _ITEMS_SEARCHED = 1000
 _MOST_TASKS_IN_ORDER = 16
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
-# The modules of two classes that the pickle of such a trial names.
-_IN_MEMORY_TRIAL_MODULES = ("optuna.trial._trial", "optuna.storages._in_memory")
 _BYTES_PER_WRITE = 1 << 18
 
 # An input's position in its batch, and then its fields, with the call as a pair.
@@ -182,19 +179,14 @@ def write_code(
 
     Returns the submission that has those files, if there are any.
     """
-    if found.names.issuperset(_IN_MEMORY_TRIAL_MODULES):
-        warn(
-            "A Trial of an in-memory Optuna study is being sent to a task. The task gets a copy of the "
-            "study, so all that the trial suggests, reports or sets there is lost. Give the study a "
-            "JournalStorage on the shared folder; or suggest the values here, send those, and tell the "
-            "study the result."
-        )
+    found.studies.check()
     surroundings = Surroundings(found.names, found.source_files)
     if may_add:
         snapshot.add(surroundings.files.values())
     frozen_in, files = snapshot.store(folder) if snapshot.files else (None, {})
     stale = staleness.warn_of_changes(files, surroundings.edited) if files else []
     surroundings.find_changes(stale)
+    surroundings.check_studies(name_of(batch.function))
     records.append(folder.function, surroundings.to_record())
     if len(batch.inputs) > 1:
         roots: dict[str, object] = {name_of(batch.function): batch.function}

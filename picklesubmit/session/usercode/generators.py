@@ -17,7 +17,7 @@ from ...picklerunner import owned, parts
 from ...picklerunner.cloudpickle_internals import travels_by_value
 from ...picklerunner.modules import user_modules
 from ...picklerunner.owned import is_random_generator
-from . import sources, task_code
+from . import sources, studies, task_code
 
 _MOST_STEPS = 20_000
 _RESEEDS = {"seed", "manual_seed", "setstate", "set_state"}
@@ -69,6 +69,8 @@ def _paths(generators: Collection[int], roots: Mapping[str, object]) -> Iterator
             reseeded.update(id(value.__globals__.get(name)) for name in _reseeded_by(value.__code__))
         # A fitted model keeps the generator that it was trained with, and does not draw from it to predict.
         counts = counts and (not hasattr(type(value), "predict") or travels_by_value(type(value)))
+        # A study's sampler gets a stream of its own on the node.
+        counts = counts and not studies.is_study(value)
         inside = list(itertools.islice(parts.parts(value), _MOST_STEPS))
         is_cut_short |= len(inside) == _MOST_STEPS
         left += ((path + step, part, counts) for step, part in inside if type(part) not in _SCALARS)

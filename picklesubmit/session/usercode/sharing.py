@@ -23,6 +23,7 @@ from ...picklerunner.records import Chunks
 from ..items import Arguments
 from .arrays import BufferPickler
 from .shared_file import SharedFile
+from .studies import Studies
 
 _LARGE = 4096
 # A call with fewer scalars than this has nothing worth sharing.
@@ -50,6 +51,7 @@ class Sharing:
         self.names: set[str] = set()
         # The ids of the random generators that several tasks get copies of.
         self.common_generators: set[int] = set()
+        self.studies = Studies()
         self._generators: dict[int, object] = {}
         self._generators_of_call: dict[int, object] = {}
         self._folder = folder
@@ -102,6 +104,7 @@ class Sharing:
         pickler = kind(refer) if refer else pickling.Pickler()
         pickler.source_files, pickler.names = self.source_files, self.names
         pickler.generators = self._generators_of_call
+        self.studies.watch(pickler)
         share_namespaces(pickler, self._namespaces)
         return pickler
 

@@ -13,7 +13,7 @@ from ...picklerunner import events, owned, pickling, records
 from ...picklerunner.modules import user_modules
 from ...picklerunner.records import Chunks
 from ...picklerunner.surroundings import Change, Facts
-from . import imports, module_state, script_edits, sources
+from . import imports, module_state, script_edits, sources, studies, task_code
 from .definitions import differences
 from .fingerprint import Fingerprints
 from .places import Place
@@ -40,6 +40,8 @@ class Surroundings:
         self.changes: list[Change] = []
         # These are among the changes, though nothing proves that they have changed.
         self._suspected: set[Place] = set()
+        # The in-memory Optuna studies that the modules hold.
+        self._studies: dict[Place, list[object]] = {}
         # The random generators among the changes, by id.
         self.generators: dict[int, object] = {}
 
@@ -51,6 +53,19 @@ class Surroundings:
         self._suspected = {each for each in commanded if each.module in self._reached}
         self._suspected -= {Place.of(change) for change in self.changes}
         self.changes += (module_state.change_at(place, True) for place in sorted(self._suspected))
+        # The node's import would make such a study anew, and take its new trials with it when it ends.
+        self._studies = dict(studies.in_modules([name for name in self.modules if name in self._reached]))
+        left_out = self._studies.keys() - map(Place.of, self.changes)
+        self.changes += (module_state.change_at(place, True) for place in sorted(left_out))
+
+    def check_studies(self, function_name: str) -> None:
+        """A module may hold a study that only the script uses, to ask and tell."""
+        if self._studies:
+            modules = [sources.of_module(name, user_modules()[name]) for name in self.modules]
+            functions = task_code.functions([*self._names, function_name], self._script, modules)
+            used = self._names.union(*(task_code.names_in(function) for _, function in functions))
+            for place, held in self._studies.items():
+                studies.check(held if place.path[-1] in used else ())
 
     def to_record(self) -> Chunks:
         objects = owned.current.get()
@@ -59,6 +74,7 @@ class Surroundings:
         try:
             self.changes = list(filter(self._can_carry, self.changes))
             pickler = pickling.Pickler()
+            studies.Studies().watch(pickler)
             payload = pickler.dump_chunks(list(map(tuple, self.changes))) if self.changes else ()
             self.generators = pickler.generators
         finally:
