@@ -21,6 +21,7 @@ class SweepFolder:
         self.rungs = path / "rungs"
         self.slots = path / "slots"
         self.feeding = path / "feeding"
+        self.followers = path / "followers"
         # The name in the queue of the job that feeds the sweep.
         self.keeper_name = f"keeper-{path.name}"
 
