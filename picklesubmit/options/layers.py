@@ -69,7 +69,7 @@ def normalise(keywords: Mapping[str, object], *, false_removes: bool = False) ->
     for keyword, value in keywords.items():
         name, spelling = ALIASES.get(keyword, keyword), f"{keyword}={_shown(keyword, value)}"
         if name not in checks.CHECKS and name != "alternatives":
-            raise OptionError(advice.on_unknown(keyword, spelling))
+            raise OptionError(advice.on_unknown(keyword, value, spelling))
         try:
             if name == "alternatives":
                 add({name: _alternatives(value, false_removes)}, value, spelling)
