@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -213,3 +214,26 @@ def test_unchanged_code_is_uploaded_once(ssh):
     os.remove("helper.py")
     assert sweep.results(PATIENCE) == [1, 1]
     assert [archives(folder) for folder in ssh.home.glob(".picklesubmit/*/") if folder.is_dir()] == [[0]]
+
+
+def test_data_that_git_ignores_is_not_copied_but_still_found(local, wrap):
+    source = "import pathlib\nVALUE = (pathlib.Path(__file__).parent / 'conf/key.json').read_text()"
+    code = {"kit/__init__.py", "kit/made.py"}
+    data = {"kit/tracked.json", "kit/conf/deep/a.txt", "kit/inner/b.txt"}
+    write(dict.fromkeys([*code, *data, "kit/conf/key.json", "kit/inner/key.pem", "private/token"], "secret"))
+    write({"kit/__init__.py": "", "kit/made.py": source})
+    write({".gitignore": "*.json\nmade.py\nprivate/", "kit/inner/.gitignore": "*.pem"})
+    Path("kit/token").symlink_to("../private/token")
+    Path("kit/linked").symlink_to("../private")
+    subprocess.run(
+        "git init -q && git add -f kit/tracked.json && git init -q kit/inner", shell=True, check=True
+    )
+    sweep = local(value_of("kit.made"), [()], **AFTER_THE_EDIT)
+    write({"kit/conf/deep/a.txt": "edited, so that the package runs from a copy"})
+    open_gate()
+    assert (frozen_here(sweep), sweep.results(PATIENCE)) == (code | data, ["secret"])
+    named = local(abs, [1], snapshot=["kit", "kit/conf/key.json"])
+    assert frozen_here(named) == code | data | {"kit/conf/key.json"}
+    wrap("git", "echo dubious ownership >&2; exit 128")
+    with pytest.warns(ps.PickleSubmitWarning, match="git cannot tell.*dubious ownership"):
+        assert frozen_here(local(abs, [1])) == code

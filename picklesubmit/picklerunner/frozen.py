@@ -80,7 +80,8 @@ class Archive:
                 (target := draft / path[1:]).parent.mkdir(parents=True, exist_ok=True)
                 target.write_bytes(self.read(path))
             above = [str(folder) for folder in Path(base).parents[:2]]
-            for folder in {*above, *map(os.path.dirname, inside)}:
+            below = [folder for folder in self.folders if (folder + os.sep).startswith(base + os.sep)]
+            for folder in (*above, *below):
                 for name in os.listdir(folder) if os.path.isdir(folder) else ():
                     if name != "__pycache__" and not os.path.lexists(link := draft / folder[1:] / name):
                         link.symlink_to(os.path.join(folder, name))

@@ -20,6 +20,7 @@ from ...picklerunner.frozen import Entry
 from ...picklerunner.layout import SubmissionFolder
 from ..store.shipping import PACKAGE
 from . import earlier
+from .ignored import ignored_by_git
 
 MOST_BYTES = 50 << 20
 MOST_FILES = 10_000
@@ -110,7 +111,7 @@ def take(wanted: bool | list[str]) -> CodeSnapshot:
     for place in dict.fromkeys(places):
         # A folder on the import path is searched for code even if it has an __init__.py.
         is_package = place in mapped.values() or (wanted is not True and place not in import_path()[0])
-        for path in [place] if os.path.isfile(place) else _walk(place, may_be_package=is_package):
+        for path in [place] if os.path.isfile(place) else _files_in(place, may_be_package=is_package):
             if path not in files and os.access(path, os.R_OK):
                 files[path] = details = os.stat(path)
                 sizes[os.path.join(place, *Path(path).relative_to(place).parts[:1])] += details.st_size
@@ -133,6 +134,14 @@ def _is_read_live(place: str, files: Collection[str]) -> bool:
         return not any(path.startswith(inside) for path in files) and bool(_entries(place, is_root=True))
     packages = (str(folder / "__init__.py") for folder in Path(place).parents)
     return not place.endswith(".py") and not any(package in files for package in packages)
+
+
+def _files_in(folder: str, *, may_be_package: bool) -> Iterator[str]:
+    """Data that git ignores may be a secret. Ignored code is only generated, and the tasks need it."""
+    found = _walk(folder, may_be_package=may_be_package)
+    while paths := list(itertools.islice(found, MOST_FILES)):
+        ignored = ignored_by_git(path for path in paths if not path.endswith(".py"))
+        yield from (path for path in paths if path not in ignored)
 
 
 def _walk(

@@ -1,0 +1,67 @@
+"""Which files git ignores. That is how a project marks what must stay where it is, such as a key."""
+
+from __future__ import annotations
+
+import functools
+import os
+import subprocess
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ...errors import warn
+from ..settings import settings
+
+# A git hook has these, and they would lead to its own repository.
+_OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+
+
+def ignored_by_git(paths: Iterable[str]) -> set[str]:
+    """A link counts if it is ignored itself, or leads to a file that is."""
+
+    @functools.cache
+    def repository_of(folder: str) -> str | None:
+        if os.path.lexists(os.path.join(folder, ".git")):
+            return folder
+        return None if (parent := os.path.dirname(folder)) == folder else repository_of(parent)
+
+    real = functools.cache(os.path.realpath)
+    # By repository and by the name that git knows, the paths that depend on the answer.
+    questions: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for path in paths:
+        # git refuses a path that goes through a link, so it is asked about each link on the way.
+        steps, step = [os.path.realpath(path)], os.path.abspath(path)
+        while (folder := os.path.dirname(step)) != step:
+            if os.path.islink(step):
+                steps.append(os.path.join(real(folder), os.path.basename(step)))
+            step = folder
+        for step in steps:
+            if repository := repository_of(os.path.dirname(step)):
+                questions[repository][step].append(path)
+    return {
+        path
+        for repository, by_name in questions.items()
+        for name in _ask(repository, list(by_name))
+        for path in by_name[name]
+    }
+
+
+def _ask(repository: str, names: list[str]) -> list[str]:
+    """If git cannot tell, any of them may be a secret."""
+    try:
+        reply = subprocess.run(
+            ["git", "-C", repository, "check-ignore", "--stdin", "-z"],
+            input=b"\0".join(map(os.fsencode, names)),
+            env={name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_REPOSITORY},
+            capture_output=True,
+            timeout=settings.command_timeout,
+        )
+        if reply.returncode in (0, 1):
+            return [os.fsdecode(name) for name in reply.stdout.split(b"\0") if name]
+        problem = reply.stderr.decode(errors="replace").strip()
+    except (OSError, subprocess.TimeoutExpired) as error:
+        problem = str(error)
+    warn(
+        f"git cannot tell which files of {repository} it ignores, so no data file there is frozen or sent to "
+        f"another host. Name those that should be in snapshot=[...]. The error was: {problem}"
+    )
+    return names
