@@ -49,9 +49,18 @@ class Supervisor:
         self._quitting = False
         self._awaited = Awaited(config.after_sweeps)
 
+    def handle_signals(self) -> None:
+        """Whatever the client ignored or blocked, the tasks start with the defaults."""
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+            # A dry run outlives its terminal, and a Ctrl-C that the client was told to ignore.
+            stops = number != signal.SIGHUP and signal.getsignal(number) != signal.SIG_IGN
+            handler = self._quit if stops else lambda *_: None
+            signal.signal(number, handler if self._config.dry_run else signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, self._quit)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
     def run(self) -> None:
         wake_up = processes.wake_on_signals()
-        signal.signal(signal.SIGTERM, self._quit)
         while True:
             # While the folder is away, an ended task would seem to have left no outcome.
             if self._keep_in_touch() or self._quitting:
@@ -181,15 +190,13 @@ def main() -> None:
     # The client waits for this process's pipes, which the child closes once it has announced itself.
     if os.fork():
         os._exit(0)
-    os.setsid()
+    if not config.dry_run:  # A dry run stays where Ctrl-C reaches it.
+        os.setsid()
     patiently(lambda: os.chdir(folder.path), folder.path)
     log = patiently(lambda: folder.job_log(config.job).open("ab"), folder.path)
+    (supervisor := Supervisor(config)).handle_signals()
     patiently(lambda: announce(folder), folder.path)
-    # Whatever the client ignored or blocked, the tasks start with the defaults.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with open(os.devnull, "rb") as nothing, log:
         for source, descriptor in ((nothing, 0), (log, 1), (log, 2)):
             os.dup2(source.fileno(), descriptor)
-    Supervisor(config).run()
+    supervisor.run()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import time
@@ -10,7 +11,8 @@ from datetime import timedelta
 from itertools import chain
 from typing import NamedTuple
 
-from ...errors import OptionError, SubmitError
+from ...errors import OptionError, PickleSubmitError, SubmitError
+from ..backends.local.backend import is_own_dry_run
 from ..settings import settings
 from .snapshots import SweepSnapshot
 from .sweep_tracker import SweepTracker
@@ -49,15 +51,22 @@ class Wait:
         self._remaining = set(tasks)
         self._timeout = math.inf if timeout is None else timeout
         self._on_pause = on_pause
-        self._started = time.monotonic()
+        self._started = self._looked = time.monotonic()
         self._previous: SweepSnapshot | None = None
 
     def __iter__(self) -> Iterator[Look]:
-        while True:
-            yield (look := self._look())
-            if not self._remaining:
-                return
-            time.sleep(self._pause(look))
+        try:
+            while True:
+                yield (look := self._look())
+                if not self._remaining:
+                    return
+                time.sleep(self._pause(look))
+        except KeyboardInterrupt:
+            # A terminal's Ctrl-C reaches a dry run by itself, but some editors interrupt only this process.
+            if is_own_dry_run(self._tracker.folder):
+                with contextlib.suppress(PickleSubmitError, OSError):
+                    self._tracker.cancel()
+            raise
 
     async def __aiter__(self) -> AsyncIterator[Look]:
         import asyncio  # It is slow to import, and whoever awaits has it already.
@@ -69,6 +78,7 @@ class Wait:
             await asyncio.sleep(self._pause(look))
 
     def _look(self) -> Look:
+        self._looked = time.monotonic()
         lone = self._remaining if len(self._remaining) == 1 else ()
         if self._previous is None:
             snapshot, news = self._tracker.begin_wait(self._timeout, lone), sorted(self._remaining)
@@ -91,9 +101,10 @@ class Wait:
         self._refuse_if_unqueued(look.snapshot)
         if self._on_pause:
             self._on_pause(look.snapshot)
-        # The caller may have taken so long over the news that more have ended, so look before giving up.
-        left = math.inf if look.ended else self._started + self._timeout - time.monotonic()
-        if left <= 0:
+        deadline = self._started + self._timeout
+        left = max(0.0, deadline - time.monotonic())
+        # The caller may have taken so long over the news that more have ended, so there is one last look.
+        if not left and (self._looked >= deadline or not look.ended):
             raise TimeoutError(
                 f"{len(self._remaining)} of {len(self._tasks)} tasks of sweep "
                 f"{self._tracker.manifest.name!r} have not ended after {self._timeout:g} s. "

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import json
 import os
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from .... import _script
 from ....errors import SubmitError
 from ....picklerunner import protocol
+from ....picklerunner.layout import SweepFolder
 from ....picklerunner.shared_disk import surely_exists
-from ...hosts import commands
+from ...hosts import commands, forks
 from ...settings import settings
 from ...state import ABSENT, ElementStatus
-from ...store.descriptions import Submission
+from ...store.descriptions import Manifest, Submission
 from ...store.scheduler_log import Job, SchedulerLog
 from ...store.shipping import PACKAGE
 from ..base import Answer, Backend, StagedSubmission
@@ -26,6 +30,13 @@ from .gpu_locks import SCOPE_VARIABLE
 _START_SUPERVISOR = (
     "import sys; sys.path[:] = sys.argv[1:]; from picklesubmit.session.supervisor.loop import main; main()"
 )
+
+# For each dry run that was started here, the id of the process that started it, which a fork does not share.
+_dry_runs: dict[Path, int] = {}
+
+
+def is_own_dry_run(sweep: SweepFolder) -> bool:
+    return _dry_runs.get(sweep.path) == os.getpid()
 
 
 class LocalBackend(Backend):
@@ -93,6 +104,7 @@ def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, st
         working_directory=request.working_directory,
         after_sweeps=list(request.after_sweeps),
         group=group,
+        dry_run=Manifest.read(submission.folder.sweep).dry_run,
         **machine.capacity(request)._asdict(),
     )
     cores = str(shape.cpus_per_rank or 1)
@@ -104,10 +116,25 @@ def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, st
         **variables,
     }
     command = [sys.executable, "-c", _START_SUPERVISOR, *_supervisor_import_path()]
-    reply = commands.run(command, environment, stdin=json.dumps(config._asdict()))
+    if config.dry_run:
+        _dry_runs[submission.folder.sweep.path] = os.getpid()
+    run = _run_in_this_process_group if config.dry_run else commands.run
+    reply = run(command, environment, json.dumps(config._asdict()))
     if not surely_exists(submission.folder.supervisor):
         raise SubmitError(f"The local supervisor did not start:\n{reply.words}")
     return Job(config.job, None, 0, config.elements[-1])
+
+
+def _run_in_this_process_group(command: list[str], environment: dict[str, str], stdin: str) -> commands.Reply:
+    """There Ctrl-C reaches it, whatever this process is doing, and we need no signal handler."""
+    with tempfile.TemporaryFile() as source:
+        source.write(stdin.encode())
+        source.seek(0)
+        with forks.start_process(
+            command, env=environment, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as process:
+            output, _ = process.communicate()
+    return commands.Reply(process.returncode, output.decode(errors="replace"), "")
 
 
 def _supervisor_import_path() -> list[str]:

@@ -37,6 +37,7 @@ class SupervisorConfig(NamedTuple):
     after_sweeps: list[str]
     # In a group, the folder of each role's submission.
     group: list[str]
+    dry_run: bool
 
 
 def announce(folder: SubmissionFolder) -> None:
