@@ -32,13 +32,18 @@ from .joblog import RankExit
 from .snapshots import SweepSnapshot
 
 _TAIL_LINES = 20
-_LONGEST_LINE = 400
+_LONGEST_LINE, _END_OF_LINE = 400, 100
 _RETRY = "Run it again with sweep.retry()."
 # The runner's entry logs this, at a point where it cannot yet write a record.
 _WRONG_PYTHON = b"Pickled code needs the same minor version"
 # What conda, mamba and bash say when `activate` is not the shell function that it must be.
 _CANNOT_ACTIVATE = re.compile(
     rb"(conda|mamba)( shell)? init\b|Shell not initialized|(conda|mamba)\w*: command not found"
+)
+# How `subprocess`, and other code that runs programs, words the way in which one has ended.
+_PROGRAM_ENDING = re.compile(
+    r"(?i:\b(?:(?:exit|return)(?:ed)?[ _]?(?:with )?(?:status|code)|signal)\W{0,3}?)(-?\d+)"
+    r"|\b(SIG[A-Z]{2,6}\d?)\b"
 )
 _ACTIVATION_ADVICE = (
     "Activating needs conda's shell function, in the shell that runs the set-up commands. "
@@ -118,13 +123,18 @@ class Failure:
             places = re.findall(r'^  File ".*', traceback, re.MULTILINE) or [facts["summary"]]
             # A syntax error is preceded by the place where it is.
             line = next(line for line in facts["summary"].split("\n") if not line.startswith(" "))
-            kind, origin, detail = facts["type"], places[-1], traceback
+            # Programs that end in different ways raise at one place, and that error may be only the cause.
+            messages = "\n".join(re.findall(r"^\S.*", traceback, re.MULTILINE))
+            ending = _PROGRAM_ENDING.findall(messages)[-1:]
+            kind, origin, detail = facts["type"], f"{places[-1]} {ending}", traceback
         else:
             explanation = self._explain()
             kind, what = explanation.kind.__name__, explanation.what.partition("\n")[0].rstrip(".")
             line, origin = f"{kind}: {what}", re.sub(r"/\S+", "", what)
             detail = "\n".join(filter(None, [traceback, str(self._error(explanation))]))
-        return Summary(printable(kind), printable(line[:_LONGEST_LINE]), origin, printable(detail))
+        if len(line) > _LONGEST_LINE:  # After a long command comes its exit status.
+            line = f"{line[: _LONGEST_LINE - _END_OF_LINE]} [...] {line[-_END_OF_LINE:]}"
+        return Summary(printable(kind), printable(line), origin, printable(detail))
 
     @functools.cached_property
     def _job_log(self) -> str:
