@@ -19,8 +19,8 @@ from .options import layers, profiles
 from .options.keywords import FEEDING_OPTIONS, SlurmJobKwargs
 from .picklerunner.layout import SweepFolder
 from .session import items
-from .session.catalog import PathName, is_withdrawn, named, root_folder
-from .session.store import transactions
+from .session.catalog import PathName, is_withdrawn, named, require_access, root_folder
+from .session.store import links, transactions
 from .session.submitting import pipeline
 from .session.submitting import resume as resuming
 from .session.submitting.batch import NewInputs, TaskBatch
@@ -83,11 +83,12 @@ def submit_array(
     merged = merge_options(fn, layers.normalise(options), backend).options
     wants_to_resume = _wants_to_resume(resume, options)
     chosen = choose_backend(backend, dry_run, merged)
-    planner = Planner(merged, lambda each: prepare(each, chosen, dry_run, root), resources)
-    calls = items.checked_calls(fn, args_list)
-    if wants_to_resume:
-        return Sweep(_resume_or_create(root, planner, dry_run, fn, calls, anyway=resume == "anyway"))
-    return Sweep(pipeline.create(root, planner.jobs(first_batch(fn, calls))))
+    with links.submitting_to(root):
+        planner = Planner(merged, lambda each: prepare(each, chosen, dry_run, root), resources)
+        calls = items.checked_calls(fn, args_list)
+        if wants_to_resume:
+            return Sweep(_resume_or_create(root, planner, dry_run, fn, calls, anyway=resume == "anyway"))
+        return Sweep(pipeline.create(root, planner.jobs(first_batch(fn, calls))))
 
 
 def to_array_batch_script(
@@ -107,7 +108,8 @@ def to_array_batch_script(
             f"host={merged['host']!r} cannot be used here, as the script is for this machine. "
             "Pass host=None, or use submit_array."
         )
-    spec = prepare(merged, "slurm", False, root)._replace(by_hand=True)
+    with links.submitting_to(root):
+        spec = prepare(merged, "slurm", False, root)._replace(by_hand=True)
     if fed := [name for name in FEEDING_OPTIONS if name in merged] or ["dependency"] * len(
         spec.awaited_sweeps
     ):
@@ -118,11 +120,9 @@ def to_array_batch_script(
     calls = items.checked_calls(fn, args_list)
     if not calls:
         raise OptionError("args_list is empty, and Slurm has no empty arrays. Give at least one item.")
-    script = (
-        pipeline.create(root, [PlannedJob([spec], [first_batch(fn, calls)])])
-        .folder.submission(0)
-        .launch_script
-    )
+    with links.submitting_to(root):
+        tracker = pipeline.create(root, [PlannedJob([spec], [first_batch(fn, calls)])])
+    script = tracker.folder.submission(0).launch_script
     return SubmitOutput(["sbatch", str(script)], script)
 
 
@@ -163,11 +163,12 @@ def _resume_or_create(
     same_name = functools.partial(named, root, planner.options["name"], dry_run)
     while True:
         if found := same_name():
-            newest = SweepFolder(found[-1])
+            require_access(newest := SweepFolder(found[-1]))
             with contextlib.suppress(OSError):
                 transactions.await_end_of_latest(newest)
             if not is_withdrawn(newest):
                 tracker = SweepTracker(newest, trusted=False)
+                tracker.note_use()
                 resuming.resume(tracker, planner, fn, calls, anyway=anyway)
                 return tracker
         else:

@@ -16,7 +16,7 @@ from .options import layers, profiles
 from .options.units import parse_duration as parse_duration
 from .picklerunner.owned import submitting
 from .picklerunner.pickling import dump, invoke
-from .session import catalog, items
+from .session import catalog, frames, items, report
 from .session.catalog import PathName as PathName
 from .session.display import cluster, standings
 from .session.display.extras import require as require
@@ -95,6 +95,25 @@ def latest_metrics(sweep: Sweep[Any]) -> list[dict[str, Any]]:
 
 def brief_metrics(sweep: Sweep[Any]) -> standings.Brief | None:
     return standings.brief(sweep._tracker.refresh())
+
+
+def is_unused_since(sweep: Sweep[Any], moment: float) -> bool:
+    return report.is_unused_since(sweep._tracker.refresh(), moment)
+
+
+def host_with_more(sweep: Sweep[Any]) -> str | None:
+    """The host, if the sweep was retried or added to there."""
+    return sweep._tracker.host_with_more()
+
+
+def needed_by_live(folder: PathName | None) -> dict[str, str]:
+    """For each sweep that a live one needs, the name of its folder and of that one's."""
+    return catalog.needed_by_live(catalog.root_folder(folder))
+
+
+def rows_of_frame(value: object, most: int) -> list[dict[str, Any]] | None:
+    """``None`` unless it is a data frame of at most so many rows. A lazy frame is not evaluated."""
+    return frames.rows(value, most) if frames.is_frame(value) and hasattr(value, "__len__") else None
 
 
 def describe_cluster(options: Mapping[str, object]) -> cluster.Description:

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -65,3 +66,41 @@ def test_listing_and_status_never_unpickle(local):
     local(lambda _: Loud(), [Loud()]).wait(PATIENCE)
     source = "import picklesubmit as ps; [sweep] = ps.sweeps(); print(dict(sweep.status())); sweep.results()"
     assert run_script(source) == "{'done': 1}\nunpickled\n"
+
+
+@pytest.mark.parametrize("time_in_name", ["as it is", "in another zone"])
+def test_an_older_sweep_never_stands_in_for_one_that_cannot_be_read(local, monkeypatch, time_in_name):
+    with tempfile.TemporaryDirectory() as shared:
+        old, new = (local(abs, [], name="tune", folder=shared).folder for _ in range(2))
+        if time_in_name == "in another zone":
+            old, new = (
+                path.rename(f"{shared}/tune-20200101-12000{n}-abcdef") for n, path in enumerate((old, new))
+            )
+        subprocess.run(["chmod", "-R", "a+rX", shared], check=True)
+        new.chmod(0)
+        monkeypatch.chdir(shared)
+        owner = os.geteuid()
+        os.seteuid(owner or 65534)  # Nothing is closed to root.
+        try:
+            with pytest.raises(ps.PickleSubmitError, match=f"Cannot read {new}, the newest"):
+                ps.load("tune", folder=shared, trust=True)
+            with pytest.raises(ps.PickleSubmitError, match=f"Cannot read {new}, the newest"):
+                local(abs, [], name="tune", folder=shared, resume=True)
+            with pytest.warns(ps.PickleSubmitWarning, match=new.name):
+                assert [sweep.folder for sweep in ps.sweeps(shared)] == [old]
+        finally:
+            os.seteuid(owner)
+            new.chmod(0o700)
+
+
+def test_an_earlier_stage_is_found_after_the_project_has_moved(local, monkeypatch):
+    os.mkdir("project")
+    monkeypatch.chdir("project")
+    near, far = (local(abs, [-1], folder=folder).wait(PATIENCE) for folder in (None, "runs/early"))
+    local(lambda task, sweep, lr: lr, [(near[0], far, 0.5)], name="second").wait(PATIENCE)
+    monkeypatch.chdir("..")
+    os.rename("project", "moved")
+    second = ps.load("second", folder="moved/.picklesubmit")
+    table = second.to_dict()
+    assert (table["task"][0].result(), table["sweep"][0].results(), table["lr"]) == (1, [1], [0.5])
+    assert second[0].args[1].folder == Path("moved/runs/early", far.folder.name).absolute()

@@ -1,6 +1,9 @@
+import collections
 import contextlib
 import csv
 import dataclasses
+import functools
+import io
 import json
 import os
 import pty
@@ -8,10 +11,17 @@ import select
 import shutil
 import subprocess
 import sys
+import time
+import types
 from pathlib import Path
 
+import numpy
+import pandas
+import polars
+import pydantic
 import pyte
 import pytest
+import scipy.sparse
 from click.testing import CliRunner
 from helpers import PATIENCE, cli, gated, has_started, open_gate, until
 
@@ -264,3 +274,100 @@ def test_following_leaves_out_the_redrawings_of_an_inner_bar_but_not_what_comes_
     drawings = "outer\n\rinner 1\x1b[A\n\rinner 2\x1b[ATraceback\n"
     local(print, [ps.call(drawings, end="")], name="nested").wait(PATIENCE)
     assert on_a_terminal("logs", "nested", "0", "--follow").split() == ["outer", "Traceback"]
+
+
+def test_clean_spares_all_that_a_live_sweep_leads_to(local):
+    names = ["awaited", "argument", "closure", "behind", "returned", "from afar", "unused"]
+    awaited, argument, closure, behind, returned, afar, _ = (local(abs, [], name=name) for name in names)
+    (task,) = local(lambda _: ps.load("returned"), [(behind,)], name="middle")
+    assert task.result(PATIENCE).folder == returned.folder
+    live = [
+        local(
+            lambda *_: (closure, gated("a")), [({"in": [argument]}, task)], dependency=awaited, name="live"
+        ),
+        local(lambda _: gated("b"), [(afar,)], folder="elsewhere"),
+    ]
+    assert f"keep (needed by {live[0].folder.name}) {behind.folder.name}" in invoke("clean", "--yes").output
+    assert [sweep.name for sweep in ps.sweeps()] == [*names[:-1], "middle", "live"]
+    open_gate()
+    for sweep in live:
+        sweep.results(PATIENCE)
+    invoke("clean", "--yes")
+    assert ps.sweeps() == []
+
+
+def test_clean_goes_by_the_last_use_which_a_listing_is_not(local, monkeypatch):
+    uses = {
+        "extended": lambda sweep: sweep.extend(abs, [1]),
+        "resumed": lambda sweep: local(abs, [], name=sweep.name, resume=True),
+        "tabulated": lambda sweep: sweep.to_dict(),
+        "listed": lambda sweep: (invoke("list"), invoke("status", sweep.name), repr(sweep)),
+    }
+    sweeps = {name: local(abs, [], name=name) for name in uses}
+    read, ended = local(abs, [1], name="read").wait(PATIENCE), local(gated, ["a"], name="ended")
+    has_started("a")
+    cutoff = time.time()
+    time.sleep(0.1)  # A file's time is taken from a coarser clock.
+    for name, use in uses.items():
+        use(sweeps[name])
+    read[0].result()
+    open_gate()
+    ended.wait(PATIENCE), sweeps["extended"].wait(PATIENCE)
+    monkeypatch.setattr("picklesubmit.cli.sweeps.time", types.SimpleNamespace(time=lambda: cutoff + 3600))
+    invoke("clean", "--older-than", "1h", "--yes")
+    assert [sweep.name for sweep in ps.sweeps()] == ["extended", "resumed", "tabulated", "read", "ended"]
+
+
+def test_clean_spares_what_was_added_on_the_far_side(ssh):
+    ssh.make_default()
+    carried_on, _ = (ps.submit_array(abs, [1], host="cluster").wait(PATIENCE) for _ in range(2))
+    there = ps.load(ssh.home / ".picklesubmit" / carried_on.folder.name, trust=True)
+    (added,) = there.extend(abs, [-2])
+    assert "keep (added to on cluster" in invoke("clean", "--yes").output
+    assert ([sweep.folder for sweep in ps.sweeps()], added.result(PATIENCE)) == ([carried_on.folder], 2)
+
+
+def exported(value):
+    (row,) = json.loads(formats.to_json({"result": [value]}))
+    assert len(list(csv.reader(io.StringIO(formats.to_csv({"result": [value]}))))) == 2
+    return row["result"]
+
+
+class Scores:
+    def __init__(self, text, **attributes):
+        self._text = text
+        vars(self).update(attributes)
+
+    def __repr__(self):
+        return self._text
+
+
+def test_export_writes_a_value_whole_where_its_text_would_leave_some_out():
+    numbers = list(range(7000, 9000))
+    array = numpy.array(numbers)
+    holders = [
+        *(array, pandas.Series(array), pandas.Index(array), polars.Series(array), collections.deque([array])),
+        *(pandas.DataFrame({"n": array}), polars.DataFrame({"n": array}), scipy.sparse.csr_array([numbers])),
+        *(types.SimpleNamespace(n=array), functools.partial(max, array), ValueError(array)),
+        *(Scores("Scores(7000, ...)", _values=numbers), Scores("2000 scores", values=numbers)),
+        pandas.DataFrame(array.reshape(-1, 2), columns=["n", "n"]),
+    ]
+    for holder in holders:
+        text = json.dumps(exported(holder))
+        assert [number for number in numbers if str(number) not in text] == [], type(holder)
+    assert exported(pandas.Series({"a": 1, "b": 2})) == {"a": 1, "b": 2}
+    assert exported({1: "a", "1": "b"}) == [["1", "a"], ["1", "b"]]
+    assert exported(Scores("1, 2, ...")) == {"__class__": "Scores", "_text": "1, 2, ..."}
+    texts = [Scores("Scores([1, 2])", values=[1, 2]), pydantic.SecretStr("key"), Path("a"), numpy.dtype("f4")]
+    assert exported(texts) == ["Scores([1, 2])", "**********", "a", "float32"]
+
+
+def test_export_describes_a_large_value_however_it_shares_its_parts():
+    left_out = "left out, as it takes over 100,000 characters>"
+    assert exported({"loss": 0.25, "weights": numpy.ones((2000, 1000))}) == {
+        "loss": 0.25,
+        "weights": f"<ndarray of shape (2000, 1000): {left_out}",
+    }
+    assert exported("x" * 100_001) == f"<str of length 100001: {left_out}"
+    for pair in (lambda part: [part, part], lambda part: types.SimpleNamespace(a=part, b=part)):
+        assert exported(functools.reduce(lambda part, _: pair(part), range(40), 0)).endswith(left_out)

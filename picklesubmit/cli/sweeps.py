@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import sys
-from collections.abc import Iterator
-from datetime import datetime, timedelta
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,16 @@ from rich.text import Text
 
 import picklesubmit as ps
 
-from .._support import COLOURS, brief_metrics, latest_metrics, parse_duration, printable
+from .._support import (
+    COLOURS,
+    brief_metrics,
+    host_with_more,
+    is_unused_since,
+    latest_metrics,
+    needed_by_live,
+    parse_duration,
+    printable,
+)
 from .common import (
     ABOUT_NAME,
     EXIT_NEGATIVE,
@@ -34,7 +44,8 @@ from .common import (
     trust_option,
     warn,
 )
-from .formats import FORMATS, for_json
+from .formats import FORMATS
+from .json_values import for_json
 from .logs import logs
 
 
@@ -70,7 +81,8 @@ def status(name: str, watch: bool, folder: Path | None, trust: bool, as_json: bo
     reasons = sorted({task.reason for task in sweep if task.reason}) if counts["pending"] else []
     if as_json:
         details = {"pending_reasons": reasons, "failures": [vars(group) for group in failures]}
-        print(json.dumps(_describe(sweep) | details | {"latest": for_json(latest_metrics(sweep))}, indent=2))
+        latest = list(map(for_json, latest_metrics(sweep)))
+        print(json.dumps(_describe(sweep) | details | {"latest": latest}, indent=2))
     else:
         console().print(plain(sweep.name, "bold"), _counts(sweep), sep=": ")
         console().print(
@@ -145,40 +157,49 @@ def export(name: str, output: Path | None, form: str | None, folder: Path | None
     text = FORMATS[form](ps.load(name, folder=folder, trust=trust).to_dict())
     if output:
         # Spreadsheets need the byte order mark to read a CSV file as UTF-8.
-        output.write_bytes(text.encode("utf-8-sig" if form == "csv" else "utf-8", errors="replace"))
+        output.write_bytes(text.encode("utf-8-sig" if form == "csv" else "utf-8", errors="backslashreplace"))
     else:
+        text = text.encode(sys.stdout.encoding, errors="backslashreplace").decode(sys.stdout.encoding)
         sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
 
 
 @click.command(epilog="With NAMES, only the sweeps of those names or folders are deleted.")
 @click.argument("names", nargs=-1, shell_complete=complete_name)
-@click.option("--older-than", metavar="7d", help="Only sweeps submitted that long ago.")
+@click.option("--older-than", metavar="7d", help="Only sweeps that have not been used for that long.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @folder_option
 def clean(names: tuple[str, ...], older_than: str | None, yes: bool, folder: Path | None) -> None:
-    """Delete sweeps that have ended, with their results and logs."""
+    """Delete sweeps that have ended and that no live sweep needs, with their results and logs."""
     age = 0 if older_than is None else parse_duration(older_than)
     if age is None:
         raise click.BadParameter("expected a duration such as 12h or 7d", param_hint="--older-than")
-    wanted, doomed = {*names, *map(os.path.abspath, names)}, []
-    for sweep in ps.sweeps(folder):
-        with _skipping_on_error(sweep):
-            is_wanted = not names or {sweep.name, sweep.folder.name, str(sweep.folder)} & wanted
-            if is_wanted and datetime.now() - sweep.created >= timedelta(seconds=age):
-                is_live = sweep.is_live()
-                console().print(
-                    "keep (live)" if is_live else "delete", plain(sweep.folder.name), _counts(sweep)
-                )
-                if not is_live:
-                    doomed.append(sweep)
-    if not doomed:
+    wanted, cutoff = {*names, *map(os.path.abspath, names)}, time.time() - age
+
+    def is_chosen(sweep: ps.Sweep[Any]) -> bool:
+        is_wanted = not names or bool({sweep.name, sweep.folder.name, str(sweep.folder)} & wanted)
+        return is_wanted and (not age or is_unused_since(sweep, cutoff))
+
+    def deletable(sweeps: list[ps.Sweep[Any]], *, announce: bool) -> list[ps.Sweep[Any]]:
+        needed, found = functools.cache(lambda: needed_by_live(folder)), []
+        for sweep in sweeps:
+            with _skipping_on_error(sweep):
+                if is_chosen(sweep):
+                    why = _reason_to_keep(sweep, needed)
+                    if why or announce:
+                        verdict = f"keep ({why})" if why else "delete"
+                        console().print(plain(f"{verdict} {sweep.folder.name}"), _counts(sweep))
+                    found += [] if why else [sweep]
+        return found
+
+    if not (doomed := deletable(ps.sweeps(folder), announce=True)):
         print("Nothing to delete.")
         sys.exit(EXIT_NEGATIVE if names else 0)
     if not yes:
         click.confirm(f"Delete {len(doomed)} sweep(s), with their results?", abort=True)
+        doomed = deletable(doomed, announce=False)  # Somebody may have used them while we waited.
     for sweep in doomed:
         with _skipping_on_error(sweep):
-            if not sweep.is_live():  # Somebody may have retried it while we waited for the answer.
+            if not sweep.is_live():  # Deleting the others has taken time too.
                 sweep.delete()
 
 
@@ -192,6 +213,14 @@ def _skipping_on_error(sweep: ps.Sweep[Any]) -> Iterator[None]:
         yield
     except (ps.PickleSubmitError, OSError) as error:
         warn(f"Skipping the sweep in {sweep.folder}. {error}")
+
+
+def _reason_to_keep(sweep: ps.Sweep[Any], needed: Callable[[], dict[str, str]]) -> str | None:
+    if sweep.is_live():
+        return "live"
+    if follower := needed().get(sweep.folder.name):
+        return f"needed by {follower}"
+    return (host := host_with_more(sweep)) and f"added to on {host}, so clean it there"
 
 
 def _selected(sweep: ps.Sweep[Any], selectors: tuple[str, ...]) -> list[int]:

@@ -12,7 +12,7 @@ from ..errors import OptionError, PickleSubmitError, warn
 from ..picklerunner.layout import DEFAULT_FOLDER, SweepFolder
 from ..picklerunner.shared_disk import exists, is_there, patiently
 from .hosts.posix import require_posix
-from .store import folder_names
+from .store import folder_names, links
 from .store.descriptions import Manifest
 from .store.history import was_submitted
 from .store.transactions import UNDER_WAY, Phase, await_end_of_latest, phase_of
@@ -30,6 +30,10 @@ class _Found(NamedTuple):
 
     def has_name(self, name: str) -> bool:
         return self.manifest.name == (name if self.is_readable else folder_names.slug(name))
+
+    @property
+    def time_in_name(self) -> float:
+        return folder_names.parse(self.folder.path.name)[1]
 
 
 def root_folder(folder: PathName | None) -> Path:
@@ -61,7 +65,7 @@ def load(name_or_path: PathName, *, folder: PathName | None = None, trust: bool 
         trust: Open it even if another user could have written it. Loading a pickle can run any code.
 
     Raises:
-        PickleSubmitError: There is no such sweep, or it is not trusted.
+        PickleSubmitError: There is no such sweep, the newest that fits cannot be read, or it is not trusted.
     """
     tracker = SweepTracker(_find(name_or_path, root_folder(folder)), trusted=trust)
     tracker.require_trust()
@@ -74,6 +78,42 @@ def named(root: Path, name: str, dry_run: bool) -> list[Path]:
     return [
         found.folder.path for found in fitting if found.manifest.dry_run == dry_run or not found.is_readable
     ]
+
+
+def needed_by_live(root: Path) -> dict[str, str]:
+    """By folder name, the sweeps that a live one leads to through any others, each with that one's name."""
+    stored: dict[str, SweepFolder] = {}
+    roots = [root.resolve()]
+    for place in roots:
+        for found in _scan(place) if os.access(place, os.R_OK) else ():
+            stored[str(found.folder.path)] = found.folder
+            roots += links.follower_roots(found.folder) - set(roots)
+    needed: dict[str, str] = {}
+    queue = [(folder, folder.path.name) for folder in stored.values() if _may_be_live(folder)]
+    unmet = {folder.path.name for folder in stored.values()} - {live for _, live in queue}
+    for folder, live in queue:
+        # A result may be a sweep too, but only a later stage reads it.
+        met = links.named_in(folder, unmet, in_results=folder.path.name != live)
+        unmet -= met
+        needed |= dict.fromkeys(met, live)
+        queue += [(other, live) for other in stored.values() if other.path.name in met]
+    return needed
+
+
+def _may_be_live(folder: SweepFolder) -> bool:
+    try:
+        return Sweep[Any](SweepTracker(folder, trusted=False)).is_live()
+    except (PickleSubmitError, OSError):
+        return True
+
+
+def require_access(folder: SweepFolder) -> None:
+    """For the newest sweep of a name. An older one must never stand in for it."""
+    if _is_closed(folder):
+        raise PickleSubmitError(
+            f"Cannot read {folder.path}, the newest sweep of that name: permission denied. "
+            "Ask its owner for access, give an older sweep's folder, or use another name= or folder=."
+        )
 
 
 def is_withdrawn(folder: SweepFolder) -> bool:
@@ -100,9 +140,10 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
             return folder
         fitting = _scan(folder.path)
     if fitting:
-        fitting.sort(key=lambda found: (not found.manifest.dry_run, found.manifest.created))
+        fitting.sort(key=lambda found: not found.manifest.dry_run)
         while len(fitting) > 1 and is_withdrawn(fitting[-1].folder):
             fitting.pop()
+        require_access(fitting[-1].folder)
         return fitting[-1].folder
     if not is_name:
         raise PickleSubmitError(
@@ -117,11 +158,20 @@ def _find(name_or_path: PathName, root: Path) -> SweepFolder:
     )
 
 
+def _is_closed(folder: SweepFolder) -> bool:
+    """Whether it is named like a sweep's folder, but this user may not look inside."""
+    try:
+        folder.submission(0).description.stat()
+    except OSError as error:
+        return isinstance(error, PermissionError) and folder_names.parse(folder.path.name)[1] > 0
+    return False
+
+
 def _is_sweep(folder: SweepFolder) -> bool:
     def look() -> bool:
         first = folder.submission(0)
         if not is_there(folder.manifest):
-            return was_submitted(first)
+            return was_submitted(first) or _is_closed(folder)
         return not exists(first.transaction(Phase.REFUSED.value))  # Its client is about to remove it.
 
     return patiently(look, folder.path)
@@ -136,4 +186,12 @@ def _scan(root: Path) -> list[_Found]:
                 found.append(_Found(folder, Manifest.read(folder), True))
             except PickleSubmitError:
                 found.append(_Found(folder, Manifest(*folder_names.parse(path.name), dry_run=False), False))
-    return sorted(found, key=lambda each: each.manifest.created)
+
+    def age_order(sweep: _Found) -> tuple[float, bool]:
+        if sweep.is_readable:
+            return sweep.manifest.created, False
+        # The time in a name is in the submitter's zone, so it is also compared with the other names.
+        older = [other for other in found if 0 < other.time_in_name <= sweep.time_in_name]
+        return max(other.manifest.created for other in (sweep, *older)), True
+
+    return sorted(found, key=age_order)

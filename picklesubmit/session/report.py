@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -73,6 +74,16 @@ def failures(sweep: SweepSnapshot) -> Failures:
             group = FailureGroup(summary.type, summary.line, [], summary.detail)
             groups.setdefault((summary.type, summary.origin), group).indices.append(index)
     return Failures(sorted(groups.values(), key=lambda group: -len(group.indices)))
+
+
+def is_unused_since(sweep: SweepSnapshot, moment: float) -> bool:
+    """Whether nothing has been submitted, has ended or was read since then. Being listed is no use."""
+    times = itertools.chain(
+        [sweep.manifest.created, sweep.folder.manifest.stat().st_mtime],
+        (owner.submission.created for owner in sweep.submissions.values()),
+        (timing(sweep, task).ended or 0.0 for task in sweep.owners),
+    )
+    return all(used <= moment for used in times)
 
 
 def timing(sweep: SweepSnapshot, task: int) -> Timing:

@@ -23,6 +23,7 @@ from .display.overview import Overview
 from .display.progress import Progress
 from .frames import is_frame
 from .state import State
+from .store import links
 from .store.descriptions import is_copy
 from .submitting import pipeline, rerun
 from .submitting.resources import Resources
@@ -40,7 +41,7 @@ class Sweep(Sequence[Task[R]]):
     """A sequence of tasks, in input order. It comes from ``submit_array``, ``load`` or ``sweeps``.
 
     A wait that is interrupted, or that runs into its ``timeout`` (seconds, then ``TimeoutError``), leaves
-    the tasks running.
+    the tasks running. Only a dry run stops at Ctrl-C.
     """
 
     def __init__(self, tracker: SweepTracker) -> None:
@@ -243,11 +244,13 @@ class Sweep(Sequence[Task[R]]):
 
     def history(self) -> Any:
         """A DataFrame with a row for each step that a task has reported so far. It needs pandas."""
+        self._tracker.note_use()
         return frame.history(self._tracker)
 
     def best(self, metric: str, mode: Mode | None = None) -> Task[R]:
-        """The task with the best latest value of a metric, or else of a result's field. It never waits.
+        """The task with the best number in that column of ``to_frame``. It never waits.
 
+        Tasks that have failed or were cancelled are passed over.
         ``mode`` is ``"min"`` or ``"max"``. It can be left out if the sweep is pruned by that metric.
         """
         _check_metric(metric, mode)
@@ -262,6 +265,7 @@ class Sweep(Sequence[Task[R]]):
             return plot.plot(self._tracker.refresh())
         _check_metric(metric, mode)
         self._tracker.require_trust()
+        self._tracker.note_use()
         return curve_plot.plot(self._tracker.refresh_anew(), metric, mode)
 
     def watch(self, metric: str | None = None, mode: Mode | None = None) -> None:
@@ -321,7 +325,8 @@ class Sweep(Sequence[Task[R]]):
         Raises:
             OptionError, SerializationError, SubmitError: As for ``submit_array``. The sweep is as it was.
         """
-        return rerun.extend(self._tracker, fn, args_list, options, resources)
+        with links.submitting_to(self.folder.parent):
+            return rerun.extend(self._tracker, fn, args_list, options, resources)
 
     def retry(
         self,
@@ -344,7 +349,8 @@ class Sweep(Sequence[Task[R]]):
             OptionError: An option is not valid, or a chosen task has not ended.
             SubmitError: Slurm refused the job. The sweep is as it was.
         """
-        rerun.retry(self._tracker, fn, only, options, resources)
+        with links.submitting_to(self.folder.parent):
+            rerun.retry(self._tracker, fn, only, options, resources)
         return self
 
     def delete(self) -> None:

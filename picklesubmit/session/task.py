@@ -103,6 +103,7 @@ class Task(Generic[R]):
     @property
     def workdir(self) -> Path:
         """The task's ``context().workdir``. Over SSH it is a copy, which each use brings up to date."""
+        self._tracker.note_use()
         self._tracker.fetch_workdir(self._id)
         path = self._tracker.folder.workdir(self._id)
         with contextlib.suppress(OSError):  # Another user's sweep may be read-only.
@@ -113,6 +114,7 @@ class Task(Generic[R]):
     def load_checkpoint(self, default: Any = None) -> Any:
         """What rank 0 last gave to ``context().save_checkpoint``, or else ``default``. It does not wait."""
         self._tracker.require_trust()
+        self._tracker.note_use()
         path = self._tracker.folder.checkpoint(self._id, 0)
         self._tracker.fetch_workdir(self._id, only=path.name)
         if not patiently(lambda: is_there(path), path):
@@ -247,6 +249,7 @@ class Task(Generic[R]):
     ) -> tuple[list[R], BaseException | None]:
         """The values or the error, as of a snapshot in which the task has ended."""
         self._tracker.require_trust()
+        self._tracker.note_use()
         if not (stored := snapshot.task(self._id).values):
             return [], Failure(snapshot, self._id, self.index).exception()
         values = []

@@ -12,15 +12,16 @@ from pathlib import Path
 
 from ...errors import FolderUnreadable, OptionError, PickleSubmitError
 from ...picklerunner.layout import SweepFolder
+from ...picklerunner.protocol import ELEMENT_VARIABLE
 from ...picklerunner.records import SMALL_PAYLOAD, Record
-from ...picklerunner.shared_disk import surely_exists
+from ...picklerunner.shared_disk import is_there, patiently, surely_exists
 from ..feeding.backlog import Backlog
 from ..feeding.feeder import Feeder
 from ..feeding.stepping_in import SteppingIn
 from ..hosts import forks
-from ..hosts.connection import host_for
+from ..hosts.connection import connection_for, host_for
 from ..state import Cause, State
-from ..store import output
+from ..store import links, output
 from ..store.attempt_log import is_damaged
 from ..store.descriptions import Manifest, is_copy
 from ..store.history import History
@@ -38,6 +39,9 @@ _PATIENCE = 3.0
 _READING_SHARE = 0.2
 _PATIENCE_OF_FEEDER = 10.0
 _MOST_BYTES_CHECKED = 2**30
+_SECONDS_BETWEEN_NOTES_OF_USE = 1.0
+# A submission that was refused leaves a gap in the numbers, so this many are looked for on another host.
+_NUMBERS_AHEAD = 100
 
 _all_trackers: weakref.WeakSet[SweepTracker] = weakref.WeakSet()
 
@@ -56,15 +60,23 @@ class SweepTracker:
         self.submitted_rows: Sequence[int] | None = None
         self.cautions = Cautions()
         self._trusted = trusted
+        self._next_note_of_use = 0.0
         self._lock = threading.RLock()
         self._forget()
         _all_trackers.add(self)
+        links.note_reference(folder)
         self.find_submissions()
 
     @classmethod
     def at_any_of(cls, paths: Sequence[str]) -> SweepTracker:
         """The counterpart of ``paths``, in a process that may be on another host."""
-        return cls(SweepFolder(Path(next(filter(os.path.isdir, paths), paths[0]))), trusted=False)
+        path = links.locate(paths) or Path(paths[0])
+        # A task would fail for it, so there the folder is waited for, in case it is only away.
+        if ELEMENT_VARIABLE not in os.environ and patiently(
+            lambda: not is_there(path) and is_there(path.parent), path
+        ):
+            raise PickleSubmitError(f"The sweep has been deleted or moved: {path} is gone.")
+        return cls(SweepFolder(path), trusted=False)
 
     def _forget(self) -> None:
         """Drop all that was read, so that the next refresh reads the folder from its start."""
@@ -82,8 +94,16 @@ class SweepTracker:
             require_trust(self.folder.path)
             self._trusted = True
 
+    def note_use(self) -> None:
+        """Somebody still wants the sweep. The manifest's time tells that to whoever cleans up."""
+        if (now := time.monotonic()) >= self._next_note_of_use:
+            self._next_note_of_use = now + _SECONDS_BETWEEN_NOTES_OF_USE
+            with contextlib.suppress(OSError):  # Another user's sweep may be read-only.
+                os.utime(self.folder.manifest)
+
     def paths(self) -> tuple[str, ...]:
         """Where this process finds the sweep, and where the nodes do."""
+        links.note_reference(self.folder)
         there = (each.submission.node_folder.sweep.path for each in self.snapshot.submissions.values())
         return tuple(dict.fromkeys(map(str, [self.folder.path, *there])))
 
@@ -235,6 +255,8 @@ class SweepTracker:
                     count += len(unfinished)
             finally:
                 self._publish()
+            if count:
+                self.note_use()
             fed = [self._trackers[number] for number, each in snapshot.submissions.items() if each.is_fed]
             if fed and count and not any(self.backlogs()):
                 fed[-1].canceller.dismiss_keeper()
@@ -286,6 +308,24 @@ class SweepTracker:
                     self.fetch_again(snapshot.owner(task), record)
                     if is_damaged(record):
                         self.reject(snapshot, task, record)
+
+    def host_with_more(self) -> str | None:
+        """The host, if the sweep was retried or added to there. This mirror does not show that work."""
+        if not (submission := self.snapshot.latest).node_root or is_copy(submission):
+            return None
+        self.require_trust()
+        there = submission.node_folder.sweep
+        folders = map(there.submission, range(1, self.snapshot.next_number + _NUMBERS_AHEAD))
+        signs = [
+            [str(path.relative_to(there.path)) for path in (folder.description, folder.upload_stamp)]
+            for folder in folders
+        ]
+        names = [name for pair in signs for name in pair]
+        missing = set(
+            connection_for(submission.options).request("missing", root=str(there.path), names=names)
+        )
+        has_more = any(description not in missing and stamp in missing for description, stamp in signs)
+        return submission.options["host"] if has_more else None
 
     def delete_elsewhere(self) -> None:
         """Remove the sweep's folders on other hosts."""
