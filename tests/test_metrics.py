@@ -268,7 +268,7 @@ def test_the_best_task_goes_by_the_latest_value_or_by_a_field_of_the_result(loca
         ("result.loss", "max"),
         ("val.acc", "max"),
     ]
-    assert [sweep.best(name, mode=mode) for name, mode in asked] == [sweep[n] for n in (2, 1, 2, 3, 2)]
+    assert [sweep.best(name, mode=mode) for name, mode in asked] == [sweep[n] for n in (2, 3, 2, 3, 2)]
     assert local(abs, [-2, -1], workers=1).wait(PATIENCE).best("result", mode="min").index == 1
     for name, mode, words in [
         ("los", "min", "named 'los'. There are: loss, broken, val.acc"),

@@ -8,15 +8,18 @@ import pickle
 import pty
 import re
 import select
+import signal
 import subprocess
 import sys
 import time
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import matplotlib
 import pytest
-from helpers import PATIENCE, REPOSITORY, gated, has_started, open_gate, until
+from helpers import PATIENCE, REPOSITORY, gated, has_started, is_running, open_gate, until
 
 import picklesubmit as ps
 from picklesubmit.session.display import screens
@@ -178,3 +181,145 @@ def test_an_error_has_no_job_id_or_log_where_there_is_none(slurm):
     (task,) = ps.load("dest")
     task.cancel()
     assert [getattr(task.exception(), name) for name in ("index", "job_id", "log")] == [0, None, None]
+
+
+def test_a_programs_exit_codes_and_signals_are_different_causes(local):
+    def solve(command, wraps):
+        try:
+            subprocess.run(command, shell=True, check=True)
+        except subprocess.CalledProcessError as error:
+            if wraps:
+                raise RuntimeError("no solution") from error
+            raise
+
+    commands = ["exit 3", "exit 4", "kill -KILL $$", "kill -TERM $$", f": {'x' * 500} exit code 4; exit 3"]
+    sweep = local(solve, [(command, wraps) for wraps in (False, True) for command in commands], workers=1)
+    groups = sorted(group.indices for group in sweep.wait(PATIENCE).failures())
+    assert groups == [[0, 4], [1], [2], [3], [5, 9], [6], [7], [8]]
+    assert re.search(r"x \[\.\.\.\] x.*exit status 3", sweep.to_dict()["error"][4])
+
+
+def test_the_table_keeps_all_but_what_cannot_be_loaded(local, monkeypatch):
+    Path("vanishing.py").write_text(
+        "import dataclasses\n@dataclasses.dataclass\nclass Config: depth: int\nclass Table(dict): pass"
+    )
+    monkeypatch.syspath_prepend(os.getcwd())
+    import vanishing
+
+    earlier = local(abs, [1]).wait(PATIENCE)
+
+    @dataclasses.dataclass
+    class Pair:
+        kept: int
+        lost: object
+
+    class Fussy:
+        def __getstate__(self):
+            return {"size": 7}
+
+        def __setstate__(self, state):
+            if not os.path.exists("vanishing.py"):
+                raise ValueError("no more")
+
+    def train(thing, lr):
+        return {"loss": lr, "model": thing, "of": earlier.name}
+
+    fussy, large = Fussy(), vanishing.Table(rows="x" * 10_000)
+    things = [vanishing.Config(3), Pair(5, earlier[0]), [fussy, fussy], large, large, "plain"]
+    sweep = local(train, [(thing, lr) for lr, thing in enumerate(things)], workers=1).wait(PATIENCE)
+    earlier.delete()
+    os.remove("vanishing.py")
+    del sys.modules["vanishing"]
+    table = sweep.to_dict()
+    assert table["lr"] == table["loss"] == list(range(6))
+    assert (table["thing.depth"][0], table["model.depth"][0], table["thing.kept"][1]) == (3, 3, 5)
+    assert (len(table["thing.rows"][4]), table["thing"][5]) == (10_000, "plain")
+    assert "No module named 'vanishing'" in repr(table["thing"][0])
+    assert "has been deleted" in repr(table["thing.lost"][1])
+    assert repr(table["thing"][2]).count("<cannot be loaded: ValueError: no more>") == 2
+    assert [error is None for error in table["error"]] == [False] * 5 + [True]
+    assert sweep.best("loss", "min").index == 0
+
+
+def test_a_task_that_failed_or_was_cancelled_is_nowhere_the_best(local):
+    def train(level):
+        ps.context().report(loss=level, **({"early": 1} if level < 2 else {}))
+        return gated("a") if level == 1 else 1 / level
+
+    sweep = local(train, [0, *range(2, 11)], workers=1, prune=ps.ASHA("loss", first_step=9)).wait(PATIENCE)
+    (late,) = sweep.extend(train, [1])
+    until(lambda: sweep.best("loss") == late)
+    late.cancel()
+    assert sweep.wait(PATIENCE).best("loss").args == (2,)
+    assert re.search(r"<tbody><tr><td[^>]*>(\d+)", sweep._repr_html_())[1] == "1"
+    legend = sweep.plot("loss").axes[0].get_legend().get_texts()
+    assert [text.get_text() for text in legend] == [f"{n}: level={n + 1}" for n in range(1, 9)]
+    with pytest.raises(ps.OptionError, match="only from tasks that have failed"):
+        sweep.best("early", "min")
+    sweep.retry(only=0, setup_commands="until [ -e gate ]; do sleep 0.05; done")
+    assert sweep.best("loss").args == (2,)
+
+
+def test_best_goes_by_the_tables_column_and_holds_one_result_at_a_time(local, monkeypatch):
+    class Model:
+        def __reduce__(self):
+            return weakref.WeakSet, ()
+
+    def train(size, kind):
+        ps.context().report(loss=size, size=-size, kind=size)
+        return {"loss": -size, "error": size, "parts": {"model": Model()}}
+
+    sweep = local(train, [(1, "a"), (3, "b"), (2, "c")], workers=1).wait(PATIENCE)
+    alive, counts = weakref.WeakValueDictionary(), []
+
+    class Counted:
+        def __init__(self):
+            alive[id(self)] = self
+            counts.append(len(alive))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("_weakrefset.WeakSet", Counted)
+        assert (sweep.best("loss", "min").index, counts) == (1, [1, 1, 1])
+    names = ["metric.loss", "result.loss", "error", "kind", "metric.size", "arg.size"]
+    assert [sweep.best(name, "min").index for name in names] == [0, 1, 0, 0, 1, 0]
+    with pytest.raises(ps.OptionError, match="Ask for 'metric.size', or else for 'arg.size'"):
+        sweep.best("size", "min")
+
+
+def test_a_wait_times_out_while_tasks_keep_ending(local):
+    sweep = local(time.sleep, [0.004] * 10_000, workers=1)
+    sweep[0].result(PATIENCE)
+    for wait in (sweep.wait, sweep.results, lambda timeout: list(sweep.as_completed(timeout))):
+        with pytest.raises(TimeoutError):
+            wait(0.3)
+    assert sweep.status()["done"] < 2000
+
+
+@pytest.mark.parametrize(
+    ("how", "then", "send", "states"),
+    [
+        ("dry_run=True", "time.sleep(200)", os.killpg, {"cancelled": 2}),
+        ("dry_run=True", "sweep.results()", os.kill, {"cancelled": 2}),
+        ("dry_run=True", "time.sleep(200)", lambda pid, _: os.killpg(pid, signal.SIGHUP), {"done": 2}),
+        ("backend='local'", "sweep.results()", os.killpg, {"done": 2}),
+    ],
+    ids=["terminal", "editor", "logout", "real sweep"],
+)
+def test_ctrl_c_stops_only_a_dry_run(how, then, send, states):
+    source = f"""if True:
+        import signal, time, helpers, picklesubmit as ps
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        sweep = ps.submit_array(helpers.gated, ["a", "b"], name="trial", {how})
+        print(flush=True)
+        {then}"""
+    environment = {**os.environ, "PYTHONPATH": str(REPOSITORY / "tests")}
+    command = [sys.executable, "-c", source]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, start_new_session=True) as client:
+        client.stdout.readline()
+        task = has_started("a")
+        send(client.pid, signal.SIGINT)
+    if "done" in states:
+        open_gate()
+    until(lambda: not is_running(task))
+    assert ps.load("trial").wait(PATIENCE).status() == states

@@ -1,42 +1,53 @@
-"""Finding the task with the best value of a metric, or of a field of the results."""
+"""Finding the task with the best number in a column of the sweep's table."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from ...errors import OptionError
 from ...options.pruning import Mode
-from ...picklerunner.metrics import as_number
 from ..tracking import curves
 from ..tracking.sweep_tracker import SweepTracker
 from . import table
-from .standings import no_such_name
+from .nested import Outline
+from .standings import contenders, no_such_name
+
+_ONLY_FAILED = "comes only from tasks that have failed or were cancelled"
 
 
 def best(tracker: SweepTracker, name: str, mode: Mode | None) -> tuple[int, int]:
-    """Returns the task's index and id. It takes the names of ``to_frame``, with or without their prefix."""
+    """Returns the task's index and id."""
     sweep = tracker.refresh_anew()
-    if (mode := curves.mode_of(sweep, name) if mode is None else mode) is None:
+    mode = mode or curves.mode_of(sweep, name) or curves.mode_of(sweep, name.removeprefix("metric."))
+    if mode is None:
         raise OptionError(f"Say which {name!r} is best: add mode='min' for the lowest, or mode='max'.")
-    by_name: dict[str, dict[int, float]] = {}
-    for index, own in curves.by_row(sweep).items():
-        for metric, value in own.latest().values.items():
-            by_name.setdefault(metric, {})[index] = value
-    values = by_name.get(name) or by_name.get(name.removeprefix("metric."))
-    if values is None:
-        tracker.require_trust()
-        fields = {
-            field: {
-                index: number
-                for index, value in enumerate(column)
-                if (number := as_number(value)) is not None
-            }
-            for field, column in table.leaves_of(table.results_of(tracker, sweep)[1]).items()
-        }
-        values = fields.get(name) or fields.get(name.removeprefix("result."))
-        by_name |= {field: numbers for field, numbers in fields.items() if numbers}
-    if not values:
-        raise no_such_name(
-            sweep.manifest.name, f"reported or returned a number named {name!r}", list(by_name)
+    sweep, columns, _ = table.main_columns(tracker, sweep, Outline.of)
+    if (bare := name.removeprefix("task.")) in table.OWN_COLUMNS:
+        columns[bare] = table.Column("task", bare, list(map(Outline.of, table.own_columns(sweep, {})[bare])))
+    # A prefix may be given where the table needs none, and left out where the bare name has no numbers.
+    fitting = {
+        heading: numbers
+        for heading, (kind, own_name, values) in columns.items()
+        if name in (heading, own_name, f"{kind}.{own_name}") and (numbers := _numbers(values))
+    }
+    outcomes = {heading: c for heading, c in columns.items() if c.kind in ("result", "metric")}
+    if not fitting:
+        names = dict.fromkeys(column.own_name for column in outcomes.values() if _numbers(column.values))
+        lacking = f"reported or returned a number named {name!r}"
+        raise no_such_name(sweep.manifest.name, lacking, [known for known in names if known != "step"])
+    chosen = name if name in fitting else next(iter(fitting))
+    winners = {key: curves.ranked(contenders(sweep, numbers), mode)[:1] for key, numbers in fitting.items()}
+    if chosen not in outcomes and (rivals := [key for key in fitting if winners[key] != winners[chosen]]):
+        raise OptionError(
+            f"The table's column {chosen!r} is neither a result nor a metric. "
+            f"Ask for {rivals[0]!r}, or else for '{columns[chosen].kind}.{chosen}'."
         )
-    if not (order := curves.ranked(values, mode)):
-        raise OptionError(f"No task is best, as {name!r} is NaN for all that have it. See sweep.history().")
-    return order[0], sweep.rows[order[0]]
+    if not winners[chosen]:
+        why = "is NaN for all that have it" if contenders(sweep, fitting[chosen]) else _ONLY_FAILED
+        raise OptionError(f"No task is best, as {name!r} {why}. See sweep.to_frame().")
+    return winners[chosen][0], sweep.rows[winners[chosen][0]]
+
+
+def _numbers(column: list[Any]) -> dict[int, float]:
+    values = (value.number if isinstance(value, Outline) else value for value in column)
+    return {index: value for index, value in enumerate(values) if value is not None}

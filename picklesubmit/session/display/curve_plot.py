@@ -13,7 +13,7 @@ from ..tracking.snapshots import SweepSnapshot
 from . import table
 from .extras import require, shown_once
 from .overview import Overview
-from .standings import no_such_name
+from .standings import contenders, no_such_name
 
 SIZE = (9, 4.5)
 
@@ -58,7 +58,7 @@ def draw(figure: Any, sweep: SweepSnapshot, metric: str, mode: Mode | None, labe
     every = curves.by_row(sweep)
     points = {index: found for index, own in every.items() if (found := own.points(metric))}
     latest = {index: every[index].latest().values[metric] for index in points}
-    chosen, heading = _stand_out(latest, mode or curves.mode_of(sweep, metric))
+    chosen, heading = _stand_out(sweep, latest, mode or curves.mode_of(sweep, metric))
     axes = figure.subplots()
     faint = {"color": _GREY, "lw": 0.8, "alpha": max(0.25, min(0.7, 50 / max(1, len(points)))), "ms": 4}
     lines = {}
@@ -98,11 +98,11 @@ def _names(every: dict[int, curves.Curves]) -> list[str]:
     return list(dict.fromkeys(name for curve in every.values() for name in curve.latest().values))
 
 
-def _stand_out(latest: dict[int, float], mode: Mode | None) -> tuple[list[int], str]:
+def _stand_out(sweep: SweepSnapshot, latest: dict[int, float], mode: Mode | None) -> tuple[list[int], str]:
     """The tasks that get a colour, and the legend's heading. Without a mode, either end may be best."""
     if len(latest) <= len(_COLOURS):
         return list(latest), "task"
-    order, half = curves.ranked(latest, mode or "min"), len(_COLOURS) // 2
+    order, half = curves.ranked(contenders(sweep, latest), mode or "min"), len(_COLOURS) // 2
     if mode or len(order) <= len(_COLOURS):
         chosen = order[: len(_COLOURS)]
         return chosen, f"{'best ' if mode else ''}{len(chosen)} of {len(latest):,} tasks"

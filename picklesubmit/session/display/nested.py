@@ -8,7 +8,10 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
+
+from ...picklerunner.metrics import as_number
+from .salvaging import Unloadable
 
 # Beyond these limits a value is data, such as a vocabulary or a model's weights, and stays in one column.
 _MOST_FIELDS = 100
@@ -17,8 +20,28 @@ _DEEPEST = 8
 _PLAIN = (str, int, float, bool, type(None), list, tuple)
 
 
+class Outline(NamedTuple):
+    """What is left of a value once all but its numbers are dropped. It gives the same columns."""
+
+    number: float | None
+    parts: dict[str, float | None]
+
+    @classmethod
+    def of(cls, value: Any) -> Outline | float | None:
+        parts = {path: _number(part) for path, part in parts_of(value).items()}
+        return cls(_number(value), parts) if parts else _number(value)
+
+
+def _number(value: Any) -> float | None:
+    with contextlib.suppress(Exception):  # The object's own methods may raise anything.
+        return as_number(value)
+    return None
+
+
 def parts_of(value: Any) -> dict[str, Any]:
     """Empty unless the value has fields. ``{"optim": {"lr": 1}}`` gives ``{"optim.lr": 1}``."""
+    if type(value) is Outline:
+        return value.parts
     if type(value) in _PLAIN or not (fields := _fields(value)):
         return {}
     parts = dict(itertools.islice(_leaves(fields, (id(value),)), _MOST_PARTS + 1))
@@ -37,6 +60,8 @@ def _leaves(fields: Mapping[str, Any], above: tuple[int, ...]) -> Iterator[tuple
 def _fields(value: Any) -> dict[str, Any]:
     if isinstance(value, argparse.Namespace | SimpleNamespace):
         value = vars(value)
+    elif isinstance(value, Unloadable):
+        value = value.fields
     fields: dict[str, Any] = {}
     with contextlib.suppress(Exception):  # The object's own methods may raise anything.
         names: Any = value if isinstance(value, Mapping) else _field_names(type(value))

@@ -40,16 +40,29 @@ def standings(sweep: SweepSnapshot) -> list[Standing]:
     ]
 
 
+def contenders(sweep: SweepSnapshot, values: dict[int, float]) -> dict[int, float]:
+    """Of values by index, those that may be best. A task that crashed often had a good value just before."""
+    reporters = {number: set(owner.reports.tasks()) for number, owner in sweep.submissions.items()}
+
+    def counts(task: int) -> bool:
+        if (verdict := sweep.verdict(task)).final:
+            return not verdict.cause
+        # A task that is being retried shows the numbers of its failed run until it reports anew.
+        return task in reporters[sweep.owners[task]]
+
+    return {index: value for index, value in values.items() if counts(sweep.rows[index])}
+
+
 def brief(sweep: SweepSnapshot) -> Brief | None:
     """The best tasks come first where ``prune=`` says what is best. Of too many others, those that run do."""
     if not (every := standings(sweep)):
         return None
     names, which = list(dict.fromkeys(chain.from_iterable(each.metrics for each in every))), ""
     if (rule := curves.rule_of(sweep)) and (metric := rule[0]) in names:
-        values = {place: each.metrics[metric] for place, each in enumerate(every) if metric in each.metrics}
-        every = [
-            every[place] for place in dict.fromkeys([*curves.ranked(values, rule[1]), *range(len(every))])
-        ]
+        by_index = {standing.task: standing for standing in every}
+        values = {index: own.metrics[metric] for index, own in by_index.items() if metric in own.metrics}
+        order = curves.ranked(contenders(sweep, values), rule[1])
+        every = [by_index[index] for index in dict.fromkeys([*order, *by_index])]
         names, which = list(dict.fromkeys([metric, *names])), ", best first"
     elif len(every) > _MOST_ROWS and any(each.state == State.RUNNING for each in every):
         which = ", running first"

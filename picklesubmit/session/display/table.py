@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from ...picklerunner.context import locate_unloadable
-from ...picklerunner.pickling import Loader
 from ...picklerunner.records import DamagedRecord
 from ..report import timing
 from ..store.attempt_log import may_be_arriving
@@ -16,66 +16,99 @@ from ..tracking.explain import Failure
 from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 from .nested import parts_of
+from .salvaging import Salvager, Unloadable
 
 Table = dict[str, list[Any]]
 Row = Mapping[Any, Any]
+Keep = Callable[[Any], Any]
 
-_OWN_COLUMNS = ("state", "error", "seconds", "peak_memory_mb", "node", "attempts")
+OWN_COLUMNS = ("state", "error", "seconds", "peak_memory_mb", "node", "attempts")
 # Rows whose keys all differ would otherwise give a column each.
 _MOST_DOTTED_COLUMNS = 1000
 _WHOLE = object()
 
 
+class Column(NamedTuple):
+    # "arg", "result", "metric" or "task".
+    kind: str
+    # Its name before any prefix was added to keep it apart from another.
+    own_name: str
+    values: list[Any]
+
+
 def table(tracker: SweepTracker) -> Table:
     """Columns by name. ``None`` stands for what is not there."""
+    sweep, columns, load_errors = main_columns(tracker, tracker.refresh())
+    roles: Table = {"role": [sweep.roles[task] for task in sweep.rows]} if sweep.roles else {}
+    named = {name: column.values for name, column in columns.items()}
+    last = {name: named.pop(name) for name, column in columns.items() if column.kind == "task"}
+    return roles | named | own_columns(sweep, load_errors) | last
+
+
+def main_columns(
+    tracker: SweepTracker, sweep: SweepSnapshot, keep: Keep = lambda value: value
+) -> tuple[SweepSnapshot, dict[str, Column], dict[int, str]]:
+    """Returns the snapshot without any damaged values, the columns, and why a row's value did not load.
+
+    Of each argument and each field of a result, only what ``keep`` makes of it stays in memory.
+    """
     tracker.require_trust()
-    sweep, results, load_errors = results_of(tracker, tracker.refresh())
-    groups = {"arg": _columns(arguments_of(sweep)), "result": _columns(results)}
+    tracker.note_use()
+    sweep, results, load_errors = _results(tracker, sweep, keep)
+    groups = {"arg": _columns(arguments_of(sweep, keep)), "result": _columns(results)}
     if not any(results):
         groups["result"] = [("result", [None] * len(results))]
-    own = _own_columns(sweep, load_errors)
     # Names are given out in this order, so that a newer kind of column never renames an older one.
-    taken = {*own, *["role"] * bool(sweep.roles)}
+    taken = {*OWN_COLUMNS, *["role"] * bool(sweep.roles)}
     named = [
-        (prefix, free_name(name, prefix, taken), values)
-        for prefix, columns in groups.items()
-        for name, values in columns
+        (free_name(name, kind, taken), Column(kind, name, values))
+        for kind, group in groups.items()
+        for name, values in group
     ]
-    columns: Table = {"role": [sweep.roles[task] for task in sweep.rows]} if sweep.roles else {}
-    for prefix, name, values in named:
-        columns[name] = values
-        columns |= {free_name(path, prefix, taken): parts for path, parts in _dotted(name, values).items()}
-    columns |= {free_name(name, "metric", taken): values for name, values in _metrics(sweep)}
+    columns = {}
+    for name, (kind, own_name, values) in named:
+        columns[name] = Column(kind, own_name, values)
+        for path, parts in _dotted(name, values).items():
+            columns[free_name(path, kind, taken)] = Column(kind, own_name + path.removeprefix(name), parts)
+    for name, values in _metrics(sweep):
+        columns[free_name(name, "metric", taken)] = Column("metric", name, values)
     if curves.rule_of(sweep) or any(each.pruned_by_hand for each in sweep.submissions.values()):
-        own[free_name("pruned", "task", taken)] = list(map(sweep.is_pruned, sweep.rows))
-    return columns | own
+        pruned = list(map(sweep.is_pruned, sweep.rows))
+        columns[free_name("pruned", "task", taken)] = Column("task", "pruned", pruned)
+    return sweep, columns, load_errors
 
 
-def arguments_of(sweep: SweepSnapshot) -> list[Row]:
-    loader = Loader(sweep.folder)  # One for all rows, so that a shared object is loaded once.
-    return [_arguments(sweep.owner(task), task, loader) for task in sweep.rows]
+def arguments_of(sweep: SweepSnapshot, keep: Keep = lambda value: value) -> list[Row]:
+    loader = Salvager(sweep.folder)  # One for all rows, so that a shared object is loaded once.
+    return [_kept(_arguments(sweep.owner(task), task, loader), keep) for task in sweep.rows]
 
 
-def results_of(
-    tracker: SweepTracker, sweep: SweepSnapshot
+def _results(
+    tracker: SweepTracker, sweep: SweepSnapshot, keep: Keep
 ) -> tuple[SweepSnapshot, list[Row], dict[int, str]]:
-    """Returns the snapshot without any damaged values, each row's fields, and why a row's did not load."""
-    loader = Loader(sweep.folder)
+    loader = Salvager(sweep.folder)
     results: list[Row] = []
     errors = {}
     for index, task in enumerate(sweep.rows):
-        spread: Row = {}
+        row: Row = {}
         try:
-            spread = _spread(loader.load(stored[0])) if (stored := sweep.task(task).values) else {}
+            if stored := sweep.task(task).values:
+                row = _kept(_spread(loader.load(stored[0])), keep)
         except DamagedRecord:
             sweep = sweep if may_be_arriving(stored[0]) else tracker.reject(sweep, task, stored[0])
-        except Exception as trouble:
+        except (Exception, SystemExit) as trouble:
             where = locate_unloadable(trouble, sweep.folder, loader, [("result", stored[0])]).get("where")
             errors[index] = (
                 f"SerializationError: its value cannot be loaded here, at {where or 'result'}: {trouble!r}"
             )
-        results.append(spread)
+            with contextlib.suppress(Exception):
+                row = _kept(_spread(loader.salvage(stored[0])), keep)
+        results.append(row)
     return sweep, results, errors
+
+
+def _kept(row: Row, keep: Keep) -> Row:
+    return {key: keep(value) for key, value in row.items()}
 
 
 def leaves_of(rows: list[Row]) -> Table:
@@ -117,7 +150,7 @@ def _metrics(sweep: SweepSnapshot) -> Iterable[tuple[str, list[Any]]]:
     return _columns(rows)
 
 
-def _own_columns(sweep: SweepSnapshot, load_errors: Mapping[int, str]) -> Table:
+def own_columns(sweep: SweepSnapshot, load_errors: Mapping[int, str]) -> Table:
     rows = []
     for index, task in enumerate(sweep.rows):
         verdict = sweep.verdict(task)
@@ -125,12 +158,16 @@ def _own_columns(sweep: SweepSnapshot, load_errors: Mapping[int, str]) -> Table:
         _, started, ended, peak, node = timing(sweep, task)
         seconds = round(ended - started, 3) if started and ended else None
         rows.append((verdict.state.value, error, seconds, peak, node, sweep.attempts(task)))
-    return {name: [row[place] for row in rows] for place, name in enumerate(_OWN_COLUMNS)}
+    return {name: [row[place] for row in rows] for place, name in enumerate(OWN_COLUMNS)}
 
 
-def _arguments(owner: SubmissionSnapshot, task: int, loader: Loader) -> dict[Any, Any]:
+def _arguments(owner: SubmissionSnapshot, task: int, loader: Salvager) -> dict[Any, Any]:
     try:
-        args, kwargs = loader.load(owner.input(task))
+        record = owner.input(task)
+        try:
+            args, kwargs = loader.load(record)
+        except (Exception, SystemExit):
+            args, kwargs = loader.salvage(record)
     except Exception as error:  # The results are still worth a table.
         return {"arguments": f"cannot be loaded: {type(error).__name__}: {error}"}
     names = owner.submission.parameters
@@ -141,6 +178,8 @@ def _arguments(owner: SubmissionSnapshot, task: int, loader: Loader) -> dict[Any
 
 
 def _spread(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Unloadable):
+        return value.fields
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, tuple) and hasattr(value, "_fields"):

@@ -39,7 +39,11 @@ class _Picture:
         self._next_drawing = 0.0
 
     def html(self, sweep: SweepSnapshot, *, last: bool) -> str:
-        content = [(each.reports.version, len(each.pruned_by_hand)) for each in sweep.submissions.values()]
+        # A task that ends may have failed, and is then no longer among the best.
+        content = [
+            (owner.reports.version, len(owner.pruned_by_hand), owner.ended_count)
+            for owner in sweep.submissions.values()
+        ]
         if content != self._drawn and (last or time.monotonic() >= self._next_drawing):
             began = time.thread_time()
             if sweep.rows is not self._labelled:
