@@ -4,7 +4,8 @@ pickled-names.txt lists them, and only ever grows. format-1-pickles.tar.gz has t
 release, whose outcomes are its classes and functions, its errors as raised, and its objects.
 """
 
-import importlib
+import importlib.util
+import pickletools
 import pkgutil
 import subprocess
 from pathlib import Path
@@ -33,8 +34,36 @@ def stored():
     return lambda name: ps.load(name).results(0, return_exceptions=True)
 
 
+def names_in(pickled):
+    """The module and name of each class and function. They are the two values pushed last, or memoized."""
+    pushed, memo = [], []
+    for opcode, argument, _ in pickletools.genops(pickled):
+        if opcode.name == "STACK_GLOBAL":
+            yield tuple(pushed[-2:])
+        if opcode.name == "MEMOIZE":
+            memo.append(pushed[-1])
+        elif opcode.name != "FRAME":
+            pushed.append(memo[argument] if opcode.name.endswith("BINGET") else argument)
+
+
 def test_every_listed_name_loads():
-    assert [load(module, name).__name__ for module, name in NAMES] == [name for _, name in NAMES]
+    """`make frameworks` runs this too, and there Lightning is installed."""
+    has_lightning = importlib.util.find_spec("lightning")
+    names = [(module, name) for module, name in NAMES if has_lightning or module != "picklesubmit.lightning"]
+    assert [load(module, name).__name__ for module, name in names] == [name for _, name in names]
+
+
+def test_every_name_in_the_fixtures_pickles_is_listed():
+    for archive in HERE.glob("*.tar.gz"):
+        subprocess.run(["tar", "--no-same-owner", "-xzf", archive], check=True)
+    payloads = (record.read() for path in Path().rglob("*.rec") for record in records.read_all(path))
+    found = {name for payload in payloads if payload.startswith(b"\x80\x05") for name in names_in(payload)}
+    ours = {(module, name) for module, name in found if module.partition(".")[0] == "picklesubmit"}
+    assert ours - set(NAMES) == set()
+    assert {name for _, name in ours} >= {
+        *("_rebuild_exception", "_rebuild_cached", "invoke", "_own", "_own_if_equal", "_own_refilled"),
+        *("_import", "_import_or_any", "_register", "_annotate", "_reopen", "TaskContext", "SweepFolder"),
+    }
 
 
 def test_every_public_name_and_every_error_is_listed():
