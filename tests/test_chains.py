@@ -26,13 +26,14 @@ def assert_never_runs(sweep, because_of):
 
 def test_it_starts_once_every_task_has_succeeded(submit):
     first, other = submit(gated, ["a"]), submit(gated, ["b"])
-    later = submit(lambda: first.results(0), [()], dependency=[first, other])
+    later = submit(lambda: first.results(0) + other.results(0), [()], dependency=[first, other])
+    # It is behind in the queue, so by its end `later` has had its chance to start too early.
+    witness = submit(abs, [-1], dependency=first)
     open_gate("a")
-    first.wait(PATIENCE)
-    time.sleep(1.5)
+    assert witness.results(PATIENCE) == [1]
     assert later[0].state == "pending"
     open_gate()
-    assert later.results(PATIENCE) == [["a"]]
+    assert later.results(PATIENCE) == [["a", "b"]]
 
 
 def test_a_failure_cancels_it_and_retrying_both_mends_the_chain(submit):

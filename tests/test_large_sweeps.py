@@ -13,15 +13,21 @@ from picklesubmit.picklerunner.layout import SweepFolder
 from picklesubmit.picklerunner.protocol import FINISHED, Ending, Marker
 from picklesubmit.session.store.rota import Rota
 
-# It prints the paths in the sweep's folder that are opened or listed during two seconds of waiting.
+# It waits for two seconds, and on until it has opened or listed so many paths in the sweep's folder.
+# It prints how long that took, and the paths.
 WATCHER = """
-    import contextlib, sys, picklesubmit as ps
+    import contextlib, sys, time, picklesubmit as ps
     sweep, opened = ps.load(sys.argv[1]), []
     sweep.status()
-    sys.addaudithook(lambda event, args: event in ("open", "os.listdir") and opened.append(str(args[0])))
-    with contextlib.suppress(TimeoutError):
-        sweep.wait(2, progress=False)
-    print(*(path for path in opened if path.startswith(str(sweep.folder))), sep="\\n")
+    def note(event, args):
+        if event in ("open", "os.listdir") and str(args[0]).startswith(str(sweep.folder)):
+            opened.append(args[0])
+    sys.addaudithook(note)
+    began = time.monotonic()
+    while len(opened) < int(sys.argv[2]):
+        with contextlib.suppress(TimeoutError):
+            sweep.wait(2, progress=False)
+    print(time.monotonic() - began, *opened)
 """
 
 
@@ -65,20 +71,22 @@ def test_damage_inside_a_span_costs_one_task(large):
     assert ps.load(large.folder).status() == {"done": 2096, "failed": 4}
 
 
-def test_watching_many_elements_opens_few_files_and_sees_an_end_at_once(slurm):
+def test_watching_many_elements_opens_few_files_and_sees_an_end_at_once(slurm, monkeypatch):
     """The cluster cannot run so many, so they are held, and the files of running elements are put there."""
     sweep = ps.submit_array(abs, range(300), hold=True)
     folder = SweepFolder(sweep.folder).submission(0)
     for element in range(300):
         Marker(f"{sweep.job_ids[0]}_{element}").write(folder.marker(element, 0))
         records.append(folder.outcomes(element, 0, 0), records.encode(events.START, element, time=0, host=""))
-    assert 50 < len(run_script(WATCHER, sweep.folder).split()) <= 200
+    seconds, *opened = run_script(WATCHER, sweep.folder, 50).split()
+    assert len(opened) <= 100 * float(seconds)
     sweep.status()
+    # Its clock stands still, so the element's turn never comes.
+    monkeypatch.setattr("picklesubmit.session.store.rota.time", type("Clock", (), {"monotonic": lambda: 0}))
     records.append(folder.outcomes(299, 0, 0), [*records.encode(events.DONE, 299, [b"N."], time=0), FINISHED])
     Marker(f"{sweep.job_ids[0]}_299", 0, Ending.DONE).write(folder.marker(299, 0))
     folder.end_flag(299, 0).touch()
-    time.sleep(0.15)
-    assert sweep.status()["done"] == 1
+    until(lambda: sweep.status()["done"] == 1)
 
 
 def test_a_client_notes_a_job_once_however_often_the_queue_lists_it(slurm):
@@ -94,9 +102,8 @@ def test_a_client_notes_a_job_once_however_often_the_queue_lists_it(slurm):
 def test_submissions_that_have_succeeded_are_not_looked_at(local):
     sweep = local(abs, [1]).wait(PATIENCE)
     sweep.extend(time.sleep, [99])
-    looked_at = {
-        Path(path).relative_to(sweep.folder).parts[:2] for path in run_script(WATCHER, sweep.folder).split()
-    }
+    _, *opened = run_script(WATCHER, sweep.folder, 1).split()
+    looked_at = {Path(path).relative_to(sweep.folder).parts[:2] for path in opened}
     assert looked_at == {("submissions",), ("submissions", "1")}
 
 

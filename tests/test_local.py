@@ -82,10 +82,13 @@ def test_two_sweeps_keep_off_each_others_gpus(local, wrap):
         sweeps.append(local(gated_gpus, [name], gpus=1))
         has_started(name)
     sweeps.append(local(gated_gpus, ["c"], gpus=2))
-    time.sleep(0.5)
+    open_gate("a")
+    open_gate("d")
+    # It comes later, so by its end the sweep that needs both GPUs has had its chance to start too early.
+    sweeps.append(local(gated_gpus, ["d"], gpus=1).wait(PATIENCE))
     assert starts("c") == []
     open_gate()
-    assert [sweep.results(PATIENCE) for sweep in sweeps] == [["0"], ["1"], ["0,1"]]
+    assert [sweep.results(PATIENCE) for sweep in sweeps] == [["0"], ["1"], ["0,1"], ["0"]]
 
 
 def test_a_dry_run_queues_nothing_and_runs_one_at_a_time(slurm, four_cores):

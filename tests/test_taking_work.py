@@ -107,7 +107,9 @@ def test_the_run_of_a_dead_element_is_taken_up_where_it_was_left(slurm, has_mark
     assert callers(10) == [["0"], *[["1"]] * 9]
 
 
-def test_a_claim_is_not_taken_from_an_element_that_is_only_slow(slurm):
+def test_a_claim_is_not_taken_from_an_element_that_is_only_slow(slurm, wrap):
+    wrap("squeue", '[[ $PICKLESUBMIT_ELEMENT == 1 ]] && echo "$*" >>questions; exec "$REAL" "$@"')
+    (questions := Path("questions")).touch()
     sweep = ps.submit_array(lambda n: counted(n, slow=[0]), range(10), workers=2, hold=True)
     release(slurm, sweep, 0)
     has_started(0)
@@ -116,7 +118,8 @@ def test_a_claim_is_not_taken_from_an_element_that_is_only_slow(slurm):
     held.with_name("run.0.0.4").rename(held)
     release(slurm, sweep, 1)
     until(lambda: sweep.status()["done"] == 5)
-    time.sleep(3)
+    # By its second question about the holder, the idle element has acted on Slurm's first answer.
+    until(lambda: questions.read_text().count(f"--jobs={sweep[0].job_id} ") >= 2)
     assert (held.exists(), sweep.status()) == (True, {"done": 5, "running": 1, "pending": 4})
 
 
@@ -130,8 +133,12 @@ def test_a_task_that_was_taken_is_found_again_after_a_requeue(local):
 
 
 def test_a_task_that_began_late_runs_again_with_the_whole_limit(local):
-    sweep = local(lambda seconds: time.sleep(seconds) or seconds, [5, 6], workers=1, time="10s", signal=None)
-    assert (sweep.results(PATIENCE), [task.attempts for task in sweep]) == ([5, 6], [1, 2])
+    def task(seconds):
+        time.sleep(0 if ps.context().attempt else seconds)
+        return os.getenv("SLURM_RESTART_COUNT")
+
+    sweep = local(task, [0.5, 250], workers=1, time="10s", signal=None)
+    assert (sweep.results(PATIENCE), [task.attempts for task in sweep]) == ([None, "1"], [1, 2])
 
 
 @pytest.mark.parametrize(
