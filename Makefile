@@ -5,51 +5,59 @@ BIN := .venv/bin
 # Most tests wait on Slurm, so more of them than there are cores can run side by side.
 JOBS ?= 6
 PYTEST = -m pytest -n $(JOBS) --dist worksteal $(ARGS)
-LOCAL_TESTS = $(PYTEST) -m "not slurm and not install and not one_python"
-# Where PYTHONDONTWRITEBYTECODE is set, each of the many scripts that tests start would compile the package anew.
-COMPILE = -m compileall -q picklesubmit
+# Where PYTHONDONTWRITEBYTECODE is set, each of the many Pythons that tests start would compile these anew.
+COMPILE = -m compileall -q picklesubmit tests
 # So would each pytest process compile the tests. These runs store the bytecode of whatever they import.
 CACHING = env -u PYTHONDONTWRITEBYTECODE
-COLLECT = -m pytest --collect-only -qq >/dev/null
+COLLECT = -m pytest --slurm none --collect-only -qq >/dev/null
 # Compiling every installed file takes minutes, so the other Pythons compile only what the tests use.
 IMPORT = -c 'import hydra, loguru, matplotlib.pyplot, optuna, pandas, polars, pydantic.main, rich.live, sklearn.svm'
 
-.PHONY: demo test releases site frameworks lint compatibility bench clean
+.PHONY: demo quick test bytecode releases site frameworks lint compatibility oldest newest bench clean
 
 demo: .venv/installed-examples
 	$(BIN)/python examples/sweep.py
 
-test: .venv/installed-test
-	$(BIN)/python $(COMPILE)
-	$(CACHING) $(BIN)/python $(COLLECT)
+quick: JOBS = 2
+quick: lint bytecode
+	$(BIN)/python $(PYTEST) --slurm none -m quick
+
+test: bytecode
 	$(BIN)/python $(PYTEST)
 
-releases: .venv/installed-test
-	$(BIN)/python $(PYTEST) --slurm 22.05 -m slurm tests/test_contract.py tests/faults
-	$(BIN)/python $(PYTEST) --slurm 26.05 -m slurm tests/test_contract.py tests/faults
+bytecode: .venv/installed-dev
+	$(BIN)/python $(COMPILE)
+	$(CACHING) $(BIN)/python $(COLLECT)
 
-site: .venv/installed-test
+# tests/selection.py says which tests are repeated on other releases and Pythons.
+releases: bytecode
+	$(BIN)/python $(PYTEST) --slurm 22.05 -m "slurm and not one_release" tests/test_contract.py tests/faults
+	$(BIN)/python $(PYTEST) --slurm 26.05 -m "slurm and not one_release" tests/test_contract.py tests/faults
+
+site: JOBS = 4
+site: bytecode
 	$(BIN)/python $(PYTEST) --site -m slurm tests/test_contract.py tests/test_site.py
-	$(BIN)/python $(PYTEST) --site --slurm 26.05 tests/test_site.py
+	$(BIN)/python $(PYTEST) --site --slurm 26.05 -m "not one_release" tests/test_site.py
 
 # Importing torch keeps a core busy for seconds, so fewer of these run side by side.
 frameworks: JOBS = 3
 frameworks: .venv-frameworks/installed
 	.venv-frameworks/bin/python $(COMPILE)
-	$(CACHING) .venv-frameworks/bin/python $(PYTEST) tests/frameworks
+	$(CACHING) .venv-frameworks/bin/python $(PYTEST) tests/frameworks \
+		tests/release/test_pickled_names.py::test_every_listed_name_loads
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-compatibility: .venv-oldest/installed .venv-newest/installed
-	.venv-oldest/bin/python $(COMPILE)
-	$(CACHING) .venv-oldest/bin/python $(COLLECT)
-	.venv-oldest/bin/python $(LOCAL_TESTS)
-	.venv-newest/bin/python $(COMPILE)
-	$(CACHING) .venv-newest/bin/python $(COLLECT)
-	.venv-newest/bin/python $(LOCAL_TESTS)
+compatibility: oldest newest
+
+oldest newest: JOBS = 3
+oldest newest: %: .venv-%/installed
+	.venv-$@/bin/python $(COMPILE)
+	$(CACHING) .venv-$@/bin/python $(COLLECT)
+	.venv-$@/bin/python $(PYTEST) --slurm none -m "not install and not one_python"
 
 bench: .venv/installed-bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
 import shlex
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import selection
 from cluster import Cluster, require_lag
 from helpers import REPOSITORY
 from lab import Unavailable, cgroups, mounts, releases, user
@@ -53,14 +55,20 @@ TROUBLE_VARIABLE = "TEST_SLURM_TROUBLE"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slurm", default=releases.USUAL, choices=releases.SUITES, help="the release to test")
+    parser.addoption(
+        "--slurm",
+        default=releases.USUAL,
+        choices=[*releases.SUITES, "none"],
+        help="the release to test; with none, nothing is fetched and the tests that need Slurm are left out",
+    )
     parser.addoption("--site", action="store_true", help=f"test as an ordinary user, with {SITE}")
 
 
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         try:
-            releases.use(config.getoption("--slurm"))
+            if config.getoption("--slurm") != "none":
+                releases.use(config.getoption("--slurm"))
             mounts.go_private()
             if config.getoption("--site"):
                 user.create(needs=[REPOSITORY, sys.prefix, sys.base_prefix])
@@ -80,6 +88,8 @@ def lacking(settings):
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("--slurm") == "none":
+        return
     site = SITE if config.getoption("--site") else {}
     missing = lacking(site)
     given = "".join(f", {name}={value}" for name, value in site.items() if name not in missing)
@@ -101,10 +111,17 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_itemcollected(item):
-    parameters = getattr(item, "callspec", None)
-    asks_for_it = parameters and {"slurm", "ssh"} & set(parameters.id.split("-"))
-    if asks_for_it or {"slurm", "custom_slurm"} & set(item.fixturenames):
-        item.add_marker("slurm")
+    selection.mark(item)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--slurm") == "none":
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slurm")])
+        items[:] = [item for item in items if not item.get_closest_marker("slurm")]
+    if hasattr(config, "workerinput"):
+        items[:] = selection.long_ones_first(items, config.workerinput["workercount"])
+    gc.freeze()  # Or every full collection would search all the libraries that the tests have imported.
 
 
 @pytest.fixture

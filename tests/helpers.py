@@ -15,10 +15,12 @@ GARBLE_ROWS = '"$REAL" "$@" | sed "/^[0-9]/s/|/;/g"'
 
 
 def until(condition, timeout=PATIENCE):
-    deadline = time.monotonic() + timeout
+    """A long wait looks less often, as many conditions start a process."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < timeout, "the condition never came true"
+        time.sleep(min(0.05 + waited / 10, 0.3))
     return value
 
 
@@ -51,8 +53,10 @@ def open_gate(name=None):
 
 
 def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
-    return bool(state.strip()) and not state.strip().startswith("Z")
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
 
 
 def start_script(source, *args, name="script.py"):

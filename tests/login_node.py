@@ -37,6 +37,7 @@ class LoginNode:
             f"Host *\nHostName 127.0.0.1\nPort {self.port}\n"
             f"IdentityFile {folder}/user_key\nIdentitiesOnly yes\nIdentityAgent none\n"
             f"UserKnownHostsFile {folder}/known_hosts\nGlobalKnownHostsFile /dev/null\n"
+            "KexAlgorithms curve25519-sha256\n"  # The default takes several times as long.
         )
         self.options = {"host": "lab", "ssh_options": ["-F", str(self.config)]}
         self.variables = {"SLURM_CONF": cluster.conf, "HOME": self.home}

@@ -22,11 +22,11 @@ def test_await_gives_results_and_raises_errors(submit):
     run(main())
 
 
-def test_async_for_yields_tasks_as_they_end(submit):
+def test_async_for_yields_tasks_as_they_end(local):
     async def main():
         open_gate("b")
         order = []
-        async for task in submit(gated, ["a", "b"], array_parallelism=2):
+        async for task in local(gated, ["a", "b"], array_parallelism=2):
             order.append(await task)
             open_gate()
         return order

@@ -57,6 +57,7 @@ def is_working_for(sweep, pid):
 @pytest.mark.parametrize(
     "options", [{"max_queued": 10}, {"workers": 3, "max_queued": 5}], ids=["one an element", "packed"]
 )
+@pytest.mark.long
 def test_every_task_ends_and_no_value_is_wrong_or_lost(slurm, options):
     dice = random.Random(SEED)
     Path("calls").touch()

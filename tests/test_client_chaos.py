@@ -78,6 +78,7 @@ CLIENT = """
 
 
 @pytest.mark.parametrize("lag", [0, 600], ids=["plain", "lagging"])
+@pytest.mark.long
 def test_no_value_is_wrong_no_task_runs_twice_and_no_job_is_orphaned(custom_slurm, wrap, tmp_path, lag):
     slurm = custom_slurm(lag=lag)
     wrap(

@@ -43,6 +43,7 @@ def interpreter(request, backend):
     return str(request.getfixturevalue("ssh").python) if is_remote else sys.executable
 
 
+@pytest.mark.quick
 def test_results_come_in_input_order(submit):
     sweep = submit(lambda x: time.sleep(0.3 * (x == 0)) or x * x, iter(range(5)), name="squares")
     assert sweep.results(PATIENCE) == [0, 1, 4, 9, 16]
@@ -57,6 +58,7 @@ def test_results_come_in_input_order(submit):
         sweep[5]
 
 
+@pytest.mark.quick
 def test_each_kind_of_item(submit):
     Point = collections.namedtuple("Point", "x y")
     items = [(1, 2), {"a": 1}, [1, 2], Point(1, 2), ps.call(1, b=2), ({"a": 1},), (), None]
@@ -86,6 +88,7 @@ def test_an_empty_list_is_a_finished_sweep(submit):
     assert ps.load("empty").results(0) == []
 
 
+@pytest.mark.quick
 def test_a_scripts_definitions_travel_both_ways(backend):
     source = """
         import dataclasses, enum, sys
@@ -135,6 +138,7 @@ def test_a_users_module_cannot_shadow_what_the_runner_needs(submit):
     assert submit(abs, [-1]).results(PATIENCE) == [1]
 
 
+@pytest.mark.quick
 def test_one_failure_leaves_the_other_values_reachable(submit):
     sweep = submit(lambda x: 6 // x, [1, 0, 3])
     assert sweep.wait(PATIENCE) is sweep
@@ -183,6 +187,7 @@ def test_ctrl_c_stops_the_wait_and_not_the_tasks(submit):
     assert sweep.results(PATIENCE) == ["a"]
 
 
+@pytest.mark.quick
 def test_cancelling_one_task_spares_the_rest(submit):
     sweep = submit(gated, ["running", "pending", "spared"], array_parallelism=1)
     pid = has_started("running")

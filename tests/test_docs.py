@@ -35,6 +35,7 @@ def test_the_code_runs(request, slurm, code):
 
 
 @pytest.mark.parametrize("text", blocks("toml"))
+@pytest.mark.quick
 def test_the_profiles_are_read(text):
     Path("picklesubmit.toml").write_text(text)
     (profile,) = re.findall(r"\[profiles\.(\w+)\]", text)
@@ -42,6 +43,7 @@ def test_the_profiles_are_read(text):
     assert merged.sources[re.search(rf"\.{profile}\]\n(\w+)", text)[1]].endswith(f"[profiles.{profile}]")
 
 
+@pytest.mark.quick
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
@@ -49,6 +51,7 @@ def test_links_lead_somewhere():
             assert not anchor or f"#-{anchor}\n".encode() in content, (page.name, target, anchor)
 
 
+@pytest.mark.quick
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (REPOSITORY / "README.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(page.name for page in REPOSITORY.glob("docs/*.md"))

@@ -20,6 +20,7 @@ def plain_loop():
 
 @pytest.mark.one_python
 @pytest.mark.parametrize("dry_run", [False, True], ids=["slurm", "dry run"])
+@pytest.mark.long
 def test_the_sweep_matches_a_plain_loop_and_loads_in_another_process(request, plain_loop, dry_run):
     if not dry_run:
         request.getfixturevalue("slurm")
@@ -36,6 +37,7 @@ def test_the_sweep_matches_a_plain_loop_and_loads_in_another_process(request, pl
     assert sweep.job_ids[0].isdecimal() != dry_run
 
 
+@pytest.mark.long
 def test_the_fit_survives_a_preemption_and_a_time_limit_warning(slurm):
     command = [sys.executable, EXAMPLES / "checkpoint.py", "--time=2m", "--seconds-per-step=0.15"]
     example = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)

@@ -60,6 +60,7 @@ def test_one_rank_gets_none_of_them_even_from_a_parent_that_has_them(submit, bac
     assert submit(parent, [()], ntasks=2).results(PATIENCE) == [[None, None]]
 
 
+@pytest.mark.every_python
 def test_roles_run_together_and_find_each_other(submit_group):
     def serve():
         with socket.create_server((ps.context().addresses["server"], 0)) as server:
@@ -186,6 +187,7 @@ def test_roles_are_spread_where_they_may_move_and_a_dry_run_warns_where_they_may
         assert ps.submit_group(roles, dry_run=True).results(PATIENCE) == [None] * 3
 
 
+@pytest.mark.long
 def test_the_first_roles_time_limit_is_warned_of_and_named(slurm):
     roles = {"short": ps.role(abs, -1, partition="urgent"), "long": ps.role(gated, "a", partition="gpu")}
     with pytest.warns(ps.PickleSubmitWarning, match="whole group ends after 10m"):

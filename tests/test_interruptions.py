@@ -79,6 +79,7 @@ STATES_LEFT = {
 
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
 @pytest.mark.parametrize("action", ["first", "retry"])
+@pytest.mark.long
 def test_the_sweep_is_as_it_was_or_whole_or_is_mended(slurm, action, how):
     assert run_script(SCRIPT, action, how).split("\n")[:-1] == STATES_LEFT[action]
 

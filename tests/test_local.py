@@ -34,6 +34,7 @@ def gated_gpus(name):
     return os.environ["CUDA_VISIBLE_DEVICES"]
 
 
+@pytest.mark.every_python
 def test_auto_falls_back_with_one_line_at_the_callers_place(without_slurm):
     with pytest.warns(ps.PickleSubmitWarning, match="sbatch was not found") as caught:
         sweep = ps.submit_array(abs, [-1])
@@ -140,6 +141,7 @@ def test_the_supervisor_ends_with_its_tasks(local):
     assert until(lambda: not is_running(pid))
 
 
+@pytest.mark.every_python
 def test_a_folder_that_moves_back_while_the_supervisor_looks_is_not_taken_for_deleted(monkeypatch):
     os.makedirs(where := os.path.abspath("away/submissions/0"))
     os.chdir(where)

@@ -244,6 +244,7 @@ def test_an_untrusted_folder_cancels_no_job(slurm):
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+@pytest.mark.every_python
 def test_a_forked_child_and_its_parent_both_get_the_results(submit):
     sweep = submit(gated, ["a"])
     has_started("a")
@@ -269,6 +270,7 @@ def test_a_forked_child_and_its_parent_both_get_the_results(submit):
     assert (ours.recv()[1], len(starts("a"))) == (["a"], 1)
 
 
+@pytest.mark.every_python
 def test_a_sweep_and_a_task_are_arguments_on_a_python_without_packages(local):
     def read(sweep, task):
         more = ps.submit_array(abs, [-5], backend="local", folder=ps.context().workdir)

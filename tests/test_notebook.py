@@ -36,6 +36,7 @@ def test_the_tutorial_has_the_notebooks_code():
     assert re.findall(r"```python\n(.*?)\n```", page, re.DOTALL) == code_cells()
 
 
+@pytest.mark.long
 def test_the_whole_loop_with_a_restart_while_tasks_are_queued(slurm, cells):
     imports, define, dry_run, submit, *rest = cells
     held = submit.replace("**options)", "**options, hold=True)")

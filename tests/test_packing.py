@@ -38,6 +38,8 @@ def test_no_corner_of_a_grid_lands_on_one_element():
 @pytest.mark.parametrize(
     "options", [{}, {"tasks_at_once": 3, "output_file": "logs/%a.txt"}], ids=["one", "three"]
 )
+@pytest.mark.quick
+@pytest.mark.every_python
 def test_each_task_keeps_its_own_outcome_and_output(submit, options):
     def task(x):
         print("out", x)
@@ -66,9 +68,9 @@ def test_slurm_shows_an_element_with_a_failed_task_as_failed(slurm):
     assert states == ["FAILED" if task.job_id == sweep[0].job_id else "COMPLETED" for task in sweep]
 
 
-def test_results_are_stored_as_they_come(submit):
+def test_results_are_stored_as_they_come(local):
     open_gate("a")
-    sweep = submit(gated, list("abc"), workers=1)
+    sweep = local(gated, list("abc"), workers=1)
     until(lambda: [task.state for task in sweep] == ["done", "running", "pending"])
     assert (sweep[0].result(0), sweep[2].reason, sweep[2].attempts) == (
         "a",
@@ -102,15 +104,16 @@ def test_lanes_share_out_the_elements_cpus_and_gpus(submit, backend, monkeypatch
     assert sweep.results(PATIENCE) == [("0,1", ["0", "1"], "2"), ("2,3", ["2", "3"], "2")]
 
 
-def test_retries_are_per_task(submit):
+def test_retries_are_per_task(local):
     def task(failures):
         attempt = ps.context().attempt
         return attempt if attempt >= failures else os._exit(1) if attempt % 2 else 1 / 0
 
-    sweep = submit(task, [2, 3, 0, 2], workers=1, tasks_at_once=2, retries=2)
+    sweep = local(task, [2, 3, 0, 2], workers=1, tasks_at_once=2, retries=2)
     assert (kinds(sweep), [task.attempts for task in sweep]) == ([2, ZeroDivisionError, 0, 2], [3, 3, 1, 3])
 
 
+@pytest.mark.every_python
 def test_after_the_warning_the_rest_run_in_a_new_allocation_at_no_cost(submit):
     def task(name):
         if name == "warned":
@@ -127,6 +130,7 @@ def test_a_task_that_requeues_for_ever_fails_alone(submit):
     assert (kinds(sweep), sweep[0].attempts) == ([ps.TaskError, 1], 2)
 
 
+@pytest.mark.long
 def test_a_task_that_runs_into_the_limit_does_not_take_its_neighbours(submit, backend):
     limit = "8s" if backend == "local" else "1m"
     # It comes first, as on a busy machine even the second task may begin late and so run twice.
@@ -183,6 +187,7 @@ def test_a_failed_set_up_fails_every_task_of_the_element(submit):
     assert "failed: false" in str(sweep[2].exception())
 
 
+@pytest.mark.every_python
 def test_a_task_sees_nothing_that_its_neighbour_changed():
     source = """
         import concurrent.futures, multiprocessing, os, picklesubmit as ps
@@ -255,6 +260,7 @@ def test_one_damaged_outcome_costs_its_neighbours_nothing(local):
     assert kinds(ps.load(sweep.folder)) == ["FIRST", ps.TaskLost, "THIRD"]
 
 
+@pytest.mark.every_python
 def test_among_quick_tasks_each_runs_once_and_a_failure_is_pinned_on_its_own(local):
     def task(n):
         with open("calls", "a") as calls:

@@ -166,6 +166,7 @@ def test_running_out_uses_none_of_the_retries_and_gives_none_back(custom_slurm, 
     assert (type(sweep[0].exception(PATIENCE)), sweep[0].attempts) == (ZeroDivisionError, 4)
 
 
+@pytest.mark.long
 def test_a_task_that_runs_out_of_time_on_slurm_goes_again_with_more(slurm):
     open_gate("quick")
     ways = {"lone": {}, "packed": {"workers": 1}}

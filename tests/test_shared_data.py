@@ -52,7 +52,7 @@ def test_an_object_that_tasks_share_is_stored_once_wherever_it_sits(local, make)
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 1}], ids=["alone", "packed"])
-def test_changing_a_copy_affects_no_other_task(submit, options):
+def test_changing_a_copy_affects_no_other_task(local, options):
     given, captured = numpy.zeros(10_000), numpy.zeros(10_000)
 
     def task(array):
@@ -60,7 +60,7 @@ def test_changing_a_copy_affects_no_other_task(submit, options):
         captured[0] += 1
         return array[0], captured[0]
 
-    assert submit(task, [given] * 3, **options).results(PATIENCE) == [(1, 1)] * 3
+    assert local(task, [given] * 3, **options).results(PATIENCE) == [(1, 1)] * 3
 
 
 def test_arguments_that_share_a_part_still_do(local):

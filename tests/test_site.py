@@ -62,6 +62,7 @@ def test_the_doctor_finds_the_site_sound(slurm):
     assert cli("doctor").count("\nok ") == 5
 
 
+@pytest.mark.one_release
 def test_the_sweep_example_gives_its_table(slurm):
     printed = subprocess.check_output([sys.executable, REPOSITORY / "examples/sweep.py"], text=True)
     (sweep,) = ps.sweeps()
@@ -69,6 +70,7 @@ def test_the_sweep_example_gives_its_table(slurm):
     assert len(printed.splitlines()) > len(sweep)
 
 
+@pytest.mark.long
 def test_sweeps_are_fed_share_their_work_and_grow_with_no_client(slurm):
     def task(n):
         if n == 7 and os.environ["SLURM_MEM_PER_NODE"] == "100":

@@ -93,6 +93,7 @@ def test_where_requeues_are_off_by_default(custom_slurm):
         asking.results(PATIENCE)
 
 
+@pytest.mark.long
 def test_a_packed_element_honours_a_limit_that_is_extended_though_the_controller_is_slow(slurm, wrap):
     # Slurm's shortest limit is a minute, so each element's is cut just before its first look at it.
     is_first_look = f"mkdir {os.getcwd()}/cut-$SLURM_JOB_ID 2>/dev/null"

@@ -30,6 +30,7 @@ import picklesubmit as ps
     ],
     ids=str,
 )
+@pytest.mark.one_release
 def test_a_failed_set_up_is_shown_and_the_function_never_runs(submit, options, words):
     (task,) = submit(lambda: Path("ran").touch(), [()], retries=2, **options)
     with pytest.raises(ps.SetupFailed, match=words):
@@ -37,9 +38,9 @@ def test_a_failed_set_up_is_shown_and_the_function_never_runs(submit, options, w
     assert (Path("ran").exists(), task.attempts) == (False, 1)
 
 
-def test_scripts_like_conda_activate_and_module_load_work(submit):
+def test_scripts_like_conda_activate_and_module_load_work(local):
     Path("activate").write_text('echo "$UNSET"\nfalse\nmodule() { false; eval "export LOADED=$2"; }\n')
-    sweep = submit(
+    sweep = local(
         os.getenv, ["LOADED"], setup_commands=["source ./activate", "module load cuda", "yes | head -1"]
     )
     assert sweep.results(PATIENCE) == ["cuda"]
@@ -55,15 +56,15 @@ def test_another_python_version_is_named_before_anything_is_unpickled(submit):
         sweep.results(PATIENCE)
 
 
-def test_a_module_missing_on_the_node_is_named(submit, monkeypatch):
+def test_a_module_missing_on_the_node_is_named(local, monkeypatch):
     module = types.ModuleType("client_only")
     exec("def f(): pass", vars(module))
     monkeypatch.setitem(sys.modules, "client_only", module)
     with pytest.raises(ps.SetupFailed, match="No module named 'client_only'"):
-        submit(module.f, [()]).results(PATIENCE)
+        local(module.f, [()]).results(PATIENCE)
 
 
-def test_another_environment_needs_only_cloudpickle_and_gets_none_of_ours(submit):
+def test_another_environment_needs_only_cloudpickle_and_gets_none_of_ours(local):
     import importlib.util
 
     import cloudpickle
@@ -71,7 +72,7 @@ def test_another_environment_needs_only_cloudpickle_and_gets_none_of_ours(submit
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
     (packages,) = Path("other").glob("lib/*/site-packages")
     (packages / "cloudpickle").symlink_to(Path(cloudpickle.__file__).parent)
-    sweep = submit(
+    sweep = local(
         lambda: (ps.context().index, importlib.util.find_spec("pytest")), [()], python="other/bin/python"
     )
     assert sweep.results(PATIENCE) == [(0, None)]
@@ -96,9 +97,9 @@ def with_a_closure():
         (lambda: (lambda x: x, [*range(7), {"x": [0, threading.Lock()]}]), "item 7 -> kwargs['x'][1]"),
     ],
 )
-def test_an_unpicklable_object_is_located_and_nothing_is_left(submit, case, path):
+def test_an_unpicklable_object_is_located_and_nothing_is_left(local, case, path):
     with pytest.raises(ps.SerializationError) as caught:
-        submit(*case())
+        local(*case())
     assert f"Cannot pickle {path}, which is a _thread.lock" in str(caught.value)
     assert os.listdir() == []
 

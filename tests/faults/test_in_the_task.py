@@ -15,9 +15,9 @@ from helpers import PATIENCE, gated, has_started, is_running, only_file, open_ga
 import picklesubmit as ps
 
 
-def test_a_scripts_exception_comes_back_whole(backend):
+def test_a_scripts_exception_comes_back_whole():
     source = """
-        import sys, picklesubmit as ps
+        import picklesubmit as ps
 
         class Diverged(ArithmeticError):
             def __init__(self, step, *, loss):
@@ -27,13 +27,13 @@ def test_a_scripts_exception_comes_back_whole(backend):
         def train():
             raise Diverged(7, loss=1e9)
 
-        sweep = ps.submit_array(train, [()], backend=sys.argv[1])
+        sweep = ps.submit_array(train, [()], backend="local")
         try:
             sweep.results(120)
         except Diverged as error:
             print(error, error.step, "in train" in str(error.__cause__), "in train" in sweep[0].stderr())
     """
-    assert run_script(source, backend) == "loss 1000000000.0 at step 7 7 True True\n"
+    assert run_script(source) == "loss 1000000000.0 at step 7 7 True True\n"
 
 
 @pytest.mark.parametrize("failure", [lambda: 1 / 0, lambda: os._exit(0), lambda: sys.exit(1)])
@@ -43,7 +43,7 @@ def test_slurm_shows_a_failed_task_as_failed(slurm, failure):
     assert [slurm.job(task.job_id)["JobState"] for task in sweep] == ["FAILED", "COMPLETED"]
 
 
-def test_what_cannot_travel_fails_that_task_alone(submit):
+def test_what_cannot_travel_fails_that_task_alone(local):
     def task(kind):
         if kind == "exception":
             raise KeyError("bad key", threading.Lock())
@@ -58,7 +58,7 @@ def test_what_cannot_travel_fails_that_task_alone(submit):
 
     Path("hidden").mkdir()
     Path("hidden/node_only.py").write_text("class Problem(Exception): pass")
-    sweep = submit(task, ["exception", "value", "foreign exception", "foreign value", "fine"])
+    sweep = local(task, ["exception", "value", "foreign exception", "foreign value", "fine"])
     *errors, value = sweep.results(PATIENCE, return_exceptions=True)
     assert (value, {type(error) for error in errors}) == ("fine", {ps.SerializationError})
     assert "KeyError: ('bad key'" in str(errors[0])
@@ -86,6 +86,7 @@ def test_a_crash_is_named(submit, crash, words):
         submit(crash, [()]).results(PATIENCE)
 
 
+@pytest.mark.one_release
 def test_a_kill_is_reported_without_waiting_for_the_next_regular_query(submit, monkeypatch):
     monkeypatch.setattr(ps.settings, "poll_interval", 9999)
     sweep = submit(gated, ["a"])
@@ -121,6 +122,7 @@ def test_too_much_memory_where_slurm_only_logs_it(slurm):
         sweep.results(PATIENCE)
 
 
+@pytest.mark.one_release
 def test_too_much_memory_where_slurm_says_so(slurm, wrap):
     wrap("squeue", '"$REAL" "$@" | sed "s/|FAILED|/|OUT_OF_MEMORY|/"')  # As under cgroups.
     sweep = ps.submit_array(lambda: os.kill(os.getpid(), signal.SIGKILL), [()], mem_per_cpu="1G")
@@ -128,6 +130,8 @@ def test_too_much_memory_where_slurm_says_so(slurm, wrap):
         sweep.results(PATIENCE)
 
 
+@pytest.mark.long
+@pytest.mark.one_release
 def test_the_time_limit_ends_only_a_task_that_exceeds_it(slurm):
     sweep = ps.submit_array(lambda name: gated(name) if name else time.sleep(35), [None, "slow"], time=1)
     has_started("slow")
@@ -137,6 +141,7 @@ def test_the_time_limit_ends_only_a_task_that_exceeds_it(slurm):
     assert sweep[0].result(PATIENCE) is None
 
 
+@pytest.mark.one_release
 def test_pools_work_as_in_a_plain_script(backend):
     source = """
         import concurrent.futures, multiprocessing, os, pickle, sys
@@ -189,19 +194,19 @@ def test_leftovers_do_not_hold_the_allocation(submit, backend, request):
     until(lambda: not is_running(program))
 
 
-def test_bytes_that_are_not_utf8_leave_logs_readable(submit):
-    (task,) = submit(lambda: os.write(1, b"a\xffb") + os.write(2, b"c\xfe") and os._exit(1), [()])
+def test_bytes_that_are_not_utf8_leave_logs_readable(local):
+    (task,) = local(lambda: os.write(1, b"a\xffb") + os.write(2, b"c\xfe") and os._exit(1), [()])
     assert "c\ufffd" in str(task.exception(PATIENCE))
     assert task.stdout() == "a\ufffdb"
 
 
-def test_an_error_reads_only_the_tail_of_a_huge_log(submit):
+def test_an_error_reads_only_the_tail_of_a_huge_log(local):
     def task():
         os.truncate(2, 1 << 30)
         os.write(2, b"\nlast words\n")
         os._exit(1)
 
-    sweep = submit(task, [()]).wait(PATIENCE)
+    sweep = local(task, [()]).wait(PATIENCE)
     tracemalloc.start()
     message, peak = str(sweep[0].exception()), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -116,6 +116,7 @@ def test_a_full_queue_is_named(custom_slurm):
     assert (slurm.live_jobs(), ps.sweeps()) == ([], [])
 
 
+@pytest.mark.long
 def test_our_own_files_answer_once_slurm_has_forgotten(custom_slurm):
     slurm = custom_slurm(MinJobAge=2)
     ps.settings.grace = 1
@@ -165,6 +166,7 @@ def test_one_look_is_enough_for_every_job_that_squeue_has_forgotten(slurm, wrap)
     assert run_script(look).split() == ["cancelled"] * 3
 
 
+@pytest.mark.long
 def test_a_wait_outlasts_a_controller_that_is_down(slurm):
     ps.settings.grace = 1
     sweep = ps.submit_array(gated, ["early", "late"])
@@ -188,6 +190,7 @@ def test_a_wait_outlasts_a_controller_that_is_down(slurm):
 
 @pytest.mark.filterwarnings("ignore:Slurm is not answering")
 @pytest.mark.parametrize("fault", ["sleep 250", "exit 1", "exit 0", "echo 'Maintenance on Friday'"])
+@pytest.mark.one_release
 def test_broken_queries_declare_nothing_dead(slurm, wrap, fault):
     ps.settings.grace = 0
     sweep = ps.submit_array(gated, ["a", "b"], array_parallelism=1)
@@ -202,6 +205,7 @@ def test_broken_queries_declare_nothing_dead(slurm, wrap, fault):
     assert sweep[0].result(PATIENCE) == "a"
 
 
+@pytest.mark.one_release
 def test_an_unknown_state_is_not_an_end(slurm, wrap):
     ps.settings.grace = 0
     wrap("squeue", '"$REAL" "$@" | sed "s/|RUNNING|/|HIBERNATING|/"')
@@ -329,6 +333,7 @@ def test_a_job_that_can_never_start_warns_at_once(slurm):
     assert sweep[0].reason.startswith("Partition")
 
 
+@pytest.mark.one_release
 def test_sweeps_and_threads_share_queries_that_back_off(slurm, wrap):
     ps.settings.poll_interval = 30
     sweeps = [ps.submit_array(abs, range(50), hold=True) for _ in range(6)]

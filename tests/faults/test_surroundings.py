@@ -123,6 +123,7 @@ def test_awkward_text_stays_text(submit, backend, request, monkeypatch):
 
 
 @pytest.mark.parametrize("folder", ["a\nb", "a\\b"])
+@pytest.mark.one_release
 def test_a_folder_that_slurm_cannot_carry_is_refused(slurm, folder):
     with pytest.raises(ps.OptionError, match="Slurm cannot carry"):
         ps.submit_array(abs, [1], folder=folder)
@@ -144,6 +145,7 @@ def test_a_client_killed_just_after_sbatch_orphans_nothing(slurm, wrap):
     until(lambda: not slurm.live_jobs())
 
 
+@pytest.mark.one_release
 def test_a_client_killed_just_before_sbatch_leaves_a_true_picture(slurm, wrap):
     wrap("sbatch", "kill -9 $PPID")
     start_script(SUBMITTER, "slurm").wait()
@@ -219,6 +221,7 @@ def test_other_code_that_parses_during_a_collection_spoils_no_submission():
     assert run_script(script) == "[(3, 1)]\n"
 
 
+@pytest.mark.one_release
 def test_a_value_over_quota_is_explained_and_mended_by_retry(submit):
     def task():
         if ps.context().attempt == 0:
@@ -243,12 +246,13 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def test_a_full_disk_at_submission_leaves_nothing(submit, small_disk):
+def test_a_full_disk_at_submission_leaves_nothing(local, small_disk):
     with pytest.raises(ps.SubmitError, match="No space left"):
-        submit(len, [os.urandom(4 << 20)], folder=small_disk)
+        local(len, [os.urandom(4 << 20)], folder=small_disk)
     assert os.listdir(small_disk) == []
 
 
+@pytest.mark.one_release
 def test_a_disk_that_fills_up_is_named(submit, small_disk):
     sweep = submit(lambda name: gated(name) * 10_000, ["a", "b"], folder=small_disk, array_parallelism=1)
     until(lambda: starts("a"))
@@ -276,9 +280,9 @@ def flip(data, position):
     ],
     ids=["truncated", "altered value", "altered header", "altered large value", "emptied"],
 )
-def test_a_damaged_outcome_is_never_a_wrong_value(submit, size, damage):
+def test_a_damaged_outcome_is_never_a_wrong_value(local, size, damage):
     ps.settings.grace = 1
-    sweep = submit(bytes, [size, 1]).wait(PATIENCE)
+    sweep = local(bytes, [size, 1]).wait(PATIENCE)
     until(lambda: "done" in only_file(sweep, "attempts/0.0.marker").read_text())
     path = only_file(sweep, "attempts/0.0.0.rec")
     path.write_bytes(damage(path.read_bytes()))
@@ -290,6 +294,7 @@ def test_a_damaged_outcome_is_never_a_wrong_value(submit, size, damage):
 
 
 @pytest.mark.parametrize("late", ["*.rec", "*"], ids=["outcomes", "all files"])
+@pytest.mark.one_release
 def test_late_files_are_waited_for_and_overturn_a_loss(slurm, late):
     written = ps.to_array_batch_script("dest", lambda x: 6 // x, [0, 1, 2, 3])
     slurm.run(*written.command_parts)

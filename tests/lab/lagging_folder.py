@@ -15,7 +15,6 @@ import os
 import sys
 import threading
 import time
-from pathlib import PurePath
 
 import fusepy
 
@@ -121,7 +120,8 @@ class View(fusepy.Operations):
 
     def rename(self, old, new):
         new = self._real + new
-        self._forget(*(p for p in list(self._beliefs) if any(map(PurePath(p).is_relative_to, (old, new)))))
+        moved = (f"{old}/", f"{new}/")
+        self._forget(*(path for path in list(self._beliefs) if f"{path}/".startswith(moved)))
         os.rename(old, new)
 
     def mkdir(self, path, mode):

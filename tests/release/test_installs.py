@@ -32,15 +32,10 @@ def run(*command, **options):
     return done.stdout
 
 
-def built(kind):
-    flags = ["--sdist"] if kind == "*.tar.gz" else []
-    run(sys.executable, "-m", "build", *flags, "--outdir", "dist", REPOSITORY)
-    (path,) = Path("dist").glob(kind)
-    return path.absolute()
-
-
 def wheel():
-    path = built("*.whl")  # Out of an sdist, as build makes it.
+    """build makes it out of an sdist, as pip does when it installs one."""
+    run(sys.executable, "-m", "build", "--outdir", "dist", REPOSITORY)
+    (path,) = Path("dist").absolute().glob("*.whl")
     names = zipfile.ZipFile(path).namelist()
     assert "picklesubmit/py.typed" in names
     assert [name for name in names if not name.startswith("picklesubmit")] == [HYDRA_PLUGIN]
@@ -55,10 +50,10 @@ def git_url():
     return f"git+{Path('clone').absolute().as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, lambda: built("*.tar.gz"), git_url], ids=["wheel", "sdist", "git"])
+@pytest.mark.parametrize("source", [wheel, git_url], ids=["sdist and wheel", "git"])
 def test_it_installs_and_runs_a_sweep_and_names_each_missing_extra(source):
     venv.create("clean", symlinks=True)
-    run(sys.executable, "-m", "pip", "--python", "clean/bin/python", "install", source())
+    run(sys.executable, "-m", "pip", "--python", "clean/bin/python", "install", "--no-compile", source())
     printed = run("clean/bin/python", "-c", USE).splitlines()
     assert printed == [
         "[2, 3]",
