@@ -34,6 +34,7 @@ def gated_gpus(name):
     return os.environ["CUDA_VISIBLE_DEVICES"]
 
 
+@pytest.mark.every_python
 def test_auto_falls_back_with_one_line_at_the_callers_place(without_slurm):
     with pytest.warns(ps.PickleSubmitWarning, match="sbatch was not found") as caught:
         sweep = ps.submit_array(abs, [-1])
@@ -82,10 +83,13 @@ def test_two_sweeps_keep_off_each_others_gpus(local, wrap):
         sweeps.append(local(gated_gpus, [name], gpus=1))
         has_started(name)
     sweeps.append(local(gated_gpus, ["c"], gpus=2))
-    time.sleep(0.5)
+    open_gate("a")
+    open_gate("d")
+    # It comes later, so by its end the sweep that needs both GPUs has had its chance to start too early.
+    sweeps.append(local(gated_gpus, ["d"], gpus=1).wait(PATIENCE))
     assert starts("c") == []
     open_gate()
-    assert [sweep.results(PATIENCE) for sweep in sweeps] == [["0"], ["1"], ["0,1"]]
+    assert [sweep.results(PATIENCE) for sweep in sweeps] == [["0"], ["1"], ["0,1"], ["0"]]
 
 
 def test_a_dry_run_queues_nothing_and_runs_one_at_a_time(slurm, four_cores):
@@ -137,6 +141,7 @@ def test_the_supervisor_ends_with_its_tasks(local):
     assert until(lambda: not is_running(pid))
 
 
+@pytest.mark.every_python
 def test_a_folder_that_moves_back_while_the_supervisor_looks_is_not_taken_for_deleted(monkeypatch):
     os.makedirs(where := os.path.abspath("away/submissions/0"))
     os.chdir(where)
