@@ -92,6 +92,7 @@ class Executor(concurrent.futures.Executor):
             ps.submit_array, folder=configured.folder, backend=backend, dry_run=dry_run
         )
         self._options = options
+        self._sources = _support.PinnedSources()
         self._changed = threading.Condition()
         self._waiting: list[_Pending] = []
         self._first_arrival = self._last_arrival = 0.0
@@ -222,7 +223,8 @@ class Executor(concurrent.futures.Executor):
     def _queue(self, batch: _Batch) -> None:
         calls = batch.calls
         try:
-            tasks = self._submit(batch) if calls else []
+            with self._sources.in_use():
+                tasks = self._submit(batch) if calls else []
             for pending, task in zip(calls, tasks, strict=True):
                 self._queued[pending.future] = task
                 pending.queued.set_result(task)

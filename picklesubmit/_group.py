@@ -16,6 +16,7 @@ from .options.keywords import SlurmJobKwargs
 from .session import items
 from .session.catalog import PathName, root_folder
 from .session.placement.placer import AUTO
+from .session.store import links
 from .session.submitting import pipeline, spec
 from .session.submitting.batch import Input, TaskBatch
 from .session.submitting.spec import SubmissionSpec
@@ -93,13 +94,14 @@ def submit_group(
             note = ", which has the longest time of any role" if is_stretched else ""
             raise OptionError(f"Role {name!r}{note}: {error}") from None
 
-    specs = _spread({name: prepare(name) for name in roles}, prepare)
-    rows = [specs[name].request.role for name in roles]
-    batches = [
-        TaskBatch(roles[name]._fn, [Input(task, rows.index(task), roles[name]._call)], rows)
-        for task, name in enumerate(specs)
-    ]
-    return Sweep(pipeline.create(root, [PlannedJob(list(specs.values()), batches)]))
+    with links.submitting_to(root):
+        specs = _spread({name: prepare(name) for name in roles}, prepare)
+        rows = [specs[name].request.role for name in roles]
+        batches = [
+            TaskBatch(roles[name]._fn, [Input(task, rows.index(task), roles[name]._call)], rows)
+            for task, name in enumerate(specs)
+        ]
+        return Sweep(pipeline.create(root, [PlannedJob(list(specs.values()), batches)]))
 
 
 def _spread(

@@ -54,7 +54,7 @@ def submit_array(
     folder: PathName | None = None,
     backend: BackendName = "auto",
     dry_run: bool = False,
-    resume: bool | Literal["anyway"] = False,
+    resume: bool | Literal["changed", "anyway"] = False,
     resources: Resources | None = None,
     **options: Unpack[SlurmJobKwargs],
 ) -> Sweep[R]:
@@ -68,26 +68,27 @@ def submit_array(
         backend: ``"auto"`` is Slurm where ``sbatch`` is found or ``host`` is given, else this machine.
         dry_run: Run on this machine, one task at a time, with the same pickles and helper script.
         resume: Carry on the newest sweep of this ``name``: keep the tasks that are done or in flight, matched
-            by the value of their arguments, and submit the rest. ``"anyway"`` does so after a change too.
+            by the value of their arguments, and submit the rest and those whose inputs have changed. A change
+            to the program is refused; ``"changed"`` runs the tasks that it touches, ``"anyway"`` keeps them.
         resources: It is called here with each task's arguments, and returns options that are merged over
             ``options`` for that task.
         options: See ``SlurmJobKwargs``.
 
     Raises:
         OptionError: An option is not valid, the request can never run, an item does not fit ``fn``, or
-            changed code bars a resume.
+            a changed program bars a resume.
         SerializationError: ``fn`` or an item cannot be pickled.
         SubmitError: The folder cannot be written, the host cannot be reached, or Slurm refused the job.
     """
     root = root_folder(folder)
     merged = merge_options(fn, layers.normalise(options), backend).options
-    wants_to_resume = _wants_to_resume(resume, options)
+    _check_resume(resume, options)
     chosen = choose_backend(backend, dry_run, merged)
     with links.submitting_to(root):
         planner = Planner(merged, lambda each: prepare(each, chosen, dry_run, root), resources)
         calls = items.checked_calls(fn, args_list)
-        if wants_to_resume:
-            return Sweep(_resume_or_create(root, planner, dry_run, fn, calls, anyway=resume == "anyway"))
+        if resume:
+            return Sweep(_resume_or_create(root, planner, dry_run, fn, calls, resume))
         return Sweep(pipeline.create(root, planner.jobs(first_batch(fn, calls))))
 
 
@@ -126,12 +127,11 @@ def to_array_batch_script(
     return SubmitOutput(["sbatch", str(script)], script)
 
 
-def _wants_to_resume(resume: object, options: Mapping[str, object]) -> bool:
-    if not (isinstance(resume, bool) or resume == "anyway"):
-        raise OptionError(f"resume={resume!r} is not valid. Expected True, False or 'anyway'.")
+def _check_resume(resume: object, options: Mapping[str, object]) -> None:
+    if not (isinstance(resume, bool) or resume in ("changed", "anyway")):
+        raise OptionError(f"resume={resume!r} is not valid. Expected True, False, 'changed' or 'anyway'.")
     if resume and not (options.get("name") or options.get("job_name")):
         raise OptionError(f"resume={resume!r} needs name=, to tell which sweep to carry on.")
-    return bool(resume)
 
 
 def merge_options(fn: Callable[..., Any], call: layers.Layer, backend: str) -> profiles.Merged:
@@ -157,7 +157,7 @@ def _resume_or_create(
     dry_run: bool,
     fn: Callable[..., Any],
     calls: Mapping[int, items.Call],
-    anyway: bool,
+    mode: resuming.Mode,
 ) -> SweepTracker:
     """Of clients that create the sweep at once, each that sees another's gives up its own and looks again."""
     same_name = functools.partial(named, root, planner.options["name"], dry_run)
@@ -169,7 +169,7 @@ def _resume_or_create(
             if not is_withdrawn(newest):
                 tracker = SweepTracker(newest, trusted=False)
                 tracker.note_use()
-                resuming.resume(tracker, planner, fn, calls, anyway=anyway)
+                resuming.resume(tracker, planner, fn, calls, mode)
                 return tracker
         else:
             try:

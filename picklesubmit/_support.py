@@ -27,6 +27,7 @@ from .session.scheduler.controller import Controller
 from .session.sweep import Sweep
 from .session.text import printable as printable
 from .session.usercode import unpicklable
+from .session.usercode.pinning import PinnedSources as PinnedSources
 
 
 class Configuration(NamedTuple):

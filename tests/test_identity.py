@@ -21,16 +21,16 @@ def test_an_id_stays_with_its_task_and_is_never_given_to_another(local):
     assert (added.index, added.id, added.result(PATIENCE), added.debug()) == (2, 3, 3, 3)
 
 
-@pytest.mark.parametrize("is_known", [True, False], ids=["at the resume", "once a task has used it"])
-def test_an_index_that_two_tasks_use_is_warned_of(local, is_known):
-    def task(name):
-        return ps.context().index if is_known or name == "new" else 0
+def test_no_two_tasks_get_the_same_index(local):
+    def task(_):
+        return ps.context().index
 
     local(task, ["old"], **RESUMING).wait(PATIENCE)
-    local(task, ["old", "last"], **RESUMING).wait(PATIENCE)  # A list that only grows at its end is safe.
-    with pytest.warns(ps.PickleSubmitWarning, match=r"index, which is 0 for two.*context\(\).id") as caught:
-        sweep = local(task, ["new", "old", "last"], **RESUMING).wait(PATIENCE)
-    assert (len(caught), sweep.results()[:2]) == (1, [0, 0])
+    assert local(task, ["old", "last"], **RESUMING).results(PATIENCE) == [0, 1]
+    sweep = local(task, ["new", "old"], **RESUMING)
+    assert sweep.results(PATIENCE) == sweep.retry(only=[0, 1]).results(PATIENCE) == [2, 0]
+    (added,) = sweep.extend(task, ["more"])
+    assert added.result(PATIENCE) == added.debug() == 3
 
 
 def test_tasks_are_taken_wherever_indices_are_even_after_they_have_moved(local):

@@ -73,8 +73,10 @@ def test_reports_show_everywhere_while_the_task_runs(submit):
 def test_reports_and_their_count_survive_a_crash_a_requeue_and_a_retry(submit, packing):
     def task(_):
         context = ps.context()
+        context.load_checkpoint()
         context.report(attempt=context.attempt)
         context.report(attempt=context.attempt)
+        context.save_checkpoint("two more")
         if context.attempt == 0:
             os.kill(os.getpid(), signal.SIGSEGV)
         if context.attempt == 1:

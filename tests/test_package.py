@@ -18,7 +18,7 @@ PACKAGE = REPOSITORY / "picklesubmit"
 SESSION_LAYERS = """
     text settings state frames memory_watch items store usercode hosts scheduler placement
     backends.base backends.local backends.slurm backends.ssh
-    feeding tracking keeper supervisor task report submitting display sweep catalog
+    feeding tracking keeper supervisor task report changes submitting display sweep catalog
 """.split()  # noqa: SIM905
 LAYERS = [
     *("picklerunner", "errors", "options", "_script"),

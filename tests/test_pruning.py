@@ -87,7 +87,10 @@ def test_who_goes_on(local, train, rule, items, steps):
 
 def test_tasks_that_enter_a_rung_at_once_lose_no_entry(tmp_path):
     folder = SweepFolder(tmp_path)
-    settings = SimpleNamespace(prune=dataclasses.asdict(ASHA), earlier_rungs=None, retried_in=None)
+    settings = SimpleNamespace(
+        prune=dataclasses.asdict(ASHA), earlier_rungs=None, retried_in=None, hidden=None
+    )
+    folder.submissions.mkdir()
 
     def must_stop(task, value):
         return rungs.Climber(folder.submission(0), settings, task).must_stop(1, {"loss": value})
@@ -147,15 +150,78 @@ def test_what_tasks_reported_before_their_retry_prunes_nobody(local, train, firs
 
     sweep = local(buggy, [3, 2, 1], workers=1, **first).wait(PATIENCE)
     assert sweep.retry(train, prune=ASHA).results(PATIENCE) == [27, 27, 27]
-    assert [task.result(PATIENCE) for task in sweep.extend(train, [0, 9])] == [27, 1]
+    assert [task.result(PATIENCE) for task in sweep.extend(train, [0, 9], prune=ASHA)] == [27, 1]
 
 
-def test_a_resume_that_only_corrects_the_mode_counts_and_says_what_it_keeps(local, train):
-    options = {"name": "tune", "resume": True, "workers": 1}
+def test_a_resume_keeps_no_task_that_was_pruned_for_the_other_mode(local, train):
+    options = {"name": "tune", "workers": 1}
     assert local(train, [1, 2], **options, prune=ASHA).results(PATIENCE) == [27, 1]
-    with pytest.warns(ps.PickleSubmitWarning, match="pruned by 'loss' with mode='min' are kept"):
-        sweep = local(train, [1, 2], **options, prune=ps.ASHA("loss", mode="max"))
-    assert (sweep.best("loss").index, sweep.extend(train, [5])[0].result(PATIENCE)) == (1, 27)
+    options["prune"] = ps.ASHA("loss", mode="max")
+    with pytest.raises(ps.OptionError, match=r"1 task has changed: prune \(was 'loss' with mode='min'"):
+        local(train, [1, 2], **options, resume=True)
+    sweep = local(train, [1, 2], **options, resume="changed")
+    assert (sweep.results(PATIENCE), sweep.best("loss").index) == ([27, 27], 1)
+
+
+def test_hidden_tasks_prune_nobody_until_they_are_back(local, train):
+    def resume(levels):
+        return local(train, levels, name="tune", resume=True, workers=1, prune=ASHA)
+
+    assert [resume(levels).results(PATIENCE) for levels in ([0], [5], [0, 4])] == [[27], [27], [27, 1]]
+
+
+def test_a_task_that_was_queued_before_a_resume_knows_what_it_has_hidden(local, train):
+    def task(level):
+        return train(gated(level) if level else level)
+
+    def resume(levels):
+        return local(task, levels, name="tune", resume=True, workers=1, prune=ASHA)
+
+    resume([0, 5])[0].result(PATIENCE)
+    sweep = resume([5])
+    open_gate()
+    assert sweep.results(PATIENCE) == [27]
+
+
+@pytest.mark.parametrize("keeps", ["nothing", "a checkpoint", "a file in its workdir", "a file elsewhere"])
+def test_an_attempt_counts_its_steps_from_where_it_really_goes_on(local, keeps):
+    def task(level):
+        context = ps.context()
+        file = (context.workdir if "workdir" in keeps else Path()) / f"epoch-{level}"
+        done = context.load_checkpoint(int(file.read_text()) if file.exists() else 0)
+        for epoch in range(done + 1, 6):
+            context.report(loss=level / epoch)
+            if context.pruned:
+                break
+            if keeps == "a checkpoint" and epoch == 1:
+                context.save_checkpoint(epoch)
+            elif "file" in keeps:
+                file.write_text(str(epoch))
+            if (level, epoch, context.attempt) == (0.9, 2, 0):
+                raise OSError("a passing fault")
+
+    sweep = local(task, [1.0, 0.9], workers=1, retries=1, prune=ASHA).wait(PATIENCE)
+    assert list(sweep.history().query("task == 1").loss) == [0.9 / epoch for epoch in range(1, 6)]
+
+
+@pytest.mark.parametrize("first", [{"prune": ASHA}, {}], ids=["pruned", "not pruned before"])
+def test_each_fold_is_compared_with_the_same_fold_of_the_others(local, first):
+    def task(levels):
+        context = ps.context()
+        for fold in range(context.load_checkpoint(0), 3):
+            for step in range(1, 5):
+                context.report(step, loss=levels[fold] / step)
+                if context.pruned:
+                    return fold
+            context.save_checkpoint(fold + 1)
+            if levels[0] == 2.5:
+                context.requeue()
+
+    sweep = local(task, [[3, 1, 2]], workers=1, **first).wait(PATIENCE)
+    later = sweep.extend(task, [[2.9, 0.9, 1.9], [2.5, 0.5, 1.5], [2, 0.7, 1]], prune=ASHA)
+    later[-1].result(PATIENCE)
+    assert sweep.results(PATIENCE)[:3] == [None, None, None]
+    assert sweep.extend(task, [[1, 0.8, 0]], prune=ASHA)[0].result(PATIENCE) == 1
 
 
 def test_many_tasks_are_scattered_over_their_elements_unless_slurm_pairs_them(slurm):

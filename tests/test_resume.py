@@ -1,15 +1,10 @@
-import collections
-import dataclasses
 import os
 from pathlib import Path
 
-import numpy
-import pandas
 import pytest
 from helpers import PATIENCE, gated, has_started, open_gate, run_script, starts
 
 import picklesubmit as ps
-from picklesubmit.session.usercode.fingerprint import Fingerprints
 
 
 def test_only_the_rest_is_submitted_and_rows_follow_the_new_list(submit):
@@ -20,16 +15,15 @@ def test_only_the_rest_is_submitted_and_rows_follow_the_new_list(submit):
     first = submit(task, ["done", "left out", "cancelled", "running"], name="tune", resume=True)
     has_started("running" if first[2].cancel() else None)
     first[0].result(PATIENCE)
-    with pytest.warns(ps.PickleSubmitWarning, match="index, which is 0 for two"):
-        second = submit(task, ["new", "running", "cancelled", "done", "done"], name="tune", resume=True)
+    second = submit(task, ["new", "running", "cancelled", "done", "done"], name="tune", resume=True)
     open_gate()
     assert second.folder == first.folder
     assert second.results(PATIENCE) == [
-        ("new", 0),
+        ("new", 4),
         ("running", 3),
         ("cancelled", 2),
         ("done", 0),
-        ("done", 4),
+        ("done", 5),
     ]
     assert (len(starts("running")), len(ps.load("tune")), second[0].args) == (1, 5, ("new",))
 
@@ -155,46 +149,6 @@ def test_changed_code_is_refused_by_name_unless_anyway(first_run, old, new, name
     assert run_script(edited, "anyway") == run_script(edited) == "[2, 4]\n"
 
 
-@dataclasses.dataclass
-class Config:
-    rate: float
-
-
-def test_arguments_match_by_value():
-    loop = []
-    loop.append(loop)
-    grid = numpy.arange(6.0).reshape(2, 3)
-    groups = [
-        [{"a": 1, "b": [2]}, {"b": [2], "a": 1}],
-        [{"a": 2, "b": [1]}],
-        [1, numpy.int64(1)],
-        [1.0, numpy.float64(1)],
-        [True],
-        [numpy.uint8(1)],
-        ["1"],
-        [[1, 2]],
-        [(1, 2)],
-        [{0, 8, 16}, {16, 8, 0}],
-        [float("nan"), float("nan")],
-        [grid, numpy.asfortranarray(grid), numpy.arange(12.0)[::2].reshape(2, 3) / 2],
-        [grid.reshape(3, 2)],
-        [grid.view("int64")],
-        [numpy.array(["a", None]), numpy.array(["a", None])],
-        [Config(0.1), Config(0.1)],
-        [Config(0.2)],
-        [collections.OrderedDict(a=1), collections.OrderedDict(a=1)],
-        [pandas.DataFrame({"a": [1], "b": ["x"]}), pandas.DataFrame({"a": [1]}).assign(b="x")],
-        [pandas.DataFrame({"a": [1], "b": ["y"]})],
-        [lambda x: x + 1, lambda x: x + 1],
-        [lambda x: x + 2],
-        [Path("a"), Path("a/")],
-        [loop],
-    ]
-    digests = [{Fingerprints().of(value) for value in group} for group in groups]
-    assert [len(group) for group in digests] == [1] * len(groups)
-    assert len(set.union(*digests)) == len(groups)
-
-
 def test_definitions_that_share_a_name_are_never_taken_for_one_another():
     source = """
         import enum, picklesubmit as ps
@@ -235,9 +189,3 @@ def test_a_change_to_a_module_that_was_not_frozen_is_seen_too():
     for value, refused in ((1, False), (1, False), (22, True)):
         Path("helper.py").write_text(f"def f(): return {value}")
         assert ("helper.py" in run_script(source)) == refused
-
-
-def test_a_changed_environment_warns(local):
-    local(os.getenv, ["K"], name="tune", environment={"K": 1})
-    with pytest.warns(ps.PickleSubmitWarning, match="environment changed"):
-        local(os.getenv, ["K"], name="tune", environment={"K": 2}, resume=True)

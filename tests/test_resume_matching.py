@@ -193,7 +193,7 @@ def test_only_files_that_tasks_used_bar_a_resume(local, write, capsys):
     assert capsys.readouterr().err.count("resuming 'n': kept 4 tasks, submitted 0\n") == 1
     write(late="A = 1", by_path="import beneath, os", beneath="A = 1", in_child="A = 1")
     with pytest.raises(ps.OptionError) as refusal:
-        resume(items[:1])
+        resume(items)
     named = {path.stem for path in Path().glob("*.py") if path.name in str(refusal.value)}
     assert named == {"late", "by_path", "beneath", "in_child"}
 

@@ -9,14 +9,13 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import context, events, imported, importing, pickling, records, shared_disk, tracebacks
+from . import context, earlier_runs, events, imported, importing, pickling, records, shared_disk, tracebacks
 from .assignment import Assignment, PruneNotes
+from .dependencies import callers, hooks, recorder
 from .for_submitit import checkpoints
-from .layout import parse_attempt_file
 from .protocol import Fault
 from .records import Chunks, Record
 from .reporter import Reporter
@@ -29,13 +28,15 @@ _LONGEST_TEXT = 50_000
 class Caller:
     """Runs tasks in one process, and appends to that process's file of outcomes."""
 
-    def __init__(self, assignment: Assignment, outcomes: Path) -> None:
+    def __init__(self, assignment: Assignment, writer: int) -> None:
+        """``writer`` is the process's rank, or in a packed element its lane."""
         self._assignment = assignment
         self._folder = assignment.folder
         self._sweep = assignment.folder.sweep
         self._settings = assignment.settings
         self._rank_info = assignment.rank_info
-        self._outcomes = outcomes
+        self._writer, self._outcomes = writer, assignment.outcomes(writer)
+        self._start = -1
         self._function: Record | None = None
         self._surroundings: Surroundings | None = None
         self._loader = self._new_loader()
@@ -44,6 +45,13 @@ class Caller:
         self._pid, self._host = os.getpid(), os.uname().nodename
         self._imports = imported.Watch()
         self._prune_notes = PruneNotes(assignment)
+        used = self._folder.used_by(assignment.element, assignment.attempt, writer)
+        self._recorder = recorder.current = recorder.Recorder(
+            used, self._sweep, self._settings.working_directory
+        )
+        callers.task_callers.add(self.run.__code__)
+        hooks.watch_files(self._recorder)
+        hooks.watch_variables(self._recorder)
         importing.on_import(
             {
                 checkpoints.PACKAGE: self._adapt_submitit,
@@ -55,7 +63,8 @@ class Caller:
     def record_start(self, task: Record, **facts: object) -> int:
         """Returns the record's offset in the file."""
         record = records.encode(events.START, task.number, (), time=time.time(), host=self._host, **facts)
-        return records.append(self._outcomes, record)
+        self._start = records.append(self._outcomes, record)
+        return self._start
 
     def run(self, task: Record, attempt: int) -> int:
         """Call it after ``record_start``. Returns the exit status that the outcome calls for.
@@ -66,11 +75,18 @@ class Caller:
         """
         fault, value = Fault.UNLOADABLE_INPUT, None
         reporter = Reporter(
-            self._assignment, self._outcomes, self._prune_notes, task.number, is_first_start=not attempt
+            self._assignment,
+            self._outcomes,
+            self._prune_notes,
+            self._recorder,
+            task.number,
+            is_first_start=not attempt,
         )
         try:
             with contextlib.closing(reporter):
+                earlier_runs.await_end(self._folder, self._settings, task.number)
                 call = checkpoints.Call(*self.load(task, attempt, reporter))
+                self._recorder.note_call(*call)
                 fault = Fault.RAISED
                 try:
                     with self._resumed(call) as (function, args, kwargs):
@@ -82,10 +98,12 @@ class Caller:
                         raise
                 finally:
                     self._end_if_forked()
+                    self._recorder.end()
             reporter.explain_missing_metric()
             fault = Fault.UNPICKLABLE_VALUE
             payload = pickling.dump(value)
             fault = Fault.UNWRITABLE
+            self._recorder.flush()
             shared_disk.flush_logs()
             self._store(events.DONE, task.number, payload, peak_memory=_peak_memory())
         except context.RequeueRequested:
@@ -108,10 +126,12 @@ class Caller:
         shared_disk.patiently(lambda: os.chdir(self._settings.working_directory), self._sweep.path)
         facts = task.facts
         attempt += facts.get("earlier_attempts", 0)
-        index = facts.get("index", task.number)
+        # The roles of a group have their ids in Slurm's order, and their rows never move.
+        index = facts.get("index", task.number) if self._settings.roles else task.number
+        self._recorder.begin(task.number, self._start)
         context.enter(
             context.TaskContext(
-                self._sweep, task.number, index, attempt, self._settings, self._rank_info, reporter
+                self._folder, task.number, index, attempt, self._settings, self._rank_info, reporter
             )
         )
         if self._function is None:
@@ -136,8 +156,7 @@ class Caller:
     def _adapt_submitit(self, submitit: ModuleType) -> None:
         from .for_submitit import environment  # It imports socket, which most tasks can do without.
 
-        _, _, writer = parse_attempt_file(self._outcomes.name) or (0, 0, 0)
-        environment.adapt(submitit, self._assignment, writer or 0)
+        environment.adapt(submitit, self._assignment, self._writer)
 
     def _adapt_lightning(self, package: ModuleType) -> None:
         from .for_lightning import adapting
@@ -189,6 +208,7 @@ class Caller:
             raise
 
     def _store_error(self, task: int, fault: Fault, error: BaseException, **known: str) -> None:
+        self._recorder.is_recording = False
         below_runner = error.__traceback__ and error.__traceback__.tb_next
         text, summary = tracebacks.describe(error, below_runner)
         text = _shorten(text)

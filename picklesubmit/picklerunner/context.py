@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from . import events, pickling, records
-from .layout import SweepFolder
+from .layout import SubmissionFolder, SweepFolder, WorkFolder
 from .metrics import checked_step, checked_values
 from .protocol import WARNED_VARIABLE, Fault, RunnerSettings
 from .rank_info import RankInfo, find_roles, visible_gpus
 from .reporter import Reporter, explain_child
-from .shared_disk import exists, is_there, patiently
+from .shared_disk import exists, is_there, log, patiently
 
 _MARK = "_picklesubmit_fault"
 
@@ -29,7 +29,7 @@ class Context:
     """A task's view of itself. Outside a task it is a stand-in that keeps nothing and never requeues.
 
     Attributes:
-        index: The task's place in its sweep when it was submitted. After a resume, two tasks may have one.
+        index: A number that no other task of the sweep has: its row, unless a resume has moved the rows.
         attempt: How many attempts at this task came before this one.
         rank: This process's number among the task's processes.
         local_rank: Its number among those on its node.
@@ -72,7 +72,7 @@ class Context:
     def report(self, /, step: int | None = None, **metrics: Any) -> None:
         """Store numbers for ``sweep.history()``, ``plot`` and ``best``. Only those of rank 0 count.
 
-        Without ``step`` it counts from 1, and goes on across attempts.
+        Without ``step`` it counts from 1, or on from the checkpoint that the attempt has loaded.
 
         Raises:
             TypeError: A value is not a number.
@@ -112,10 +112,12 @@ class Context:
 class TaskContext(Context):
     # It is None in a process that the task has spawned, and in a context that has been pickled.
     _reporter: Reporter | None = None
+    # A context that an earlier release has pickled lacks these too.
+    _submission = _afresh_since = 0
 
     def __init__(
         self,
-        sweep: SweepFolder,
+        folder: SubmissionFolder,
         task: int,
         index: int,
         attempt: int,
@@ -130,24 +132,12 @@ class TaskContext(Context):
         self.rank, self.local_rank, self.hostnames, self.gpus = rank_info
         self.role = settings.roles[task] if settings.roles else None
         self.roles, self.addresses = find_roles(settings.roles, self.hostnames, os.environ)
-        self._sweep = sweep
+        self._sweep, self._submission = folder.sweep, folder.number
+        self._afresh_since = (settings.afresh_since or {}).get(str(task), 0)
         self._reporter = reporter
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_reporter": None}
-
-    @property
-    def index(self) -> int:
-        """Its first use is noted, so that a client can warn if it gives one index to two tasks."""
-        global _has_used_index
-        if self._reporter and not _has_used_index:
-            _has_used_index = True
-            self._reporter.note(events.USED_INDEX)
-        return vars(self)["index"]  # type: ignore[no-any-return]
-
-    @index.setter
-    def index(self, index: int) -> None:
-        vars(self)["index"] = index
 
     @property
     def pruned(self) -> bool:
@@ -162,25 +152,41 @@ class TaskContext(Context):
             explain_child()
 
     @property
+    def _work(self) -> WorkFolder:
+        return self._sweep.workdir(self._task, self._afresh_since)
+
+    @property
     def workdir(self) -> Path:
-        path = self._sweep.workdir(self._task)
+        path = self._work.path
         # The folders are made one by one, so that a deleted sweep's folder is not created again.
         for folder in (path.parent, path):
             patiently(functools.partial(folder.mkdir, exist_ok=True), self._sweep.path)
         return path
 
     def save_checkpoint(self, obj: object) -> None:
-        self.save_pickle(self._sweep.checkpoint(self._task, self.rank), obj)
+        self.save_pickle(self._work.checkpoint(self.rank), obj)
 
     def save_pickle(self, path: Path, obj: object) -> None:
-        """``path`` is in the workdir."""
+        """``path`` is in the workdir. What a later attempt has saved there stays."""
         path = self.workdir / path.name
+        facts = {"saved_by": self._order, **(self._reporter.progress() if self._reporter else {})}
         try:
-            record = records.encode(events.CHECKPOINT, self._task, pickling.dump(obj))
+            record = records.encode(events.CHECKPOINT, self._task, pickling.dump(obj), **facts)
         except Exception as error:
             _mark(error, Fault.UNPICKLABLE_CHECKPOINT, locate_unpicklable("checkpoint", obj))
             raise
-        patiently(lambda: records.publish(path, record, durable=True), self._sweep.path)
+
+        def is_overtaken() -> bool:
+            stored = records.RecordReader(path).read_new(most=1)
+            if is_later := any(saved.facts.get("saved_by", []) > self._order for saved in stored):
+                log("picklesubmit: a later attempt has saved a checkpoint, so this attempt's is dropped")
+            return is_later
+
+        patiently(lambda: records.publish(path, record, durable=True, unless=is_overtaken), self._sweep.path)
+
+    @property
+    def _order(self) -> list[int]:
+        return [self._submission, self.attempt]
 
     def load_checkpoint(self, default: Any = None) -> Any:
         path = patiently(self._find_checkpoint, self._sweep.path)
@@ -188,6 +194,8 @@ class TaskContext(Context):
 
     def load_pickle(self, path: Path) -> Any:
         record, loader = records.read_first(path, events.CHECKPOINT), pickling.Loader(self._sweep)
+        if self._reporter and record.facts.get("saved_by") != self._order:
+            self._reporter.go_on_from(record.facts)
         try:
             return loader.load(record)
         except records.DamagedRecord:
@@ -198,15 +206,18 @@ class TaskContext(Context):
             raise
 
     def resubmission_path(self, code_from: int) -> Path:
-        return self._sweep.resubmission(self._task, code_from)
+        return self._work.resubmission(code_from)
 
     def lightning_path(self, code_from: int, name: str, kind: str) -> Path:
-        return self.workdir / self._sweep.lightning_file(self._task, code_from, name, kind).name
+        """Where the workdir was kept for a new function, the file has the number of an earlier submission."""
+        names = os.listdir(self.workdir)
+        paths = [self._work.lightning_file(number, name, kind) for number in range(code_from, -1, -1)]
+        return next((path for path in paths if path.name in names), paths[0])
 
     def _find_checkpoint(self) -> Path | None:
         # is_there lists folders, which is slow, so it is used only if another node may have saved one.
         look = is_there if self.attempt or self.world_size > 1 else exists
-        path = next(filter(look, (self._sweep.checkpoint(self._task, rank) for rank in (self.rank, 0))), None)
+        path = next(filter(look, map(self._work.checkpoint, (self.rank, 0))), None)
         if path is None:
             self._sweep.path.stat()  # While the whole folder is away, a checkpoint would only seem absent.
         return path
@@ -216,7 +227,7 @@ class TaskContext(Context):
 
 
 _current: Context | None = None
-_warned = _has_used_index = False
+_warned = False
 
 
 def context() -> Context:

@@ -19,7 +19,6 @@ DONE = "done"
 ERROR = "error"
 REPORT = "report"
 OUTRANKED = "outranked"
-USED_INDEX = "usedindex"
 
 # What tasks write for one another: in rungs/, and from rank 0 to the other ranks.
 RUNG = "rung"
@@ -30,6 +29,7 @@ FAILED = "failed"
 SETBACK = "setback"
 PAUSED = "paused"
 CHARGED = "charged"
+STOPPED = "stopped"
 SUMMARY = "summary"
 
 # The last record in a file of outcomes, which tells the launcher what to do next.

@@ -20,7 +20,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from . import context, events, processes, protocol, records, shutdown, summaries
+from . import context, events, leftovers, processes, protocol, records, shutdown, summaries
 from .assignment import Assignment
 from .calling import Caller
 from .hands import Hands, Place
@@ -42,8 +42,9 @@ SECONDS_TO_SETTLE = 2 * _SECONDS_ON_ITS_OWN
 # A signal for the whole job may reach a lane this long before it reaches the packer.
 SECONDS_FOR_OWN_SIGNAL = 0.3
 # The child writes these bytes for the packer: which turn it has reached, for how many it has recorded a
-# start, and from there on one for each turn, which is set if that task has failed.
-_REACHED, _STARTED, _FAILURES = range(3)
+# start, the reply with which it has ended itself, and from there on one for each turn, which is set if that
+# task has failed.
+_REACHED, _STARTED, _LAST_REPLY, _FAILURES = range(4)
 _THREAD_VARIABLES = ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS")
 
 
@@ -78,11 +79,16 @@ class Lane:
         """Whether the lane may still start another task by itself, which a signal could then hit."""
         return time.monotonic() < self.began + SECONDS_TO_SETTLE
 
+    @property
+    def last_reply(self) -> bytes:
+        """How its last task has ended, if the process has then ended itself instead of replying."""
+        return self._progress[_LAST_REPLY : _LAST_REPLY + 1].strip(b"\0")
+
     def settled_count(self) -> int | None:
         """How many of its turns the lane will take, once that is certain and their starts are recorded."""
         if not self._turns or self.may_move_on:
             return None
-        reached, started = self._progress[_REACHED:_FAILURES]
+        reached, started = self._progress[_REACHED:_LAST_REPLY]
         return started if started > reached else None
 
     def begin(self, turns: list[Turn], others: Sequence[Lane]) -> None:
@@ -101,7 +107,7 @@ class Lane:
         Call this once the lane has replied or died.
         """
         turns, self._turns = self._turns, []
-        reached, started, *failures = self._progress[:]
+        reached, started, _, *failures = self._progress[:]
         earlier = [(turn, not failures[n]) for n, turn in enumerate(turns[:reached])]
         return earlier, turns[reached], started > reached
 
@@ -169,13 +175,16 @@ class Lane:
         if self.number and not assignment.by_hand:
             self._open_own_logs()
         rank_info = assignment.rank_info._replace(gpus=self._take_share())
-        caller = Caller(assignment._replace(rank_info=rank_info), self.outcomes)
+        caller = Caller(assignment._replace(rank_info=rank_info), self.number)
         while message := os.read(requests, _HEAD.size + MOST_TURNS * _TURN.size):
             began, hand = _HEAD.unpack_from(message)
             turns = list(_TURN.iter_unpack(message[_HEAD.size :]))
             for number, (position, attempt) in enumerate(turns):
                 reply = self._take_turn(caller, hand, position, attempt)
                 self._progress[_FAILURES + number] = reply == FAILED
+                if leftovers.runs_users_thread():  # It would take the next task's context for its own.
+                    self._progress[_LAST_REPLY] = reply[0]
+                    shutdown.leave(0)
                 if number + 1 == len(turns) or not self._move_on(number + 1, reply, began):
                     break
                 if reply == FAILED:

@@ -31,26 +31,33 @@ class SweepFolder:
     def runner(self, version: str) -> RunnerFolder:
         return RunnerFolder(self.path / "runners" / version)
 
-    def workdir(self, task: int) -> Path:
-        return self.path / "work" / str(task)
+    def workdir(self, task: int, since: int = 0) -> WorkFolder:
+        """``since`` is the submission in which the task last started afresh.
 
-    def checkpoint(self, task: int, rank: int) -> Path:
-        return self.workdir(task) / f".checkpoint.{rank}.rec"
-
-    def resubmission(self, task: int, code_from: int) -> Path:
-        """The call that a ``Checkpointable`` has returned. It holds code, so new code must not find it."""
-        return self.workdir(task) / f".resubmission.{code_from}.rec"
-
-    def lightning_file(self, task: int, code_from: int, name: str, kind: str) -> Path:
-        """The checkpoint of one fit, or the version of one logger. New code starts afresh."""
-        return self.workdir(task) / f".lightning.{code_from}.{name}.{kind}"
+        That gives it a new folder, so the paths in earlier results hold, and a dying run cannot reach it.
+        """
+        return WorkFolder(self.path / "work" / (f"{task}.{since}" if since else str(task)))
 
     def agreement(self, task: int, submission: int, attempt: int) -> Path:
-        return self.workdir(task) / f".agreement.{submission}.{attempt}.rec"
+        return self.workdir(task).path / f".agreement.{submission}.{attempt}.rec"
 
-    def fetched_list(self, task: int) -> Path:
-        """Over SSH, this lists what has been copied from the task's workdir on the far side."""
-        return self.path / "work" / f"{task}.fetched.json"
+
+class WorkFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # Over SSH, this lists what has been copied from the folder on the far side.
+        self.fetched_list = path.with_name(f"{path.name}.fetched.json")
+
+    def checkpoint(self, rank: int) -> Path:
+        return self.path / f".checkpoint.{rank}.rec"
+
+    def resubmission(self, code_from: int) -> Path:
+        """The call that a ``Checkpointable`` has returned. It holds code, so new code must not find it."""
+        return self.path / f".resubmission.{code_from}.rec"
+
+    def lightning_file(self, code_from: int, name: str, kind: str) -> Path:
+        """The checkpoint of one fit, or the version of one logger."""
+        return self.path / f".lightning.{code_from}.{name}.{kind}"
 
 
 class RunnerFolder:
@@ -82,6 +89,7 @@ class SubmissionFolder:
         self.supervisor = path / "supervisor.json"
         self.inputs = path / "inputs"
         self.attempts = path / "attempts"
+        self.used = path / "used"
         self.notes = path / "notes"
         self.logs = path / "logs"
         self.stranded = self.notes / "once-stranded.rec"
@@ -115,6 +123,15 @@ class SubmissionFolder:
     def outcomes(self, element: int | str, attempt: int | str, rank: int | str) -> Path:
         return self.attempts / f"{element}.{attempt}.{rank}.rec"
 
+    def used_by(self, element: int, attempt: int, rank: int) -> Path:
+        return self.used / f"{element}.{attempt}.{rank}.jsonl"
+
+    @staticmethod
+    def parse_used(name: str) -> tuple[int, ...]:
+        """Element, attempt and rank; or nothing, for a file of another kind."""
+        match = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)\.jsonl", name)
+        return tuple(map(int, match.groups())) if match else ()
+
     def end_flag(self, element: int | str, attempt: int | str) -> Path:
         """In a submission of many elements, this lets a client see from a listing that an attempt is over."""
         return self.attempts / f"{element}.{attempt}.over"
@@ -143,8 +160,8 @@ class SubmissionFolder:
         """Over SSH, sbatch's reply is kept here, so that a repeated call does not submit twice."""
         return self.path / f"sbatch-{token}.json"
 
-    def next_attempt(self, element: int) -> int:
-        attempt = 0
+    def next_attempt(self, element: int, attempt: int = 0) -> int:
+        """The first that has not begun, from ``attempt`` on."""
         while self.marker(element, attempt).exists() or self.outcomes(element, attempt, 0).exists():
             attempt += 1
         return attempt

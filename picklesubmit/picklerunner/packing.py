@@ -20,6 +20,7 @@ from . import context, events, processes, protocol, records
 from .assignment import Assignment, NotedTasks
 from .claims import Claim, Tally
 from .deadline import Deadline
+from .earlier_runs import OtherAttempts
 from .hands import Hands, Place, Solo
 from .lane import FAILED, MOST_TURNS, PAUSED, SECONDS_FOR_OWN_SIGNAL, SECONDS_TO_SETTLE, SUCCEEDED, Lane, Turn
 from .ledger import Ledger, is_late
@@ -38,6 +39,7 @@ class Packer:
         self._settings = settings = assignment.settings
         self._hands = hands
         self._lanes = [Lane(assignment, hands, number) for number in range(settings.tasks_at_once or 1)]
+        self._other_attempts = OtherAttempts(assignment)
         self._ledger = Ledger(assignment)
         self._tally = Tally(assignment.folder, assignment.element)
         self._pool = None if Solo.of(assignment.element, settings.hand_count) else Pool(assignment, hands)
@@ -178,7 +180,9 @@ class Packer:
             elif not self._urgent and pool and (claim := pool.take_own()):
                 self._claims[lane] = claim
             elif waiting := self._urgent or self._again:
-                if (task := waiting.popleft()) not in self._cancelled.tasks:
+                if self._other_attempts.have_value(task := waiting.popleft()):
+                    self._ledger.note_success(task)
+                elif task not in self._cancelled.tasks:
                     place = self._hands.find(task, self._ledger.unfinished[task])
                     return [Turn(place, self._ledger.starts[task])]
             elif pool and self._may_take and (claim := pool.take_any()):
@@ -187,12 +191,14 @@ class Packer:
                 return []
 
     def _turns_of(self, lane: Lane, claim: Claim) -> list[Turn]:
-        """The run's tasks up to the next that is cancelled. If the very next is, it is passed over."""
+        """The run's tasks up to the next that must not start. If that is the very next, it is passed over."""
         assert self._pool
         places = self._pool.places(claim, MOST_TURNS)
-        count = next((n for n, place in enumerate(places) if self._is_cancelled(place)), len(places))
+        done, cancelled = self._other_attempts.tasks_with_values(), self._cancelled.tasks
+        tasks = list(map(self._task_at, places))
+        count = next((n for n, task in enumerate(tasks) if task in done or task in cancelled), len(tasks))
         if not count:
-            self._has_skipped = True
+            self._has_skipped |= tasks[0] not in done
             self._advance(lane, 1, keep=True)
         return [Turn(place, 0) for place in places[:count]]
 
@@ -219,6 +225,7 @@ class Packer:
         task = self._task_at(place)
         if status is not None:
             self._kill_at.pop(lane, None)
+            reply = reply or lane.last_reply
             last = lane.mend()
             if last and last.number == task and last.event in (events.START, events.ERROR, events.DONE):
                 has_started, reply = True, SUCCEEDED if last.event == events.DONE else reply
@@ -252,7 +259,10 @@ class Packer:
         if reply == SUCCEEDED:
             self._ledger.note_success(task)
             self._has_progressed = True
-        elif self._stopping or task in self._cancelled.tasks:
+        elif task in self._cancelled.tasks:
+            with contextlib.suppress(OSError):  # Its retry waits for this, but not for ever.
+                self._note(lane, events.STOPPED, task)
+        elif self._stopping:
             return
         elif was_signalled:  # The signal was meant for the lane's previous task, so this one runs again.
             self._again.appendleft(task)

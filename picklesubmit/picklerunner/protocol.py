@@ -152,6 +152,12 @@ class RunnerSettings(NamedTuple):
     last_steps: dict[str, int] | None = None
     # For each task that has reported and was then retried, the submission from which its entries count.
     retried_in: dict[str, int] | None = None
+    # The tasks that a resume has hidden, which ASHA passes over.
+    hidden: list[int] | None = None
+    # For each task that has ever started afresh, the submission in which it last did.
+    afresh_since: dict[str, int] | None = None
+    # For each task whose cancelled run may not have ended yet, the fields of ``earlier_runs.Run``.
+    dying_runs: dict[str, list[int]] | None = None
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:

@@ -15,7 +15,7 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -283,8 +283,11 @@ def append(path: Path, chunks: Chunks, *, patient: bool = True) -> int:
     return start or 0
 
 
-def publish(path: Path, chunks: Chunks, *, durable: bool = False) -> None:
-    """Replace a file in one step: readers find the old content or the new, never a part."""
+def publish(path: Path, chunks: Chunks, *, durable: bool = False, unless: Callable[[], bool] = bool) -> None:
+    """Replace a file in one step: readers find the old content or the new, never a part.
+
+    ``unless`` is asked at the last moment, and can keep the old content.
+    """
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with draft.open("wb") as file:
@@ -292,7 +295,8 @@ def publish(path: Path, chunks: Chunks, *, durable: bool = False) -> None:
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        draft.replace(path)
+        if not unless():
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 

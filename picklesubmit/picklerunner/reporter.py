@@ -7,25 +7,39 @@ import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from . import events, records, report_format, rungs
 from .agreement import Agreement
 from .assignment import Assignment, PruneNotes
+from .dependencies.recorder import Recorder
 from .report_writer import ReportWriter
 from .shared_disk import log
+
+# A file's time may be that much older than the moment at which it was written.
+_SECONDS_OF_A_CLOCK_TICK = 0.01
 
 
 class Reporter:
     """Any thread of the task may call it, until it is closed."""
 
     def __init__(
-        self, assignment: Assignment, outcomes: Path, notes: PruneNotes, task: int, *, is_first_start: bool
+        self,
+        assignment: Assignment,
+        outcomes: Path,
+        notes: PruneNotes,
+        recorder: Recorder,
+        task: int,
+        *,
+        is_first_start: bool,
     ) -> None:
         self._assignment, self._outcomes, self._notes, self._task = assignment, outcomes, notes, task
         settings = assignment.settings
         self._climber = rungs.Climber(assignment.folder, settings, task) if settings.prune else None
+        self._recorder = recorder
         self._is_first_start = is_first_start
-        self._has_recalled = False
+        # The task's records from its earlier starts in this submission, once they are needed.
+        self._earlier: list[records.Record] | None = None
         self._pid = os.getpid()
         # It is re-entrant, because a signal handler may report too.
         self._lock = threading.RLock()
@@ -33,7 +47,8 @@ class Reporter:
         self._writer: ReportWriter | None = None
         self._agreement: Agreement | None = None
         self._is_closed = self._is_pruned = False
-        self._highest_step = 0
+        # It is None until it is known whether this start goes on from an earlier one.
+        self._highest_step: int | None = None
 
     def report(self, step: int | None, values: Mapping[str, float]) -> None:
         if self._assignment.rank_info.rank:
@@ -43,13 +58,14 @@ class Reporter:
             return
         with self._lock:
             self._recall()
-            step = self._highest_step + 1 if step is None else step
-            self._highest_step = max(step, self._highest_step)
+            highest = self._step_so_far()
+            step = highest + 1 if step is None else step
+            self._highest_step = max(step, highest)
             self._write(self._encoder.encode(step, time.time(), values))
             if self._climber and not (self._is_pruned or self._is_closed):
                 self._is_pruned = self._climber.must_stop(step, values)
                 if self._is_pruned:
-                    self.note(events.OUTRANKED)
+                    self._write(records.line(events.OUTRANKED, self._task, {}))
 
     def is_pruned(self) -> bool:
         if os.getpid() != self._pid:
@@ -66,11 +82,21 @@ class Reporter:
                 self._agreement.announce(self._is_pruned)
             return self._is_pruned
 
-    def note(self, event: str) -> None:
-        """Store a record that has no facts."""
-        if os.getpid() == self._pid:
+    def progress(self) -> dict[str, Any]:
+        """What a checkpoint must hold for a later attempt to count on from there."""
+        if self._assignment.rank_info.rank or os.getpid() != self._pid:
+            return {}
+        with self._lock:
+            return {"step": self._step_so_far(), "fold": self._climber and self._climber.fold}
+
+    def go_on_from(self, progress: Mapping[str, Any]) -> None:
+        """The task has loaded a checkpoint of an earlier attempt."""
+        self._recorder.note_continuation()
+        if "step" in progress and os.getpid() == self._pid:
             with self._lock:
-                self._write(records.line(event, self._task, {}))
+                self._highest_step = max(self._highest_step or 0, progress["step"])
+                if self._climber and progress.get("fold"):
+                    self._climber.fold = rungs.Fold(*progress["fold"])
 
     def explain_missing_metric(self) -> None:
         """Call it once the function has returned. A later start may have had nothing left to report."""
@@ -96,18 +122,44 @@ class Reporter:
             self._writer = self._writer or ReportWriter(self._outcomes, self._lock)
             self._writer.add(record)
 
-    def _recall(self) -> None:
-        """Take up the count of steps, and a pruning, from the task's earlier starts."""
-        if self._has_recalled:
-            return
-        self._highest_step = (self._assignment.settings.last_steps or {}).get(str(self._task), 0)
-        stored = [] if self._is_first_start else self._assignment.records_of(self._task)
-        self._is_pruned = any(record.event == events.OUTRANKED for record in stored)
-        last_in_each_file = {record.path: record for record in stored if record.event == events.REPORT}
-        for record in last_in_each_file.values():
-            steps = report_format.decode(record.read())[report_format.STEP]
-            self._highest_step = max(self._highest_step, *steps)
-        self._has_recalled = True
+    def _recall(self) -> list[records.Record]:
+        """Returns the records of the task's earlier starts, and takes up a pruning from them."""
+        if self._earlier is None:
+            self._earlier = [] if self._is_first_start else self._assignment.records_of(self._task)
+            self._is_pruned = any(record.event == events.OUTRANKED for record in self._earlier)
+        return self._earlier
+
+    def _step_so_far(self) -> int:
+        """A start that takes up nothing of an earlier one begins again at its first step."""
+        if self._highest_step is not None:
+            return self._highest_step
+        highest = (self._assignment.settings.last_steps or {}).get(str(self._task), 0)
+        if not ((highest or self._recall()) and self._has_taken_up_files(is_retry=highest > 0)):
+            return 0
+        fold = rungs.Fold()
+        for record in self._recall():
+            if record.event == events.START:
+                fold = rungs.Fold(fold.number)
+            elif record.event == events.REPORT:
+                columns = report_format.decode(record.read())
+                steps = columns[report_format.STEP]
+                highest = max(highest, *steps)
+                values = columns.get(self._climber.rule.metric, ()) if self._climber else ()
+                for step, value in zip(steps, values, strict=False):
+                    fold = fold if value is None else fold.after(step)
+        if self._climber:
+            self._climber.fold = rungs.Fold(fold.number)
+        return highest
+
+    def _has_taken_up_files(self, *, is_retry: bool) -> bool:
+        """A task may keep checkpoints of its own, in its workdir or anywhere else."""
+        if self._recorder.has_continued or not self._recorder.newest_input:
+            return self._recorder.has_continued
+        if is_retry:
+            first_start = self._assignment.folder.sweep.submission(0).runner_settings.stat().st_mtime
+        else:
+            first_start = self._recall()[0].facts.get("time", 0)
+        return self._recorder.newest_input >= first_start - _SECONDS_OF_A_CLOCK_TICK
 
 
 _has_explained_child = False

@@ -8,6 +8,7 @@ lost, and a cache cannot serve an old content.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 import zlib
@@ -55,6 +56,23 @@ class Entry(NamedTuple):
     value: float
 
 
+class Fold(NamedTuple):
+    """One pass over the steps. A task that cross-validates makes several, and each has rungs of its own."""
+
+    number: int = 0
+    first_step: int | None = None
+    last_step: int = -1
+
+    def after(self, step: int) -> Fold:
+        """The fold that a report of the metric at this step belongs to."""
+        if self.first_step is not None and step <= self.first_step < self.last_step:
+            return Fold(self.number + 1, step, step)
+        return Fold(self.number, step if self.first_step is None else min(step, self.first_step), step)
+
+    def name_of(self, rung: int) -> str:
+        return f"{rung}.{self.number}" if self.number else str(rung)
+
+
 class Climber:
     """Follows the reports of one start of a task, and compares the task with the others at each rung."""
 
@@ -62,50 +80,71 @@ class Climber:
         self.rule = Rule(**settings.prune or {})
         self.has_seen_metric = False
         self._folder, self._settings, self._task = folder, settings, task
-        self._first_step_at: dict[int, int] = {}
+        self.fold = Fold()
+        self._first_step_at: dict[str, int] = {}
         # A rung and the task's entry, until the task has been compared with the others there.
-        self._undecided: tuple[int, Entry] | None = None
+        self._undecided: tuple[str, Entry] | None = None
 
     def must_stop(self, step: int, values: Mapping[str, float]) -> bool:
         """Call it for each report. If a rung cannot be read, the next call tries again."""
-        metric, rung = self.rule.metric, self.rule.rung_of(step)
-        self.has_seen_metric |= metric in values
-        # Later steps before the next rung decide nothing, but the same step may be corrected.
-        if metric in values and rung and step <= self._first_step_at.get(rung, step):
-            self._first_step_at[rung] = step
-            self._undecided = rung, Entry(self._task, self._folder.number, step, time.time(), values[metric])
+        if self.rule.metric in values:
+            self._note(step, values[self.rule.metric])
         if self._undecided is None:
             return False
         rung, own = self._undecided
         try:
             entries = self._enter(rung, own)
+            latest = _latest_settings(self._folder) or self._settings
         except OSError:
             return False
         self._undecided = None
         if entries[own.task].step < own.step:  # It was judged in an attempt before its checkpoint.
             return False
-        return not self.rule.lets_go_on(own.value, [each.value for each in entries.values()])
+        hidden, retried_in = set(latest.hidden or ()), latest.retried_in or {}
+        rivals = [
+            entry.value
+            for task, entry in entries.items()
+            if task != own.task and task not in hidden and entry.submission >= retried_in.get(str(task), 0)
+        ]
+        return not self.rule.lets_go_on(own.value, [own.value, *rivals])
 
-    def _enter(self, rung: int, own: Entry) -> dict[int, Entry]:
-        """Adds the entry, and returns the one that counts for each task at the rung."""
+    def _note(self, step: int, value: float) -> None:
+        self.has_seen_metric, self.fold = True, self.fold.after(step)
+        if reached := self.rule.rung_of(step):
+            rung = self.fold.name_of(reached)
+            # Later steps before the next rung decide nothing, but the same step may be corrected.
+            if step <= self._first_step_at.get(rung, step):
+                self._first_step_at[rung] = step
+                self._undecided = rung, Entry(self._task, self._folder.number, step, time.time(), value)
+
+    def _enter(self, rung: str, own: Entry) -> dict[int, Entry]:
+        """Adds the entry, and returns the latest for each task at the rung."""
         sweep = self._folder.sweep
         prefix = f"{zlib.crc32(ascii(self.rule.metric).encode()):08x}-{rung}-"
         sweep.rungs.mkdir(exist_ok=True)
         # It is published first, so that of two tasks that come at once, at least one sees the other.
         _publish(sweep, prefix, [own])
         paths, stored = _read(sweep, prefix)
-        without_file = (self._settings.earlier_rungs or {}).get(str(rung), ())
-        retried_in = self._settings.retried_in or {}
+        without_file = (self._settings.earlier_rungs or {}).get(rung, ())
         entries: dict[int, Entry] = {}
         for entry in map(Entry._make, (*without_file, *stored, own)):
-            if entry.submission >= retried_in.get(str(entry.task), 0):
-                entries[entry.task] = max(entry, entries.get(entry.task, entry), key=_precedence)
+            entries[entry.task] = max(entry, entries.get(entry.task, entry), key=_precedence)
         if len(paths) > 1:
             with contextlib.suppress(OSError):  # The next task merges what is left.
                 _publish(sweep, prefix, list(entries.values()))
                 for path in paths:
                     path.unlink(missing_ok=True)
         return entries
+
+
+def _latest_settings(own: SubmissionFolder) -> RunnerSettings | None:
+    """Those of a later submission, if there is one. It may have hidden or retried tasks since this began."""
+    numbers = (int(name) for name in os.listdir(own.sweep.submissions) if name.isdigit())
+    later = (own.sweep.submission(n).runner_settings for n in sorted(numbers, reverse=True) if n > own.number)
+    return next((_read_settings(path) for path in later if path.exists()), None)
+
+
+_read_settings = functools.lru_cache(1)(RunnerSettings.read)
 
 
 def _precedence(entry: Entry) -> tuple[int, int, float]:

@@ -77,7 +77,7 @@ class Worker:
         hands, assignment = self._read_tasks_and_code(), self._assignment
         turn = os.environ.get(protocol.TURN_VARIABLE, f"{assignment.element} 0 {assignment.attempt}")
         hand, position, attempt = map(int, turn.split())
-        caller = Caller(self._assignment, self._outcomes)
+        caller = Caller(assignment, assignment.rank_info.rank)
         caller.script = namespace
         caller.load(hands[hand][position], attempt)
 
@@ -116,7 +116,7 @@ class Worker:
             log(f"picklesubmit: task {task.number} has a result already; not run again")
         else:
             self._exit_if_cancelled(task.number)
-            caller = Caller(self._assignment, self._outcomes)
+            caller = Caller(self._assignment, self._assignment.rank_info.rank)
             caller.record_start(task)
             try:
                 status = caller.run(task, self._assignment.attempt)
@@ -140,7 +140,13 @@ class Worker:
             stored = self._assignment.earlier_outcomes(self._assignment.element, attempt, rank)
             return any(record.event == events.DONE and record.is_intact() for record in stored)
 
-        ranks, attempts = range(self._settings.ranks), range(self._assignment.attempt)
+        # Slurm may start a job twice, so an attempt with a higher number may have finished first.
+        own = self._assignment.attempt
+        attempts = {
+            *range(own),
+            *range(own + 1, self._folder.next_attempt(self._assignment.element, own + 1)),
+        }
+        ranks = range(self._settings.ranks)
         return any(all(has_value(attempt, rank) for rank in ranks) for attempt in attempts)
 
     def _await_other_ranks(self) -> None:

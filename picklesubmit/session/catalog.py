@@ -17,6 +17,7 @@ from .store.descriptions import Manifest
 from .store.history import was_submitted
 from .store.transactions import UNDER_WAY, Phase, await_end_of_latest, phase_of
 from .sweep import Sweep
+from .tracking import outcome_reads
 from .tracking.sweep_tracker import SweepTracker
 
 PathName = str | os.PathLike[str]
@@ -69,6 +70,8 @@ def load(name_or_path: PathName, *, folder: PathName | None = None, trust: bool 
     """
     tracker = SweepTracker(_find(name_or_path, root_folder(folder)), trusted=trust)
     tracker.require_trust()
+    if os.path.basename(os.path.normpath(name_or_path)) != tracker.folder.path.name:
+        outcome_reads.note_loading(tracker)
     return Sweep(tracker)
 
 

@@ -28,6 +28,7 @@ from .store.descriptions import is_copy
 from .submitting import pipeline, rerun
 from .submitting.resources import Resources
 from .task import Task
+from .tracking import outcome_reads
 from .tracking.snapshots import SweepSnapshot
 from .tracking.sweep_tracker import SweepTracker
 from .tracking.waiting import Look, Wait
@@ -45,8 +46,18 @@ class Sweep(Sequence[Task[R]]):
     """
 
     def __init__(self, tracker: SweepTracker) -> None:
-        self._tracker = tracker
+        self._sweep_tracker = tracker
         self._latest_progress: Progress | None = None
+
+    @property
+    def _tracker(self) -> SweepTracker:
+        """Every question passes through here, so a task that asks one is recorded as depending on this."""
+        outcome_reads.note(self._sweep_tracker)
+        return self._sweep_tracker
+
+    def _identity(self) -> tuple[object, ...]:
+        """By this a resume matches it among the arguments, wherever its folder has moved."""
+        return (self._sweep_tracker.folder.path.name,)
 
     def __len__(self) -> int:
         return len(self._tracker.rows())
@@ -57,6 +68,9 @@ class Sweep(Sequence[Task[R]]):
     def __getitem__(self, index: slice) -> list[Task[R]]: ...
     def __getitem__(self, index: Choice | slice) -> Task[R] | list[Task[R]]:
         """A group's tasks can also be had by the name of their role."""
+        if isinstance(index, int) and 0 <= index < len(rows := self._sweep_tracker.rows()):
+            outcome_reads.note(self._sweep_tracker, outcome_reads.ROW, index)  # The other rows may change.
+            return Task(self._sweep_tracker, int(index), rows[index])
         rows, roles = self._tracker.rows(), self._tracker.snapshot.roles
         if isinstance(index, Task):
             task = index._id_in(self._tracker.snapshot)
@@ -319,8 +333,9 @@ class Sweep(Sequence[Task[R]]):
     ) -> list[Task[R]]:
         """Submit more tasks into new rows, and return them.
 
-        They get the options of the sweep's latest submission, changed by ``options``; but not its ``hold``,
-        ``begin``, ``resources`` or ``dependency`` on jobs. A wait that has already begun does not see them.
+        They get the options of the sweep's latest submission that was no retry, changed by ``options``; but
+        not its ``hold``, ``begin``, ``resources`` or ``dependency`` on jobs. A wait that has already begun
+        does not see them.
 
         Raises:
             OptionError, SerializationError, SubmitError: As for ``submit_array``. The sweep is as it was.
@@ -334,6 +349,7 @@ class Sweep(Sequence[Task[R]]):
         only: rerun.Selector | Iterable[rerun.Selector] | None = None,
         *,
         resources: Resources | None = None,
+        keep_checkpoint: bool = False,
         **options: Unpack[SlurmJobKwargs],
     ) -> Self:
         """Run tasks again, into the same rows, and return the sweep.
@@ -343,6 +359,8 @@ class Sweep(Sequence[Task[R]]):
             only: Tasks, indices or error types. The default is every task that failed, was cancelled, or
                 was left without a job by an interrupted submission.
             resources: As for ``submit_array``.
+            keep_checkpoint: Go on from each task's checkpoint and workdir even though the code, or an option
+                such as ``environment``, has changed. Otherwise such a task starts afresh.
             options: Changes to the options that the tasks had.
 
         Raises:
@@ -350,7 +368,7 @@ class Sweep(Sequence[Task[R]]):
             SubmitError: Slurm refused the job. The sweep is as it was.
         """
         with links.submitting_to(self.folder.parent):
-            rerun.retry(self._tracker, fn, only, options, resources)
+            rerun.retry(self._tracker, fn, only, options, resources, keep_checkpoint)
         return self
 
     def delete(self) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from ..errors import OptionError, SerializationError
 from ..picklerunner import context, events, exits, frozen, pickling, records
+from ..picklerunner.layout import WorkFolder
 from ..picklerunner.records import DamagedRecord, Record
 from ..picklerunner.shared_disk import PAUSE_SECONDS, is_there, patiently
 from .items import Call
@@ -19,6 +20,7 @@ from .settings import settings
 from .state import State, Verdict
 from .store.attempt_log import may_be_arriving
 from .text import printable
+from .tracking import outcome_reads
 from .tracking.explain import Failure, version_advice
 from .tracking.snapshots import SweepSnapshot
 from .tracking.sweep_tracker import SweepTracker
@@ -39,8 +41,14 @@ class Task(Generic[R]):
 
     def __init__(self, tracker: SweepTracker, index: int, task_id: int) -> None:
         self.index = index
-        self._tracker = tracker
+        self._sweep_tracker = tracker
         self._id = task_id
+
+    @property
+    def _tracker(self) -> SweepTracker:
+        """Every question passes through here, so a task that asks one is recorded as depending on this."""
+        outcome_reads.note(self._sweep_tracker, outcome_reads.TASK, self._id)
+        return self._sweep_tracker
 
     def __repr__(self) -> str:
         return f"<Task {self.index} of {self._tracker.manifest.name!r}: {self.state}>"
@@ -105,7 +113,7 @@ class Task(Generic[R]):
         """The task's ``context().workdir``. Over SSH it is a copy, which each use brings up to date."""
         self._tracker.note_use()
         self._tracker.fetch_workdir(self._id)
-        path = self._tracker.folder.workdir(self._id)
+        path = self._work.path
         with contextlib.suppress(OSError):  # Another user's sweep may be read-only.
             for folder in () if is_there(path) else (path.parent, path):
                 folder.mkdir(exist_ok=True)
@@ -115,7 +123,7 @@ class Task(Generic[R]):
         """What rank 0 last gave to ``context().save_checkpoint``, or else ``default``. It does not wait."""
         self._tracker.require_trust()
         self._tracker.note_use()
-        path = self._tracker.folder.checkpoint(self._id, 0)
+        path = self._work.checkpoint(0)
         self._tracker.fetch_workdir(self._id, only=path.name)
         if not patiently(lambda: is_there(path), path):
             return default
@@ -182,7 +190,7 @@ class Task(Generic[R]):
             )
         args, kwargs = self._load(owner.input(self._id), "arguments", loader)
         stand_in = context.Context()
-        stand_in.index, stand_in._task = self.index, self._id
+        stand_in.index, stand_in._task = self.index if self.role else self._id, self._id
         previous = context.enter(stand_in)
         try:
             return fn(*args, **kwargs)
@@ -195,7 +203,15 @@ class Task(Generic[R]):
 
     @property
     def _key(self) -> tuple[Path, int]:
-        return self._tracker.folder.path, self._id
+        return self._sweep_tracker.folder.path, self._id
+
+    def _identity(self) -> tuple[object, ...]:
+        """By this a resume matches it among the arguments, wherever its row or its folder has moved."""
+        return self._sweep_tracker.folder.path.name, self._id
+
+    @property
+    def _work(self) -> WorkFolder:
+        return self._tracker.folder.workdir(self._id, self._tracker.find_submissions().afresh_since(self._id))
 
     @property
     def _title(self) -> str:

@@ -83,7 +83,14 @@ class Agent:
             "name": os.uname().nodename,
             "has_slurm": bool(shutil.which("sbatch", path=environment.get("PATH"))),
             "defaults": {name: value for name, value in environment.items() if name.startswith("SBATCH_")},
+            "environment": environment,
         }
+
+    def look(self, source: str, questions: List[List[Any]]) -> List[Any]:
+        """Each question is the name of a function that ``source`` defines, and then its arguments."""
+        functions: Dict[str, Any] = {}
+        exec(source, functions)
+        return [functions[question[0]](*question[1:]) for question in questions]
 
     def run(
         self, command: List[str], without: str, adding: Dict[str, str], timeout: float, once: Optional[str]

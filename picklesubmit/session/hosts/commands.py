@@ -11,9 +11,10 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...picklerunner import protocol
+from ...picklerunner.dependencies import disk
 from ..settings import settings
 from . import forks, notebook
 
@@ -63,6 +64,8 @@ class Facts(NamedTuple):
     has_slurm: bool
     # The SBATCH_* variables.
     defaults: dict[str, str]
+    # What a job that is submitted there inherits.
+    environment: dict[str, str]
 
 
 class Host:
@@ -77,7 +80,13 @@ class Host:
             user = os.environ.get("USER", "")
         defaults = {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}
         home, has_slurm = os.path.expanduser("~"), bool(shutil.which("sbatch"))
-        return Facts(os.getuid(), user, home, os.uname().nodename, has_slurm, defaults)
+        return Facts(
+            os.getuid(), user, home, os.uname().nodename, has_slurm, defaults, environment_outside_job()
+        )
+
+    def look(self, questions: Sequence[Sequence[Any]]) -> list[Any]:
+        """Each question is the name of a function in ``dependencies/disk.py``, and then its arguments."""
+        return [getattr(disk, name)(*arguments) for name, *arguments in questions]
 
     def run(
         self,

@@ -14,6 +14,7 @@ from typing import Any
 
 from ...errors import SubmitError, Unreachable
 from ..settings import settings
+from ..store.shipping import source_of
 from . import commands, forks
 from .channel import Channel
 from .commands import Facts, Host, Reply
@@ -64,6 +65,10 @@ class Connection(Host):
             self.close()  # The user may have mended their login scripts since.
             self._facts = Facts(**self.request("describe"))
         return self._facts
+
+    def look(self, questions: Sequence[Sequence[Any]]) -> list[Any]:
+        source = source_of("picklerunner/dependencies/disk.py").decode()
+        return self.request("look", source=source, questions=questions) if questions else []
 
     def run(
         self,

@@ -146,9 +146,8 @@ class AttemptLog:
         self.holders: dict[int, int] = {}
         self.spans = Spans(submission)
         self.reports = reports.Reports()
-        # The user's files that any task has imported. It is None until a runner has told of them.
-        self.imported: frozenset[str] | None = None
-        self.has_had_children = False
+        # By element, attempt and rank or lane: the outcomes that tell of imports or of children.
+        self.telling_outcomes: dict[tuple[int, int, int], list[Record]] = {}
         self._submission = submission
         self._files: dict[tuple[int, int], _AttemptFiles] = {}
         self._attempts: dict[int, dict[int, Attempt]] = {}
@@ -230,9 +229,8 @@ class AttemptLog:
             self.reports.add(record, files.element, files.number)
             return False
         # Few records have these facts, and parsing every record would slow a large sweep down.
-        if b'"imported":' in record.facts_json and "imported" in (facts := record.facts):
-            self.imported = (self.imported or frozenset()).union(facts["imported"])
-        self.has_had_children |= b'"children":true' in record.facts_json
+        if b'"imported":' in record.facts_json or b'"children":true' in record.facts_json:
+            self.telling_outcomes.setdefault((files.element, files.number, rank), []).append(record)
         return (self._take_in_packed if self._submission.packed else self._take_in_lone)(files, rank, record)
 
     def _take_in_lone(self, files: _AttemptFiles, rank: int, record: Record) -> bool:

@@ -6,9 +6,10 @@ import json
 import os
 import re
 import shlex
+import sys
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from .transactions import facts_of
 
 T = TypeVar("T")
 
+PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 # A file lists under "requires" whatever a reader must know of to read it rightly.
 SHARED_TASKS, GROWTH = "claims", "growth"
 _KNOWN_FEATURES = (SHARED_TASKS, GROWTH)
@@ -91,6 +93,21 @@ class Submission:
     asked_by_call: dict[str, Any] | None = None
     # Sweeps that must succeed before this submission is queued. Each has its path here and on the nodes.
     awaited_sweeps: Sequence[Sequence[str]] = ()
+    # As for ``changes.environment.Environment``. Earlier releases stored neither.
+    variables: dict[str, str] | None = None
+    setup_files: dict[str, Any] = field(default_factory=dict)
+    # The full version of ``python``, such as "3.12.4".
+    python_release: str | None = None
+    # As for ``RunnerSettings``.
+    afresh_since: dict[str, int] = field(default_factory=dict)
+    # Changes to the program, and the earlier tasks whose results the user has kept in spite of them.
+    accepted_changes: Sequence[Sequence[str]] = ()
+    accepted_for: Sequence[int] = ()
+
+    @property
+    def has_records_of_use(self) -> bool:
+        """Whether its runner records what each task uses."""
+        return self.variables is not None
 
     @property
     def shares_tasks(self) -> bool:

@@ -15,7 +15,7 @@ from ...picklerunner.records import Record
 from ...picklerunner.report_format import STEP, TIME, Columns
 from ...picklerunner.shared_disk import patiently
 
-EVENTS = (events.REPORT, events.OUTRANKED, events.USED_INDEX)
+EVENTS = (events.REPORT, events.OUTRANKED)
 
 
 @dataclass(slots=True, eq=False)
@@ -52,7 +52,6 @@ class Reports:
     def __init__(self) -> None:
         # The tasks that the rule of ``prune=`` has stopped.
         self.outranked: set[int] = set()
-        self.has_used_index = False
         # It grows with every record, which tells a display that there is something new to draw.
         self.version = 0
         self._by_task: dict[int, list[_OfOneStart]] = {}
@@ -67,8 +66,6 @@ class Reports:
         task, path = record.number, record.path
         if record.event == events.OUTRANKED:
             self.outranked.add(task)
-        elif record.event == events.USED_INDEX:
-            self.has_used_index = True
         else:
             if (start := self._latest.get(path)) is None or start.task != task:
                 start = self._latest[path] = _OfOneStart(task, path, element, attempt)

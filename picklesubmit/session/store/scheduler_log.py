@@ -175,7 +175,7 @@ class SchedulerLog:
             if known is None or known.time < end.time:
                 self.ends[record.number] = end
                 return True
-        elif record.event == events.CANCEL:
+        elif record.event == events.CANCEL and not record.facts.get("superseded"):
             self.cancelled.update(record.facts["tasks"])
             return True
         elif record.event == events.PRUNE:
@@ -220,6 +220,11 @@ def job_note(job: Job) -> records.Chunks:
 def cancel_note(tasks: list[int]) -> records.Chunks:
     """The runner follows these notes: it starts none of the tasks, and stops those that are packed."""
     return records.encode(events.CANCEL, tasks=tasks)
+
+
+def superseded_note(tasks: list[int]) -> records.Chunks:
+    """A later submission has the tasks. To the runners, of every release, that is a cancellation."""
+    return records.encode(events.CANCEL, tasks=tasks, superseded=True)
 
 
 def prune_note(tasks: list[int]) -> records.Chunks:

@@ -70,18 +70,12 @@ class TaskBatch(NamedTuple):
     function: Callable[..., Any] | Submission
     inputs: Sequence[Input]
     rows: list[int] | None = None
-    # The script's functions and classes as of a resume, for the next resume to compare with.
-    definitions: Sequence[object] = ()
 
     @property
     def tasks(self) -> Sequence[int]:
         return (
             self.inputs.tasks if isinstance(self.inputs, NewInputs) else [each.task for each in self.inputs]
         )
-
-    @property
-    def rows_of_tasks(self) -> Sequence[int]:
-        return self.inputs.rows if isinstance(self.inputs, NewInputs) else [each.row for each in self.inputs]
 
 
 def in_starting_order(tasks: Sequence[int], request: Request) -> Sequence[int]:
@@ -130,10 +124,6 @@ def write_pickles(
         calls = ((position, call) for position, _, _, call, _ in entries if not isinstance(call, bytes))
         pickled = sharing.share(batch.function, calls, explain)
         records.append(folder.function, records.encode(events.FUNCTION, 0, pickled))
-    if batch.definitions:
-        records.append(
-            folder.function, records.encode(events.DEFINITIONS, 0, sharing.dump(batch.definitions))
-        )
 
     tasks = batch.tasks
     position_of = tasks.index if isinstance(tasks, range) else dict(zip(tasks, itertools.count())).__getitem__

@@ -1,72 +1,109 @@
-"""What a further submission must know of the sweep's earlier tasks: their reports, and their indices."""
+"""What a further submission must know of the sweep's earlier tasks: their workdirs, runs and reports."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ...picklerunner import rungs
+from ...picklerunner.earlier_runs import Run
 from ...picklerunner.protocol import RunnerSettings
-from ...picklerunner.records import DamagedRecord
 from ...picklerunner.report_format import STEP
+from ..changes.change import Change
+from ..state import Cause
 from ..tracking import curves
 from ..tracking.snapshots import SweepSnapshot
 
 
-class EarlierReports:
-    def __init__(self, sweep: SweepSnapshot, submitted: Iterable[int]) -> None:
-        """``submitted`` are the tasks of the whole transaction, some of which may have run before."""
-        self._sweep = sweep
+class Rerun(NamedTuple):
+    """How the tasks of a retry or a resume relate to those that have run."""
+
+    # The tasks that get an empty workdir; and those that go back to an earlier one, with its submission.
+    afresh: Collection[int] = ()
+    back_to: Mapping[int, int] = {}
+    # By new task, the stale task whose row it takes.
+    replaced: Mapping[int, int] = {}
+    # The changes to the program in spite of which the user keeps these tasks' results.
+    accepted_changes: Sequence[Change] = ()
+    accepted_for: Sequence[int] = ()
+
+
+class EarlierTasks:
+    def __init__(
+        self, sweep: SweepSnapshot, submitted: Iterable[int], rows: Sequence[int], rerun: Rerun
+    ) -> None:
+        """``submitted`` are the tasks of the whole transaction, and ``rows`` the sweep's rows after it."""
+        self._sweep, self._rows, self.rerun = sweep, rows, rerun
         # For each task that has reported, the submission that has it from now on.
         self._owners = {
             task: sweep.owners[task] for each in sweep.submissions.values() for task in each.reports.tasks()
         }
         self._owners |= dict.fromkeys(filter(self._owners.__contains__, submitted), sweep.next_number)
 
+    def afresh_since(self, tasks: Iterable[int], number: int) -> dict[str, int]:
+        """``number`` is that of the submission which gets the tasks."""
+        sweep, rerun = self._sweep, self.rerun
+        since = {
+            str(task): number if task in rerun.afresh else rerun.back_to.get(task, sweep.afresh_since(task))
+            for task in tasks
+            if task in sweep.owners
+        }
+        return {task: submission for task, submission in since.items() if submission}
+
     def added_to(self, settings: RunnerSettings, tasks: Sequence[int]) -> RunnerSettings:
-        by_task = curves.of(self._sweep, tasks)
+        by_task = curves.of(self._sweep, [task for task in tasks if task not in self.rerun.afresh])
+        runs = ((task, self._dying_run(self.rerun.replaced.get(task, task))) for task in tasks)
         settings = settings._replace(
-            last_steps={str(task): curve.by_step()[STEP][-1] for task, curve in by_task.items()}
+            last_steps={str(task): curve.by_step()[STEP][-1] for task, curve in by_task.items()},
+            dying_runs={str(task): list(run) for task, run in runs if run},
         )
-        if not settings.prune:
-            return settings
-        # What a task reported before its retry may have come from a bug, so it must not prune any other.
-        retried_in = {
+        # Tasks of earlier submissions read the next two as well, so they are given even without a rule.
+        if settings.prune or curves.rule_of(self._sweep):
+            hidden = sorted(self._sweep.owners.keys() - self._rows)
+            settings = settings._replace(hidden=hidden, retried_in=self._retried_in())
+        return (
+            settings._replace(earlier_rungs=self._rung_entries(settings.prune))
+            if settings.prune
+            else settings
+        )
+
+    def _dying_run(self, task: int) -> Run | None:
+        """The task's last run, if it was cancelled or is about to be, and is not known to have ended."""
+        if task not in self._sweep.owners:
+            return None
+        owner = self._sweep.owner(task)
+        own = owner.tasks[task]
+        # A local task dies with its supervisor, but a node that seems lost may only be out of reach.
+        causes = (Cause.CANCELLED,) if owner.submission.backend == "local" else (Cause.CANCELLED, Cause.LOST)
+        if not own.start or (own.verdict.final and own.verdict.cause not in causes):
+            return None
+        return Run(owner.submission.number, own.start.element, own.start.attempt, own.start.lane, task)
+
+    def _retried_in(self) -> dict[str, int]:
+        """What a task reported before its retry may have come from a bug, so it must not prune any other."""
+        return {
             str(task): self._owners[task]
             for number, each in self._sweep.submissions.items()
             for task in each.reports.tasks()
             if self._owners.get(task, number) > number
         }
-        return settings._replace(retried_in=retried_in, earlier_rungs=self._rung_entries(settings.prune))
 
     def _rung_entries(self, prune: Mapping[str, Any]) -> dict[str, list[rungs.Entry]]:
         """By rung, the entries of tasks that ran without this rule, and so have not added their own."""
         rule = rungs.Rule(**prune)
-        entries: dict[int, dict[int, rungs.Entry]] = {}
+        entries: dict[str, dict[int, rungs.Entry]] = {}
         for number, each in self._sweep.submissions.items():
             if each.submission.options.get("prune") == prune:
                 continue
             owned = [task for task in each.reports.tasks() if self._owners.get(task) == number]
             for task, starts in each.reports.of(owned).items():
-                for step, value in curves.Curves(starts).points(rule.metric):
-                    if rung := rule.rung_of(step):
-                        entries.setdefault(rung, {}).setdefault(
-                            task, rungs.Entry(task, number, step, 0, value)
-                        )
-        return {str(rung): list(by_task.values()) for rung, by_task in entries.items()}
-
-
-def shared_index(sweep: SweepSnapshot, indices_and_tasks: Iterable[tuple[int, int]]) -> int | None:
-    """One of these indices that another task was given when it was submitted, if there is any."""
-    new = dict(indices_and_tasks)
-    # Until a resume moves the rows, each task's index is its id, and no input need be read.
-    if all(index == task for pairs in (new.items(), enumerate(sweep.rows)) for index, task in pairs):
-        return None
-    for task in sweep.owners.keys() - new.values():
-        try:
-            index: int = sweep.owner(task).input(task).facts.get("index", task)
-        except DamagedRecord:
-            continue
-        if index in new:
-            return index
-    return None
+                for columns in starts:  # A later start's entries replace those of an earlier one.
+                    first_at: dict[str, rungs.Entry] = {}
+                    fold = rungs.Fold()
+                    for step, value in zip(columns[STEP], columns.get(rule.metric, ()), strict=False):
+                        if value is not None and (fold := fold.after(step)) and (rung := rule.rung_of(step)):
+                            first_at.setdefault(fold.name_of(rung), rungs.Entry(task, number, step, 0, value))
+                    for name, entry in first_at.items():
+                        if entries.setdefault(name, {}).get(task, entry).step >= entry.step:
+                            entries[name][task] = entry
+        return {name: list(by_task.values()) for name, by_task in entries.items()}

@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,14 +20,14 @@ from ..backends.base import Backend, StagedSubmission
 from ..settings import settings
 from ..state import State, Verdict
 from ..store import transactions
-from ..store.descriptions import Manifest, Submission
-from ..store.scheduler_log import SchedulerLog
+from ..store.descriptions import Manifest, Submission, is_copy
+from ..store.scheduler_log import SchedulerLog, superseded_note
 from ..store.transactions import Overtaken, Transaction
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.submission_tracker import backend_for
 from ..tracking.sweep_tracker import SweepTracker
 from . import staging
-from .earlier_tasks import EarlierReports, shared_index
+from .earlier_tasks import EarlierTasks
 from .staging import PlannedJob
 
 # By default Slurm may put off its first look at a new job for three seconds.
@@ -74,18 +73,20 @@ def add(tracker: SweepTracker, plan: Callable[[SweepSnapshot], Sequence[PlannedJ
         snapshot = tracker.refresh_anew()
         if not (jobs := plan(snapshot)):
             return jobs
-        new = (zip(batch.rows_of_tasks, batch.tasks, strict=True) for job in jobs for batch in job.batches)
-        if (index := shared_index(snapshot, chain.from_iterable(new))) is not None:
-            tracker.cautions.note_shared_index(index, snapshot)
         number, tasks = snapshot.next_number, [task for job in jobs for task in job.tasks]
+        rows, rerun = jobs[-1].batches[0].rows, jobs[-1].rerun
+        earlier_tasks = EarlierTasks(snapshot, tasks, snapshot.rows if rows is None else rows, rerun)
         with contextlib.suppress(Overtaken), _transaction(tracker.folder, number, jobs) as transaction:
             with staging.explaining_os_errors(tracker.folder.path):
-                staged = _write_all(transaction, jobs, EarlierReports(snapshot, tasks))
+                staged = _write_all(transaction, jobs, earlier_tasks)
                 tracker.cancel_earlier_jobs(snapshot, tasks)
                 transaction.mark_as_starting()
             _start_all(transaction, staged, dry_run=tracker.manifest.dry_run)
             break
+    _bar_earlier_jobs(snapshot, tasks)
     tracker.find_submissions()
+    if stale_and_live := [task for task in rerun.replaced.values() if not snapshot.verdict(task).final]:
+        tracker.cancel(stale_and_live)  # They would write to the same files as the tasks that replace them.
     _look_for_trouble(tracker, number)
     return jobs
 
@@ -124,15 +125,26 @@ def _transaction(sweep: SweepFolder, first_number: int, jobs: Sequence[PlannedJo
 
 
 def _write_all(
-    transaction: Transaction, jobs: Sequence[PlannedJob], earlier_reports: EarlierReports | None = None
+    transaction: Transaction, jobs: Sequence[PlannedJob], earlier_tasks: EarlierTasks | None = None
 ) -> list[_StagedJob]:
     transaction.begin()
     folders = iter(transaction.folders)
     try:
-        return [staging.stage([next(folders) for _ in job.specs], job, earlier_reports) for job in jobs]
+        return [staging.stage([next(folders) for _ in job.specs], job, earlier_tasks) for job in jobs]
     except OSError:
         transaction.raise_if_overtaken()
         raise
+
+
+def _bar_earlier_jobs(sweep: SweepSnapshot, tasks: Sequence[int]) -> None:
+    """An earlier job may be requeued, and must then leave these tasks to their new submission."""
+    for number, owned in sweep.by_owner(sweep.owners.keys() & tasks).items():
+        submission, note = sweep.submissions[number].submission, superseded_note(sorted(owned))
+        scheduler_log = SchedulerLog(submission.folder)
+        with contextlib.suppress(OSError, SubmitError):  # The new jobs are queued, which matters more.
+            if not is_copy(submission):
+                backend_for(submission, scheduler_log).send_note(note)
+            scheduler_log.publish(note)
 
 
 def _start_all(transaction: Transaction, jobs: Sequence[_StagedJob], *, dry_run: bool) -> None:

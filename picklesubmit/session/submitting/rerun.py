@@ -17,17 +17,18 @@ from ...picklerunner.pickling import find_in_script
 from ...picklerunner.records import DamagedRecord, Record
 from .. import items
 from ..items import Call
-from ..store.descriptions import Submission
+from ..store.descriptions import PYTHON_VERSION, Submission
 from ..task import Task
 from ..tracking.explain import Failure
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
-from ..usercode.definitions import AsOfToday, AsStored, changed_files, differences, listed
+from ..usercode.definitions import AsOfToday, AsStored, ChangedFiles, differences, listed
 from ..usercode.fingerprint import Fingerprints
-from . import pipeline
+from . import pipeline, workdirs
 from .batch import Input, NewInputs, TaskBatch
+from .earlier_tasks import Rerun
 from .resources import Planner, Resources
-from .spec import PYTHON_VERSION, SubmissionSpec, as_group, prepare
+from .spec import SubmissionSpec, as_group, prepare
 from .staging import PlannedJob
 
 Selector = int | Task[Any] | type[BaseException]
@@ -39,14 +40,26 @@ def retry(
     only: Selector | Iterable[Selector] | None,
     options: Mapping[str, object],
     resources: Resources | None,
+    keep_checkpoint: bool,
 ) -> None:
     tracker.require_trust()
+    if not isinstance(keep_checkpoint, bool):
+        raise OptionError(f"keep_checkpoint={keep_checkpoint!r} is not valid. Expected True or False.")
     changes = profiles.with_profile(layers.normalise(options))
     is_several = isinstance(only, Iterable) and not isinstance(only, str)
     # They go into a list, since an iterator would be spent if the plan had to be made again.
     selectors: Any = None if only is None else list(only) if is_several else [only]  # type: ignore[arg-type]
     tracker.check_large_values()
-    pipeline.add(tracker, lambda sweep: _plan_retry(sweep, fn, selectors, changes, resources))
+    planned_from: list[SweepSnapshot] = []
+
+    def plan(sweep: SweepSnapshot) -> list[PlannedJob]:
+        planned_from.append(sweep)
+        jobs = _plan_retry(sweep, fn, selectors, changes, resources)
+        rerun = workdirs.for_retry(sweep, jobs, fn, keep_checkpoint) if jobs else Rerun()
+        return [job._replace(rerun=rerun) for job in jobs]
+
+    if jobs := pipeline.add(tracker, plan):
+        workdirs.tell_of_fresh_starts(planned_from[-1], jobs[0].rerun)
 
 
 def extend(
@@ -63,9 +76,10 @@ def extend(
     calls = items.checked_calls(fn, args_list)
 
     def plan(sweep: SweepSnapshot) -> list[PlannedJob]:
-        latest = dataclasses.replace(
-            sweep.latest, asked=sweep.latest.asked_by_call or sweep.latest.asked, asked_by_call=None
-        )
+        # A retry gives no rows, and its options were meant for the tasks that it named.
+        submissions = (owner.submission for owner in reversed(list(sweep.submissions.values())))
+        latest = next(submission for submission in submissions if submission.rows is not None)
+        latest = dataclasses.replace(latest, asked=latest.asked_by_call or latest.asked, asked_by_call=None)
         planner = _planner(sweep, latest, changes, resources, same_code=False)
         inputs = NewInputs(calls, sweep.next_task, len(sweep.rows))
         rows = [*sweep.rows, *inputs.tasks]
@@ -230,12 +244,17 @@ def _stored_calls(
             new.of(
                 [find_in_script(name.split()[1]) for name in old.definitions if not name.startswith("global")]
             )
-    usage = sweep.usage(inputs)
-    changes = [change for each in earlier for change in changed_files(each, None, ())]
-    if changes and usage:
-        with contextlib.suppress(Exception):  # If the calls cannot be read here, every file counts.
-            texts = _texts_in(sweep, inputs.values(), earlier)
-            changes = [change for each in earlier for change in changed_files(each, usage, texts)]
+    changes = []
+    for submission in earlier:
+        if ChangedFiles(submission, ()).checksums:
+            usages = {sweep.usage(task) for task in inputs if sweep.owners[task] == submission.number}
+            texts: set[str] = set()
+            try:
+                texts = _texts_in(sweep, inputs.values(), earlier)
+            except Exception:  # If the calls cannot be read here, every file counts.
+                usages = {None}
+            files = ChangedFiles(submission, texts)
+            changes += [f"file {path}" for usage in usages for path in files.among(usage)]
     if changes := differences(old.definitions, new.definitions) + changes:
         warn(
             f"retry() runs the code as it was submitted, though this has changed since: {listed(changes)}. "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ...errors import OptionError
@@ -59,6 +59,15 @@ class Planner:
             rows = batch.rows if place == len(groups) else None
             jobs.append(PlannedJob([spec], [batch._replace(inputs=inputs, rows=rows)]))
         return jobs
+
+    def specs_for(
+        self, rows: Mapping[int, int], calls: Mapping[int, Call]
+    ) -> list[tuple[SubmissionSpec, Collection[int]]]:
+        """How stored tasks would run if submitted now. ``rows`` has each task's place in ``calls``."""
+        if self._spec or not rows:
+            return [(self._spec, rows.keys())] if self._spec and rows else []
+        inputs = [Input(task, row, calls[row]) for task, row in rows.items()]
+        return [(job.specs[0], job.batches[0].tasks) for job in self.jobs(TaskBatch(print, inputs))]
 
     def _spec_for(self, changes: Layer, first: Input, *, is_one_of_several: bool) -> SubmissionSpec:
         options = retrying.changed(self.options, changes)

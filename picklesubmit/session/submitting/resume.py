@@ -1,176 +1,195 @@
-"""Carrying a named sweep on with a new list: what is done or in flight stays, and the rest is submitted."""
+"""Carrying a named sweep on with a new list: results that still hold stay, and the rest is submitted."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
 import sys
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, NamedTuple
 
-from ...errors import OptionError, SerializationError, warn
-from ...picklerunner import events, records
-from ...picklerunner.pickling import name_in_script
-from ...picklerunner.surroundings import Change, Facts
-from ..items import Call, name_of
-from ..store.descriptions import Submission
+from ...errors import OptionError, PickleSubmitError, SerializationError
+from ..changes.change import Change, Changes, distinct, merged, not_accepted
+from ..changes.code import CodeComparison
+from ..changes.environment import Environment, changed_environment
+from ..changes.inputs import changed_inputs
+from ..changes.packages import changed_packages
+from ..changes.stored_calls import StoredCalls
+from ..changes.used import Used
+from ..items import Call
+from ..store.descriptions import PYTHON_VERSION
+from ..text import printable
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
-from ..usercode.definitions import AsStored, changed_files, differences, listed
+from ..usercode.definitions import listed
 from ..usercode.fingerprint import Fingerprints
-from ..usercode.surroundings import Surroundings
 from . import pipeline
 from .batch import Input, TaskBatch
+from .earlier_tasks import Rerun
 from .resources import Planner
 from .staging import PlannedJob
 
-_MAY_AFFECT_RESULTS = ("environment", "setup_commands")
+# What to do with results that a change to the program touches: refuse, run them again, or keep them.
+Mode = Literal[True, "changed", "anyway"]
+
+_MOST_REASONS_SHOWN = 3
+
+
+class _Plan(NamedTuple):
+    jobs: list[PlannedJob]
+    rows: list[int]
+    # How many tasks start afresh for each reason.
+    reasons: Counter[str]
 
 
 def resume(
-    tracker: SweepTracker,
-    planner: Planner,
-    fn: Callable[..., Any],
-    calls: Mapping[int, Call],
-    *,
-    anyway: bool,
+    tracker: SweepTracker, planner: Planner, fn: Callable[..., Any], calls: Mapping[int, Call], mode: Mode
 ) -> None:
     tracker.require_trust()
+    name = tracker.manifest.name
     if tracker.snapshot.roles:
-        raise OptionError(f"{tracker.manifest.name!r} is a group, which cannot be resumed. Use another name.")
+        raise OptionError(f"{name!r} is a group, which cannot be resumed. Use another name.")
     tracker.check_large_values()
-    rows: list[Sequence[int]] = []
+    plans: list[_Plan] = []
 
     def plan(sweep: SweepSnapshot) -> list[PlannedJob]:
-        jobs = _plan(sweep, planner, fn, calls, anyway)
-        rows.append((jobs[-1].batches[0].rows or []) if jobs else sweep.rows)
-        return jobs
+        try:
+            plans.append(_plan(_Comparison(sweep, planner, fn, calls), mode))
+        except RecursionError:
+            raise SerializationError(
+                "Cannot resume: an argument or global is nested too deeply to compare."
+            ) from None
+        except OSError as error:
+            raise PickleSubmitError(
+                f"Cannot tell whether the results of sweep {name!r} still hold: {error}. Nothing was queued. "
+                "Resume again once that can be read."
+            ) from error
+        return plans[-1].jobs
 
     jobs = pipeline.add(tracker, plan)
-    tracker.submitted_rows = rows[-1]
+    tracker.submitted_rows = plans[-1].rows
     submitted = sum(1 for job in jobs for _ in job.tasks)
-    kept = len(calls) - submitted
     if sys.stderr:
+        counts = f"kept {_tasks(len(calls) - submitted)}, submitted {submitted:,}"
         print(
-            f"picklesubmit: resuming {tracker.manifest.name!r}: "
-            f"kept {kept:,} task{'' if kept == 1 else 's'}, submitted {submitted:,}",
-            file=sys.stderr,
+            printable(f"picklesubmit: resuming {name!r}: {counts}{_why(plans[-1].reasons)}"), file=sys.stderr
         )
 
 
-def _plan(
-    sweep: SweepSnapshot,
-    planner: Planner,
-    fn: Callable[..., Any],
-    calls: Mapping[int, Call],
-    anyway: bool,
-) -> list[PlannedJob]:
-    loader = AsStored(sweep.folder)
-    old, new = loader.fingerprints(), Fingerprints()
-    stored = _stored_tasks(sweep, loader, old)
-    fresh_ids = itertools.count(sweep.next_task)
-    try:
-        matches = (stored.get(new.of((call.args, call.kwargs))) for call in calls.values())
-        rows = [same.popleft() if same else next(fresh_ids) for same in matches]
-        changes = _changes(sweep, fn, old, new)
-    except RecursionError:
-        raise SerializationError(
-            "Cannot resume: an argument or global is nested too deeply to compare."
-        ) from None
-    if changes and not anyway:
+class _Comparison:
+    """The stored tasks that have the arguments of an item, and what has changed for each since it ran."""
+
+    def __init__(
+        self, sweep: SweepSnapshot, planner: Planner, fn: Callable[..., Any], calls: Mapping[int, Call]
+    ) -> None:
+        self.sweep, self.planner, self.fn, self.calls = sweep, planner, fn, calls
+        today, stored = Fingerprints(), StoredCalls(sweep, sweep.owners)
+        _raise_if_unreadable(sweep, stored)
+        self._digests = [today.of((call.args, call.kwargs)) for call in calls.values()]
+        row_of = dict(zip(self._digests, itertools.count()))
+        rows = {task: row_of[digest] for task, digest in stored.digests.items() if digest in row_of}
+        self._candidates = {task: stored.digests[task] for task in rows}
+        self.kept = {task for task in rows if not (sweep.verdict(task).cause or sweep.is_left_unqueued(task))}
+
+        used, code = Used(sweep), CodeComparison(sweep, stored, fn, today)
+        found = [code.changes(rows, lambda task: calls[rows[task]], used.read | used.written)]
+        self.inputs: dict[int, list[str]] = {}
+        for spec, tasks in planner.specs_for(rows, calls):
+            directory = spec.request.working_directory
+            environment = Environment.of(spec.asked, directory, sweep.folder.path.name)
+            found.append(changed_environment(sweep, used, tasks, environment, code.texts))
+            self.inputs |= changed_inputs(sweep, used, tasks, directory)
+        found += [changed_packages(sweep, used, rows), _pruned_otherwise(sweep, self.kept, planner.options)]
+        self.program = merged(*found)
+        self.unaccepted = not_accepted(sweep, self.program)
+
+    def matches(self) -> list[int | None]:
+        """For each item, its task. Hidden tasks count too. Among equals, a result that holds comes first."""
+        shown, spoilt = set(self.sweep.rows), self.inputs.keys() | self.unaccepted.keys()
+        holding = self.kept - spoilt
+        by_digest: dict[bytes, deque[int]] = defaultdict(deque)
+        for tasks in (holding, self._candidates.keys() - holding):
+            for task in (*sorted(tasks & shown), *sorted(tasks - shown, reverse=True)):
+                by_digest[self._candidates[task]].append(task)
+        return [same.popleft() if same else None for same in map(by_digest.get, self._digests)]
+
+
+def _plan(comparison: _Comparison, mode: Mode) -> _Plan:
+    sweep, kept, unaccepted = comparison.sweep, comparison.kept, comparison.unaccepted
+    matches = comparison.matches()
+    matched = {task for task in matches if task is not None}
+    stale = matched & kept & comparison.inputs.keys()
+    touched = sorted((matched & kept & unaccepted.keys()) - stale)
+    if touched and mode is True:
         raise OptionError(
-            f"Cannot resume sweep {sweep.manifest.name!r}, because its code has changed: "
-            f"{listed(changes)}. Pass resume='anyway' to keep the old results, "
-            "or leave resume out to start a new sweep."
+            f"Cannot resume sweep {sweep.manifest.name!r}, because the program of {_tasks(len(touched))} has "
+            f"changed: {listed([change.name for change in distinct(unaccepted, touched)])}. Pass "
+            "resume='anyway' to keep the old results, or resume='changed' to run those tasks again."
         )
-    earlier = sweep.latest.asked_by_call or sweep.latest.options
-    if altered := [name for name in _MAY_AFFECT_RESULTS if earlier.get(name) != planner.options.get(name)]:
-        warn(
-            f"{' and '.join(altered)} changed since the last submission. "
-            "The tasks that are kept ran without that."
-        )
+    stale.update(touched if mode == "changed" else ())
+    # A task without a result keeps its id, but must not go on from what other code or inputs have left.
+    outdated = (matched - kept) & (comparison.inputs.keys() | comparison.program.keys())
+    afresh = set(filter(sweep.attempts, outdated))
+
+    new_ids = itertools.count(sweep.next_task)
+    rows = [next(new_ids) if task is None or task in stale else task for task in matches]
     inputs = [
-        Input(task, index, calls[index], sweep.attempts(task))
-        for index, task in enumerate(rows)
-        if not _is_kept(sweep, task)
+        Input(task, row, comparison.calls[row], sweep.attempts(task))
+        for row, task in enumerate(rows)
+        if task not in kept
     ]
-    _warn_of_other_rule(sweep, rows, rule := planner.options.get("prune"))
-    if not (inputs or changes or rows != sweep.rows or rule != earlier.get("prune")):
-        return []
-    return planner.jobs(TaskBatch(fn, inputs, rows, list(filter(name_in_script, new.met))))
+    accepted = touched if mode == "anyway" else []
+    rerun = Rerun(
+        afresh=afresh,
+        replaced={new: old for new, old in zip(rows, matches, strict=True) if old in stale},
+        accepted_changes=distinct(unaccepted, accepted),
+        accepted_for=accepted,
+    )
+    reasons = Counter(
+        comparison.inputs[task][0]
+        if task in comparison.inputs
+        else f"{comparison.program[task][0].name} has changed"
+        for task in sorted(stale | afresh)
+    )
+    options, earlier = comparison.planner.options, sweep.latest.asked_by_call or sweep.latest.options
+    if not (inputs or accepted or rows != sweep.rows or options.get("prune") != earlier.get("prune")):
+        return _Plan([], rows, reasons)
+    jobs = comparison.planner.jobs(TaskBatch(comparison.fn, inputs, rows))
+    return _Plan([job._replace(rerun=rerun) for job in jobs], rows, reasons)
 
 
-def _warn_of_other_rule(sweep: SweepSnapshot, rows: Sequence[int], rule: Mapping[str, Any] | None) -> None:
-    if rule is None or rule == sweep.latest.options.get("prune"):
-        return
-    for task in filter(functools.partial(_is_kept, sweep), rows):
-        owner = sweep.owner(task)
-        old = owner.submission.options.get("prune")
-        if (
-            old
-            and task in owner.reports.outranked
-            and any(old[key] != rule[key] for key in ("metric", "mode"))
-        ):
-            warn(
-                f"The tasks that were pruned by {old['metric']!r} with mode={old['mode']!r} are kept as they "
-                "are. To judge them by the new rule, leave resume out, or retry them with that prune=."
-            )
-            return
+def _raise_if_unreadable(sweep: SweepSnapshot, stored: StoredCalls) -> None:
+    """Passing such a task over would run it again, though it may have a result."""
+    for task, error in stored.errors.items():
+        submission = sweep.owner(task).submission
+        if isinstance(error, RecursionError):
+            raise error
+        if submission.python_version == PYTHON_VERSION:  # Another Python's code can equal no item.
+            raise SerializationError(
+                f"Cannot resume sweep {sweep.manifest.name!r}: the arguments of a task in "
+                f"{submission.folder.inputs} cannot be read: {type(error).__name__}: {error}\n"
+                "Nothing was queued. Try again once they can be, or leave resume out to start a new sweep."
+            ) from error
 
 
-def _stored_tasks(
-    sweep: SweepSnapshot, loader: AsStored, fingerprints: Fingerprints
-) -> dict[bytes, deque[int]]:
-    """By the value of their arguments. Hidden tasks count too; among equals, those that stay come first."""
-    stored: dict[bytes, deque[int]] = defaultdict(deque)
-    # The newest submissions come first, since the first definition of each name is the one that is compared.
-    keys = {}
-    for task in sorted(sweep.owners, key=lambda task: -sweep.owner(task).submission.created):
-        try:
-            keys[task] = fingerprints.of(loader.load(sweep.owner(task).input(task)))
-        except Exception:  # Arguments that no longer load cannot equal any in the new list.
-            continue
-    for task in sorted(keys, key=lambda task: (not _is_kept(sweep, task), task)):
-        stored[keys[task]].append(task)
-    return stored
+def _pruned_otherwise(sweep: SweepSnapshot, tasks: Collection[int], options: Mapping[str, Any]) -> Changes:
+    """The tasks that were stopped for another metric, or for the other mode."""
+    changes: Changes = {}
+    if rule := options.get("prune"):
+        goal = rule["metric"], rule["mode"]
+        for number, owner in sweep.submissions.items():
+            if (old := owner.submission.options.get("prune")) and (old["metric"], old["mode"]) != goal:
+                change = Change.to(f"prune (was {old['metric']!r} with mode={old['mode']!r})", goal)
+                pruned = (task for task in list(owner.reports.outranked) if sweep.owners[task] == number)
+                changes |= {task: [change] for task in pruned if task in tasks}
+    return changes
 
 
-def _is_kept(sweep: SweepSnapshot, task: int) -> bool:
-    return task in sweep.owners and not (sweep.verdict(task).cause or sweep.is_left_unqueued(task))
+def _tasks(count: int) -> str:
+    return f"{count:,} task{'' if count == 1 else 's'}"
 
 
-def _changes(
-    sweep: SweepSnapshot, fn: Callable[..., Any], in_items: Fingerprints, new: Fingerprints
-) -> list[str]:
-    """What has changed since the user last gave a function. By giving it, they accepted earlier changes."""
-    submissions = (each.submission for each in reversed(list(sweep.submissions.values())))
-    latest = next(submission for submission in submissions if submission.code_from == submission.number)
-    loader = AsStored(sweep.folder)
-    old = loader.fingerprints()
-    try:
-        pickles = records.read_all(latest.folder.function, events.FUNCTION, events.DEFINITIONS)
-        stored, *_ = [old.of(loader.load(record)) for record in pickles]
-    except Exception:
-        stored = None
-    changes = [] if stored == new.of(fn) else [f"function {name_of(fn)}"]
-    changes += differences(in_items.definitions | old.definitions, new.definitions)
-    # Hidden tasks count too, since a later list may bring them back.
-    usage = sweep.usage([task for task in sweep.owners if _is_kept(sweep, task)])
-    changes += _changes_in_modules(latest, loader, old, new)
-    return changes + changed_files(latest, usage, itertools.chain(in_items.texts, old.texts))
-
-
-def _changes_in_modules(
-    latest: Submission, loader: AsStored, old: Fingerprints, new: Fingerprints
-) -> list[str]:
-    facts = Facts()
-    stored: list[Change] = []
-    with contextlib.suppress(Exception):  # The first release stored none, and carried none to its tasks.
-        record = records.read_first(latest.folder.function, events.SURROUNDINGS)
-        facts = Facts.of(record)
-        stored = loader.load(record) if record.payload_size else []
-    today = Surroundings(set(facts.needed), ())
-    today.find_changes(stale_files=())
-    return [f"value {name}" for name in today.differences(facts, stored, old.of, new.of)]
+def _why(reasons: Counter[str]) -> str:
+    parts = [f"{count:,} afresh as {reason}" for reason, count in reasons.most_common(_MOST_REASONS_SHOWN)]
+    others = reasons.total() - sum(count for _, count in reasons.most_common(_MOST_REASONS_SHOWN))
+    return f" ({', '.join(parts)}{f', {others:,} for other changes' if others else ''})" if parts else ""

@@ -9,7 +9,6 @@ import dataclasses
 import math
 import os
 import shutil
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -24,9 +23,8 @@ from ..placement import grouping, placer
 from ..scheduler.controller import Controller
 from ..scheduler.discovery import discover
 from ..settings import settings
+from ..store.descriptions import PYTHON_VERSION
 from . import chaining
-
-PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 _NAMES_A_CLUSTER = ("partition", "account", "qos")
 _WOULD_BE_REFUSED = "On the cluster, this would be refused."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import linecache
 import os
+import platform
 import shutil
 import sys
 import time
@@ -23,14 +24,15 @@ from ...picklerunner.protocol import RunnerSettings
 from ...picklerunner.shared_disk import exists, is_there, patiently
 from ..backends.base import StagedSubmission
 from ..backends.slurm import arrays
+from ..changes.environment import Environment
 from ..hosts.connection import host_for
 from ..items import positional_parameters
 from ..store import folder_names, shipping, transactions
-from ..store.descriptions import GROWTH, SHARED_TASKS, Submission
+from ..store.descriptions import GROWTH, PYTHON_VERSION, SHARED_TASKS, Submission
 from ..usercode import freezing
 from .batch import TaskBatch, deal, in_starting_order, write_code, write_pickles
-from .earlier_tasks import EarlierReports
-from .spec import PYTHON_VERSION, SubmissionSpec
+from .earlier_tasks import EarlierTasks, Rerun
+from .spec import SubmissionSpec
 
 
 class PlannedJob(NamedTuple):
@@ -38,6 +40,8 @@ class PlannedJob(NamedTuple):
 
     specs: Sequence[SubmissionSpec]
     batches: Sequence[TaskBatch]
+    # It is the same for all the jobs of one transaction.
+    rerun: Rerun = Rerun()
 
     @property
     def tasks(self) -> Iterator[int]:
@@ -50,6 +54,7 @@ class _Origin(NamedTuple):
     code_from: int
     python: str
     python_version: str
+    python_release: str | None
     parameters: list[str]
     unfrozen: dict[str, int]
 
@@ -101,15 +106,15 @@ def remove(sweep: SweepFolder) -> None:
 
 
 def stage(
-    folders: Sequence[SubmissionFolder], job: PlannedJob, earlier_reports: EarlierReports | None
+    folders: Sequence[SubmissionFolder], job: PlannedJob, earlier_tasks: EarlierTasks | None
 ) -> list[StagedSubmission]:
-    """Write the submissions of one job, each into its folder. A new sweep has no earlier reports."""
+    """Write the submissions of one job, each into its folder. A new sweep has no earlier tasks."""
 
     def stage_once() -> list[StagedSubmission]:
         parts, tag = [], os.urandom(8).hex()
         for folder, spec, batch in zip(folders, job.specs, job.batches, strict=True):
             transactions.clear_files(folder)  # A try that met a passing error may have left files.
-            parts.append(StagedSubmission(_fill(folder, spec, batch, tag, earlier_reports), spec.request))
+            parts.append(StagedSubmission(_fill(folder, spec, batch, tag, earlier_tasks), spec.request))
         if len(parts) > 1:
             flags = [arrays.flags(request, each, [request.role]) for each, request in parts]
             script = _script.group_script([each.node_folder for each, _ in parts], flags)
@@ -126,7 +131,7 @@ def _fill(
     spec: SubmissionSpec,
     batch: TaskBatch,
     tag: str,
-    earlier_reports: EarlierReports | None,
+    earlier_tasks: EarlierTasks | None,
 ) -> Submission:
     request = spec.request
     for subfolder in folder.subfolders:
@@ -139,9 +144,7 @@ def _fill(
     if isinstance(batch.function, Submission):
         earlier, settings = batch.function, batch.function.runner_settings()
         write_pickles(folder, batch, tasks_by_element)
-        origin = _Origin(
-            earlier.code_from, earlier.python, earlier.python_version, earlier.parameters, earlier.unfrozen
-        )
+        origin = _Origin(*(getattr(earlier, name) for name in _Origin._fields))
         code = _Code(settings.path_before, settings.path_after, settings.frozen_in, settings.sources)
     else:
         snapshot = freezing.take(wanted := spec.options.get("snapshot", True))
@@ -149,10 +152,19 @@ def _fill(
             found = write_pickles(folder, batch, tasks_by_element)
             frozen_in = write_code(folder, batch, found, snapshot, may_add=wanted is True)
         parameters = positional_parameters(batch.function)
-        origin = _Origin(folder.number, sys.executable, PYTHON_VERSION, parameters, snapshot.unfrozen())
+        origin = _Origin(
+            folder.number,
+            sys.executable,
+            PYTHON_VERSION,
+            platform.python_version(),
+            parameters,
+            snapshot.unfrozen(),
+        )
         path = snapshot.import_path_elsewhere() if "host" in spec.options else freezing.import_path()
         sources = {name: text for name in found.source_files if (text := "".join(linecache.getlines(name)))}
         code = _Code(*path, frozen_in, sources)
+    environment = Environment.of(spec.asked, request.working_directory, folder.sweep.path.name)
+    rerun = earlier_tasks.rerun if earlier_tasks else Rerun()
     submission = Submission(
         folder=folder,
         tag=tag,
@@ -173,11 +185,18 @@ def _fill(
         has_end_flags=len(tasks_by_element) > protocol.MOST_ELEMENTS_WITHOUT_FLAGS,
         asked_by_call=spec.asked_by_call,
         awaited_sweeps=spec.awaited_sweeps,
+        variables=environment.variables,
+        setup_files=environment.setup_files,
+        afresh_since=earlier_tasks.afresh_since(tasks, folder.number) if earlier_tasks else {},
+        accepted_changes=rerun.accepted_changes,
+        accepted_for=rerun.accepted_for,
         **origin._asdict(),
     )
-    runner_settings = _runner_settings(request, code)._replace(code_from=origin.code_from)
-    if earlier_reports:
-        runner_settings = earlier_reports.added_to(runner_settings, tasks)
+    runner_settings = _runner_settings(request, code)._replace(
+        code_from=origin.code_from, afresh_since=submission.afresh_since
+    )
+    if earlier_tasks:
+        runner_settings = earlier_tasks.added_to(runner_settings, tasks)
     if request.tasks_at_once:
         sizes = {element: len(hand) for element, hand in tasks_by_element.items()}
         run_count = claims.create(folder, sizes, request.tasks_at_once)

@@ -19,22 +19,8 @@ class Cautions:
         self._settled: set[str] = set()
         # By submission: how many values it had when its metric was last looked for.
         self._checked_at: Counter[int] = Counter()
-        self._shared_index: int | None = None
-
-    def note_shared_index(self, index: int, sweep: SweepSnapshot) -> None:
-        """A new task is to get an index that another has had. That matters only if tasks use theirs."""
-        self._shared_index = index
-        self.check(sweep)
 
     def check(self, sweep: SweepSnapshot) -> None:
-        submissions = sweep.submissions.values()
-        if self._shared_index is not None and any(each.reports.has_used_index for each in submissions):
-            index, self._shared_index = self._shared_index, None
-            warn(
-                f"The tasks of sweep {sweep.manifest.name!r} use context().index, which is {index} for two "
-                "of them, since a resume has moved the rows. Files that are named by it overwrite each "
-                "other. Name them by context().id, or put them in context().workdir."
-            )
         for number, each in sweep.submissions.items():
             rule = each.submission.options.get("prune")
             if rule and rule["metric"] not in self._settled and each.value_count > self._checked_at[number]:

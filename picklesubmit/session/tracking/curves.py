@@ -65,7 +65,8 @@ def of(sweep: SweepSnapshot, tasks: Collection[int]) -> dict[int, Curves]:
     starts: dict[int, list[Columns]] = {}
     for submission in sweep.submissions.values():
         for task, own in submission.reports.of(tasks).items():
-            starts.setdefault(task, []).extend(own)
+            if submission.submission.number >= sweep.afresh_since(task):  # Other code's numbers do not count.
+                starts.setdefault(task, []).extend(own)
     return {task: Curves(own) for task, own in starts.items()}
 
 

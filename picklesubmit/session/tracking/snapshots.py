@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...options.allowances import Allowance
@@ -55,9 +56,8 @@ class SubmissionSnapshot(NamedTuple):
     # The tasks in the order in which they ended. Later snapshots share the list, so only so many count here.
     ended: Sequence[int] = ()
     ended_count: int = 0
-    # The user's files that its tasks have imported, if a runner has told; and whether they had children.
-    imported: frozenset[str] | None = None
-    has_had_children: bool = False
+    # As for ``AttemptLog``. It is only added to, so later snapshots share it.
+    telling_outcomes: Mapping[tuple[int, int, int], Sequence[Record]] = {}
     # How many of its tasks have stored a value.
     value_count: int = 0
     # The tasks that ``sweep.prune`` has named.
@@ -80,9 +80,17 @@ class SubmissionSnapshot(NamedTuple):
     def has_told_imports(self, task: int) -> bool:
         """A task tells with its value or its error. The runners of earlier releases never do."""
         own, attempts = self.tasks[task], self.element(task).attempts
-        if self.imported is None or not own.verdict.final or any(each.damaged_files for each in attempts):
+        if not self.telling_outcomes or not own.verdict.final or any(each.damaged_files for each in attempts):
             return False
         return bool(own.values or own.error or (attempts and attempts[-1].errors))
+
+    def outcomes_telling_of(self, task: int) -> Iterator[Record]:
+        """Those that the task's processes had stored by the time that it ended. Imports outlast a task."""
+        for start in starts_until(self.tasks[task].start):
+            end = start.following[0].payload_offset if start.following else math.inf
+            for writer in [start.lane] if self.submission.packed else range(self.submission.ranks):
+                told = self.telling_outcomes.get((start.element, start.attempt, writer), ())
+                yield from (record for record in told if record.payload_offset < end)
 
     def stretches(self, task: int, stream: output.Stream, rank: int) -> list[output.Stretch]:
         element, start = self.tasks.element_of(task), self.tasks[task].start
@@ -151,17 +159,28 @@ class SweepSnapshot(NamedTuple):
             return False
         return owner.tasks.element_of(task) in owner.left_unqueued
 
-    def usage(self, tasks: Collection[int]) -> Usage | None:
-        """What the sweep's tasks have imported, or None unless each of these tasks has told."""
-        if not all(self.owner(task).has_told_imports(task) for task in tasks):
+    def afresh_since(self, task: int) -> int:
+        """The submission in which the task last started afresh, or 0. It names the task's workdir."""
+        return self.owner(task).submission.afresh_since.get(str(task), 0)
+
+    def history_of(self, task: int) -> list[SubmissionSnapshot]:
+        """The submissions that have had the task since it last started afresh, oldest first."""
+        numbers = range(self.afresh_since(task), self.owners[task])
+        earlier = (self.submissions[number] for number in numbers if number in self.submissions)
+        return [*(submission for submission in earlier if task in submission.tasks), self.owner(task)]
+
+    def usage(self, task: int) -> Usage | None:
+        """What the task has imported. It is None if the task may have a result, but has not told."""
+        owner = self.owner(task)
+        has_told = owner.has_told_imports(task)
+        if not (has_told or self.verdict(task).cause):
             return None
-        submissions = self.submissions.values()
-        # An attempt that was ended from outside told nothing, but may have left a checkpoint.
-        was_restarted = any(self.task(task).values and self.attempts(task) > 1 for task in tasks)
-        return Usage(
-            frozenset().union(*(each.imported or () for each in submissions)),
-            was_restarted or any(each.has_had_children for each in submissions),
+        told = tuple(
+            record for submission in self.history_of(task) for record in submission.outcomes_telling_of(task)
         )
+        # An attempt that was ended from outside told nothing, but may have left a checkpoint.
+        was_restarted = bool(self.task(task).values) and self.attempts(task) > 1
+        return Usage.of(told, was_restarted or not has_told, owner.submission.has_records_of_use)
 
     def has_succeeded(self) -> bool | None:
         """``None`` until a task fails or all succeed."""

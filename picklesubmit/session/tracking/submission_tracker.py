@@ -102,8 +102,7 @@ class SubmissionTracker:
             left_unqueued=self._left_unqueued(),
             ended=judge.ended,
             ended_count=len(judge.ended),
-            imported=self._attempt_log.imported,
-            has_had_children=self._attempt_log.has_had_children,
+            telling_outcomes=self._attempt_log.telling_outcomes,
             value_count=len(self._attempt_log.values) + self._attempt_log.spans.task_count,
             pruned_by_hand=self._scheduler_log.pruned_by_hand,
         )

@@ -89,6 +89,11 @@ class SweepTracker:
         self._refreshed = False
         self._fresh_until = self._rows_fresh_until = 0.0
 
+    @property
+    def has_refreshed(self) -> bool:
+        """Until then, the snapshot has the submissions but no outcomes."""
+        return self._refreshed
+
     def require_trust(self) -> None:
         if not self._trusted:
             require_trust(self.folder.path)

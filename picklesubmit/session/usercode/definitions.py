@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,25 +81,32 @@ def differences(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]
     return [name for name, digest in new.items() if old.get(name, digest) != digest]
 
 
-def changed_files(submission: Submission, usage: Usage | None, texts: Iterable[str]) -> list[str]:
-    """The user's files that have changed since the submission's function was given.
+class ChangedFiles:
+    """The user's files that have changed since a submission's function was given."""
 
-    If the ``usage`` is known, code that no task used is left out. ``texts`` are as for ``Usage.among``.
-    """
-    number = submission.runner_settings().frozen_in
-    origin = None if number is None else submission.folder.sweep.submission(number)
-    frozen = Archive(origin).files if origin and origin.code.exists() else {}
-    checksums = {path: entry.checksum for path, entry in frozen.items()} | submission.unfrozen
-    # The calling script is left out: its definitions are compared one by one, and the rest may change.
-    script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)
-    files = [path for path in checksums if os.path.realpath(path) != script]
-    changed = [
-        path
-        for path in files
-        if not (os.path.isfile(path) and zlib.crc32(Path(path).read_bytes()) == checksums[path])
-    ]
-    used = usage.among(files, texts) if usage and changed else changed
-    return [f"file {path}" for path in changed if path in used]
+    def __init__(
+        self, submission: Submission, texts: Collection[str], observed: Collection[str] = ()
+    ) -> None:
+        """``texts`` are as for ``Usage.among``. Data files among ``observed`` are left out."""
+        number = submission.runner_settings().frozen_in
+        origin = None if number is None else submission.folder.sweep.submission(number)
+        frozen = Archive(origin).files if origin and origin.code.exists() else {}
+        then = {path: entry.checksum for path, entry in frozen.items()} | submission.unfrozen
+        # The calling script is left out: its definitions are compared one by one, and the rest may change.
+        script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)
+        files = [
+            path
+            for path in then
+            if os.path.realpath(path) != script and (path.endswith(".py") or path not in observed)
+        ]
+        now = {path: zlib.crc32(Path(path).read_bytes()) if os.path.isfile(path) else None for path in files}
+        # Today's checksum of each file that has changed.
+        self.checksums = {path: checksum for path, checksum in now.items() if checksum != then[path]}
+        self._used = functools.cache(lambda usage: usage.among(files, texts) & self.checksums.keys())
+
+    def among(self, usage: Usage | None) -> list[str]:
+        """Those that a task may have used. If that is not known, it is all of them."""
+        return sorted(self.checksums if usage is None else self._used(usage))
 
 
 def listed(changes: list[str]) -> str:

@@ -9,16 +9,20 @@ from __future__ import annotations
 
 import copyreg
 import dataclasses
+import dis
 import enum
 import functools
 import hashlib
+import inspect
 import re
 import sys
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from pathlib import PurePath
+from pathlib import PosixPath, PurePosixPath
 from typing import Any, TypeVar
+
+import cloudpickle
 
 from ...picklerunner import hints, recipes
 from ...picklerunner.cloudpickle_internals import travels_by_value
@@ -40,9 +44,10 @@ _CLASS_BOOKKEEPING = {
     *("__annotate_func__", "__annotations_cache__", "__orig_bases__", "__parameters__"),
     "__signature__",
 }
-# A library may tell classes apart by adding the address to the name, as in "__main__.Config:94011270".
-_NAME_WITH_ADDRESS = re.compile(r"(\w+)\.[\w.<>]+:\d{7,}")
+# In a class's schema, pydantic adds addresses to the names of classes, as in "__main__.Config:94011270".
+_KEYS_OF_REFERENCES = ("ref", "schema_ref")
 _ADDRESS = re.compile(r":\d{7,}\b")
+_PATHS = (PosixPath, PurePosixPath)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 
 
@@ -66,8 +71,10 @@ class Fingerprints:
         self._postponed: deque[tuple[str, Callable[[], bytes]]] = deque()
         self._known: dict[tuple[int, bool], tuple[bytes, object]] = {}
         self._open: dict[int, int] = {}
-        self._in_code = False
-        self._steps = self._cycles = 0
+        self._in_code = self._in_schema = False
+        self._steps = self._cycles = self._meetings = 0
+        # The part of ``_known`` that has no function or class in it.
+        self._known_data: dict[tuple[int, bool], tuple[bytes, object]] = {}
 
     def of(self, value: Any) -> bytes:
         digest = self._of(value)
@@ -82,30 +89,39 @@ class Fingerprints:
             self._in_code = False
         return digest
 
+    def definitions_in(self, value: Any) -> set[str]:
+        """The names in ``definitions`` that this value alone leads to."""
+        apart = Fingerprints(self._name_of)
+        apart._known, apart._known_data = dict(self._known_data), self._known_data
+        apart.of(value)
+        return set(apart.definitions)
+
     def _of(self, value: Any) -> bytes:
         kind = type(value)
         if kind is str and len(value) < _LARGE:
             self.texts.add(value)
-            if ":" in value and (named := _NAME_WITH_ADDRESS.match(value)) and named[1] in sys.modules:
-                value = _ADDRESS.sub("", value)
             return _digest(repr(value).encode())
         if value is None or kind in (bool, float, complex):
             return _digest(repr(value).encode())
         if kind is int:
             return _digest(hex(value).encode())
-        if known := self._known.get((id(value), self._in_code)):
+        if known := self._known.get(key := (id(value), self._in_code)):
+            self._meetings += key not in self._known_data
             return known[0]
         if id(value) in self._open:
             self._cycles += 1
             return _digest(b"cycle %d" % (len(self._open) - self._open[id(value)]))
         self._open[id(value)], steps, cycles = len(self._open), self._steps, self._cycles
+        meetings = self._meetings
         try:
             digest = self._compound(value)
         finally:
             del self._open[id(value)]
         is_costly = self._steps - steps >= _LARGE or isinstance(value, type | types.FunctionType)
         if is_costly and self._cycles == cycles:  # Tasks often share a costly value.
-            self._known[id(value), self._in_code] = digest, value
+            self._known[key] = digest, value
+            if self._meetings == meetings:
+                self._known_data[key] = digest, value
         return digest
 
     def _join(self, label: str, parts: Iterable[Any], *, ordered: bool = True) -> bytes:
@@ -120,13 +136,19 @@ class Fingerprints:
     def _compound(self, value: Any) -> bytes:
         kind = type(value)
         if kind in (bytes, bytearray, str):
-            return self._buffer(repr(value).encode() if kind is str else value)
+            return _digest(
+                kind.__name__.encode(), self._buffer(repr(value).encode() if kind is str else value)
+            )
         if kind in (tuple, list):
             return self._join(kind.__name__, value)
         if isinstance(value, set | frozenset):
-            return self._join("set", value, ordered=False)
+            members = self._join("set", value, ordered=False)
+            if kind in (set, frozenset):
+                return members
+            return self._join("set of a class", [kind, members, getattr(value, "__dict__", None)])
         if kind in (dict, types.MappingProxyType):
-            return self._join("dict", value.items(), ordered=self._in_code)
+            items = map(_without_address, value.items()) if self._in_schema else value.items()
+            return self._join("dict", items, ordered=self._in_code)
         if kind in _VIEWS:
             return self._join(kind.__name__, value)
         if recipes.is_dispatcher(value) and travels_by_value(value):
@@ -137,12 +159,16 @@ class Fingerprints:
             return self._code(value, None)
         if isinstance(value, types.ModuleType):
             return self._join("module", [value.__name__])
-        if isinstance(value, PurePath):
+        if kind.__module__.startswith("picklesubmit.") and hasattr(kind, "_identity"):
+            return self._join(kind.__name__, value._identity())
+        if kind in _PATHS:
             return self._join("path", [str(value)])
         if isinstance(value, enum.Enum):
             return self._join("member", [kind, value.name, value.value])
-        if dataclasses.is_dataclass(value):
-            fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        if dataclasses.is_dataclass(value) and _has_only_attributes(kind):
+            slots: list[str] = copyreg._slotnames(kind)  # type: ignore[attr-defined]
+            names = [*(field.name for field in dataclasses.fields(value)), *slots]
+            fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
             return self._join(
                 "dataclass", [kind, self._state(value, fields | getattr(value, "__dict__", {}))]
             )
@@ -170,22 +196,31 @@ class Fingerprints:
             content = self._buffer(value.ravel().view("uint8").data) if plain else value.tolist()
             return self._join("array", [str(value.dtype), value.shape, content])
         if pandas and isinstance(value, pandas.DataFrame):
-            return self._join("frame", [value.index, *(column for _, column in value.items())])
+            columns = [column for _, column in value.items()]
+            return self._join("frame", [_labels(value), value.index, value.columns, *columns])
         if pandas and isinstance(value, pandas.Series | pandas.Index):
             index = value.index if isinstance(value, pandas.Series) else None
             categories = [getattr(value.dtype, name, None) for name in ("categories", "ordered")]
-            return self._join("series", [value.name, index, str(value.dtype), categories, value.to_numpy()])
+            # Left to itself, pandas would round large integers beside a missing value to floats.
+            content = value.to_numpy(dtype=None if isinstance(value.dtype, numpy.dtype) else object)  # type: ignore[union-attr]
+            return self._join("series", [_labels(value), index, str(value.dtype), categories, content])
         if torch and isinstance(value, torch.Tensor):
-            flat = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
-            return self._join("tensor", [str(value.dtype), tuple(value.shape), flat.numpy()])
+            if value.layout != torch.strided or value.is_quantized:
+                return None
+            flat = (
+                value.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1).view(torch.uint8)
+            )
+            return self._join(
+                "tensor", [str(value.dtype), tuple(value.shape), value.requires_grad, flat.numpy()]
+            )
         return None
 
     def _reduced(self, value: Any) -> bytes:
         """Any other object is what pickle would rebuild it from."""
         try:
-            reduce = copyreg.dispatch_table.get(type(value))
+            reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
             recipe = reduce(value) if reduce else value.__reduce_ex__(4)
-        except Exception:  # Only cloudpickle can pickle it, as is the case with descriptors.
+        except Exception:  # It cannot be pickled, so no stored value is of its type.
             return self._join("opaque", [type(value), getattr(value, "func", None)])
         if isinstance(recipe, str):
             module = getattr(value, "__module__", None)
@@ -245,6 +280,7 @@ class Fingerprints:
         if not travels_by_value(value):
             return self._join("import", [value.__module__, value.__qualname__])
         self.met.append(value)
+        self._meetings += 1
         kind, content = ("class", self._class) if isinstance(value, type) else ("function", self._function)
         if (name := self._name_of(value)) is None:
             return content(value)
@@ -253,9 +289,16 @@ class Fingerprints:
 
     def _code(self, code: types.CodeType, doc: str | None) -> bytes:
         constants = code.co_consts
-        if doc is not None and constants[:1] == (doc,):
+        if doc is not None and constants[:1] == (doc,) and not _loads_first_constant(code):
             constants = (None, *constants[1:])
-        shape = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_varnames)
+        variadic = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+        shape = (
+            code.co_argcount,
+            code.co_posonlyargcount,
+            code.co_kwonlyargcount,
+            code.co_varnames,
+            variadic,
+        )
         handlers = getattr(code, "co_exceptiontable", b"")
         return self._join("code", [code.co_code, constants, code.co_names, shape, handlers])
 
@@ -280,9 +323,41 @@ class Fingerprints:
             for name, member in {**vars(cls), **getattr(cls, "_member_map_", {})}.items()
             if name not in _CLASS_BOOKKEEPING and not _is_generated(cls, name, member)
         ]
-        return self._join(
-            "class", [cls.__qualname__, cls.__bases__, sorted(members, key=lambda pair: pair[0])]
-        )
+        digests = [self._member(*pair) for pair in sorted(members, key=lambda pair: pair[0])]
+        return self._join("class", [cls.__qualname__, cls.__bases__, digests])
+
+    def _member(self, name: str, member: object) -> bytes:
+        outer, self._in_schema = self._in_schema, name.startswith("__pydantic_")
+        try:
+            return self._of((name, member))
+        finally:
+            self._in_schema = outer
+
+
+def _without_address(item: tuple[Any, Any]) -> tuple[Any, Any]:
+    key, value = item
+    is_reference = type(key) is str and key in _KEYS_OF_REFERENCES and type(value) is str
+    return (key, _ADDRESS.sub("", value)) if is_reference else item
+
+
+def _has_only_attributes(cls: type) -> bool:
+    """A dataclass that derives from dict or int, say, has a content besides."""
+    return all(base is object or base.__module__ != "builtins" for base in cls.__mro__)
+
+
+def _labels(table: Any) -> list[object]:
+    """What a pandas object has beside its numbers. A subclass names its own attributes in ``_metadata``."""
+    names = ("name", "names", "attrs", *getattr(type(table), "_metadata", ()))
+    known = {
+        name: getattr(table, name) for name in names if hasattr(type(table), name) or name in vars(table)
+    }
+    subclass = None if type(table).__module__.startswith("pandas") else type(table)
+    return [subclass, {name: list(value) if name == "names" else value for name, value in known.items()}]
+
+
+def _loads_first_constant(code: types.CodeType) -> bool:
+    """A string that equals the docstring shares its place."""
+    return any(step.opcode in dis.hasconst and step.arg == 0 for step in dis.get_instructions(code))
 
 
 def _is_generated(cls: type, name: str, member: object) -> bool:

@@ -19,7 +19,7 @@ from ...picklerunner import events, records
 from ...picklerunner.frozen import Entry
 from ...picklerunner.layout import SubmissionFolder
 from ..store.shipping import PACKAGE
-from . import earlier
+from . import earlier, pinning
 from .ignored import ignored_by_git
 
 MOST_BYTES = 50 << 20
@@ -45,8 +45,8 @@ class CodeSnapshot(NamedTuple):
     def store(self, folder: SubmissionFolder) -> tuple[int, dict[str, Entry]]:
         """Returns the submission that has the archive, which may be an earlier one, and the index."""
         index, body, offset = {}, [], 0
-        for name, details in self.files.items():
-            content = Path(name).read_bytes()
+        for name in sorted({*self.files, *pinning.paths()}):
+            details, content = pinning.read(name)
             index[name] = Entry(offset, details.st_size, details.st_mtime_ns, zlib.crc32(content))
             body += (encoded := records.encode(events.FILE, 0, [content]))
             offset += records.size_of(encoded)

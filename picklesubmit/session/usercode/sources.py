@@ -10,10 +10,10 @@ import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...picklerunner.modules import is_installed, user_modules
+from . import pinning
 from .parsing import parse
 
 # The names in an expression such as ``knobs.CONFIG.rate``.
@@ -136,7 +136,7 @@ def of_text(text: str | bytes, package: str = "") -> Source:
 def of_module(name: str, file: str) -> Source:
     package = name if file.endswith("__init__.py") else name.rpartition(".")[0]
     try:
-        return of_text(Path(file).read_bytes(), package)
+        return of_text(pinning.read(file).content, package)
     except OSError:
         return of_text("")
 

@@ -20,6 +20,7 @@ from typing import Any
 
 from ...errors import warn
 from ...picklerunner.frozen import Entry
+from . import pinning
 from .fingerprint import code_digest
 from .parsing import parse
 
@@ -56,7 +57,7 @@ def _differs(module: types.ModuleType, path: str, edited: Container[tuple[str, t
     if type(module.__loader__).__module__.split(".")[0] not in ("_frozen_importlib_external", "importlib"):
         return False  # Another loader may have rewritten the code.
     try:
-        tree = parse(Path(path).read_bytes())
+        tree = parse(pinning.read(path).content)
         on_disk = set(_digests(compile(tree, path, "exec", dont_inherit=True)))
     except (SyntaxError, ValueError):
         return True

@@ -16,8 +16,9 @@ from ...store.descriptions import Submission
 
 def fetch(submission: Submission, task: int, only: str | None) -> None:
     """Copy the files that are new or changed, or ``only`` that one. Drop the copies of deleted files."""
-    sweep = submission.folder.sweep
-    workdir, fetched_list = sweep.workdir(task), sweep.fetched_list(task)
+    since = submission.afresh_since.get(str(task), 0)
+    here = submission.folder.sweep.workdir(task, since)
+    workdir, fetched_list = here.path, here.fetched_list
     workdir.parent.mkdir(exist_ok=True)
     workdir.mkdir(exist_ok=True)
     # By name, the size and the time that each copied file had on the far side.
@@ -36,7 +37,7 @@ def fetch(submission: Submission, task: int, only: str | None) -> None:
         there = connection_for(submission.options).request(
             "get",
             on_frame=store,
-            root=str(submission.node_folder.sweep.workdir(task)),
+            root=str(submission.node_folder.sweep.workdir(task, since).path),
             have={name: stamp for name, stamp in fetched.items() if (workdir / name).is_file()},
             only=only,
         )

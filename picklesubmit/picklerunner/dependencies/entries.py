@@ -1,0 +1,32 @@
+"""The lines of a file in ``used/``. They are stored, so the kinds and the order of fields never change."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+# A file that the task has read or that its arguments name; and a file that only its function names.
+READ, MENTIONED = "read", "mentioned"
+LISTED = "listed"
+WROTE = "wrote"
+# These stand for all the files below a folder, once there are too many to record singly.
+READ_FOLDER, WROTE_FOLDER = "read-folder", "wrote-folder"
+# The task has taken up a checkpoint or a file in its workdir.
+CONTINUED = "continued"
+VARIABLE = "variable"
+PACKAGES = "packages"
+# The task has read outcomes of another sweep; or has opened another sweep by its name.
+OUTCOME, LOADED = "outcome", "loaded"
+
+# The site of what is recorded only once in a process, and holds for all of its later tasks.
+WHOLE_PROCESS = 0
+
+
+class Entry(NamedTuple):
+    task: int
+    # Where the task's start is in the process's outcomes, which puts packed tasks in order.
+    start: int
+    # A number for the place in the user's code. It is None if no later task can have gained from the read.
+    site: int | None
+    kind: str
+    name: str
+    value: Any

@@ -1,0 +1,41 @@
+"""Which installed packages a process has imported, and what was installed beside them."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ..modules import namespace_of
+from . import disk
+
+# Each distribution has such a folder, whose name has its version. Asking importlib.metadata would be slow.
+INFO_FOLDERS = ("*.dist-info", "*.egg-info")
+_INSTALLED_FILE = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)")
+
+
+class ImportedPackages:
+    def __init__(self) -> None:
+        # What Python has imported at its start belongs to no task.
+        self._modules = set(sys.modules)
+        self._count = len(sys.modules)
+        self._told: dict[str, set[str]] = {}
+
+    def news(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """For each site-packages folder, the new top-level names; and the first time, what is installed."""
+        if len(sys.modules) == self._count:
+            return
+        modules = sys.modules.copy()
+        found: dict[str, set[str]] = {}
+        for name in modules.keys() - self._modules:
+            path = namespace_of(modules[name]).get("__file__")
+            if isinstance(path, str) and (match := _INSTALLED_FILE.match(path)):
+                found.setdefault(os.path.abspath(match[1]), set()).add(match[2])
+        self._modules, self._count = set(modules), len(modules)
+        for folder, names in found.items():
+            facts = {} if folder in self._told else {"installed": disk.names(folder, INFO_FOLDERS)}
+            if new := names - self._told.setdefault(folder, set()):
+                self._told[folder] |= new
+                yield folder, facts | {"imported": sorted(new)}

@@ -1,0 +1,1 @@
+"""Telling whether what made a stored result has changed since."""

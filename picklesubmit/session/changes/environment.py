@@ -1,0 +1,139 @@
+"""Which tasks ran with other options, variables or versions than today's call would give them."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...picklerunner.dependencies import disk, entries
+from ...picklerunner.dependencies.entries import Entry
+from ...picklerunner.modules import user_modules
+from ...picklerunner.rank_info import GPU_VARIABLES
+from ..hosts.connection import host_for
+from ..store.descriptions import PYTHON_VERSION, Submission
+from ..tracking.snapshots import SweepSnapshot
+from .change import Change, Changes, merged
+from .used import Used
+
+# Beside ``environment`` and the working directory, these options decide what a task computes.
+_OF_THE_PROGRAM = (
+    *("setup_commands", "container", "container_mounts"),
+    *("python", "python_command_prefix", "command_prefix"),
+)
+_SET_ANEW = re.compile(
+    r"(SSH|XDG_SESSION|DBUS|TERM|TMUX|VSCODE|JPY|KRB5|ITERM|GNOME|KONSOLE|SLURM|PBS|PICKLESUBMIT)(_.*)?"
+    r"|_|PATH|PWD|OLDPWD|SHLVL|HOST|HOSTNAME|DISPLAY|XAUTHORITY|XDG_RUNTIME_DIR|KRB5CCNAME|GPG_TTY|STY"
+    r"|WINDOW(ID)?|COLORTERM|COLUMNS|LINES|TMPDIR|TMP|TEMP|MASTER_ADDR|MASTER_PORT|(LOCAL_)?RANK|WORLD_SIZE|"
+    + "|".join(GPU_VARIABLES)
+)
+# The target of a redirection is an output, and is matched only to be passed over.
+_SHELL_WORD = re.compile(r""">\s*\S+|([^\s=<>|;&'"()]+)""")
+
+
+class Environment(NamedTuple):
+    """What surrounds the tasks of a submission, as far as the client knows it."""
+
+    asked: Mapping[str, Any]
+    working_directory: str
+    # The digest of each variable that the tasks inherit.
+    variables: dict[str, str]
+    # The stamp of the container's image, and of each file that the set-up commands name.
+    setup_files: dict[str, Any]
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], working_directory: str, salt: str) -> Environment:
+        host = host_for(options)
+        facts = host.facts()
+        variables = {
+            name: disk.digest(os.fsencode(f"{salt} {name}={value}"))
+            for name, value in facts.environment.items()
+            if not _SET_ANEW.fullmatch(name)
+        }
+        words = _SHELL_WORD.findall("\n".join(options.get("setup_commands", ())))
+        expanded = (re.sub(r"^(~|\$HOME|\$\{HOME\})(?=/)", lambda _: facts.home, word) for word in words)
+        paths = sorted(
+            {os.path.join(working_directory, w) for w in (*expanded, options.get("container")) if w}
+        )
+        stamps = zip(paths, host.look([("stamp_if_readable", path) for path in paths]), strict=True)
+        return cls(options, working_directory, variables, {path: stamp for path, stamp in stamps if stamp})
+
+
+def changed_options(submission: Submission, asked: Mapping[str, Any], working_directory: str) -> list[Change]:
+    old = _of_program(submission.asked, submission.runner_settings().working_directory)
+    new = _of_program(asked, working_directory)
+    return [Change.to(name, new.get(name)) for name in {**old, **new} if old.get(name) != new.get(name)]
+
+
+def changed_environment(
+    sweep: SweepSnapshot, used: Used, tasks: Collection[int], today: Environment, texts: Collection[str]
+) -> Changes:
+    """``texts`` are the short strings in the stored code and arguments."""
+    changes: Changes = {}
+    variables: dict[int, dict[str, Change]] = {}
+    for number, owned in sweep.by_owner(tasks).items():
+        submission = sweep.submissions[number].submission
+        variables[number] = _changed_variables(submission, today)
+        if found := [*_changed_setup(submission, today), *_changed_python(submission, today.asked)]:
+            changes |= dict.fromkeys(owned, found)
+        # A task that has not ended may yet read any variable that its code names.
+        if unfinished := [task for task in owned if variables[number] and not sweep.verdict(task).final]:
+            named = _words_in_code(texts) | {entry.name for _, entry in used.entries(entries.VARIABLE)}
+            may_read = [change for name, change in variables[number].items() if name in named]
+            changes |= dict.fromkeys(unfinished, found + may_read)
+
+    def examine(submission: Submission, entry: Entry) -> Iterator[Change]:
+        if entry.kind == entries.VARIABLE and entry.name in variables.get(submission.number, ()):
+            yield variables[submission.number][entry.name]
+
+    return merged(changes, used.concerning(tasks, examine) if any(variables.values()) else {})
+
+
+def runs_clients_python(options: Mapping[str, Any]) -> bool:
+    return not options.keys() & {"python", "container", "host"}
+
+
+def _of_program(asked: Mapping[str, Any], working_directory: str) -> dict[str, Any]:
+    parts = {f"environment[{name!r}]": value for name, value in (asked.get("environment") or {}).items()}
+    parts |= {name: asked[name] for name in _OF_THE_PROGRAM if asked.get(name)}
+    # Which alternative is chosen is a matter of placement, but what each of them sets up is not.
+    alternatives = (_of_program(entry, entry.get("chdir", "")) for entry in asked.get("alternatives") or ())
+    parts["alternatives"] = sorted({json.dumps(entry, sort_keys=True) for entry in alternatives if entry})
+    is_here = working_directory and "host" not in asked
+    parts["the working directory"] = os.path.realpath(working_directory) if is_here else working_directory
+    # They are compared with what was read from JSON, in which a tuple is a list.
+    return {name: json.loads(json.dumps(value)) for name, value in parts.items() if value or "[" in name}
+
+
+def _changed_setup(submission: Submission, today: Environment) -> Iterator[Change]:
+    yield from changed_options(submission, today.asked, today.working_directory)
+    for path, stamp in submission.setup_files.items():
+        if today.setup_files.get(path, stamp) != stamp:
+            yield Change.to(f"file {path}", today.setup_files[path])
+
+
+def _changed_python(submission: Submission, asked: Mapping[str, Any]) -> Iterator[Change]:
+    old, new = submission.python_version, PYTHON_VERSION
+    if submission.python_release and runs_clients_python(asked):
+        old, new = submission.python_release, platform.python_version()
+    if old != new:
+        yield Change.to(f"Python ({old}, now {new})", new)
+
+
+def _changed_variables(submission: Submission, today: Environment) -> dict[str, Change]:
+    old, new = submission.variables, today.variables
+    if old is None:
+        return {}
+    inherited = {**old, **new}.keys() - (submission.options.get("environment") or {}).keys()
+    changed = (name for name in inherited if old.get(name) != new.get(name))
+    return {name: Change.to(f"variable {name}", new.get(name)) for name in sorted(changed)}
+
+
+def _words_in_code(texts: Collection[str]) -> set[str]:
+    files = filter(os.path.isfile, user_modules().values())
+    sources = (Path(file).read_text("utf-8", "replace") for file in files)
+    return set(re.findall(r"\w+", "\n".join([*texts, *sources])))

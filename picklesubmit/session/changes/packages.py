@@ -1,0 +1,72 @@
+"""Which tasks have imported a package that has another version now."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable, Iterator
+
+from ...picklerunner.dependencies import entries
+from ...picklerunner.dependencies.entries import Entry
+from ...picklerunner.dependencies.packages import INFO_FOLDERS
+from ...picklerunner.modules import is_third_party
+from ..hosts.connection import host_for
+from ..store.descriptions import Submission
+from ..tracking.snapshots import SweepSnapshot
+from .change import Change, Changes
+from .environment import runs_clients_python
+from .used import Used
+
+
+def changed_packages(sweep: SweepSnapshot, used: Used, tasks: Collection[int]) -> Changes:
+    """The client cannot see into a container, but a change to its image counts by itself."""
+
+    @functools.cache
+    def replaced(number: int, folder: str, installed: tuple[str, ...]) -> list[tuple[set[str], Change]]:
+        return list(_replaced(sweep.submissions[number].submission, folder, installed))
+
+    # A process tells what is installed in a folder only with its first entry on that folder.
+    installed_in: dict[str, tuple[str, ...]] = {}
+
+    def examine(submission: Submission, entry: Entry) -> Iterator[Change]:
+        if entry.kind == entries.PACKAGES and "container" not in submission.options:
+            if "installed" in entry.value:
+                installed_in[entry.name] = tuple(entry.value["installed"] or ())
+            for modules, change in replaced(submission.number, entry.name, installed_in.get(entry.name, ())):
+                if not modules.isdisjoint(entry.value["imported"]):
+                    yield change
+
+    return used.concerning(tasks, examine)
+
+
+def _replaced(
+    submission: Submission, folder: str, installed: Iterable[str]
+) -> Iterator[tuple[set[str], Change]]:
+    """Each distribution that is no longer what it was, with the top-level modules that it has."""
+    host = host_for(submission.options)
+    is_other_python = runs_clients_python(submission.asked) and submission.python != sys.executable
+    folders = list(filter(is_third_party, reversed(sys.path))) if is_other_python else [folder]
+    listings = host.look([("names", place, INFO_FOLDERS) for place in folders])
+    if not any(listings):  # The folder is on the nodes alone.
+        return
+    now: dict[str, tuple[str, str]] = {}
+    for place, names in zip(folders, listings, strict=True):
+        now |= {
+            name: (version, os.path.join(place, info)) for name, (version, info) in _versions(names).items()
+        }
+    for name, (old, _) in _versions(installed).items():
+        new, info = now.get(name, ("gone", None))
+        if new != old:
+            modules = {name, *(host.look([("top_level_names", info)])[0] if info else ())}
+            yield modules, Change.to(f"package {name} ({old}, now {new})", new)
+
+
+def _versions(info_folders: Iterable[str] | None) -> dict[str, tuple[str, str]]:
+    """By the distribution's name: its version, and the folder that tells of it."""
+    versions = {}
+    for folder in info_folders or ():
+        name, version, *_ = *folder.rpartition(".")[0].split("-"), ""
+        versions[re.sub(r"[_.]+", "_", name).lower()] = version, folder
+    return versions

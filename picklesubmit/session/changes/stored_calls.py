@@ -1,0 +1,32 @@
+"""The digests of a sweep's stored arguments, by which a resume matches its items to tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..tracking.snapshots import SweepSnapshot
+from ..usercode.definitions import AsStored
+
+# What loading raises if a module, class or function that the pickle names no longer exists.
+NO_LONGER_THERE = (ImportError, AttributeError)
+
+
+class StoredCalls:
+    def __init__(self, sweep: SweepSnapshot, tasks: Iterable[int]) -> None:
+        # Arguments whose class no longer exists have no digest, as they cannot equal any item.
+        self.digests: dict[int, bytes] = {}
+        self.errors: dict[int, Exception] = {}
+        # By submission: the script's definitions, and the short strings, that the arguments hold.
+        self.definitions: dict[int, dict[str, bytes]] = {}
+        self.texts: dict[int, set[str]] = {}
+        for number, owned in sweep.by_owner(tasks).items():
+            loader, stored_input = AsStored(sweep.folder), sweep.submissions[number].input
+            fingerprints = loader.fingerprints()
+            for task in owned:
+                try:
+                    self.digests[task] = fingerprints.of(loader.load(stored_input(task)))
+                except NO_LONGER_THERE:
+                    continue
+                except Exception as error:
+                    self.errors[task] = error
+            self.definitions[number], self.texts[number] = fingerprints.definitions, fingerprints.texts

@@ -1,0 +1,148 @@
+"""What the runners have recorded of each task's use of files, variables, packages and other sweeps."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+from ...picklerunner.dependencies import entries
+from ...picklerunner.dependencies.entries import WHOLE_PROCESS, Entry
+from ..hosts.connection import host_for
+from ..state import State
+from ..store.attempt_log import starts_until
+from ..store.descriptions import Submission
+from ..tracking.snapshots import SweepSnapshot
+
+T = TypeVar("T")
+
+# It stands for the entries of a file that cannot be parsed.
+DAMAGED = "damaged"
+_MOST_FINDINGS_FROM_A_SITE = 100
+
+
+class Attempt(NamedTuple):
+    submission: int
+    element: int
+    number: int
+
+
+class Process(NamedTuple):
+    attempt: Attempt
+    # Its rank, or in a packed element its lane.
+    writer: int
+
+
+class _Findings(Generic[T]):
+    """What has changed of all that one process has used."""
+
+    def __init__(self) -> None:
+        # For each site, each finding with the start of the first task that it concerns.
+        self.by_site: dict[int, dict[T, int]] = defaultdict(dict)
+        self.sites_of_task: dict[int, set[int | None]] = defaultdict(set)
+
+    def inherited(self, task: int, start: int) -> Iterator[T]:
+        """Modules last from task to task. So a task that skips a read which an earlier task has made at some
+        place in the code may have had the content from a cache.
+        """
+        for site, findings in self.by_site.items():
+            if site == WHOLE_PROCESS or site not in self.sites_of_task.get(task, ()):
+                first_few = itertools.islice(findings.items(), _MOST_FINDINGS_FROM_A_SITE)
+                yield from (finding for finding, first in first_few if first < start)
+
+
+class Used:
+    """Submissions of a release that recorded nothing have no entries."""
+
+    def __init__(self, sweep: SweepSnapshot) -> None:
+        self._sweep = sweep
+        self._entries: dict[Process, list[Entry]] = {}
+        for number, owner in sweep.submissions.items():
+            submission = owner.submission
+            if submission.has_records_of_use and submission.tasks_by_element:
+                (texts,) = host_for(submission.options).look([("texts", str(submission.node_folder.used))])
+                for name, text in texts.items():
+                    if numbers := submission.folder.parse_used(name):
+                        element, attempt, writer = numbers
+                        self._entries[Process(Attempt(number, element, attempt), writer)] = _parse(text)
+
+    def entries(self, *kinds: str) -> Iterator[tuple[Submission, Entry]]:
+        for process, stored in self._entries.items():
+            submission = self._sweep.submissions[process.attempt.submission].submission
+            yield from ((submission, entry) for entry in stored if entry.kind in kinds)
+
+    @functools.cached_property
+    def written(self) -> set[str]:
+        return {entry.name for _, entry in self.entries(entries.WROTE)}
+
+    @functools.cached_property
+    def read(self) -> set[str]:
+        return {entry.name for _, entry in self.entries(entries.READ)}
+
+    def concerning(
+        self, tasks: Collection[int], examine: Callable[[Submission, Entry], Iterable[T]]
+    ) -> dict[int, list[T]]:
+        """For each of the tasks that has any, what ``examine`` finds in the entries that it depends on."""
+        own: dict[tuple[Attempt, int], list[tuple[Entry, T]]] = defaultdict(list)
+        of_process: dict[Process, _Findings[T]] = defaultdict(_Findings)
+        for process, stored in self._entries.items():
+            submission = self._sweep.submissions[process.attempt.submission].submission
+            for entry in stored:
+                for finding in examine(submission, entry):
+                    own[process.attempt, entry.task].append((entry, finding))
+                    if entry.site is not None:
+                        of_process[process].by_site[entry.site].setdefault(finding, entry.start)
+            for entry in stored if process in of_process else ():
+                of_process[process].sites_of_task[entry.task].add(entry.site)
+
+        def findings(task: int) -> Iterator[T]:
+            is_last = self._sweep.verdict(task).state is State.DONE or not self._sweep.verdict(task).final
+            for process, start in self._starts(task):
+                # An attempt that failed for want of a file is no reason to distrust what came of the next.
+                for entry, finding in own.get((process.attempt, task), ()):
+                    if is_last or not (entry.kind == entries.READ and entry.value is None):
+                        yield finding
+                if process in of_process:
+                    yield from of_process[process].inherited(task, start)
+                is_last = False
+
+        found = {task: list(dict.fromkeys(findings(task))) for task in (tasks if own else ())}
+        return {task: of_task for task, of_task in found.items() if of_task}
+
+    def _starts(self, task: int) -> Iterator[tuple[Process, int]]:
+        """The task's latest start, and those before it as far as each has gone on from its forerunner."""
+        sweep = self._sweep
+        is_done = sweep.verdict(task).state is State.DONE
+        for owner in reversed(sweep.history_of(task)):
+            for start in reversed(starts_until(owner.tasks[task].start)):
+                attempt = Attempt(owner.submission.number, start.element, start.attempt)
+                yield Process(attempt, start.lane), start.record.payload_offset
+                if is_done and (attempt, task) not in self._continued:
+                    return
+
+    @functools.cached_property
+    def _continued(self) -> set[tuple[Attempt, int]]:
+        return {
+            (process.attempt, entry.task)
+            for process, stored in self._entries.items()
+            for entry in stored
+            if entry.kind == entries.CONTINUED or (entry.kind == entries.READ and entry.name in self.written)
+        }
+
+
+def _parse(text: str) -> list[Entry]:
+    """A task's later entry on a file or a sweep replaces its earlier one. A last line may be unfinished."""
+    latest: dict[object, Entry] = {}
+    try:
+        stored = json.loads("[" + text.rpartition("\n")[0].replace("\n", ",") + "]")
+        for place, entry in enumerate(Entry(*fields[: len(Entry._fields)]) for fields in stored):
+            if entry.kind == entries.OUTCOME:
+                latest[entry.task, entry.name, entry.value[0]] = entry
+            else:
+                latest[(entry.task, entry.name) if entry.kind == entries.READ else place] = entry
+    except (ValueError, TypeError):
+        return [Entry(-1, -1, WHOLE_PROCESS, DAMAGED, "", None)]
+    return list(latest.values())

@@ -1,0 +1,292 @@
+"""A resume runs a task again if something that it read has changed, and only then."""
+
+import glob
+import multiprocessing
+import os
+import shutil
+import sqlite3
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from helpers import PATIENCE, gated, has_started, only_file, open_gate
+
+import picklesubmit as ps
+from picklesubmit.picklerunner.dependencies import disk, paths
+
+
+@pytest.fixture
+def resume(local):
+    """Returns the results, and the rows whose tasks are new to the sweep."""
+    known = set()
+
+    def resume(fn, items, **options):
+        sweep = local(fn, items, **{"name": "n", "resume": True, "workers": 1} | options)
+        new = [task.index for task in sweep if task not in known]
+        known.update(sweep)
+        return sweep.results(PATIENCE), new
+
+    return resume
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+@pytest.mark.parametrize("workers", [None, 1], ids=["lone", "packed"])
+def test_only_the_tasks_that_read_a_changed_file_run_again(resume, capsys, workers):
+    def task(number):
+        return Path(f"data/{number}.txt").read_text()
+
+    write({"data/0.txt": "a", "data/1.txt": "b", "data/2.txt": "c", "data/unread.txt": ""})
+    assert resume(task, range(3), workers=workers) == (["a", "b", "c"], [0, 1, 2])
+    times = os.stat("data/1.txt")
+    write({"data/0.txt": "a", "data/1.txt": "B", "data/unread.txt": "edited"})
+    os.utime("data/1.txt", ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert resume(task, range(3), workers=workers) == (["a", "B", "c"], [1])
+    assert "kept 2 tasks, submitted 1 (1 afresh as data/1.txt has changed)" in capsys.readouterr().err
+    write({"data/1.txt": "b"})
+    assert resume(task, range(3), workers=workers) == (["a", "b", "c"], []), "the old result was only hidden"
+
+
+def test_every_way_of_reading_a_file_is_seen(resume):
+    def in_child(method):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            return pool.apply(Path.read_text, [Path(f"{method}.in")])
+
+    def unseen(path):
+        """Like compiled code, it raises no audit event."""
+        import ctypes
+
+        content, library = ctypes.create_string_buffer(3), ctypes.CDLL(None)
+        library.read(library.open(os.fsencode(path), os.O_RDONLY), content, 3)
+        return content.raw.decode()
+
+    def task(way, *named):
+        return {
+            "fork": lambda: in_child("fork"),
+            "spawn": lambda: in_child("spawn"),
+            "program": lambda: subprocess.getoutput(f"cat {way}.in"),
+            "database": lambda: sqlite3.connect(f"{way}.in").execute("select * from t").fetchone()[0],
+            "updating": lambda: open(f"{way}.in", "r+").read(),
+            "argument": lambda: unseen(named[0]["paths"][0]),
+        }[way]()
+
+    def write_all(text):
+        write({f"{way}.in": text for way in ("fork", "spawn", "program", "updating", "argument", "constant")})
+        with sqlite3.connect("database.in") as database:
+            database.executescript(f"drop table if exists t; create table t as select '{text}'")
+
+    items = [
+        "fork",
+        "spawn",
+        "program",
+        "database",
+        "updating",
+        ("argument", {"paths": [Path("argument.in")]}),
+    ]
+    for text in ("old", "new"):
+        write_all(text)
+        assert resume(task, items, workers=None)[0] == [text] * 6
+        assert resume(lambda: unseen("constant.in"), [()], name="other")[0] == [text]
+    assert resume(task, items, workers=None)[1] == []
+
+
+def test_a_packed_task_depends_on_what_a_module_has_cached_for_it(resume, monkeypatch):
+    module = "import functools\nON_IMPORT = open('on-import.' + 'txt').read()\n"
+    module += "@functools.cache\ndef table(name): return open(f'{name}.txt').read()\n"
+    module += "def task(name, _): return ON_IMPORT + table(name)"
+    write({"caching.py": module, "on-import.txt": "1", "a.txt": "a", "b.txt": "b"})
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def task(name, repeat):
+        import caching
+
+        return caching.task(name, repeat)
+
+    items = [("a", 0), ("b", 0), ("a", 1)]
+    resume(task, items)
+    write({"a.txt": "A"})
+    assert resume(task, items) == (["1A", "1b", "1A"], [0, 2])
+    write({"on-import.txt": "2"})
+    assert resume(task, items)[0] == ["2A", "2b", "2A"]
+
+
+def test_a_listing_counts_by_the_names_that_could_matter(resume):
+    def task(way):
+        found = {"glob": glob.glob, "deep": Path().glob, "all": os.listdir}[way]
+        count = len(list(found({"glob": "data/*.csv", "deep": "data/**/*.csv", "all": "data"}[way])))
+        Path(f"data/{way}.out").touch()
+        return count
+
+    ways = ["glob", "deep", "all"]
+    write({"data/a.csv": ""})
+    resume(task, ways, workers=None)
+    steps = [
+        ("data/.hidden", []),
+        ("data/notes.txt", [2]),
+        ("data/more/b.csv", [1, 2]),
+        ("data/c.csv", [0, 1, 2]),
+    ]
+    for name, again in steps:
+        write({name: ""})
+        assert resume(task, ways, workers=None)[1] == again, name
+
+
+def test_a_file_that_appears_or_goes_counts_but_a_purged_folder_does_not(resume):
+    def task():
+        try:
+            return Path("data", "override" + ".txt").read_text()
+        except FileNotFoundError:
+            return "default"
+
+    os.mkdir("data")
+    assert resume(task, [()])[0] == ["default"]
+    write({"data/override.txt": "set"})
+    assert resume(task, [()])[0] == ["set"]
+    os.unlink("data/override.txt")
+    assert resume(task, [()])[0] == ["default"]
+    write({"data/override.txt": "set"})
+    assert resume(task, [()]) == (["set"], [])
+    shutil.rmtree("data")
+    assert resume(task, [()]) == (["set"], [])
+
+
+def test_outputs_caches_and_system_files_run_nothing_again(resume, monkeypatch):
+    def task(output):
+        import pandas
+
+        subprocess.run(f"date +%N > {output}", shell=True, check=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "draft").write_text("draft")
+            os.replace(shutil.copy(Path(scratch, "draft"), f"{output}.part"), f"{output}.copy")
+        Path("/proc/uptime").read_text(), Path(f"{output}.copy").read_text()
+        return len(pandas.read_csv(Path(".cache", "library" + ".csv")))
+
+    write({"a.out": "of an earlier sweep", ".cache/library.csv": "a\n1"})
+    resume(task, ["a.out", "b.out"])
+    write(dict.fromkeys(["a.out", "b.out", "a.out.copy", ".cache/library.csv"], "edited"))
+    assert resume(task, ["a.out", "b.out"]) == ([1, 1], [])
+
+
+def test_a_large_file_counts_by_its_size_and_time(resume):
+    Path("large").write_bytes(bytes(disk.LARGEST_DIGESTED + 1))
+    assert [resume(os.path.getsize, ["large"])[1] for _ in range(2)] == [[0], []]
+    Path("large").touch()
+    assert resume(os.path.getsize, ["large"])[1] == [0]
+
+
+def test_past_the_limit_a_folder_counts_as_a_whole(resume):
+    count = 2 * paths.MOST_RECORDED_SINGLY
+
+    def task():
+        total = sum(int(Path(f"images/{n % 2}/{n}").read_text()) for n in range(count))
+        for n in range(count):
+            Path(f"images/0/{n}.out").touch()
+        return total + int(Path("labels" + ".txt").read_text())
+
+    write({f"images/{n % 2}/{n}": "1" for n in range(count)} | {"labels.txt": "0"})
+    assert resume(task, [()]) == ([count], [0])
+    assert len(only_file(ps.load("n"), "used/*").read_text().splitlines()) < count + 20
+    write({"notes.txt": "beside the labels"})
+    assert resume(task, [()]) == ([count], [])
+    write({f"images/0/{count - 2}": "2"})
+    assert resume(task, [()]) == ([count + 1], [0])
+
+
+def test_what_an_earlier_attempt_read_counts_only_if_a_checkpoint_carried_it(resume, local):
+    def task(saves):
+        context = ps.context()
+        text = context.load_checkpoint() or Path("data" + ".txt").read_text()
+        if saves:
+            context.save_checkpoint(text)
+        return text if context.attempt or text == "new" else 1 / 0
+
+    write({"data.txt": "old"})
+    sweep = local(task, [False, True], name="n").wait(PATIENCE)
+    write({"data.txt": "new"})
+    assert sweep.retry().results(PATIENCE) == ["new", "old"]
+    assert resume(task, [False, True])[0] == ["new", "new"]
+    assert [task.id for task in ps.load("n")] == [0, 2]
+
+
+def test_a_running_task_that_has_read_the_old_file_is_stopped_and_replaced(local):
+    def task(name):
+        return Path(name).read_text(), gated(name)
+
+    write({"data": "old"})
+    (running,) = local(task, ["data"], name="n")
+    has_started("data")
+    write({"data": "new"})
+    sweep = local(task, ["data"], name="n", resume=True)
+    open_gate()
+    assert (sweep.results(PATIENCE), running.state) == ([("new", "data")], "cancelled")
+
+
+def test_a_task_depends_on_just_the_outcomes_that_it_has_read(resume, local):
+    def task(what):
+        if what == "named":
+            return sum(ps.load("first").results())
+        return sum(first.results()) if what == "all" else (first[what] if what == 0 else what).result()
+
+    first = local(int, [1, -2], name="first", workers=1).wait(PATIENCE)
+    items = [0, first[1], "all", "named"]
+    assert resume(task, items, workers=None)[0] == [1, -2, -1, -1]
+    first.retry(abs, only=1).wait(PATIENCE)
+    assert resume(task, items, workers=None) == ([1, 2, 3, 3], [1, 2, 3])
+    first.extend(abs, [10])[0].result(PATIENCE)
+    assert resume(task, items, workers=None) == ([1, 2, 13, 13], [2, 3])
+    local(abs, [7], name="first").wait(PATIENCE)
+    assert resume(task, items, workers=None) == ([1, 2, 13, 7], [3])
+
+
+def test_a_task_among_the_arguments_matches_after_its_row_has_moved(resume, local):
+    def earlier(items):
+        return list(local(abs, items, name="first", resume=True, workers=1).wait(PATIENCE))
+
+    resume(ps.Task.result, earlier([1]))
+    assert resume(ps.Task.result, earlier([2, 1])) == ([2, 1], [0])
+
+
+def test_what_cannot_be_read_is_an_error_and_runs_nothing_again(resume, monkeypatch):
+    write({"data": "a"})
+    resume(Path.read_text, [Path("data")])
+    sweep = ps.load("n")
+    for name in ("inputs/0.rec", "function.rec"):
+        whole = (path := only_file(sweep, name)).read_bytes()
+        path.write_bytes(whole[:-1])
+        with pytest.raises(ps.SerializationError, match=f"{name} is cut short"):
+            resume(Path.read_text, [Path("data")])
+        path.write_bytes(whole)
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "stamp", lambda path: open("/proc/self/mem", "rb").read())  # noqa: SIM115
+        with pytest.raises(ps.PickleSubmitError, match="still hold: .*Input/output error"):
+            resume(Path.read_text, [Path("data")])
+    assert resume(Path.read_text, [Path("data")]) == (["a"], [])
+    only_file(sweep, "used/*").write_text("[damaged\n")
+    assert resume(Path.read_text, [Path("data")]) == (["a"], [0])
+
+
+def test_over_ssh_the_files_are_compared_on_the_far_side(ssh, tmp_path_factory):
+    def task(name):
+        context = ps.context()
+        context.save_checkpoint(context.load_checkpoint("") + Path(name).read_text())
+        return context.load_checkpoint()
+
+    def resume():
+        return ps.submit_array(
+            task, [str(far / name) for name in "ab"], host="cluster", name="n", resume=True
+        )
+
+    ssh.make_default()
+    far = tmp_path_factory.mktemp("far")
+    write({far / "a": "a", far / "b": "b"})
+    resume().wait(PATIENCE)
+    write({far / "b": "B"})
+    sweep = resume()
+    assert (sweep.results(PATIENCE), [task.id for task in sweep]) == (["a", "B"], [0, 2])
+    assert sweep.retry(lambda name: task(name) * 2, only=0).results(PATIENCE) == ["aa", "B"]
+    assert sweep[0].load_checkpoint() == "a"
