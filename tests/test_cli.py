@@ -350,6 +350,7 @@ def test_export_writes_a_value_whole_where_its_text_would_leave_some_out():
         *(pandas.DataFrame({"n": array}), polars.DataFrame({"n": array}), scipy.sparse.csr_array([numbers])),
         *(types.SimpleNamespace(n=array), functools.partial(max, array), ValueError(array)),
         *(Scores("Scores(7000, ...)", _values=numbers), Scores("2000 scores", values=numbers)),
+        Scores("Scores('[7000, 7001, 7002", values=str(numbers)),
         pandas.DataFrame(array.reshape(-1, 2), columns=["n", "n"]),
     ]
     for holder in holders:

@@ -24,6 +24,7 @@ _MOST_CHARACTERS = 100_000
 # What a value takes at least, with the comma and space after it.
 _SHORTEST_VALUE = 3
 _DEEPEST = 100
+_START_OF_STRING = 10
 _LEFT_OUT = "..."
 # Python refuses to write an integer of more than 4,300 digits in decimal.
 _MOST_BITS = 14_000
@@ -121,7 +122,7 @@ class _Converter:
         if not _ELLIPSIS.search(text):
             # What an object hides without saying so may be a password, so only its public data counts.
             parts = {name: part for name, part in parts.items() if not name.startswith("_")}
-            data = [part for name, part in parts.items() if _is_data(attributes[name])]
+            data = [part for name, part in parts.items() if _is_due_in(text, attributes[name])]
             if all(str(leaf) in text for leaf in _leaves(data)):
                 return self._counted(text)
         if not parts:
@@ -137,8 +138,8 @@ def _unpacked(value: Any) -> Any:
         if hasattr(value, "columns"):
             if value.index.is_unique and value.columns.is_unique:
                 return value.to_dict("index")
-            rows = list(value.itertuples(index=False, name=None))
-            return {"index": value.index, "columns": value.columns, "data": rows}
+            data = list(value.itertuples(index=False, name=None))
+            return {"index": value.index, "columns": value.columns, "data": data}
         if (labels := value.index.tolist()) != list(range(len(value))):
             pairs = list(zip(labels, value.tolist(), strict=True))
             return dict(pairs) if value.index.is_unique else pairs
@@ -164,8 +165,11 @@ def _attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def _is_data(value: Any) -> bool:
-    return not isinstance(value, (str, *_WRITTEN_AS_TEXT)) and bool(_shape(value))
+def _is_due_in(text: str, attribute: Any) -> bool:
+    """Whether the text is cut short unless it has all of that: a collection, or a string that it begins."""
+    if isinstance(attribute, str):
+        return len(attribute) > _START_OF_STRING and attribute[:_START_OF_STRING] in text
+    return not isinstance(attribute, _WRITTEN_AS_TEXT) and bool(_shape(attribute))
 
 
 def _leaves(plain: Any) -> Iterator[Any]:

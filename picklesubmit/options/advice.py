@@ -23,6 +23,7 @@ _KNOWN_ELSEWHERE = {
     "duration": "time",
     "memory": "mem",
     "ram": "mem",
+    "mem_per_node": "mem",
     "gpu_mem": "gpu_memory",
     "vram": "gpu_memory",
     "disk": "tmp",

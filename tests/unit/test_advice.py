@@ -13,6 +13,7 @@ MEANT = [
         ({name: 64}, {"mem": "64G"})
         for name in ("mem_gb", "slurm_mem_gb", "memoryGB", "ram_gib", "mem_in_gb")
     ],
+    ({"mem_per_node_gb": 4}, {"mem": "4G"}),
     ({"mem_gb": 0.5}, {"mem": 512}),
     ({"mem_gb": "2"}, {"mem": 2048}),
     ({"mem_mb": 100}, {"mem": 100}),

@@ -32,7 +32,8 @@ def best(tracker: SweepTracker, name: str, mode: Mode | None) -> tuple[int, int]
     }
     outcomes = {heading: c for heading, c in columns.items() if c.kind in ("result", "metric")}
     if not fitting:
-        names = dict.fromkeys(column.own_name for column in outcomes.values() if _numbers(column.values))
+        metrics_first = sorted(outcomes.values(), key=lambda column: column.kind != "metric")
+        names = dict.fromkeys(column.own_name for column in metrics_first if _numbers(column.values))
         lacking = f"reported or returned a number named {name!r}"
         raise no_such_name(sweep.manifest.name, lacking, [known for known in names if known != "step"])
     chosen = name if name in fitting else next(iter(fitting))
