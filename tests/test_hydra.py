@@ -111,13 +111,35 @@ def test_without_waiting_it_returns_at_once_and_later_edits_do_not_reach_the_job
     assert sweep.results(PATIENCE) == [{"inverse": 1}]
 
 
-@starts_a_hydra_program
-def test_a_key_that_differs_from_job_to_job_gives_a_warning(app):
-    keys = ("hydra.launcher.dry_run=true", "hydra.launcher.workers=1", "hydra.launcher.time=${lr}")
-    printed = run_python(app, *LAUNCHER, *keys, "lr=1,2")
-    assert re.findall(r"launcher\.(\w+) differs from job to job, but all get (\d)", printed) == [
-        ("time", "1")
+@pytest.mark.parametrize("batch_size", ["null", "1"])
+def test_keys_follow_the_sweep_and_mean_what_their_text_says(slurm, app, batch_size):
+    Path("conf/config.yaml").write_text(
+        "lr: 1\nlimit: 30:00\nmem: 1M\nhydra:\n"
+        "  sweeper: {params: {hydra.launcher.nice: '1,2'}}\n"
+        "  launcher:\n"
+        "    time: ${limit}\n    time_min: 20:00\n    begin: 16:00\n    comment: 0123\n    mem: ${mem}\n"
+        "    folder: ${now:%f}\n    hold: true\n    wait: false\n"
+    )
+    said = run_python(app, *LAUNCHER, f"hydra.sweeper.max_batch_size={batch_size}", "mem=100M,200M")
+    sweep = ps.load(re.search(r"picklesubmit status (.*)", said)[1])
+    jobs = [slurm.job(task.job_id) for task in sweep]
+    assert [job["Nice"] + " " + job["MinMemoryNode"] for job in jobs] == [
+        "1 100M",
+        "1 200M",
+        "2 100M",
+        "2 200M",
     ]
+    assert {(job["TimeLimit"], job["TimeMin"], job["Comment"]) for job in jobs} == {
+        ("00:30:00", "00:20:00", "0123")
+    }
+    assert sweep[0].args[0].config.limit == 1800
+
+
+@starts_a_hydra_program
+def test_a_key_of_the_whole_sweep_cannot_follow_it(app):
+    keys = ("hydra.launcher.backend=local", "hydra.launcher.name=rate${lr}")
+    assert "name is for the whole sweep" in run_python(app, *LAUNCHER, *keys, "lr=1,2", status=1)
+    assert ps.sweeps() == []
 
 
 def test_every_option_is_a_key_and_submitits_keys_are_translated_or_refused():

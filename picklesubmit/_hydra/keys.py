@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import picklesubmit as ps
@@ -62,3 +62,14 @@ def keywords(keys: Mapping[Any, Any]) -> dict[str, Any]:
             )
         given[ours] = convert(value)
     return given
+
+
+def in_common(jobs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The keywords that all these jobs have, with equal values."""
+    first = jobs[0] if jobs else {}
+    return {name: value for name, value in first.items() if all(job.get(name) == value for job in jobs)}
+
+
+def beyond(common: Mapping[str, Any], job: Mapping[str, Any]) -> dict[str, Any]:
+    """The changes that turn the common keywords into those of the job."""
+    return {name: job.get(name) for name in {**common, **job} if job.get(name) != common.get(name)}

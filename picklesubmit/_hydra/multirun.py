@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import logging
 import os
 from collections.abc import Sequence
@@ -13,12 +14,13 @@ from hydra import version
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, setup_globals
+from hydra.errors import ConfigCompositionException
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 import picklesubmit as ps
 
-from . import keys
+from . import keys, yaml_numbers
 from .job import Application, Job
 
 _log = logging.getLogger(__name__)
@@ -27,10 +29,7 @@ _log = logging.getLogger(__name__)
 class Multirun:
     def __init__(self, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._hydra_context, self._task_function, self._config = hydra_context, task_function, config
-        given = _launcher_keys(config)
-        self._keywords, self._waits = keys.keywords(given), given["wait"]
-        if "job_name" not in self._keywords:
-            self._keywords.setdefault("name", config.hydra.job.name)
+        self._waits = config.hydra.launcher.wait
         if not isinstance(self._waits, bool):
             raise ps.OptionError(f"hydra.launcher.wait={self._waits!r} is not valid. Expected true or false.")
         if not (self._waits or config.hydra.sweeper["_target_"].endswith(".BasicSweeper")):
@@ -39,16 +38,18 @@ class Multirun:
                 "jobs. Leave it out, or use the basic sweeper."
             )
         self._sweep: ps.Sweep[Any] | None = None
+        # The keywords on which the jobs of the first batch agree.
+        self._common: dict[str, Any] = {}
 
     def launch(self, job_overrides: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         setup_globals()
         configure_log(self._config.hydra.hydra_logging, self._config.hydra.verbose)
         Path(str(self._config.hydra.sweep.dir)).mkdir(parents=True, exist_ok=True)
-        jobs = [self._compose(number, each) for number, each in enumerate(job_overrides, first_number)]
+        keywords_by_job = dict(map(self._compose, itertools.count(first_number), job_overrides))
+        jobs = list(keywords_by_job)
         returns = list(map(_expected_return, jobs))
-        self._warn_of_per_job_keys(jobs)
         calls = [ps.call(job, **_columns(each)) for job, each in zip(jobs, job_overrides, strict=True)]
-        sweep, tasks = self._submit(calls)
+        sweep, tasks = self._submit(calls, keywords_by_job)
         _log.info("Submitted %d job(s) to the sweep in %s", len(tasks), sweep.folder)
         for job, overrides in zip(jobs, job_overrides, strict=True):
             _log.info("\t%r : %s", job, " ".join(filter_overrides(overrides)))
@@ -60,38 +61,48 @@ class Multirun:
             _log.info("Not waiting. Follow them with: picklesubmit status %s", sweep.folder)
         return returns
 
-    def _compose(self, number: int, overrides: Sequence[str]) -> Job:
+    def _compose(self, number: int, overrides: Sequence[str]) -> tuple[Job, dict[str, Any]]:
+        """A job, and the keywords of ``submit_array`` that its own config asks for."""
+        with yaml_numbers.watched(as_text=False) as misread:
+            config = self._load(number, overrides)
+        # The program gets its values as with any launcher. Only our keys are read as they were written.
+        try:
+            with yaml_numbers.watched(as_text=True):
+                as_written = self._load(number, overrides) if misread else config
+        except ConfigCompositionException as error:
+            raise ps.OptionError(
+                f"YAML reads {', '.join(sorted(set(misread)))} as a number in base 60 or 8, and a field that "
+                "takes only numbers hides whether a launcher key is misread. Write it as a decimal number."
+            ) from error
+        given = cast("dict[str, Any]", OmegaConf.to_container(as_written.hydra.launcher, resolve=True))
+        # A ${now:...} in a key must be the same for the next job.
+        OmegaConf.copy_cache(from_config=as_written, to_config=self._config)
+        if given.get("wait") != self._waits:
+            raise ps.OptionError("hydra.launcher.wait is for the whole multirun, and cannot differ.")
+        keywords = keys.keywords(given)
+        if "job_name" not in keywords:
+            keywords.setdefault("name", self._config.hydra.job.name)
+        return Job(config), keywords
+
+    def _load(self, number: int, overrides: Sequence[str]) -> DictConfig:
         config = self._hydra_context.config_loader.load_sweep_config(self._config, list(overrides))
         with open_dict(config):
             config.hydra.job.id = config.hydra.job.num = number
-        return Job(config)
+        return config
 
-    def _warn_of_per_job_keys(self, jobs: list[Job]) -> None:
-        common = _launcher_keys(self._config)
-        differing = {
-            key
-            for job in jobs
-            for key, value in _launcher_keys(job.config).items()
-            if value != common.get(key)
-        }
-        for key in sorted(differing):
-            _log.warning(
-                "hydra.launcher.%s differs from job to job, but all get %r. Start a multirun for each value.",
-                key,
-                common.get(key),
-            )
-
-    def _submit(self, calls: list[Any]) -> tuple[ps.Sweep[Any], list[ps.Task[Any]]]:
+    def _submit(
+        self, calls: list[Any], keywords_by_job: dict[Job, dict[str, Any]]
+    ) -> tuple[ps.Sweep[Any], list[ps.Task[Any]]]:
+        if self._sweep is None:
+            self._common = keys.in_common(list(keywords_by_job.values()))
+        own = {job: keys.beyond(self._common, keywords) for job, keywords in keywords_by_job.items()}
+        resources = (lambda job, /, **_: own[job]) if any(own.values()) else None
         application = Application(self._task_function, self._hydra_context)
         if self._sweep is None:
-            self._sweep = ps.submit_array(application, calls, **self._keywords)
+            self._sweep = ps.submit_array(application, calls, resources=resources, **self._common)
             return self._sweep, list(self._sweep)
-        options = {name: value for name, value in self._keywords.items() if name not in keys.FIRST_BATCH_ONLY}
-        return self._sweep, self._sweep.extend(application, calls, **options)
-
-
-def _launcher_keys(config: DictConfig) -> dict[str, Any]:
-    return cast("dict[str, Any]", OmegaConf.to_container(config.hydra.launcher, resolve=True))
+        options = {name: value for name, value in self._common.items() if name not in keys.FIRST_BATCH_ONLY}
+        return self._sweep, self._sweep.extend(application, calls, resources=resources, **options)
 
 
 def _columns(overrides: Sequence[str]) -> dict[str, Any]:

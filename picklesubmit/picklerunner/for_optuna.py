@@ -69,7 +69,7 @@ def _reseed(sampler: Any, trial_number: int) -> None:
     ``reseed_rng`` is what ``n_jobs`` calls, but it forgets the user's seed, and a sampler need not have it.
     """
     numpy = sys.modules["numpy"]
-    generators = [part for part in held_by(sampler) if is_random_generator(part)]
+    generators: list[Any] = [part for part in held_by(sampler) if is_random_generator(part)]
     # A generator without this method, such as torch's, is left to reseed_rng.
     seeds = [(rng, [int(rng.random() * 2**53), trial_number]) for rng in generators if hasattr(rng, "random")]
     sampler.reseed_rng()
