@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from types import ModuleType
 
 from ..protocol import RunnerSettings
 from ..rank_info import RANKS_PER_NODE_VARIABLE, free_port
-from . import loggers, requeueing, resuming
+from . import loggers, patches, position, requeueing, resuming
 
 
 def adapt(package: ModuleType, settings: RunnerSettings) -> None:
@@ -17,6 +18,5 @@ def adapt(package: ModuleType, settings: RunnerSettings) -> None:
         os.environ.setdefault(RANKS_PER_NODE_VARIABLE, "1")
         # Lightning would derive it from the job id, which packed tasks share.
         os.environ.setdefault("MASTER_PORT", str(free_port()))
-    resuming.adapt(package, settings)
-    requeueing.adapt(package, settings)
-    loggers.adapt(package, settings)
+    parts = (module.patches(package, settings) for module in (resuming, requeueing, loggers))
+    patches.apply(itertools.chain(position.patches(package), *parts))

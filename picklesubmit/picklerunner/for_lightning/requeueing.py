@@ -6,9 +6,8 @@ behind the launcher's back.
 
 from __future__ import annotations
 
-import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from signal import Signals
 from typing import Any
@@ -16,13 +15,16 @@ from typing import Any
 from ..context import context
 from ..protocol import RunnerSettings
 from ..shared_disk import log
-from .resuming import checkpoint_by_trainer
+from . import position
+from .patches import Patch
+from .resuming import checkpoint_by_trainer, save
 
 
 class _Fit:
     """One call of ``Trainer.fit``."""
 
-    def __init__(self, checkpoint: Path | None, settings: RunnerSettings) -> None:
+    def __init__(self, package: Any, checkpoint: Path | None, settings: RunnerSettings) -> None:
+        self._package = package
         self.got_requeue_signal = False
         self._checkpoint = checkpoint
         self._settings = settings
@@ -30,14 +32,15 @@ class _Fit:
     def after_batch(self, trainer: Any) -> None:
         """An epoch that is ending must first run its last hooks, and a checkpoint holds no gradients."""
         loop = trainer.fit_loop
+        position.after_batch(trainer)
         if self._is_asked(trainer) and not (
             trainer.is_last_batch or loop.epoch_loop.done or loop._should_accumulate()
         ):
-            self._requeue(trainer)
+            self._requeue(trainer, is_mid_epoch=True)
 
     def after_epoch(self, trainer: Any) -> None:
         if self._is_asked(trainer) and not trainer.fit_loop.done:
-            self._requeue(trainer)
+            self._requeue(trainer, is_mid_epoch=False)
 
     def end(self, trainer: Any) -> None:
         """If a later attempt skipped a finished fit, the next fold would resume from its checkpoint."""
@@ -56,41 +59,30 @@ class _Fit:
         # The ranks get a signal at different moments, but must all save after the same batch.
         return bool(trainer.strategy.reduce_boolean_decision(is_asked, all=False))
 
-    def _requeue(self, trainer: Any) -> None:
+    def _requeue(self, trainer: Any, *, is_mid_epoch: bool) -> None:
         if self._checkpoint:
-            _save(trainer, self._checkpoint)
+            save(trainer, self._checkpoint, position.of(self._package, trainer, is_mid_epoch=is_mid_epoch))
         else:
             log(
                 "picklesubmit: this fit takes no checkpoint, as it cannot be told from an earlier fit of the "
-                "task. Give each fit a task of its own."
+                "task. Seed each fit before you make its model, or give it a task of its own."
             )
         for logger in trainer.loggers:
             logger.save()
         context().requeue()
 
 
-def _save(trainer: Any, path: Path) -> None:
-    """The last checkpoint is not touched until the new one has been written."""
-    draft = path.with_suffix(".draft")
-    trainer.save_checkpoint(draft)
-    trainer.strategy.checkpoint_io.teardown()  # This waits for a plugin that saves in the background.
-    if trainer.is_global_zero:
-        if path.is_dir():  # Sharded strategies save a folder, which a rename cannot replace.
-            trainer.strategy.remove_checkpoint(path)
-        os.replace(draft, path)
-
-
 _fit_by_trainer: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()
 
 
-def adapt(package: Any, settings: RunnerSettings) -> None:
+def patches(package: Any, settings: RunnerSettings) -> Iterator[Patch]:
     connector_class = package.trainer.connectors.signal_connector._SignalConnector
     listen, stop_listening = connector_class.register_signal_handlers, connector_class.teardown
 
     def begin(connector: Any) -> None:
         """Lightning's finder callbacks run their trial steps before this, so those are not checkpointed."""
         if (trainer := connector.trainer) in checkpoint_by_trainer:
-            _fit_by_trainer[trainer] = _Fit(checkpoint_by_trainer[trainer], settings)
+            _fit_by_trainer[trainer] = _Fit(package, checkpoint_by_trainer[trainer], settings)
         listen(connector)
 
     def end(connector: Any) -> None:
@@ -102,14 +94,15 @@ def adapt(package: Any, settings: RunnerSettings) -> None:
         if fit := _fit_by_trainer.get(connector.trainer):
             fit.got_requeue_signal = True
 
-    connector_class.register_signal_handlers, connector_class.teardown = begin, end
-    connector_class._slurm_sigusr_handler_fn = note_signal
+    yield Patch(connector_class, "register_signal_handlers", begin)
+    yield Patch(connector_class, "teardown", end)
+    yield Patch(connector_class, "_slurm_sigusr_handler_fn", note_signal)
     # A callback's hooks would come too soon: before the model's own, and before a validation that is due.
-    _after_each_pass(package.loops.training_epoch_loop._TrainingEpochLoop, _Fit.after_batch)
-    _after_each_pass(package.loops.fit_loop._FitLoop, _Fit.after_epoch)
+    yield _after_each_pass(package.loops.training_epoch_loop._TrainingEpochLoop, _Fit.after_batch)
+    yield _after_each_pass(package.loops.fit_loop._FitLoop, _Fit.after_epoch)
 
 
-def _after_each_pass(loop_class: Any, action: Callable[[_Fit, Any], None]) -> None:
+def _after_each_pass(loop_class: Any, action: Callable[[_Fit, Any], None]) -> Patch:
     end_pass = loop_class.on_advance_end
 
     def end_pass_and_act(loop: Any, *args: Any) -> None:
@@ -117,4 +110,4 @@ def _after_each_pass(loop_class: Any, action: Callable[[_Fit, Any], None]) -> No
         if fit := _fit_by_trainer.get(loop.trainer):
             action(fit, loop.trainer)
 
-    loop_class.on_advance_end = end_pass_and_act
+    return Patch(loop_class, "on_advance_end", end_pass_and_act)
