@@ -17,6 +17,8 @@ from lab import releases
 from measuring import SCALE_VARIABLE, Figures
 from sides import SIDES
 
+# Sides whose names begin so are also run with the last release's package, under their name and this suffix.
+LAST_RELEASE, BESIDE_RELEASE, RELEASED = "c886c99", "recording_", "_released"
 # Each is the first figure over the second. A side's name alone stands for its seconds.
 RATIOS = [
     ("elements_ours", "elements_floor"),
@@ -34,6 +36,8 @@ RATIOS = [
     ("packed_100000", "packed_ours"),
     ("shared_submitit", "shared_ours"),
     ("local_submitit", "local_ours"),
+    *((name, name + RELEASED) for name in SIDES if name.startswith(BESIDE_RELEASE)),
+    ("recording_small_files: seconds from the call", "recording_small_files_released: seconds from the call"),
 ]
 
 
@@ -45,10 +49,19 @@ def compile_every_side() -> None:
             compileall.compile_dir(folder, quiet=1)
 
 
-def run_once(cluster: Cluster, name: str) -> Figures:
+def unpack_last_release(folder: str) -> None:
+    repository = Path(__file__).resolve().parents[1]
+    archive = subprocess.check_output(["git", "-C", repository, "archive", LAST_RELEASE, "picklesubmit"])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    compileall.compile_dir(folder, quiet=1)
+
+
+def run_once(cluster: Cluster, name: str, release: str) -> Figures:
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("SLURM", "SBATCH"))}
     environment["SLURM_CONF"] = str(cluster.conf)
-    command = [sys.executable, Path(__file__).resolve().with_name("sides.py"), name]
+    if name.endswith(RELEASED):
+        environment["PYTHONPATH"] = release
+    command = [sys.executable, Path(__file__).resolve().with_name("sides.py"), name.removesuffix(RELEASED)]
     with tempfile.TemporaryDirectory() as folder:
         try:
             return json.loads(subprocess.check_output(command, cwd=folder, env=environment).splitlines()[-1])
@@ -66,20 +79,26 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ[SCALE_VARIABLE] = str(arguments.scale)
     names = [name for name in sorted(SIDES) if name.startswith(tuple(arguments.prefixes))]
+    released = [name + RELEASED for name in names if name.startswith(BESIDE_RELEASE)]
+    names = sorted(names + released)
 
     compile_every_side()
+    release = tempfile.TemporaryDirectory()
+    if released:
+        unpack_last_release(release.name)
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     releases.use(releases.USUAL)
     cluster = Cluster()
     try:
         for _ in range(arguments.rounds):
             for name in names:
-                figures = run_once(cluster, name)
+                figures = run_once(cluster, name, release.name)
                 print(name, figures, file=sys.stderr)  # The medians may be most of an hour away.
                 for figure, value in figures.items():
                     samples[name, figure].append(value)
     finally:
         cluster.stop()
+        release.cleanup()
 
     medians = {key: statistics.median(values) for key, values in samples.items()}
     for (name, figure), values in samples.items():

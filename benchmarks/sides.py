@@ -10,6 +10,7 @@ import client
 import floors
 import opens
 import ours
+import recording
 import training
 import with_dask
 import with_parsl
@@ -19,7 +20,7 @@ import picklesubmit as ps
 
 SIDES = {
     name: function
-    for module in (client, floors, opens, ours, training, with_dask, with_parsl, with_submitit)
+    for module in (client, floors, opens, ours, recording, training, with_dask, with_parsl, with_submitit)
     for name, function in vars(module).items()
     if hasattr(function, "is_side")
 }

@@ -26,7 +26,11 @@ def until(condition, timeout=PATIENCE):
 
 def is_there(name):
     """A listing is current, where a lagging folder may go on denying a name that was asked for too early."""
-    return name in os.listdir()
+    folder = os.open(".", os.O_RDONLY)  # A folder that a task lists by its path would count as an input.
+    try:
+        return name in os.listdir(folder)
+    finally:
+        os.close(folder)
 
 
 def gated(name):

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import PATIENCE, gated, has_started, only_file, open_gate
+from helpers import PATIENCE, gated, has_started, only_file, open_gate, until
 
 import picklesubmit as ps
 from picklesubmit.picklerunner.dependencies import disk, paths
@@ -134,6 +134,17 @@ def test_a_listing_counts_by_the_names_that_could_matter(resume):
     for name, again in steps:
         write({name: ""})
         assert resume(task, ways, workers=None)[1] == again, name
+
+
+def test_a_task_that_waits_for_a_file_depends_on_its_last_look(local):
+    def task():
+        until(lambda: "ready" in os.listdir() or Path("looked").touch())
+        os.listdir()
+
+    sweep = local(task, [()], name="n")
+    until(Path("looked").exists)
+    Path("ready").touch()
+    assert list(sweep.wait(PATIENCE)) == list(local(task, [()], name="n", resume=True))
 
 
 def test_a_file_that_appears_or_goes_counts_but_a_purged_folder_does_not(resume):

@@ -46,7 +46,7 @@ def test_options_that_decide_a_result_are_compared_and_limits_are_not(resume):
 
 def test_anyway_accepts_one_change_for_the_tasks_at_hand_and_changed_leaves_no_old_result(resume):
     def run(items, value, mode=True):
-        return resume(lambda _: os.environ["V"], items, mode, environment={"V": value}, workers=1)
+        return resume(lambda _: os.environ["V"], list(items), mode, environment={"V": value}, workers=1)
 
     assert run("abc", "1") == ["1"] * 3
     assert run("a", "2", "anyway") == run("a", "2") == ["1"]
@@ -62,19 +62,19 @@ def test_only_inherited_variables_that_the_users_code_read_count(resume, monkeyp
         os.environ.copy(), dict(os.environ), os.getenv("SSH_TTY"), os.getenv("SLURM_JOB_ID")
         return os.environ.get(name)
 
-    monkeypatch.setenv("SPLIT", "top-secret")
-    assert resume(task, ["SPLIT", "UNSET"]) == ["top-secret", None]
+    monkeypatch.setenv("SPLIT", secret := os.urandom(8).hex())
+    assert resume(task, ["SPLIT", "UNSET"]) == [secret, None]
     stored = [
         path for path in ps.load("n").folder.rglob("*") if path.is_file() and "attempts" not in path.parts
     ]
-    assert [path for path in stored if b"top-secret" in path.read_bytes()] == []
+    assert [path for path in stored if secret.encode() in path.read_bytes()] == []
     for name in ("SSH_TTY", "SLURM_JOB_ID", "UNREAD"):
         monkeypatch.setenv(name, "another")
     resume(task, ["SPLIT", "UNSET"])
     monkeypatch.setenv("UNSET", "set")
     with refused("of 1 task has changed: variable UNSET. Pass"):
         resume(task, ["SPLIT", "UNSET"])
-    assert resume(task, ["SPLIT", "UNSET"], "changed") == ["top-secret", "set"]
+    assert resume(task, ["SPLIT", "UNSET"], "changed") == [secret, "set"]
     assert [task.id for task in ps.load("n")] == [0, 2]
 
 
@@ -127,7 +127,8 @@ class Large:
 def task(model):
     return __import__(model).SCORE if isinstance(model, str) else model.score()
 
-sweep = ps.submit_array(task, [Small(), Large(), "mo" + "del_a", "model_b"], name="n", resume="changed", backend="local")
+items = [Small(), Large(), "model_a", "model_b"]
+sweep = ps.submit_array(task, items, name="n", resume="changed", backend="local")
 print(sweep.results(120), [task.id for task in sweep])
 """
 
@@ -163,7 +164,7 @@ def test_a_data_file_of_a_package_counts_only_for_the_tasks_that_read_it(resume,
 
         return kit.read(name)
 
-    resume(task, "ab")
+    resume(task, ["a", "b"])
     for name in ("b", "readme"):
         Path(f"kit/{name}.txt").write_text("edited")
-    assert (resume(task, "ab"), [task.id for task in ps.load("n")]) == (["a", "edited"], [0, 2])
+    assert (resume(task, ["a", "b"]), [task.id for task in ps.load("n")]) == (["a", "edited"], [0, 2])

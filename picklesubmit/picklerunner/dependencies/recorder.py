@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import records
 from ..layout import SweepFolder
@@ -25,6 +25,15 @@ _MOST_NAMES = 1000
 
 # This process's recorder, if it runs tasks.
 current: Recorder | None = None
+
+
+class _Listing(NamedTuple):
+    state: object
+    names: list[str]
+    caller: Caller
+    site: int | None
+    # A task that waits for a file lists its folder again and again. The last listing is added at the end.
+    is_repeat: bool
 
 
 class Recorder:
@@ -54,6 +63,7 @@ class Recorder:
         self._recorded: set[tuple[str, str]] = set()
         self._named: set[str] = set()
         self._patterns: set[str] = set()
+        self._listed: dict[tuple[str, tuple[str, ...]], _Listing] = {}
         # Files that compiled code or another program may yet write, each with its state before.
         self._maybe_outputs: dict[str, object] = {}
         self._sweeps_read: dict[tuple[str, str], tuple[int | None, Callable[[], object]]] = {}
@@ -83,6 +93,9 @@ class Recorder:
             for path in [path for path, before in watched.items() if _state(path) != before]:
                 del watched[path]
                 self.write(path, _THE_USER)
+        for (folder, patterns), listing in list(self._listed.items()):
+            if listing.is_repeat:
+                self._add_listing(folder, patterns, listing)
         for (sweep, part), (site, describe) in list(self._sweeps_read.items()):
             self._add(entries.OUTCOME, sweep, [part, describe()], site)
         for folder in self._writes.whole_folders:
@@ -136,20 +149,18 @@ class Recorder:
 
     def list_folder(self, given: str, caller: Caller) -> None:
         folder = os.path.abspath(given)
-        patterns = sorted(self._patterns) if caller.is_glob and self._patterns else ["*"]
-        key = entries.LISTED, f"{folder} {patterns}"
+        patterns = tuple(sorted(self._patterns)) if caller.is_glob and self._patterns else ("*",)
         is_search_for_plugins = not caller.is_user and folder in (os.getcwd(), *sys.path)
-        if key in self._recorded or is_search_for_plugins or not self._counts(f"{folder}/", caller):
+        if is_search_for_plugins or not self._counts(f"{folder}/", caller):
             return
-        if not self._is_in_whole_folder(folder, self._reads, entries.READ_FOLDER):
-            self._recorded.add(key)
-            names = disk.names(folder, patterns) or []
-            digest = disk.digest(ascii(names).encode())
-            facts = {"patterns": patterns, "digest": digest, "by_user": caller.is_user}
-            if digest not in self._listings and len(names) <= _MOST_NAMES:
-                self._listings.add(digest)
-                facts["names"] = names
-            self._add(entries.LISTED, folder, facts, self._site())
+        earlier, state = self._listed.get((folder, patterns)), _state(folder)
+        if earlier and earlier.state == state:
+            return
+        if earlier or not self._is_in_whole_folder(folder, self._reads, entries.READ_FOLDER):
+            listing = _Listing(state, disk.names(folder, patterns) or [], caller, self._site(), bool(earlier))
+            self._listed[folder, patterns] = listing
+            if not earlier:
+                self._add_listing(folder, patterns, listing)
 
     def forget_relative_paths(self) -> None:
         self.folders_read.clear()
@@ -180,6 +191,14 @@ class Recorder:
 
     def load_sweep(self, sweep: str) -> None:
         self._add(entries.LOADED, sweep, None, self._site())
+
+    def _add_listing(self, folder: str, patterns: tuple[str, ...], listing: _Listing) -> None:
+        digest = disk.digest(ascii(listing.names).encode())
+        facts = {"patterns": patterns, "digest": digest, "by_user": listing.caller.is_user}
+        if digest not in self._listings and len(listing.names) <= _MOST_NAMES:
+            self._listings.add(digest)
+            facts["names"] = listing.names
+        self._add(entries.LISTED, folder, facts, listing.site)
 
     def _counts(self, path: str, caller: Caller) -> bool:
         return not path.startswith(self._sweep) and self._scope.counts(path, is_users_choice=caller.is_user)
@@ -226,7 +245,7 @@ class Recorder:
 
     def _forget_task(self) -> None:
         self.forget_relative_paths()
-        for kept in (self._recorded, self._named, self._maybe_outputs, self._sweeps_read):
+        for kept in (self._recorded, self._named, self._listed, self._maybe_outputs, self._sweeps_read):
             kept.clear()
         self._reads.reset()
         self._writes.reset()

@@ -134,15 +134,19 @@ class Used:
 
 
 def _parse(text: str) -> list[Entry]:
-    """A task's later entry on a file or a sweep replaces its earlier one. A last line may be unfinished."""
-    latest: dict[object, Entry] = {}
+    """A task's later entry on the same thing replaces its earlier one. A last line may be unfinished."""
     try:
         stored = json.loads("[" + text.rpartition("\n")[0].replace("\n", ",") + "]")
-        for place, entry in enumerate(Entry(*fields[: len(Entry._fields)]) for fields in stored):
-            if entry.kind == entries.OUTCOME:
-                latest[entry.task, entry.name, entry.value[0]] = entry
-            else:
-                latest[(entry.task, entry.name) if entry.kind == entries.READ else place] = entry
+        parsed = (Entry(*fields[: len(Entry._fields)]) for fields in stored)
+        return list({_subject(entry) or place: entry for place, entry in enumerate(parsed)}.values())
     except (ValueError, TypeError):
         return [Entry(-1, -1, WHOLE_PROCESS, DAMAGED, "", None)]
-    return list(latest.values())
+
+
+def _subject(entry: Entry) -> tuple[object, ...] | None:
+    subject = entry.task, entry.kind, entry.name
+    if entry.kind == entries.OUTCOME:
+        return *subject, entry.value[0]
+    if entry.kind == entries.LISTED:
+        return *subject, *entry.value["patterns"]
+    return subject if entry.kind == entries.READ else None

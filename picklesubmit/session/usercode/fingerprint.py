@@ -18,7 +18,7 @@ import re
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import PosixPath, PurePosixPath
 from typing import Any, TypeVar
 
@@ -45,7 +45,7 @@ _CLASS_BOOKKEEPING = {
     "__signature__",
 }
 # In a class's schema, pydantic adds addresses to the names of classes, as in "__main__.Config:94011270".
-_KEYS_OF_REFERENCES = ("ref", "schema_ref")
+_KEYS_OF_REFERENCES = ("ref", "schema_ref", "cls_ref")
 _ADDRESS = re.compile(r":\d{7,}\b")
 _PATHS = (PosixPath, PurePosixPath)
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
@@ -129,6 +129,9 @@ class Fingerprints:
         self._steps += len(digests)
         return _digest(label.encode(), *(digests if ordered else sorted(digests)))
 
+    def _items(self, mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+        return map(_without_address, mapping.items()) if self._in_schema else mapping.items()
+
     def _buffer(self, data: Any) -> bytes:
         self._steps += len(data)
         return _digest(b"bytes", data)
@@ -147,8 +150,7 @@ class Fingerprints:
                 return members
             return self._join("set of a class", [kind, members, getattr(value, "__dict__", None)])
         if kind in (dict, types.MappingProxyType):
-            items = map(_without_address, value.items()) if self._in_schema else value.items()
-            return self._join("dict", items, ordered=self._in_code)
+            return self._join("dict", self._items(value), ordered=self._in_code)
         if kind in _VIEWS:
             return self._join(kind.__name__, value)
         if recipes.is_dispatcher(value) and travels_by_value(value):
@@ -254,7 +256,7 @@ class Fingerprints:
             (name, self._state(owner, value))
             if isinstance(name, str) and name.startswith("__") and name.endswith(("dict__", "private__"))
             else (name, caches.in_use(name, value, self._container))
-            for name, value in state.items()
+            for name, value in self._items(state)
             if name not in refilled and not caches.is_cache(name, value)
         ]
         return self._join("state", attributes, ordered=False) if attributes else None
