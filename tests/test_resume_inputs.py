@@ -224,6 +224,20 @@ def test_what_an_earlier_attempt_read_counts_only_if_a_checkpoint_carried_it(res
     assert [task.id for task in ps.load("n")] == [0, 2]
 
 
+def test_a_file_that_is_corrected_while_tasks_run_is_not_taken_for_their_output(resume, local):
+    def task(name, *_):
+        return name == "reader" and Path("data").read_text(), gated(name)
+
+    write({"data": "old"})
+    items = [("reader",), ("only names it", "data")]
+    sweep = local(task, items, name="n", workers=1, tasks_at_once=2)
+    has_started("reader"), has_started("only names it")
+    write({"data": "new"})
+    open_gate()
+    assert sweep.results(PATIENCE)[0] == ("old", "reader")
+    assert resume(task, items)[0][0] == ("new", "reader")
+
+
 def test_a_running_task_that_has_read_the_old_file_is_stopped_and_replaced(local):
     def task(name):
         return Path(name).read_text(), gated(name)

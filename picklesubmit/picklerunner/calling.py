@@ -78,7 +78,7 @@ class Caller:
             self._assignment,
             self._outcomes,
             self._prune_notes,
-            self._recorder,
+            self._recorder.files,
             task.number,
             is_first_start=not attempt,
         )
@@ -98,12 +98,12 @@ class Caller:
                         raise
                 finally:
                     self._end_if_forked()
-                    self._recorder.end()
+                    self._recorder.end_task()
             reporter.explain_missing_metric()
             fault = Fault.UNPICKLABLE_VALUE
             payload = pickling.dump(value)
             fault = Fault.UNWRITABLE
-            self._recorder.flush()
+            self._recorder.log.flush()
             shared_disk.flush_logs()
             self._store(events.DONE, task.number, payload, peak_memory=_peak_memory())
         except context.RequeueRequested:
@@ -128,7 +128,7 @@ class Caller:
         attempt += facts.get("earlier_attempts", 0)
         # The roles of a group have their ids in Slurm's order, and their rows never move.
         index = facts.get("index", task.number) if self._settings.roles else task.number
-        self._recorder.begin(task.number, self._start)
+        self._recorder.begin_task(task.number, self._start)
         context.enter(
             context.TaskContext(
                 self._folder, task.number, index, attempt, self._settings, self._rank_info, reporter

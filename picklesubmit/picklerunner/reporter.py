@@ -12,7 +12,7 @@ from typing import Any
 from . import events, records, report_format, rungs
 from .agreement import Agreement
 from .assignment import Assignment, PruneNotes
-from .dependencies.recorder import Recorder
+from .dependencies.files import FileRecorder
 from .report_writer import ReportWriter
 from .shared_disk import log
 
@@ -28,7 +28,7 @@ class Reporter:
         assignment: Assignment,
         outcomes: Path,
         notes: PruneNotes,
-        recorder: Recorder,
+        files: FileRecorder,
         task: int,
         *,
         is_first_start: bool,
@@ -36,7 +36,7 @@ class Reporter:
         self._assignment, self._outcomes, self._notes, self._task = assignment, outcomes, notes, task
         settings = assignment.settings
         self._climber = rungs.Climber(assignment.folder, settings, task) if settings.prune else None
-        self._recorder = recorder
+        self._files = files
         self._is_first_start = is_first_start
         # The task's records from its earlier starts in this submission, once they are needed.
         self._earlier: list[records.Record] | None = None
@@ -91,7 +91,7 @@ class Reporter:
 
     def go_on_from(self, progress: Mapping[str, Any]) -> None:
         """The task has loaded a checkpoint of an earlier attempt."""
-        self._recorder.note_continuation()
+        self._files.note_continuation()
         if "step" in progress and os.getpid() == self._pid:
             with self._lock:
                 self._highest_step = max(self._highest_step or 0, progress["step"])
@@ -153,13 +153,13 @@ class Reporter:
 
     def _has_taken_up_files(self, *, is_retry: bool) -> bool:
         """A task may keep checkpoints of its own, in its workdir or anywhere else."""
-        if self._recorder.has_continued or not self._recorder.newest_input:
-            return self._recorder.has_continued
+        if self._files.has_continued or not self._files.newest_input:
+            return self._files.has_continued
         if is_retry:
             first_start = self._assignment.folder.sweep.submission(0).runner_settings.stat().st_mtime
         else:
             first_start = self._recall()[0].facts.get("time", 0)
-        return self._recorder.newest_input >= first_start - _SECONDS_OF_A_CLOCK_TICK
+        return self._files.newest_input >= first_start - _SECONDS_OF_A_CLOCK_TICK
 
 
 _has_explained_child = False

@@ -29,10 +29,15 @@ class Owner(Enum):
     RUNNER = auto()
 
 
-class Caller(NamedTuple):
+class Origin(NamedTuple):
+    """Who has asked for a file: the user's code, or else a library."""
+
     is_user: bool
     # It has called glob, in any of its forms.
     is_glob: bool
+
+
+THE_USER = Origin(is_user=True, is_glob=False)
 
 
 @functools.cache
@@ -59,17 +64,17 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def caller_of(innermost: FrameType | None) -> Caller | None:
+def origin_of(innermost: FrameType | None) -> Origin | None:
     """Who has called into the standard library. It is None for the runner, and for the import system."""
     is_glob = False
     for frame in stack(innermost):
         if (owner := owner_of(frame)) is not Owner.PYTHON:
-            return None if owner is Owner.RUNNER else Caller(owner is Owner.USER, is_glob)
+            return None if owner is Owner.RUNNER else Origin(owner is Owner.USER, is_glob)
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(_CODE_READERS):
             return None
         is_glob |= module == "glob" or frame.f_code.co_name in ("glob", "rglob")
-    return Caller(True, is_glob)  # A pool's thread, which was handed a function of the standard library.
+    return Origin(True, is_glob)  # A pool's thread, which was handed a function of the standard library.
 
 
 def site() -> int:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-# A file that the task has read or that its arguments name; and a file that only its function names.
-READ, MENTIONED = "read", "mentioned"
+READ = "read"
+# Files that may have been read unseen: those in the arguments or in a command, and those in the function.
+NAMED, MENTIONED = "named", "mentioned"
+# A named file has changed while the task ran, so it is taken for an output.
+ALTERED = "altered"
 LISTED = "listed"
 WROTE = "wrote"
 # These stand for all the files below a folder, once there are too many to record singly.

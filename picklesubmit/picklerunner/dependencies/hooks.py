@@ -19,45 +19,48 @@ _PASS_ON_VARIABLES = ("os", "collections.abc", "_collections_abc")
 
 def watch_files(recorder: Recorder) -> None:
     """An audit hook is called for every event, and cannot be removed. So the usual path must be short."""
+    files = recorder.files
 
-    def caller() -> callers.Caller | None:
-        return callers.caller_of(sys._getframe(2).f_back)  # Beyond this function, the handler and the hook.
+    def find_origin() -> callers.Origin | None:
+        return callers.origin_of(sys._getframe(2).f_back)  # Beyond this function, the handler and the hook.
 
     def on_open(path: Any, _: object, flags: int) -> None:
         if isinstance(path, int):
             return
         path = path if type(path) is str else os.fsdecode(path)
         if flags & _CREATES:
-            if path.rpartition("/")[0] not in recorder.folders_written and (who := caller()):
-                recorder.write(path, who)
-        elif path.rpartition("/")[0] not in recorder.folders_read and (who := caller()):
-            recorder.read(path, who, may_write=bool(flags & os.O_RDWR))
+            if path.rpartition("/")[0] not in files.folders_written and (origin := find_origin()):
+                files.write(path, origin)
+        elif path.rpartition("/")[0] not in files.folders_read and (origin := find_origin()):
+            (files.name if flags & os.O_RDWR else files.read)(path, origin)
 
     def on_listing(path: Any) -> None:
-        if not isinstance(path, int) and (who := caller()):
-            recorder.list_folder(os.fsdecode(path or "."), who)
+        if not isinstance(path, int) and (origin := find_origin()):
+            files.list_folder(os.fsdecode(path or "."), origin)
 
     def on_move(source: Any, target: Any, *folder_descriptors: int) -> None:
-        if max(folder_descriptors) < 0 and (who := caller()):
-            recorder.write(os.fsdecode(source), who)
-            recorder.write(os.fsdecode(target), who)
+        if max(folder_descriptors) < 0 and (origin := find_origin()):
+            files.write(os.fsdecode(source), origin)
+            files.write(os.fsdecode(target), origin)
 
     def on_link(_: object, target: Any, *folder_descriptors: int) -> None:
-        if max(folder_descriptors) < 0 and (who := caller()):
-            recorder.write(os.fsdecode(target), who)
+        if max(folder_descriptors) < 0 and (origin := find_origin()):
+            files.write(os.fsdecode(target), origin)
 
     def on_making_or_removal(path: Any, *rest: int) -> None:
-        if rest[-1] < 0 and (who := caller()):  # The last is the descriptor of the folder that it is in.
-            recorder.write(os.fsdecode(path), who)
+        if rest[-1] < 0 and (
+            origin := find_origin()
+        ):  # The last is the descriptor of the folder that it is in.
+            files.write(os.fsdecode(path), origin)
 
     def on_command(command: Any, folder: Any = None) -> None:
         parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
         texts = list(map(os.fsdecode, parts))
         words = {*texts, *_SHELL_WORD.findall(" ".join(texts))}
         paths = filter(os.path.isfile, (os.path.join(os.fsdecode(folder or ""), word) for word in words))
-        if who := caller():
+        if origin := find_origin():
             for path in paths:
-                recorder.read(path, who, may_write=True)
+                files.name(path, origin)
 
     handlers: dict[str, Callable[..., None]] = {
         "open": on_open,
@@ -71,10 +74,10 @@ def watch_files(recorder: Recorder) -> None:
         "os.symlink": on_link,
         "os.mkdir": on_making_or_removal,
         "os.remove": on_making_or_removal,
-        "os.chdir": lambda _: recorder.forget_relative_paths(),
-        "glob.glob": lambda pattern, _: recorder.expect_glob(os.fsdecode(pattern)),
-        "pathlib.Path.glob": lambda _, pattern: recorder.expect_glob(str(pattern)),
-        "pathlib.Path.rglob": lambda _, pattern: recorder.expect_glob(f"**/{pattern}"),
+        "os.chdir": lambda _: files.forget_relative_paths(),
+        "glob.glob": lambda pattern, _: files.expect_glob(os.fsdecode(pattern)),
+        "pathlib.Path.glob": lambda _, pattern: files.expect_glob(str(pattern)),
+        "pathlib.Path.rglob": lambda _, pattern: files.expect_glob(f"**/{pattern}"),
     }
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import os
+import re
 import sys
 import types
 from collections import deque
@@ -18,6 +19,8 @@ from .callers import is_users
 # Settings lie near the top of an argument, and what lies deeper is data.
 MOST_OBJECTS = 2000
 _LONGEST_PATH = 1000
+_FEW_TEXTS = 50
+_LIKE_A_PATH = re.compile(r"^\S*/|\.[A-Za-z]\w*$")
 _NUMBERS = frozenset({int, float, bool, complex, type(None)})
 _OPAQUE = (bytes, bytearray, types.ModuleType, types.BuiltinFunctionType, types.FrameType)
 
@@ -36,7 +39,9 @@ def files_in(values: Iterable[object], *, with_code: bool) -> list[str]:
         elif len(waiting) < MOST_OBJECTS:
             parts = itertools.islice(_parts_of(value, with_code), MOST_OBJECTS)
             waiting.extend(part for part in parts if type(part) not in _NUMBERS)
-    paths = (os.path.expanduser(text) for text in texts if len(text) < _LONGEST_PATH and "\0" not in text)
+    # Each look-up asks the file server, so among many texts only those that look like paths get one.
+    likely = texts if len(texts) <= _FEW_TEXTS else filter(_LIKE_A_PATH.search, texts)
+    paths = (os.path.expanduser(text) for text in likely if len(text) < _LONGEST_PATH)
     return list(filter(os.path.isfile, paths))
 
 

@@ -21,6 +21,7 @@ from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 from .used import DAMAGED, Used
 
+_OF_ONE_FILE = (entries.READ, entries.NAMED, entries.MENTIONED)
 # Each node has its own, so a file that is not there says nothing.
 _TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
 
@@ -57,7 +58,7 @@ class _Inputs:
         kind, name = entry.kind, entry.name
         if kind == DAMAGED:
             yield f"a file in {submission.node_folder.used} is damaged"
-        elif kind in (entries.READ, entries.MENTIONED):
+        elif kind in _OF_ONE_FILE:
             if self._is_input(entry) and self._file_has_changed(submission, name, entry.value):
                 yield f"{self._shown(name)} has changed"
         elif kind == entries.LISTED:
@@ -78,9 +79,13 @@ class _Inputs:
             yield f"there is a newer sweep {other.manifest.name!r}"
 
     def _is_input(self, entry: Entry) -> bool:
-        """A file that the function merely names counts only if no task was seen to read it."""
-        is_seen_better = entry.kind == entries.MENTIONED and entry.name in self._used.read
-        return not (is_seen_better or entry.name in self._used.written or entry.name == self._script)
+        used, path = self._used, entry.name
+        if path in used.written or path == self._script:
+            return False
+        if entry.kind == entries.READ:
+            return True
+        # If some task was seen to read a file that the function names, the others evidently did not.
+        return path not in used.altered and not (entry.kind == entries.MENTIONED and path in used.read)
 
     def _file_has_changed(self, submission: Submission, path: str, stamp: object) -> bool:
         now = self._look(submission, "stamp", path)
@@ -127,7 +132,7 @@ class _Inputs:
     @functools.cached_property
     def _outputs_and_their_folders(self) -> set[str]:
         paths: set[str] = set()
-        for path in (*self._used.written, *self._written_until):
+        for path in (*self._used.written, *self._used.altered, *self._written_until):
             while path not in paths:
                 paths.add(path)
                 path = os.path.dirname(path)
@@ -136,7 +141,7 @@ class _Inputs:
     def _look_at_all_files(self) -> None:
         """Over SSH, that takes one round trip instead of one for each file."""
         by_host: dict[object, tuple[Submission, set[str]]] = {}
-        for submission, entry in self._used.entries(entries.READ, entries.MENTIONED):
+        for submission, entry in self._used.entries(*_OF_ONE_FILE):
             if self._is_input(entry):
                 _, paths = by_host.setdefault(submission.options.get("host"), (submission, set()))
                 paths.add(self._place_of(submission, entry.name))

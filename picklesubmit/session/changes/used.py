@@ -82,6 +82,15 @@ class Used:
     def read(self) -> set[str]:
         return {entry.name for _, entry in self.entries(entries.READ)}
 
+    @functools.cached_property
+    def altered(self) -> set[str]:
+        return {entry.name for _, entry in self.entries(entries.ALTERED)}
+
+    @property
+    def observed(self) -> set[str]:
+        """The files that tasks were seen to read or to write."""
+        return self.read | self.written | self.altered
+
     def concerning(
         self, tasks: Collection[int], examine: Callable[[Submission, Entry], Iterable[T]]
     ) -> dict[int, list[T]]:
@@ -149,4 +158,4 @@ def _subject(entry: Entry) -> tuple[object, ...] | None:
         return *subject, entry.value[0]
     if entry.kind == entries.LISTED:
         return *subject, *entry.value["patterns"]
-    return subject if entry.kind == entries.READ else None
+    return subject if entry.kind in (entries.READ, entries.NAMED) else None

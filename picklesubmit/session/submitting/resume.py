@@ -92,7 +92,7 @@ class _Comparison:
         self.kept = {task for task in rows if not (sweep.verdict(task).cause or sweep.is_left_unqueued(task))}
 
         used, code = Used(sweep), CodeComparison(sweep, stored, fn, today)
-        found = [code.changes(rows, lambda task: calls[rows[task]], used.read | used.written)]
+        found = [code.changes(rows, lambda task: calls[rows[task]], used.observed)]
         self.inputs: dict[int, list[str]] = {}
         for spec, tasks in planner.specs_for(rows, calls):
             directory = spec.request.working_directory

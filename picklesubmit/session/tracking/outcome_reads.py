@@ -19,10 +19,10 @@ def note(tracker: SweepTracker, kind: str = WHOLE, number: int = 0) -> None:
     """It does nothing outside a task."""
     if (current := recorder.current) is None or not current.is_recording:
         return
-    sweep = str(tracker.folder.path)
+    sweep = tracker.folder.path
     if current.has_read_sweep(sweep, WHOLE):
         return
-    part = WHOLE if kind == WHOLE or current.is_full_of_sweeps else f"{kind} {number}"
+    part = WHOLE if kind == WHOLE or current.has_read_many_parts else f"{kind} {number}"
 
     def describe() -> Sequence[int | None]:
         which, done = _state(tracker.snapshot, part)
@@ -34,7 +34,7 @@ def note(tracker: SweepTracker, kind: str = WHOLE, number: int = 0) -> None:
 def note_loading(tracker: SweepTracker) -> None:
     """For a sweep that was found by its name, which a newer sweep may take over."""
     if recorder.current and recorder.current.is_recording:
-        recorder.current.load_sweep(str(tracker.folder.path))
+        recorder.current.load_sweep(tracker.folder.path)
 
 
 def has_changed(sweep: SweepSnapshot, part: str, state: Sequence[int | None]) -> bool:

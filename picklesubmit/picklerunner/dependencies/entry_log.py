@@ -1,0 +1,59 @@
+"""Appending entries to a file in ``used/``. Each is written at once, so a killed attempt has told too."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from .. import records
+from ..shared_disk import patiently
+from . import callers
+from .entries import Entry
+
+
+class EntryLog:
+    """Any thread may call it, and so may a forked child: each entry is appended in one write."""
+
+    def __init__(self, path: Path) -> None:
+        # As for ``Entry``. The start is -1 in a process that the task has spawned.
+        self.task, self.start = 0, -1
+        self._path, self._pid = path, os.getpid()
+        self._unwritten: list[bytes] = []
+
+    def add(self, kind: str, name: str, value: object = None, site: int | None = None) -> None:
+        entry = Entry(self.task, self.start, site, kind, name, value)
+        self._unwritten.append(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
+        with contextlib.suppress(OSError):  # A disk that is full for a moment must not end the task.
+            self._write()
+
+    def flush(self) -> None:
+        """Raises ``OSError`` if an entry cannot be written, as a resume would trust the result blindly."""
+        if self._unwritten:
+            patiently(self._write, self._path)
+
+    def site(self) -> int | None:
+        """It is None in a child process, whose caches end with it."""
+        return callers.site() if os.getpid() == self._pid and self.start >= 0 else None
+
+    def server_time(self) -> int:
+        """Files get their times from the server's clock, which may differ from the node's."""
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            self._path.touch()
+            return self._path.stat().st_mtime_ns
+        except OSError:
+            return 0  # Every file then counts as newer.
+
+    def _write(self) -> None:
+        lines, self._unwritten = self._unwritten, []
+        try:
+            try:
+                records.append(self._path, lines, patient=False)
+            except FileNotFoundError:  # Most short tasks use nothing, so the folder is made only now.
+                self._path.parent.mkdir(exist_ok=True)
+                records.append(self._path, lines, patient=False)
+        except OSError:
+            self._unwritten[:0] = lines
+            raise

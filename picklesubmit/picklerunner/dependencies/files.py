@@ -1,0 +1,200 @@
+"""Recording the files and folders that a task reads, lists and writes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import NamedTuple
+
+from ..layout import SweepFolder
+from . import disk, entries, paths
+from .callers import THE_USER, Origin
+from .entry_log import EntryLog
+
+# A longer listing is recorded as a digest alone.
+_MOST_NAMES = 1000
+
+
+class _Version(NamedTuple):
+    size: int
+    mtime_ns: int
+
+
+class _Named(NamedTuple):
+    version: _Version | None
+    stamp: object
+
+
+class _Listing(NamedTuple):
+    version: _Version | None
+    names: list[str]
+    by_user: bool
+    site: int | None
+    # A task that waits for a file lists its folder again and again. Its last listing is added at the end.
+    is_repeat: bool
+
+
+class FileRecorder:
+    def __init__(self, log: EntryLog, sweep: SweepFolder, working_directory: str) -> None:
+        self._log = log
+        self._sweep = (f"{sweep.path}/", f"{os.path.realpath(sweep.path)}/")
+        self._scope = paths.Scope(working_directory)
+        self._reads, self._writes = paths.Limit(), paths.Limit()
+        self._digests_with_names: set[str] = set()
+        self._is_in_use = True
+        self.begin_task()
+
+    def begin_task(self) -> None:
+        if not self._is_in_use:  # Most short tasks touch no file, and must not pay for the lines below.
+            return
+        self._is_in_use = False
+        # Folders, spelt as the task spells them, whose files need no further entries.
+        self.folders_read: set[str] = set()
+        self.folders_written: set[str] = set()
+        # These two tell whether the task goes on from an earlier attempt.
+        self.has_continued = False
+        self.newest_input = 0.0
+        # For each path, whether the file was there. A missing file is recorded again once it is.
+        self._read: dict[str, bool] = {}
+        self._named: dict[str, _Named] = {}
+        self._written: set[str] = set()
+        self._patterns: set[str] = set()
+        self._listed: dict[tuple[str, tuple[str, ...]], _Listing] = {}
+        self._reads.reset()
+        self._writes.reset()
+
+    def end_task(self) -> None:
+        if not self._is_in_use:
+            return
+        for path, named in list(self._named.items()):
+            if _version(path) != named.version:
+                self._log.add(entries.ALTERED, path)
+        for (folder, patterns), listing in list(self._listed.items()):
+            if listing.is_repeat:
+                self._add_listing(folder, patterns, listing)
+        for folder in list(self._writes.whole_folders):
+            self._log.add(entries.WROTE_FOLDER, folder, self._log.server_time())
+
+    def read(self, given: str, origin: Origin) -> None:
+        """Python is about to open the file for reading."""
+        path = os.path.abspath(given)
+        named = self._named.get(path)
+        if self._read.get(path) or not self._is_input(given, path, THE_USER if named else origin):
+            return
+        version = _version(path)
+        if self._read.get(path) != bool(version):
+            self._read[path] = bool(version)
+            stamp = named.stamp if named and named.version == version else _stamp(path)
+            # Any other task that has had this file from a cache has it among its own arguments too.
+            self._add_file(entries.READ, path, version, stamp, None if named else self._log.site())
+
+    def name(self, given: str, origin: Origin) -> None:
+        """The file is handed to code that may read it or write it unseen."""
+        path = os.path.abspath(given)
+        if path not in self._named and self._is_input(given, path, origin):
+            named = self._named[path] = _Named(_version(path), _stamp(path))
+            self._add_file(entries.NAMED, path, named.version, named.stamp, None)
+
+    def mention(self, given: str) -> None:
+        """The function names the file, so any of the process's tasks may read it unseen."""
+        if self._counts(path := os.path.abspath(given), THE_USER):
+            self._log.add(entries.MENTIONED, path, _stamp(path), entries.WHOLE_PROCESS)
+
+    def write(self, given: str, origin: Origin) -> None:
+        path = os.path.abspath(given)
+        if path in self._written or not self._counts(path, origin):
+            return
+        if self._is_in_whole_folder(path, self._writes, entries.WROTE_FOLDER):
+            self.folders_written.add(given.rpartition("/")[0])
+        else:
+            self._written.add(path)
+            self._log.add(entries.WROTE, path)
+
+    def expect_glob(self, pattern: str) -> None:
+        """Only the names that match can matter to a listing which glob makes."""
+        wildcards = (part for part in pattern.split("/") if not set(part).isdisjoint("*?["))
+        self._patterns |= {disk.ANY_FOLDER if part == "**" else part for part in wildcards}
+        self._patterns |= {"*"} if pattern.endswith("**") else set()
+        self._is_in_use = True
+
+    def list_folder(self, given: str, origin: Origin) -> None:
+        folder = os.path.abspath(given)
+        patterns = tuple(sorted(self._patterns)) if origin.is_glob and self._patterns else ("*",)
+        is_search_for_plugins = not origin.is_user and folder in (os.getcwd(), *sys.path)
+        if is_search_for_plugins or not self._counts(f"{folder}/", origin):
+            return
+        earlier, version = self._listed.get((folder, patterns)), _version(folder)
+        if earlier and earlier.version == version:
+            return
+        if earlier or not self._is_in_whole_folder(folder, self._reads, entries.READ_FOLDER):
+            names = disk.names(folder, patterns) or []
+            listing = _Listing(version, names, origin.is_user, self._log.site(), is_repeat=bool(earlier))
+            self._listed[folder, patterns] = listing
+            if not earlier:
+                self._add_listing(folder, patterns, listing)
+
+    def forget_relative_paths(self) -> None:
+        self.folders_read.clear()
+        self.folders_written.clear()
+
+    def note_continuation(self) -> None:
+        if not self.has_continued:
+            self.has_continued = self._is_in_use = True
+            self._log.add(entries.CONTINUED, "")
+
+    def _is_input(self, given: str, path: str, origin: Origin) -> bool:
+        """Whether the file needs an entry of its own."""
+        if path in self._written:
+            return False
+        if path.startswith(self._sweep) and "/work/" in path and _version(path):
+            self.note_continuation()
+        if not self._counts(path, origin):
+            return False
+        if is_covered := self._is_in_whole_folder(path, self._reads, entries.READ_FOLDER):
+            self.folders_read.add(given.rpartition("/")[0])
+        return not is_covered
+
+    def _counts(self, path: str, origin: Origin) -> bool:
+        return not path.startswith(self._sweep) and self._scope.counts(path, is_users_choice=origin.is_user)
+
+    def _is_in_whole_folder(self, path: str, limit: paths.Limit, kind: str) -> bool:
+        self._is_in_use = True
+        if limit.covers(path):
+            return True
+        if folder := limit.add(path):
+            self._log.add(kind, folder, self._log.server_time(), self._log.site())
+        return folder is not None
+
+    def _add_file(
+        self, kind: str, path: str, version: _Version | None, stamp: object, site: int | None
+    ) -> None:
+        if stamp != disk.NOT_A_FILE:
+            self._log.add(kind, path, stamp, site)
+            if version and kind == entries.READ:
+                self.newest_input = max(self.newest_input, version.mtime_ns / 1e9)
+
+    def _add_listing(self, folder: str, patterns: tuple[str, ...], listing: _Listing) -> None:
+        digest = disk.digest(ascii(listing.names).encode())
+        facts = {"patterns": patterns, "digest": digest, "by_user": listing.by_user}
+        if digest not in self._digests_with_names and len(listing.names) <= _MOST_NAMES:
+            self._digests_with_names.add(digest)
+            facts["names"] = listing.names
+        self._log.add(entries.LISTED, folder, facts, listing.site)
+
+
+def _version(path: str) -> _Version | None:
+    try:
+        details = os.stat(path)
+    except OSError:
+        return None
+    return _Version(details.st_size, details.st_mtime_ns)
+
+
+def _stamp(path: str) -> object:
+    """A file that cannot be described matches nothing later, unless the task cannot read it either."""
+    try:
+        return disk.stamp(path)
+    except PermissionError:
+        return disk.NOT_A_FILE
+    except OSError as error:
+        return f"unreadable: {error.strerror}"
