@@ -114,6 +114,18 @@ class Model(lightning.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": plateau, "monitor": "mean"}}
 
 
+class Folds(lightning.LightningDataModule):
+    def __init__(self, fold):
+        super().__init__()
+        self._fold = fold
+
+    def setup(self, stage):
+        self.rows = numpy.delete(numpy.arange(10.0).reshape(5, 2), self._fold, axis=0)
+
+    def train_dataloader(self):
+        return DataLoader(self.rows)
+
+
 def run(model, training, validation=None, **options):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
     trainer = lightning.Trainer(**{"max_epochs": 3, "logger": False, **quiet, **options})
@@ -129,11 +141,11 @@ def fit_in_order(loader, signal_at=(), **options):
     return (model.seen, model.averages, model.weight.item()), model.began_at, Counted.reads
 
 
-def fit_fold(fold, signal_at=(), seed=0, rate=1.0, **hyperparameters):
+def fit_fold(fold, signal_at=(), seed=0, rate=1.0, in_module=False, **hyperparameters):
     """Returns the batch at which it began, and its logger's version."""
     torch.manual_seed(seed)
     model = Model(signal_at if not ps.context().attempt else (), rate, **hyperparameters)
     data = DataLoader(Subset(range(5), [index for index in range(5) if index != fold]))
     logger = lightning.pytorch.loggers.CSVLogger(ps.context().workdir)
-    run(model, data, logger=logger, max_epochs=1, num_nodes=ps.context().world_size, devices=1)
+    run(model, Folds(fold) if in_module else data, logger=logger, max_epochs=1)
     return model.began_at, logger.version

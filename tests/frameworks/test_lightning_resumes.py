@@ -56,8 +56,9 @@ def test_another_fit_starts_afresh_and_each_fold_finds_its_own_checkpoint(local)
     def changed(name, first, second):
         return [fit_fold(**{"fold": 0, name: second if ps.context().attempt else first}, signal_at=(1,))]
 
-    def folds(skipped):
-        return [fit_fold(fold, (1,) * (fold == 1)) for fold in range(skipped * ps.context().attempt, 3)]
+    def folds(skipped, in_module=False):
+        left = range(skipped * ps.context().attempt, 3)
+        return [fit_fold(fold, (1,) * (fold == 1), in_module=in_module) for fold in left]
 
     def repeats():
         return [fit_fold(0, (1,) * seed, seed) for seed in range(2)]
@@ -70,11 +71,18 @@ def test_another_fit_starts_afresh_and_each_fold_finds_its_own_checkpoint(local)
         ("rate", 0.1, 0.2),
         ("fold", 0, 1),
     ]
-    items = [*((changed, *change) for change in changes), (folds, 0), (folds, 1), (repeats,)]
+    items = [
+        *((changed, *change) for change in changes),
+        (folds, 0),
+        (folds, 1),
+        (folds, 1, True),
+        (repeats,),
+    ]
     sweep = local(lambda make_fits, *args: make_fits(*args), items, workers=1, max_requeues=len(items))
-    *others, all_folds, later_folds, repeated = sweep.results(PATIENCE)
+    *others, all_folds, later_folds, in_module, repeated = sweep.results(PATIENCE)
     assert others == [[(0, 1)]] * len(changes)
     assert (all_folds, later_folds) == ([(0, 0), (2, 1), (0, 2)], [(2, 1), (0, 2)])
+    assert [began_at for began_at, _ in in_module] == [2, 0]
     assert repeated == [(0, 0), (2, 1)]
 
 

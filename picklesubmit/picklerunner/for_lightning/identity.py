@@ -67,7 +67,9 @@ def of_data(trainer: Any) -> Iterator[str]:
 
 
 def of_weights(trainer: Any) -> Iterator[str]:
-    return _describe([*trainer.lightning_module.parameters()])
+    """The last layers count too, as the first may be pretrained."""
+    parameters = list(trainer.lightning_module.parameters())
+    return _describe([*parameters[:4], *parameters[-4:]])
 
 
 def _is_data(value: object) -> bool:

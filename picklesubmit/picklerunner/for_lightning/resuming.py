@@ -115,10 +115,11 @@ def _checkpoint_of(trainer: Any, of_model: list[str], settings: RunnerSettings) 
     """Where this fit saves, and whether an earlier attempt has done so."""
     facts = [*of_model, *identity.of_data(trainer)]
     own = _of_all_ranks(trainer, facts)
-    if count_use(own.timeless) > 1:  # It may be a repeat with another seed.
-        own = _of_all_ranks(trainer, [*facts, *identity.of_weights(trainer)])
-        if count_use(own.timeless) > 1:
-            return None, False
+    with_weights = _of_all_ranks(trainer, [*facts, *identity.of_weights(trainer)])
+    if count_use(with_weights.timeless) > 1:
+        return None, False
+    # Only a repeat goes by its initial weights, since they are new in each attempt unless they are seeded.
+    own = with_weights if count_use(own.timeless) > 1 else own
     if context().attempt:
         names = (f"{own.exact}-*", f"*-{own.timeless}")
         saved = (path for name in names for path in _checkpoints(name, settings))
