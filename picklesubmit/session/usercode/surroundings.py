@@ -62,7 +62,7 @@ class Surroundings:
         """A module may hold a study that only the script uses, to ask and tell."""
         if self._studies:
             modules = [sources.of_module(name, user_modules()[name]) for name in self.modules]
-            functions = task_code.functions([*self._names, function_name], self._script, modules)
+            functions = task_code.functions([*self._names, function_name], (), modules)
             used = self._names.union(*(task_code.names_in(function) for _, function in functions))
             for place, held in self._studies.items():
                 studies.check(held if place.path[-1] in used else ())
