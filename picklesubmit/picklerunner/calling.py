@@ -57,6 +57,7 @@ class Caller:
                 checkpoints.PACKAGE: self._adapt_submitit,
                 "lightning.pytorch": self._adapt_lightning,
                 "pytorch_lightning": self._adapt_lightning,
+                "optuna": self._adapt_optuna,
             }
         )
 
@@ -162,6 +163,11 @@ class Caller:
         from .for_lightning import adapting
 
         adapting.adapt(package, self._settings)
+
+    def _adapt_optuna(self, optuna: ModuleType) -> None:
+        from . import for_optuna
+
+        for_optuna.adapt(optuna)
 
     def _new_loader(self) -> pickling.Loader:
         if not self._settings.tasks_at_once:

@@ -28,7 +28,7 @@ from ...picklerunner import hints, recipes
 from ...picklerunner.cloudpickle_internals import travels_by_value
 from ...picklerunner.parts import globals_read
 from ...picklerunner.pickling import name_in_script
-from . import caches
+from . import caches, studies
 
 _LARGE = 1000
 # These are derived from the rest, or tell only where in its file a class stands.
@@ -187,6 +187,8 @@ class Fingerprints:
             return self._join("type variable", [value.__name__, value.__bound__, value.__constraints__])
         if hints.is_forward_reference(value):
             return self._join("forward", hints.reduce_forward_reference(value)[1])
+        if address := studies.address_of(value):
+            return self._join("storage", [address])
         return self._array(value) or self._reduced(value)
 
     def _array(self, value: Any) -> bytes | None:
