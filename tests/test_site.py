@@ -63,6 +63,7 @@ def test_the_doctor_finds_the_site_sound(slurm):
 
 
 @pytest.mark.one_release
+@pytest.mark.long
 def test_the_sweep_example_gives_its_table(slurm):
     printed = subprocess.check_output([sys.executable, REPOSITORY / "examples/sweep.py"], text=True)
     (sweep,) = ps.sweeps()
