@@ -1,8 +1,10 @@
 """A resume runs a task again if something that it read has changed, and only then."""
 
+import ast
 import glob
 import multiprocessing
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -95,6 +97,66 @@ def test_every_way_of_reading_a_file_is_seen(resume):
     assert resume(task, items, workers=None)[1] == []
 
 
+def test_what_h5py_and_polars_open_is_seen_as_read_or_as_written(resume):
+    def task(way):
+        import h5py
+        import polars
+
+        polars.DataFrame({"at": [os.getpid()]}).write_csv("constant.csv")
+        if way == "h5py":
+            with h5py.File(f"{way}.h5") as source, h5py.File("constant.h5", "w") as target:
+                target["at"] = os.getpid()
+                return int(source["n"][()])
+        return polars.scan_csv(f"parts/{way}.csv").collect()["n"].sum()
+
+    def write_h5(number):
+        import h5py
+
+        with h5py.File("h5py.h5", "w") as file:
+            file["n"] = number
+
+    write({"parts/a.csv": "n\n1", "constant.csv": "of an earlier sweep", "constant.h5": ""})
+    write_h5(1)
+    assert [resume(task, ["h5py", "a", "*"])[1] for _ in range(2)] == [[0, 1, 2], []]
+    write_h5(2)
+    write({"parts/b.csv": "n\n5"})
+    assert resume(task, ["h5py", "a", "*"])[0] == [2, 1, 6]
+
+
+def test_tasks_that_read_a_file_which_a_stale_task_made_run_again_too(resume):
+    def task(number):
+        if not (cache := Path("cache")).exists():
+            cache.write_text(Path("raw" + ".txt").read_text())
+        return cache.read_text()
+
+    write({"raw.txt": "old"})
+    resume(task, range(2), workers=None, array_parallelism=1)
+    write({"raw.txt": "new"})
+    os.unlink("cache")
+    for again in ([0, 1], []):
+        assert resume(task, range(2), workers=None, array_parallelism=1) == (["new"] * 2, again)
+
+
+def test_a_pool_that_outlasts_a_packed_task_reads_for_the_later_ones_too(resume, monkeypatch):
+    write(
+        {
+            "pooled.py": "import multiprocessing\nPOOL = multiprocessing.get_context('fork').Pool(1)",
+            "0.in": "a",
+            "1.in": "b",
+        }
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+
+    def task(number):
+        import pooled
+
+        return pooled.POOL.apply(Path.read_text, [Path(f"{number}.in")])
+
+    resume(task, range(2))
+    write({"1.in": "B"})
+    assert resume(task, range(2))[0] == ["a", "B"]
+
+
 def test_a_packed_task_depends_on_what_a_module_has_cached_for_it(resume, monkeypatch):
     module = "import functools\nON_IMPORT = open('on-import.' + 'txt').read()\n"
     module += "@functools.cache\ndef table(name): return open(f'{name}.txt').read()\n"
@@ -117,6 +179,7 @@ def test_a_packed_task_depends_on_what_a_module_has_cached_for_it(resume, monkey
 
 def test_a_listing_counts_by_the_names_that_could_matter(resume):
     def task(way):
+        glob.glob("elsewhere/*"), os.makedirs("data", exist_ok=True)
         found = {"glob": glob.glob, "deep": Path().glob, "all": os.listdir}[way]
         count = len(list(found({"glob": "data/*.csv", "deep": "data/**/*.csv", "all": "data"}[way])))
         Path(f"data/{way}.out").touch()
@@ -144,7 +207,8 @@ def test_a_task_that_waits_for_a_file_depends_on_its_last_look(local):
     sweep = local(task, [()], name="n")
     until(Path("looked").exists)
     Path("ready").touch()
-    assert list(sweep.wait(PATIENCE)) == list(local(task, [()], name="n", resume=True))
+    sweep.wait(PATIENCE)
+    assert local(task, [()], name="n", resume=True)[0].id == 0
 
 
 def test_a_file_that_appears_or_goes_counts_but_a_purged_folder_does_not(resume):
@@ -293,6 +357,14 @@ def test_what_cannot_be_read_is_an_error_and_runs_nothing_again(resume, monkeypa
     assert resume(Path.read_text, [Path("data")]) == (["a"], [])
     only_file(sweep, "used/*").write_text("[damaged\n")
     assert resume(Path.read_text, [Path("data")]) == (["a"], [0])
+
+
+@pytest.mark.parametrize("name", ["picklerunner/dependencies/disk.py", "session/hosts/agent.py"])
+def test_what_runs_on_a_login_node_keeps_to_python_3_6(name):
+    tree = ast.parse((Path(ps.__file__).parent / name).read_text(), feature_version=(3, 6))
+    hints = [getattr(node, field, None) for node in ast.walk(tree) for field in ("annotation", "returns")]
+    assert not re.findall(r"\b(?:list|dict|set|tuple)\[|\|", " ".join(map(ast.unparse, filter(None, hints))))
+    assert "collections.abc" not in ast.unparse(tree)
 
 
 def test_over_ssh_the_files_are_compared_on_the_far_side(ssh, tmp_path_factory):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import resource
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 
 from . import context, earlier_runs, events, imported, importing, pickling, records, shared_disk, tracebacks
 from .assignment import Assignment, PruneNotes
-from .dependencies import callers, hooks, recorder
+from .dependencies import callers, compiled, hooks, recorder
 from .for_submitit import checkpoints
 from .protocol import Fault
 from .records import Chunks, Record
@@ -58,6 +59,7 @@ class Caller:
                 "lightning.pytorch": self._adapt_lightning,
                 "pytorch_lightning": self._adapt_lightning,
                 "optuna": self._adapt_optuna,
+                **dict.fromkeys(compiled.CALLS, functools.partial(compiled.adapt, self._recorder)),
             }
         )
 

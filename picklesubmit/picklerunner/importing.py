@@ -18,12 +18,18 @@ class _Finder:
 
     def __init__(self, adapters: Adapters) -> None:
         self._adapters = adapters
+        # Another finder may ask all the rest too, and so come back to this one.
+        self._under_way: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._adapters:
+        if name not in self._adapters or name in self._under_way:
             return None
         others = (each for each in sys.meta_path if not isinstance(each, _Finder))
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        self._under_way.add(name)
+        try:
+            spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        finally:
+            self._under_way.discard(name)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 

@@ -216,7 +216,7 @@ class Lane:
         return True
 
     def _take_turn(self, caller: Caller, hand: int, position: int, attempt: int) -> bytes:
-        os.environ[protocol.TURN_VARIABLE] = f"{hand} {position} {attempt}"
+        os.environ[protocol.TURN_VARIABLE] = f"{hand} {position} {attempt} {self.number}"
         # A task's output is the stretch of the log from its own start to the next task's.
         logs = None if self._assignment.by_hand else patiently(_sizes_of_logs, self.outcomes)
         task = self._hands[hand][position]

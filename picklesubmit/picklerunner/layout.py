@@ -10,6 +10,7 @@ DEFAULT_FOLDER = ".picklesubmit"
 # A sweep's folder is renamed with this prefix while it is being deleted.
 DELETED_PREFIX = ".deleted-"
 
+_THAWED = re.compile(r".*/submissions/\d+/thawed/[^/]+(?=/)")
 _ATTEMPT_FILE = re.compile(r"(\d+)\.(\d+)\.(?:marker|over|(\d+)\.rec)")
 
 
@@ -19,6 +20,7 @@ class SweepFolder:
         self.manifest = path / "manifest.json"
         self.submissions = path / "submissions"
         self.rungs = path / "rungs"
+        self.work = path / "work"
         self.slots = path / "slots"
         self.feeding = path / "feeding"
         self.followers = path / "followers"
@@ -165,6 +167,11 @@ class SubmissionFolder:
         while self.marker(element, attempt).exists() or self.outcomes(element, attempt, 0).exists():
             attempt += 1
         return attempt
+
+
+def original_of(path: str) -> str:
+    """For a file in a thawed copy of a package, the path of the user's own file. Any other path stays."""
+    return _THAWED.sub("", path) if "/thawed/" in path else path
 
 
 def parse_attempt_file(name: str) -> tuple[int, int, int | None] | None:

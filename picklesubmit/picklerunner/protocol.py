@@ -150,6 +150,8 @@ class RunnerSettings(NamedTuple):
     earlier_rungs: dict[str, list[Any]] | None = None
     # For each task that has reported in an earlier submission, its highest step.
     last_steps: dict[str, int] | None = None
+    # For each of those, the times between which it ran.
+    earlier_spans: dict[str, list[float]] | None = None
     # For each task that has reported and was then retried, the submission from which its entries count.
     retried_in: dict[str, int] | None = None
     # The tasks that a resume has hidden, which ASHA passes over.

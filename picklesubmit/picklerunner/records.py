@@ -283,7 +283,9 @@ def append(path: Path, chunks: Chunks, *, patient: bool = True) -> int:
     return start or 0
 
 
-def publish(path: Path, chunks: Chunks, *, durable: bool = False, unless: Callable[[], bool] = bool) -> None:
+def publish(
+    path: Path, chunks: Chunks, *, durable: bool = False, unless: Callable[[], bool] | None = None
+) -> None:
     """Replace a file in one step: readers find the old content or the new, never a part.
 
     ``unless`` is asked at the last moment, and can keep the old content.
@@ -295,7 +297,7 @@ def publish(path: Path, chunks: Chunks, *, durable: bool = False, unless: Callab
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        if not unless():
+        if not (unless and unless()):
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -134,7 +135,7 @@ class Reporter:
         if self._highest_step is not None:
             return self._highest_step
         highest = (self._assignment.settings.last_steps or {}).get(str(self._task), 0)
-        if not ((highest or self._recall()) and self._has_taken_up_files(is_retry=highest > 0)):
+        if not ((highest or self._recall()) and self._has_taken_up_files()):
             return 0
         fold = rungs.Fold()
         for record in self._recall():
@@ -151,15 +152,16 @@ class Reporter:
             self._climber.fold = rungs.Fold(fold.number)
         return highest
 
-    def _has_taken_up_files(self, *, is_retry: bool) -> bool:
-        """A task may keep checkpoints of its own, in its workdir or anywhere else."""
-        if self._files.has_continued or not self._files.newest_input:
-            return self._files.has_continued
-        if is_retry:
-            first_start = self._assignment.folder.sweep.submission(0).runner_settings.stat().st_mtime
-        else:
-            first_start = self._recall()[0].facts.get("time", 0)
-        return self._files.newest_input >= first_start - _SECONDS_OF_A_CLOCK_TICK
+    def _has_taken_up_files(self) -> bool:
+        """A task may keep checkpoints of its own: in its workdir, or in any file from while it ran before."""
+        spans = (
+            [span] if (span := (self._assignment.settings.earlier_spans or {}).get(str(self._task))) else []
+        )
+        spans += [[record.facts.get("time", 0), math.inf] for record in self._recall()[:1]]
+        times = self._files.times_of_inputs
+        return self._files.has_continued or any(
+            began - _SECONDS_OF_A_CLOCK_TICK <= moment <= ended for began, ended in spans for moment in times
+        )
 
 
 _has_explained_child = False

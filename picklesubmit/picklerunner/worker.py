@@ -75,9 +75,9 @@ class Worker:
     def define_script(self, namespace: dict[str, Any]) -> None:
         """In a process that multiprocessing has spawned, stand in for importing the user's script."""
         hands, assignment = self._read_tasks_and_code(), self._assignment
-        turn = os.environ.get(protocol.TURN_VARIABLE, f"{assignment.element} 0 {assignment.attempt}")
-        hand, position, attempt = map(int, turn.split())
-        caller = Caller(assignment, assignment.rank_info.rank)
+        alone = f"{assignment.element} 0 {assignment.attempt} {assignment.rank_info.rank}"
+        hand, position, attempt, writer = map(int, os.environ.get(protocol.TURN_VARIABLE, alone).split())
+        caller = Caller(assignment, writer)
         caller.script = namespace
         caller.load(hands[hand][position], attempt)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import zlib
 from collections.abc import Iterator
 from enum import Enum, auto
 from types import CodeType, FrameType
@@ -78,6 +79,6 @@ def origin_of(innermost: FrameType | None) -> Origin | None:
 
 
 def site() -> int:
-    """A number for the chain of calls in the user's code that has led here."""
+    """A number for the chain of calls in the user's code that has led here. It is never 0."""
     frames = (frame for frame in stack(sys._getframe()) if owner_of(frame) is Owner.USER)
-    return hash(tuple((frame.f_code.co_name, frame.f_lasti) for frame in frames)) & 0xFFFF_FFFF | 1
+    return zlib.crc32(ascii([(frame.f_code.co_name, frame.f_lasti) for frame in frames]).encode()) | 1

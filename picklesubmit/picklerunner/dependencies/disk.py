@@ -2,13 +2,11 @@
 
 Over SSH this source is sent to the login node, so it keeps to Python 3.6 and imports nothing of ours.
 """
-# ruff: noqa: UP
 
 import fnmatch
 import os
 import stat
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
 
 # A file up to this size counts by its content, and a larger file by its size and time.
 LARGEST_DIGESTED = 4 << 20
@@ -50,7 +48,7 @@ def has_entries(folder: str) -> bool:
     return os.path.isdir(folder) and bool(os.listdir(folder))
 
 
-def names(folder: str, patterns: Sequence[str] = ("*",)) -> list[str] | None:
+def names(folder: str, patterns: Sequence[str] = ("*",)) -> Optional[List[str]]:
     """The entries that match any of the patterns, without hidden ones. It is None if there is no folder."""
     try:
         found = list(filter(_is_visible, os.listdir(folder)))
@@ -63,22 +61,35 @@ def names(folder: str, patterns: Sequence[str] = ("*",)) -> list[str] | None:
     return sorted(found)
 
 
-def changed_since(folder: str, since_ns: int, skipped: str) -> dict[str, int]:
-    """For each file and folder below ``folder`` that has changed since then, the time of that change."""
+def changed_since(folder: str, since_ns: int, skipped: str) -> Dict[str, int]:
+    """For the folder, and each file and folder below it, the time of its last change if that is later."""
     changed = {}
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in filter(_is_visible, folders) if os.path.join(parent, name) != skipped]
-        for path in (os.path.join(parent, name) for name in filter(_is_visible, folders + files)):
-            try:
-                changed_at = os.stat(path).st_ctime_ns  # Unlike the mtime, no copy can set this back.
-            except FileNotFoundError:
-                continue
-            if changed_at > since_ns:
-                changed[path] = changed_at
+    waiting = [folder]
+    visited: Set[Tuple[int, int]] = set()
+    while waiting:
+        path = waiting.pop()
+        try:
+            details = os.stat(path)
+        except FileNotFoundError:
+            continue
+        if details.st_ctime_ns > since_ns:  # Unlike the mtime, no copy can set this back.
+            changed[path] = details.st_ctime_ns
+        if stat.S_ISDIR(details.st_mode) and (details.st_dev, details.st_ino) not in visited:
+            visited.add((details.st_dev, details.st_ino))  # Links may form a loop.
+            below = (os.path.join(path, name) for name in names(path) or ())
+            waiting.extend(entry for entry in below if entry != skipped)
     return changed
 
 
-def texts(folder: str) -> dict[str, str]:
+def attempt(function: str, *arguments: Any) -> Tuple[Any, Optional[str]]:
+    """The answer of that function here, and the error if there is one."""
+    try:
+        return globals()[function](*arguments), None
+    except OSError as error:
+        return None, str(error)
+
+
+def texts(folder: str) -> Dict[str, str]:
     """By name, the content of each file in the folder."""
     os.listdir(os.path.dirname(folder))  # NFS caches that a name was missing, and a listing clears that.
     found = {}
@@ -88,9 +99,9 @@ def texts(folder: str) -> dict[str, str]:
     return found
 
 
-def top_level_names(info_folder: str) -> list[str]:
+def top_level_names(info_folder: str) -> List[str]:
     """What a distribution puts into site-packages, going by its .dist-info or .egg-info folder."""
-    found: set[str] = set()
+    found: Set[str] = set()
     for name in {"RECORD", "top_level.txt"}.intersection(names(info_folder) or ()):
         with open(os.path.join(info_folder, name), encoding="utf-8", errors="replace") as file:
             found.update(line.strip().split(",")[0].split("/")[0].split(".")[0] for line in file)

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 READ = "read"
 # Files that may have been read unseen: those in the arguments or in a command, and those in the function.
 NAMED, MENTIONED = "named", "mentioned"
-# A named file has changed while the task ran, so it is taken for an output.
+# A named file has changed while the task ran, or a missing one has appeared. It is taken for an output.
 ALTERED = "altered"
 LISTED = "listed"
 WROTE = "wrote"
+# The value of such an entry, if the task has made a folder.
+NEW_FOLDER = "folder"
 # These stand for all the files below a folder, once there are too many to record singly.
 READ_FOLDER, WROTE_FOLDER = "read-folder", "wrote-folder"
 # The task has taken up a checkpoint or a file in its workdir.
@@ -28,7 +30,7 @@ class Entry(NamedTuple):
     task: int
     # Where the task's start is in the process's outcomes, which puts packed tasks in order.
     start: int
-    # A number for the place in the user's code. It is None if no later task can have gained from the read.
+    # A number for the place in the user's code. It is None if no later task can have had this from a cache.
     site: int | None
     kind: str
     name: str

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 from pathlib import Path
 
 from .. import records
 from ..shared_disk import patiently
-from . import callers
 from .entries import Entry
 
 
@@ -19,7 +17,7 @@ class EntryLog:
     def __init__(self, path: Path) -> None:
         # As for ``Entry``. The start is -1 in a process that the task has spawned.
         self.task, self.start = 0, -1
-        self._path, self._pid = path, os.getpid()
+        self._path = path
         self._unwritten: list[bytes] = []
 
     def add(self, kind: str, name: str, value: object = None, site: int | None = None) -> None:
@@ -32,10 +30,6 @@ class EntryLog:
         """Raises ``OSError`` if an entry cannot be written, as a resume would trust the result blindly."""
         if self._unwritten:
             patiently(self._write, self._path)
-
-    def site(self) -> int | None:
-        """It is None in a child process, whose caches end with it."""
-        return callers.site() if os.getpid() == self._pid and self.start >= 0 else None
 
     def server_time(self) -> int:
         """Files get their times from the server's clock, which may differ from the node's."""

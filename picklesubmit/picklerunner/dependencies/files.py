@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from .. import layout
 from ..layout import SweepFolder
-from . import disk, entries, paths
+from . import callers, disk, entries, paths
 from .callers import THE_USER, Origin
 from .entry_log import EntryLog
+
+if TYPE_CHECKING:
+    from .globs import Globs
 
 # A longer listing is recorded as a digest alone.
 _MOST_NAMES = 1000
@@ -28,6 +32,7 @@ class _Named(NamedTuple):
 class _Listing(NamedTuple):
     version: _Version | None
     names: list[str]
+    time: int
     by_user: bool
     site: int | None
     # A task that waits for a file lists its folder again and again. Its last listing is added at the end.
@@ -38,36 +43,40 @@ class FileRecorder:
     def __init__(self, log: EntryLog, sweep: SweepFolder, working_directory: str) -> None:
         self._log = log
         self._sweep = (f"{sweep.path}/", f"{os.path.realpath(sweep.path)}/")
+        self._workdirs = tuple(f"{folder}{sweep.work.name}/" for folder in self._sweep)
         self._scope = paths.Scope(working_directory)
         self._reads, self._writes = paths.Limit(), paths.Limit()
         self._digests_with_names: set[str] = set()
-        self._is_in_use = True
+        self._needs_reset = True
         self.begin_task()
 
     def begin_task(self) -> None:
-        if not self._is_in_use:  # Most short tasks touch no file, and must not pay for the lines below.
+        if not self._needs_reset:  # Most short tasks touch no file, and must not pay for the lines below.
             return
-        self._is_in_use = False
+        self._needs_reset = False
         # Folders, spelt as the task spells them, whose files need no further entries.
         self.folders_read: set[str] = set()
         self.folders_written: set[str] = set()
         # These two tell whether the task goes on from an earlier attempt.
         self.has_continued = False
-        self.newest_input = 0.0
+        self.times_of_inputs: list[float] = []
         # For each path, whether the file was there. A missing file is recorded again once it is.
         self._read: dict[str, bool] = {}
         self._named: dict[str, _Named] = {}
         self._written: set[str] = set()
-        self._patterns: set[str] = set()
+        self._globs: Globs | None = None
         self._listed: dict[tuple[str, tuple[str, ...]], _Listing] = {}
         self._reads.reset()
         self._writes.reset()
 
     def end_task(self) -> None:
-        if not self._is_in_use:
+        if not self._needs_reset:
             return
-        for path, named in list(self._named.items()):
-            if _version(path) != named.version:
+        missing = {path: None for path, was_there in list(self._read.items()) if not was_there}
+        for path, version in (
+            missing | {path: named.version for path, named in list(self._named.items())}
+        ).items():
+            if _version(path) != version:
                 self._log.add(entries.ALTERED, path)
         for (folder, patterns), listing in list(self._listed.items()):
             if listing.is_repeat:
@@ -77,21 +86,22 @@ class FileRecorder:
 
     def read(self, given: str, origin: Origin) -> None:
         """Python is about to open the file for reading."""
-        path = os.path.abspath(given)
+        source = os.path.abspath(given)
+        path = layout.original_of(source)
         named = self._named.get(path)
-        if self._read.get(path) or not self._is_input(given, path, THE_USER if named else origin):
+        if self._read.get(path) or not self._admit(given, path, THE_USER if named else origin):
             return
-        version = _version(path)
+        version = _version(source)
         if self._read.get(path) != bool(version):
             self._read[path] = bool(version)
-            stamp = named.stamp if named and named.version == version else _stamp(path)
+            stamp = named.stamp if named and named.version == version else _stamp(source)
             # Any other task that has had this file from a cache has it among its own arguments too.
-            self._add_file(entries.READ, path, version, stamp, None if named else self._log.site())
+            self._add_file(entries.READ, path, version, stamp, None if named else callers.site())
 
     def name(self, given: str, origin: Origin) -> None:
         """The file is handed to code that may read it or write it unseen."""
         path = os.path.abspath(given)
-        if path not in self._named and self._is_input(given, path, origin):
+        if path not in self._named and self._admit(given, path, origin):
             named = self._named[path] = _Named(_version(path), _stamp(path))
             self._add_file(entries.NAMED, path, named.version, named.stamp, None)
 
@@ -100,35 +110,56 @@ class FileRecorder:
         if self._counts(path := os.path.abspath(given), THE_USER):
             self._log.add(entries.MENTIONED, path, _stamp(path), entries.WHOLE_PROCESS)
 
-    def write(self, given: str, origin: Origin) -> None:
+    def read_matching(self, pattern: str) -> None:
+        """Compiled code is about to read every file that fits the pattern."""
+        import glob
+
+        self.expect_glob(".", pattern)
+        paths = glob.glob(pattern, recursive=True)
+        top = os.path.dirname(pattern.partition("*")[0])
+        for folder in {top or ".", *filter(None, map(os.path.dirname, paths))}:
+            self.list_folder(folder, Origin(is_user=True, is_glob=True))
+        for path in paths:
+            self.read(path, THE_USER)
+
+    def write(self, given: str, origin: Origin, value: str | None = None) -> None:
         path = os.path.abspath(given)
+        if path.startswith(self._workdirs):  # Reading it back is then no sign of an earlier attempt.
+            self._written.add(path)
+            self._needs_reset = True
         if path in self._written or not self._counts(path, origin):
             return
-        if self._is_in_whole_folder(path, self._writes, entries.WROTE_FOLDER):
+        if self._count_towards_limit(path, self._writes, entries.WROTE_FOLDER):
             self.folders_written.add(given.rpartition("/")[0])
         else:
             self._written.add(path)
-            self._log.add(entries.WROTE, path)
+            self._log.add(entries.WROTE, path, value)
 
-    def expect_glob(self, pattern: str) -> None:
-        """Only the names that match can matter to a listing which glob makes."""
-        wildcards = (part for part in pattern.split("/") if not set(part).isdisjoint("*?["))
-        self._patterns |= {disk.ANY_FOLDER if part == "**" else part for part in wildcards}
-        self._patterns |= {"*"} if pattern.endswith("**") else set()
-        self._is_in_use = True
+    def expect_glob(self, root: str, pattern: str) -> None:
+        from .globs import Globs  # It imports glob, which most tasks can do without.
+
+        self._globs, self._needs_reset = self._globs or Globs(), True
+        self._globs.add(root, pattern)
 
     def list_folder(self, given: str, origin: Origin) -> None:
         folder = os.path.abspath(given)
-        patterns = tuple(sorted(self._patterns)) if origin.is_glob and self._patterns else ("*",)
+        patterns = self._globs.patterns_in(folder) if origin.is_glob and self._globs else ("*",)
         is_search_for_plugins = not origin.is_user and folder in (os.getcwd(), *sys.path)
         if is_search_for_plugins or not self._counts(f"{folder}/", origin):
             return
         earlier, version = self._listed.get((folder, patterns)), _version(folder)
         if earlier and earlier.version == version:
             return
-        if earlier or not self._is_in_whole_folder(folder, self._reads, entries.READ_FOLDER):
+        if earlier or not self._count_towards_limit(folder, self._reads, entries.READ_FOLDER):
             names = disk.names(folder, patterns) or []
-            listing = _Listing(version, names, origin.is_user, self._log.site(), is_repeat=bool(earlier))
+            listing = _Listing(
+                version,
+                names,
+                self._log.server_time(),
+                origin.is_user,
+                callers.site(),
+                is_repeat=bool(earlier),
+            )
             self._listed[folder, patterns] = listing
             if not earlier:
                 self._add_listing(folder, patterns, listing)
@@ -139,30 +170,31 @@ class FileRecorder:
 
     def note_continuation(self) -> None:
         if not self.has_continued:
-            self.has_continued = self._is_in_use = True
+            self.has_continued = self._needs_reset = True
             self._log.add(entries.CONTINUED, "")
 
-    def _is_input(self, given: str, path: str, origin: Origin) -> bool:
-        """Whether the file needs an entry of its own."""
+    def _admit(self, given: str, path: str, origin: Origin) -> bool:
+        """Counts the file as read. Returns whether it needs an entry of its own."""
         if path in self._written:
             return False
-        if path.startswith(self._sweep) and "/work/" in path and _version(path):
+        if path.startswith(self._workdirs) and _version(path):
             self.note_continuation()
         if not self._counts(path, origin):
             return False
-        if is_covered := self._is_in_whole_folder(path, self._reads, entries.READ_FOLDER):
+        if is_covered := self._count_towards_limit(path, self._reads, entries.READ_FOLDER):
             self.folders_read.add(given.rpartition("/")[0])
         return not is_covered
 
     def _counts(self, path: str, origin: Origin) -> bool:
         return not path.startswith(self._sweep) and self._scope.counts(path, is_users_choice=origin.is_user)
 
-    def _is_in_whole_folder(self, path: str, limit: paths.Limit, kind: str) -> bool:
-        self._is_in_use = True
+    def _count_towards_limit(self, path: str, limit: paths.Limit, kind: str) -> bool:
+        """Returns whether a folder that counts as a whole stands for the path."""
+        self._needs_reset = True
         if limit.covers(path):
             return True
         if folder := limit.add(path):
-            self._log.add(kind, folder, self._log.server_time(), self._log.site())
+            self._log.add(kind, folder, self._log.server_time(), callers.site())
         return folder is not None
 
     def _add_file(
@@ -171,11 +203,12 @@ class FileRecorder:
         if stamp != disk.NOT_A_FILE:
             self._log.add(kind, path, stamp, site)
             if version and kind == entries.READ:
-                self.newest_input = max(self.newest_input, version.mtime_ns / 1e9)
+                self.times_of_inputs.append(version.mtime_ns / 1e9)
 
     def _add_listing(self, folder: str, patterns: tuple[str, ...], listing: _Listing) -> None:
         digest = disk.digest(ascii(listing.names).encode())
         facts = {"patterns": patterns, "digest": digest, "by_user": listing.by_user}
+        facts |= {"count": len(listing.names), "time": listing.time}
         if digest not in self._digests_with_names and len(listing.names) <= _MOST_NAMES:
             self._digests_with_names.add(digest)
             facts["names"] = listing.names

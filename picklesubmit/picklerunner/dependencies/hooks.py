@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import callers
+from . import callers, entries, named
 from .recorder import Recorder
 
 _CREATES = os.O_CREAT | os.O_TRUNC | os.O_WRONLY
-_SHELL_WORD = re.compile(r"""[^\s=<>|;&'"]+""")
 # os.getenv, and methods such as os.environ.get, pass through these modules.
 _PASS_ON_VARIABLES = ("os", "collections.abc", "_collections_abc")
 
@@ -47,20 +45,24 @@ def watch_files(recorder: Recorder) -> None:
         if max(folder_descriptors) < 0 and (origin := find_origin()):
             files.write(os.fsdecode(target), origin)
 
-    def on_making_or_removal(path: Any, *rest: int) -> None:
-        if rest[-1] < 0 and (
-            origin := find_origin()
-        ):  # The last is the descriptor of the folder that it is in.
+    def on_new_folder(path: Any, _: int, folder_descriptor: int) -> None:
+        if folder_descriptor < 0 and (origin := find_origin()) and not os.path.isdir(path):
+            files.write(os.fsdecode(path), origin, entries.NEW_FOLDER)
+
+    def on_removal(path: Any, folder_descriptor: int) -> None:
+        if folder_descriptor < 0 and (origin := find_origin()):
             files.write(os.fsdecode(path), origin)
 
     def on_command(command: Any, folder: Any = None) -> None:
         parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
         texts = list(map(os.fsdecode, parts))
-        words = {*texts, *_SHELL_WORD.findall(" ".join(texts))}
-        paths = filter(os.path.isfile, (os.path.join(os.fsdecode(folder or ""), word) for word in words))
         if origin := find_origin():
-            for path in paths:
-                files.name(path, origin)
+            words, targets = named.words_of_command(" ".join(texts))
+            for path in (os.path.join(os.fsdecode(folder or ""), word) for word in targets):
+                files.write(path, origin)
+            for path in (os.path.join(os.fsdecode(folder or ""), word) for word in {*texts, *words}):
+                if os.path.isfile(path):
+                    files.name(path, origin)
 
     handlers: dict[str, Callable[..., None]] = {
         "open": on_open,
@@ -72,12 +74,14 @@ def watch_files(recorder: Recorder) -> None:
         "os.rename": on_move,
         "os.link": on_link,
         "os.symlink": on_link,
-        "os.mkdir": on_making_or_removal,
-        "os.remove": on_making_or_removal,
+        "os.mkdir": on_new_folder,
+        "os.remove": on_removal,
         "os.chdir": lambda _: files.forget_relative_paths(),
-        "glob.glob": lambda pattern, _: files.expect_glob(os.fsdecode(pattern)),
-        "pathlib.Path.glob": lambda _, pattern: files.expect_glob(str(pattern)),
-        "pathlib.Path.rglob": lambda _, pattern: files.expect_glob(f"**/{pattern}"),
+        "glob.glob/2": lambda pattern, _, root, __: files.expect_glob(
+            os.fsdecode(root or "."), os.fsdecode(pattern)
+        ),
+        "pathlib.Path.glob": lambda root, pattern: files.expect_glob(str(root), str(pattern)),
+        "pathlib.Path.rglob": lambda root, pattern: files.expect_glob(str(root), f"**/{pattern}"),
     }
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:

@@ -21,6 +21,7 @@ MOST_OBJECTS = 2000
 _LONGEST_PATH = 1000
 _FEW_TEXTS = 50
 _LIKE_A_PATH = re.compile(r"^\S*/|\.[A-Za-z]\w*$")
+_SHELL_WORD = re.compile(r"""(>\s*["']?)?([^\s=<>|;&'"()]+)""")
 _NUMBERS = frozenset({int, float, bool, complex, type(None)})
 _OPAQUE = (bytes, bytearray, types.ModuleType, types.BuiltinFunctionType, types.FrameType)
 
@@ -43,6 +44,12 @@ def files_in(values: Iterable[object], *, with_code: bool) -> list[str]:
     likely = texts if len(texts) <= _FEW_TEXTS else filter(_LIKE_A_PATH.search, texts)
     paths = (os.path.expanduser(text) for text in likely if len(text) < _LONGEST_PATH)
     return list(filter(os.path.isfile, paths))
+
+
+def words_of_command(text: str) -> tuple[list[str], list[str]]:
+    """The words of shell text that may name an input, and those that output is redirected to."""
+    matches = _SHELL_WORD.findall(text)
+    return [word for sign, word in matches if not sign], [word for sign, word in matches if sign]
 
 
 def _parts_of(value: Any, with_code: bool) -> Iterable[object]:

@@ -8,11 +8,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..modules import namespace_of
-from . import disk
+from ..modules import is_third_party, namespace_of
 
 # Each distribution has such a folder, whose name has its version. Asking importlib.metadata would be slow.
-INFO_FOLDERS = ("*.dist-info", "*.egg-info")
+INFO_ENDINGS = (".dist-info", ".egg-info")
 _INSTALLED_FILE = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)")
 
 
@@ -22,6 +21,8 @@ class ImportedPackages:
         self._modules = set(sys.modules)
         self._count = len(sys.modules)
         self._told: dict[str, set[str]] = {}
+        # It is looked up now, as an upgrade while the task runs does not reach what it has imported.
+        self._installed = {folder: _installed_in(folder) for folder in filter(is_third_party, sys.path)}
 
     def news(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """For each site-packages folder, the new top-level names; and the first time, what is installed."""
@@ -35,7 +36,18 @@ class ImportedPackages:
                 found.setdefault(os.path.abspath(match[1]), set()).add(match[2])
         self._modules, self._count = set(modules), len(modules)
         for folder, names in found.items():
-            facts = {} if folder in self._told else {"installed": disk.names(folder, INFO_FOLDERS)}
+            facts = (
+                {}
+                if folder in self._told
+                else {"installed": self._installed.get(folder) or _installed_in(folder)}
+            )
             if new := names - self._told.setdefault(folder, set()):
                 self._told[folder] |= new
                 yield folder, facts | {"imported": sorted(new)}
+
+
+def _installed_in(folder: str) -> list[str]:
+    try:
+        return [name for name in os.listdir(folder) if name.endswith(INFO_ENDINGS)]
+    except OSError:
+        return []

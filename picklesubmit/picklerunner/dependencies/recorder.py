@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..layout import SweepFolder
-from . import entries, named, paths
+from . import callers, entries, named, paths
 from .callers import THE_USER
 from .entries import WHOLE_PROCESS
 from .entry_log import EntryLog
@@ -60,7 +60,7 @@ class Recorder:
     def read_sweep(self, sweep: Path, part: str, describe: Callable[[], object]) -> None:
         """``describe`` gives the state of that part. It is asked again at the end, as the task may wait."""
         if not self.has_read_sweep(sweep, part) and sweep.name != self._own_sweep:
-            self._sweeps_read[sweep, part] = (site := self.log.site()), describe
+            self._sweeps_read[sweep, part] = (site := callers.site()), describe
             self.log.add(entries.OUTCOME, str(sweep), [part, describe()], site)
 
     def has_read_sweep(self, sweep: Path, part: str) -> bool:
@@ -71,7 +71,7 @@ class Recorder:
         return len(self._sweeps_read) >= paths.MOST_RECORDED_SINGLY
 
     def load_sweep(self, sweep: Path) -> None:
-        self.log.add(entries.LOADED, str(sweep), None, self.log.site())
+        self.log.add(entries.LOADED, str(sweep), None, callers.site())
 
     def _note_packages(self) -> None:
         for folder, facts in self._packages.news():

@@ -9,11 +9,10 @@ from typing import Any
 from ...errors import SerializationError
 from ...picklerunner import events, records
 from ...picklerunner import surroundings as stored_state
-from ...picklerunner.pickling import find_in_script
 from ..items import Call, name_of
 from ..store.descriptions import PYTHON_VERSION, Submission
 from ..tracking.snapshots import SweepSnapshot
-from ..usercode.definitions import AsStored, ChangedFiles, differences
+from ..usercode.definitions import AsStored, ChangedFiles, differences, todays_definitions
 from ..usercode.fingerprint import Fingerprints
 from ..usercode.places import Place
 from ..usercode.surroundings import Surroundings
@@ -28,7 +27,7 @@ class CodeComparison:
         self._sweep, self._stored, self._fn, self._today = sweep, stored, fn, today
         self._digest = today.of(fn)
         names = {name for definitions in stored.definitions.values() for name in definitions}
-        today.of([find_in_script(name.split()[1]) for name in names if not name.startswith("global")])
+        today.of(todays_definitions(names))
         self._state_of_modules = functools.cache(_state_of_modules)
         # Every short string in the stored code and arguments that were compared.
         self.texts: set[str] = set()
@@ -111,7 +110,7 @@ class CodeComparison:
             yield other_function
         modules = self._state_of_modules(frozenset(facts.needed))
         now = {str(Place.of(change)): change.value for change in modules.changes} | dict(
-            modules._parsed_arguments()
+            modules.parsed_arguments()
         )
         for name in modules.differences(facts, values, old.of, self._today.of):
             by_content = Fingerprints(lambda _: None)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...picklerunner.dependencies import disk, entries
+from ...picklerunner.dependencies import disk, entries, named
 from ...picklerunner.dependencies.entries import Entry
 from ...picklerunner.modules import user_modules
 from ...picklerunner.rank_info import GPU_VARIABLES
@@ -31,8 +31,6 @@ _SET_ANEW = re.compile(
     r"|WINDOW(ID)?|COLORTERM|COLUMNS|LINES|TMPDIR|TMP|TEMP|MASTER_ADDR|MASTER_PORT|(LOCAL_)?RANK|WORLD_SIZE|"
     + "|".join(GPU_VARIABLES)
 )
-# The target of a redirection is an output, and is matched only to be passed over.
-_SHELL_WORD = re.compile(r""">\s*\S+|([^\s=<>|;&'"()]+)""")
 
 
 class Environment(NamedTuple):
@@ -54,7 +52,7 @@ class Environment(NamedTuple):
             for name, value in facts.environment.items()
             if not _SET_ANEW.fullmatch(name)
         }
-        words = _SHELL_WORD.findall("\n".join(options.get("setup_commands", ())))
+        words, _ = named.words_of_command("\n".join(options.get("setup_commands", ())))
         expanded = (re.sub(r"^(~|\$HOME|\$\{HOME\})(?=/)", lambda _: facts.home, word) for word in words)
         paths = sorted(
             {os.path.join(working_directory, w) for w in (*expanded, options.get("container")) if w}
@@ -82,8 +80,8 @@ def changed_environment(
             changes |= dict.fromkeys(owned, found)
         # A task that has not ended may yet read any variable that its code names.
         if unfinished := [task for task in owned if variables[number] and not sweep.verdict(task).final]:
-            named = _words_in_code(texts) | {entry.name for _, entry in used.entries(entries.VARIABLE)}
-            may_read = [change for name, change in variables[number].items() if name in named]
+            in_code = _words_in_code(texts) | {entry.name for _, entry in used.entries(entries.VARIABLE)}
+            may_read = [change for name, change in variables[number].items() if name in in_code]
             changes |= dict.fromkeys(unfinished, found + may_read)
 
     def examine(submission: Submission, entry: Entry) -> Iterator[Change]:
@@ -98,15 +96,15 @@ def runs_clients_python(options: Mapping[str, Any]) -> bool:
 
 
 def _of_program(asked: Mapping[str, Any], working_directory: str) -> dict[str, Any]:
-    parts = {f"environment[{name!r}]": value for name, value in (asked.get("environment") or {}).items()}
-    parts |= {name: asked[name] for name in _OF_THE_PROGRAM if asked.get(name)}
+    parts = {name: asked.get(name) for name in _OF_THE_PROGRAM}
     # Which alternative is chosen is a matter of placement, but what each of them sets up is not.
     alternatives = (_of_program(entry, entry.get("chdir", "")) for entry in asked.get("alternatives") or ())
     parts["alternatives"] = sorted({json.dumps(entry, sort_keys=True) for entry in alternatives if entry})
     is_here = working_directory and "host" not in asked
     parts["the working directory"] = os.path.realpath(working_directory) if is_here else working_directory
+    variables = {f"environment[{name!r}]": value for name, value in (asked.get("environment") or {}).items()}
     # They are compared with what was read from JSON, in which a tuple is a list.
-    return {name: json.loads(json.dumps(value)) for name, value in parts.items() if value or "[" in name}
+    return variables | {name: json.loads(json.dumps(value)) for name, value in parts.items() if value}
 
 
 def _changed_setup(submission: Submission, today: Environment) -> Iterator[Change]:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from ...picklerunner.dependencies import entries
 from ...picklerunner.dependencies.entries import Entry
-from ...picklerunner.dependencies.packages import INFO_FOLDERS
+from ...picklerunner.dependencies.packages import INFO_ENDINGS
 from ...picklerunner.modules import is_third_party
 from ..hosts.connection import host_for
 from ..store.descriptions import Submission
@@ -27,7 +27,7 @@ def changed_packages(sweep: SweepSnapshot, used: Used, tasks: Collection[int]) -
     def replaced(number: int, folder: str, installed: tuple[str, ...]) -> list[tuple[set[str], Change]]:
         return list(_replaced(sweep.submissions[number].submission, folder, installed))
 
-    # A process tells what is installed in a folder only with its first entry on that folder.
+    # A process tells what is installed only in its first entry on a folder. Entries come process by process.
     installed_in: dict[str, tuple[str, ...]] = {}
 
     def examine(submission: Submission, entry: Entry) -> Iterator[Change]:
@@ -48,7 +48,7 @@ def _replaced(
     host = host_for(submission.options)
     is_other_python = runs_clients_python(submission.asked) and submission.python != sys.executable
     folders = list(filter(is_third_party, reversed(sys.path))) if is_other_python else [folder]
-    listings = host.look([("names", place, INFO_FOLDERS) for place in folders])
+    listings = host.look([("names", place, [f"*{ending}" for ending in INFO_ENDINGS]) for place in folders])
     if not any(listings):  # The folder is on the nodes alone.
         return
     now: dict[str, tuple[str, str]] = {}

@@ -60,36 +60,34 @@ class Used:
     def __init__(self, sweep: SweepSnapshot) -> None:
         self._sweep = sweep
         self._entries: dict[Process, list[Entry]] = {}
-        for number, owner in sweep.submissions.items():
-            submission = owner.submission
+        by_host: dict[object, list[Submission]] = defaultdict(list)
+        for submission in (owner.submission for owner in sweep.submissions.values()):
             if submission.has_records_of_use and submission.tasks_by_element:
-                (texts,) = host_for(submission.options).look([("texts", str(submission.node_folder.used))])
+                by_host[submission.options.get("host")].append(submission)
+        for submissions in by_host.values():
+            questions = [("texts", str(submission.node_folder.used)) for submission in submissions]
+            for submission, texts in zip(
+                submissions, host_for(submissions[0].options).look(questions), strict=True
+            ):
                 for name, text in texts.items():
                     if numbers := submission.folder.parse_used(name):
                         element, attempt, writer = numbers
-                        self._entries[Process(Attempt(number, element, attempt), writer)] = _parse(text)
+                        self._entries[Process(Attempt(submission.number, element, attempt), writer)] = _parse(
+                            text
+                        )
 
     def entries(self, *kinds: str) -> Iterator[tuple[Submission, Entry]]:
         for process, stored in self._entries.items():
             submission = self._sweep.submissions[process.attempt.submission].submission
             yield from ((submission, entry) for entry in stored if entry.kind in kinds)
 
-    @functools.cached_property
-    def written(self) -> set[str]:
-        return {entry.name for _, entry in self.entries(entries.WROTE)}
-
-    @functools.cached_property
-    def read(self) -> set[str]:
-        return {entry.name for _, entry in self.entries(entries.READ)}
-
-    @functools.cached_property
-    def altered(self) -> set[str]:
-        return {entry.name for _, entry in self.entries(entries.ALTERED)}
+    def paths(self, *kinds: str) -> set[str]:
+        return {entry.name for _, entry in self.entries(*kinds)}
 
     @property
     def observed(self) -> set[str]:
         """The files that tasks were seen to read or to write."""
-        return self.read | self.written | self.altered
+        return self.paths(entries.READ, entries.WROTE, entries.ALTERED)
 
     def concerning(
         self, tasks: Collection[int], examine: Callable[[Submission, Entry], Iterable[T]]
@@ -108,15 +106,17 @@ class Used:
                 of_process[process].sites_of_task[entry.task].add(entry.site)
 
         def findings(task: int) -> Iterator[T]:
-            is_last = self._sweep.verdict(task).state is State.DONE or not self._sweep.verdict(task).final
+            counts_missing_files = (
+                self._sweep.verdict(task).state is State.DONE or not self._sweep.verdict(task).final
+            )
             for process, start in self._starts(task):
                 # An attempt that failed for want of a file is no reason to distrust what came of the next.
                 for entry, finding in own.get((process.attempt, task), ()):
-                    if is_last or not (entry.kind == entries.READ and entry.value is None):
+                    if counts_missing_files or not (entry.kind == entries.READ and entry.value is None):
                         yield finding
                 if process in of_process:
                     yield from of_process[process].inherited(task, start)
-                is_last = False
+                counts_missing_files = False
 
         found = {task: list(dict.fromkeys(findings(task))) for task in (tasks if own else ())}
         return {task: of_task for task, of_task in found.items() if of_task}
@@ -134,11 +134,12 @@ class Used:
 
     @functools.cached_property
     def _continued(self) -> set[tuple[Attempt, int]]:
+        written = self.paths(entries.WROTE, entries.ALTERED)
         return {
             (process.attempt, entry.task)
             for process, stored in self._entries.items()
             for entry in stored
-            if entry.kind == entries.CONTINUED or (entry.kind == entries.READ and entry.name in self.written)
+            if entry.kind == entries.CONTINUED or (entry.kind == entries.READ and entry.name in written)
         }
 
 

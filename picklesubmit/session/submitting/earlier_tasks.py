@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...picklerunner import rungs
-from ...picklerunner.earlier_runs import Run
+from ...picklerunner.earlier_runs import MOST_SECONDS_TO_DIE, Run
 from ...picklerunner.protocol import RunnerSettings
 from ...picklerunner.report_format import STEP
 from ..changes.change import Change
 from ..state import Cause
+from ..store.attempt_log import starts_until
 from ..tracking import curves
 from ..tracking.snapshots import SweepSnapshot
 
@@ -55,6 +57,7 @@ class EarlierTasks:
         runs = ((task, self._dying_run(self.rerun.replaced.get(task, task))) for task in tasks)
         settings = settings._replace(
             last_steps={str(task): curve.by_step()[STEP][-1] for task, curve in by_task.items()},
+            earlier_spans={str(task): span for task in by_task if (span := self._span_of(task))},
             dying_runs={str(task): list(run) for task, run in runs if run},
         )
         # Tasks of earlier submissions read the next two as well, so they are given even without a rule.
@@ -66,6 +69,17 @@ class EarlierTasks:
             if settings.prune
             else settings
         )
+
+    def _span_of(self, task: int) -> list[float] | None:
+        history = self._sweep.history_of(task)
+        starts = [start.record for owner in history for start in starts_until(owner.tasks[task].start)]
+        if not starts:
+            return None
+        # A cancelled run may still save something, which the outcomes' time does not show yet.
+        last_word = (
+            time.time() + MOST_SECONDS_TO_DIE if self._dying_run(task) else starts[-1].path.stat().st_mtime
+        )
+        return [starts[0].facts["time"], last_word]
 
     def _dying_run(self, task: int) -> Run | None:
         """The task's last run, if it was cancelled or is about to be, and is not known to have ended."""

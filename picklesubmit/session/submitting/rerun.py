@@ -22,7 +22,7 @@ from ..task import Task
 from ..tracking.explain import Failure
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
-from ..usercode.definitions import AsOfToday, AsStored, ChangedFiles, differences, listed
+from ..usercode.definitions import AsOfToday, AsStored, ChangedFiles, differences, listed, todays_definitions
 from ..usercode.fingerprint import Fingerprints
 from . import pipeline, workdirs
 from .batch import Input, NewInputs, TaskBatch
@@ -241,9 +241,7 @@ def _stored_calls(
             functions = [records.read_first(each.folder.function, events.FUNCTION) for each in earlier]
             for record in (*functions, *inputs.values()):
                 old.of(loader.load(record))
-            new.of(
-                [find_in_script(name.split()[1]) for name in old.definitions if not name.startswith("global")]
-            )
+            new.of(todays_definitions(old.definitions))
     changes = []
     for submission in earlier:
         if ChangedFiles(submission, ()).checksums:

@@ -93,11 +93,14 @@ class _Comparison:
 
         used, code = Used(sweep), CodeComparison(sweep, stored, fn, today)
         found = [code.changes(rows, lambda task: calls[rows[task]], used.observed)]
-        self.inputs: dict[int, list[str]] = {}
+        by_directory: dict[str, set[int]] = defaultdict(set)
         for spec, tasks in planner.specs_for(rows, calls):
             directory = spec.request.working_directory
             environment = Environment.of(spec.asked, directory, sweep.folder.path.name)
             found.append(changed_environment(sweep, used, tasks, environment, code.texts))
+            by_directory[directory].update(tasks)
+        self.inputs: dict[int, list[str]] = {}
+        for directory, tasks in by_directory.items():
             self.inputs |= changed_inputs(sweep, used, tasks, directory)
         found += [changed_packages(sweep, used, rows), _pruned_otherwise(sweep, self.kept, planner.options)]
         self.program = merged(*found)

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +74,11 @@ class AsOfToday(Loader):
         if name in internals.STATE_SETTERS:
             return set_state
         return make if name in internals.MAKERS else usual
+
+
+def todays_definitions(names: Iterable[str]) -> list[object]:
+    """What the script now has for the functions and classes among these keys of ``definitions``."""
+    return [find_in_script(name.split()[1]) for name in names if not name.startswith("global")]
 
 
 def differences(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:

@@ -34,9 +34,8 @@ class PinnedSources:
             file: namespace_of(sys.modules[name]).get("__spec__") for name, file in user_modules().items()
         }
         for file, spec in specs.items():
-            if (
-                self._specs.get(file) is not spec
-            ):  # This process has read the file again, so the tasks do too.
+            # If this process has read the file again, the tasks do too.
+            if self._specs.get(file) is not spec:
                 self.files.pop(file, None)
         self._specs = specs
         token = _current.set(self)

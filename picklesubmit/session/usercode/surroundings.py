@@ -84,7 +84,7 @@ class Surroundings:
             argv=list(map(str, sys.argv)),
             imported=list(user_modules()),
             needed=self.modules,
-            parsed=dict(self._parsed_arguments()),
+            parsed=dict(self.parsed_arguments()),
             files=self.files,
             before=before,
             after=after,
@@ -113,7 +113,7 @@ class Surroundings:
         """The places that had other values at an earlier submission."""
         old = {Place.of(change): change for change in map(Change._make, stored_changes)}
         new = {Place.of(change): change for change in self.changes}
-        found = [name for name, text in self._parsed_arguments() if stored.parsed.get(name, text) != text]
+        found = [name for name, text in self.parsed_arguments() if stored.parsed.get(name, text) != text]
         for place in sorted(old.keys() | new.keys()):
             # What only its own module has filled, or has made on first use, is mostly a cache.
             _, _, value, how = new.get(place) or old[place]
@@ -126,7 +126,7 @@ class Surroundings:
                     found.append(str(place))
         return found
 
-    def _parsed_arguments(self) -> Iterator[tuple[str, str]]:
+    def parsed_arguments(self) -> Iterator[tuple[str, str]]:
         for module in self.modules:
             for name, value in list(vars(sys.modules[module]).items()):
                 if type(value).__module__ == "argparse" and type(value).__name__ == "Namespace":

@@ -10,12 +10,12 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from ...picklerunner.layout import original_of
 from ...picklerunner.records import Record
 
 _WORD = re.compile(r"\w+")
 _FILE_NAME = re.compile(r"(?<![\w.-])[\w.-]+\.\w+")
 _COMMENT = re.compile(r"(?m)(?:^|\s)# .*$")
-_THAWED = re.compile(r".*/submissions/\d+/thawed/[^/]+(?=/)")
 
 
 class Usage(NamedTuple):
@@ -39,7 +39,7 @@ class Usage(NamedTuple):
         name occurs in what was used, and then so do the modules that it names. The same goes for data
         files, which compiled code can read unseen.
         """
-        imported = {os.path.realpath(_THAWED.sub("", path)) for path in self.imported}
+        imported = {os.path.realpath(original_of(path)) for path in self.imported}
         code = {path for path in files if path.endswith(".py")}
         unused = {path for path in code if os.path.realpath(path) not in imported}
         unused |= set(files) - code if self.has_recorded_reads else set()

@@ -1,0 +1,160 @@
+"""Comparing the files and folders that tasks have read with what is there now."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ...picklerunner.dependencies import disk, entries
+from ...picklerunner.dependencies.entries import Entry
+from ..hosts.connection import host_for
+from ..store.descriptions import Submission
+from ..tracking.snapshots import SweepSnapshot
+from .outputs import Outputs
+from .used import Used
+
+_OF_ONE_FILE = (entries.READ, entries.NAMED, entries.MENTIONED)
+# Each node has its own, so a file that is not there says nothing.
+_TEMPORARY_FOLDERS = ("/tmp", "/var/tmp")
+
+
+class Unreadable(str):
+    """Why an input cannot be compared. That is an error only if a task in the new list depends on it."""
+
+
+class FileComparison:
+    def __init__(self, sweep: SweepSnapshot, used: Used, outputs: Outputs, working_directory: str) -> None:
+        self._sweep, self._used, self._outputs = sweep, used, outputs
+        self._working_directory = working_directory
+        self._script = os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)
+        self._answers: dict[tuple[Any, ...], Any] = {}
+        self._moves = functools.cache(self._moved_folders)
+        self._newest_change = functools.cache(self._find_newest_change)
+        self._read_by_code = {(owner.code_from, entry.name) for owner, entry in used.entries(entries.READ)}
+        self._names_by_digest: dict[str, list[str]] = {}
+        self._listing_verdicts: dict[tuple[object, ...], bool] = {}
+        # For each folder, the earliest time since which a change in it matters.
+        self._first_read: dict[str, int] = {}
+        for _, entry in used.entries(entries.LISTED, entries.READ_FOLDER):
+            is_listing = entry.kind == entries.LISTED
+            if is_listing and "names" in entry.value:
+                self._names_by_digest[entry.value["digest"]] = entry.value["names"]
+            since = entry.value["time"] if is_listing else entry.value
+            self._first_read[entry.name] = min(since, self._first_read.get(entry.name, since))
+        self._look_at_all_files()
+
+    def examine(self, submission: Submission, entry: Entry) -> Iterator[str]:
+        path = entry.name
+        try:
+            if entry.kind in _OF_ONE_FILE:
+                if self._is_input(submission, entry) and self._file_has_changed(
+                    submission, path, entry.value
+                ):
+                    yield f"{self._shown(path)} has changed"
+            elif entry.kind == entries.LISTED:
+                key = submission.number, path, entry.value["digest"], entry.value["by_user"]
+                if key not in self._listing_verdicts:
+                    self._listing_verdicts[key] = self._listing_has_changed(submission, path, entry.value)
+                if self._listing_verdicts[key]:
+                    yield f"{self._shown(path)} has other files"
+            elif entry.kind == entries.READ_FOLDER:
+                time, changed = self._newest_change(submission.number, path)
+                if time > entry.value:
+                    yield f"{self._shown(changed)} has changed"
+        except OSError as error:
+            yield Unreadable(error)
+
+    def _is_input(self, submission: Submission, entry: Entry) -> bool:
+        outputs, path = self._outputs, entry.name
+        if outputs.was_written(path, submission.number) or path == self._script:
+            return False
+        if entry.kind == entries.MENTIONED:
+            # If a task was seen to read a file that the function names, the others evidently did not.
+            return (
+                path not in outputs.altered_paths and (submission.code_from, path) not in self._read_by_code
+            )
+        was_read_by_python = entry.kind == entries.READ and entry.value is not None
+        return was_read_by_python or not outputs.was_altered_by(entry.task, path)
+
+    def _file_has_changed(self, submission: Submission, path: str, stamp: object) -> bool:
+        now = self._look(submission, "stamp", path)
+        if now is None and stamp is not None:
+            # If its folder is gone too, it was on the node's own disk, or has been purged.
+            folder = os.path.dirname(path)
+            return folder not in _TEMPORARY_FOLDERS and bool(self._look(submission, "is_folder", folder))
+        return bool(now != stamp and (stamp, now) != (None, disk.NOT_A_FILE))
+
+    def _listing_has_changed(self, submission: Submission, folder: str, facts: dict[str, Any]) -> bool:
+        now = self._look(submission, "names", folder, tuple(facts["patterns"]))
+        if now is None or disk.digest(ascii(now).encode()) == facts["digest"]:
+            return False
+        if folder in self._outputs.extended_folders and not facts["by_user"]:
+            return False  # A logger lists its own folder, to find a free name for the next subfolder.
+        before = self._names_by_digest.get(facts["digest"])
+        if before is None or self._outputs.last_written_around(folder):
+            # There are too many names or outputs to tell them apart, so the times decide.
+            changed_at, _ = self._newest_change(submission.number, folder)
+            return bool(len(now) < facts["count"] or changed_at > facts["time"])
+        differing = (os.path.join(folder, name) for name in set(before) ^ set(now))
+        return not self._outputs.with_folders.issuperset(differing)
+
+    def _find_newest_change(self, number: int, folder: str) -> tuple[int, str]:
+        """Code is compared in another way. The project's own folder changes with every edit of that."""
+        submission = self._sweep.submissions[number].submission
+        sweeps = str(submission.node_folder.sweep.path.parent)
+        changed = self._look(submission, "changed_since", folder, self._first_read[folder], sweeps)
+        inputs = (
+            (time, path)
+            for path, time in changed.items()
+            if not (
+                path.endswith(".py") or path == self._working_directory or path in self._outputs.with_folders
+            )
+            if time > self._outputs.last_written_around(path)
+        )
+        return max(inputs, default=(0, ""))
+
+    def _look_at_all_files(self) -> None:
+        """Over SSH, that takes one round trip instead of one for each file."""
+        by_host: dict[object, tuple[Submission, set[str]]] = {}
+        for submission, entry in self._used.entries(*_OF_ONE_FILE):
+            if self._is_input(submission, entry):
+                _, paths = by_host.setdefault(submission.options.get("host"), (submission, set()))
+                paths.add(self._place_of(submission, entry.name))
+        for submission, paths in by_host.values():
+            self._ask(submission, [("stamp", path) for path in paths])
+
+    def _look(self, submission: Submission, function: str, path: str, *more: object) -> Any:
+        question = function, self._place_of(submission, path), *more
+        if (key := (submission.options.get("host"), *question)) not in self._answers:
+            self._ask(submission, [question])
+        answer, error = self._answers[key]
+        if error:
+            raise OSError(error)
+        return answer
+
+    def _ask(self, submission: Submission, questions: list[tuple[Any, ...]]) -> None:
+        answers = host_for(submission.options).look([("attempt", *question) for question in questions])
+        keys = ((submission.options.get("host"), *question) for question in questions)
+        self._answers.update(zip(keys, answers, strict=True))
+
+    def _place_of(self, submission: Submission, path: str) -> str:
+        for old, new in self._moves(submission.number):
+            if path == old or path.startswith(f"{old}/"):
+                return new + path.removeprefix(old)
+        return path
+
+    def _moved_folders(self, number: int) -> list[tuple[str, str]]:
+        """Folders that the tasks saw under another path: a container's mounts, and a moved project."""
+        submission = self._sweep.submissions[number].submission
+        mounts = (mount.split(":") for mount in submission.options.get("container_mounts", ()))
+        moves = [(parts[1].rstrip("/"), parts[0]) for parts in mounts if parts[1:2] and parts[1][:1] == "/"]
+        if (old := submission.runner_settings().working_directory) != self._working_directory:
+            (is_still_there,) = host_for(submission.options).look([("is_folder", old)])
+            moves += [] if is_still_there else [(old, self._working_directory)]
+        return moves
+
+    def _shown(self, path: str) -> str:
+        return path.removeprefix(os.path.join(self._working_directory, ""))
