@@ -185,7 +185,7 @@ def test_unchanged_code_is_stored_once_and_changed_code_anew(local):
     sweep = local(task, [()] * 3, name="once", resume=True).wait(PATIENCE)
     assert archives(sweep.folder) == [0]
     write({"helper.py": "VALUE = 22"})
-    with pytest.raises(ps.OptionError, match="its code has changed: file .*helper.py"):
+    with pytest.raises(ps.OptionError, match="3 tasks has changed: file .*helper.py"):
         local(task, [()] * 4, name="once", resume=True)
     # The tasks have two owners, so this is one transaction of two submissions.
     sweep.retry(task, only=[0, 1])

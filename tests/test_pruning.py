@@ -214,14 +214,13 @@ def test_each_fold_is_compared_with_the_same_fold_of_the_others(local, first):
                 if context.pruned:
                     return fold
             context.save_checkpoint(fold + 1)
-            if levels[0] == 2.5:
+            if levels[0] == 0.5:
                 context.requeue()
 
-    sweep = local(task, [[3, 1, 2]], workers=1, **first).wait(PATIENCE)
-    later = sweep.extend(task, [[2.9, 0.9, 1.9], [2.5, 0.5, 1.5], [2, 0.7, 1]], prune=ASHA)
-    later[-1].result(PATIENCE)
-    assert sweep.results(PATIENCE)[:3] == [None, None, None]
-    assert sweep.extend(task, [[1, 0.8, 0]], prune=ASHA)[0].result(PATIENCE) == 1
+    sweep = local(task, [[1, 3, 2]], workers=1, **first).wait(PATIENCE)
+    later = [[0.9, 2.9, 1.9], [0.5, 2.5, 1.5], [0.1, 2.8, 0]]
+    pruned_in = [sweep.extend(task, [levels], prune=ASHA)[0].result(PATIENCE) for levels in later]
+    assert pruned_in == [None, None, 1]
 
 
 def test_many_tasks_are_scattered_over_their_elements_unless_slurm_pairs_them(slurm):

@@ -53,6 +53,9 @@ def test_extend_retry_resume_and_plan_take_it_too(local):
     assert [task.result(PATIENCE) for task in added] == ["call", "c", "d", "c"]
     sweep.wait(PATIENCE).retry(only=[1], resources=lambda size: sized(2 * size))
     assert sweep.results(PATIENCE)[:3] == ["a", "bb", "a"]
+    with pytest.raises(ps.OptionError, match=r"1 task has changed: environment\['SIZE'\]"):
+        local(own(), ["a", "b"], resources=sized, **options)
+    options["resume"] = "anyway"
     assert local(own(), ["e", "b", "f"], resources=sized, **options).results(PATIENCE) == ["e", "bb", "f"]
     plan = ps.plan(own(), ["a", "b", "a"], resources=sized, backend="local")
     assert (plan.elements, len(plan.arrays)) == (3, 2)

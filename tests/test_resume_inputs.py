@@ -311,6 +311,7 @@ def test_a_running_task_that_has_read_the_old_file_is_stopped_and_replaced(local
     has_started("data")
     write({"data": "new"})
     sweep = local(task, ["data"], name="n", resume=True)
+    has_started("data", times=2)
     open_gate()
     assert (sweep.results(PATIENCE), running.state) == ([("new", "data")], "cancelled")
 

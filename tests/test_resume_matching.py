@@ -66,7 +66,7 @@ def configs(n):
         if int(pydantic.VERSION.split(".")[1]) >= 10:  # Before that, this call edits the class.
             Model.model_json_schema()
     return [
-        Model(lr=n, seed=1, next=Model()), Box[int](content=n), Checked(n), Frozen(n), Plain(n),
+        Model(lr=n, seed=1, next=Model()), Box[int](content=n), Checked(n), Frozen(n), Plain(n, [1]),
         argparse.Namespace(n=n), Node(n).children[0], composed, composed.model,
     ]
 

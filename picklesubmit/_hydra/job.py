@@ -17,7 +17,17 @@ class Job:
     """
 
     def __init__(self, config: DictConfig) -> None:
-        self.config = config
+        self._config = config  # An export would write out a public attribute.
+
+    @property
+    def config(self) -> DictConfig:
+        return self._config
+
+    def __getstate__(self) -> dict[str, DictConfig]:
+        return {"config": self._config}
+
+    def __setstate__(self, state: dict[str, DictConfig]) -> None:
+        self._config = state["config"]
 
     def __repr__(self) -> str:
         return f"#{self.config.hydra.job.num}"

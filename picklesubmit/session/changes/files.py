@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...picklerunner.dependencies import disk, entries
 from ...picklerunner.dependencies.entries import Entry
@@ -25,6 +26,13 @@ class Unreadable(str):
     """Why an input cannot be compared. That is an error only if a task in the new list depends on it."""
 
 
+class _Listing(NamedTuple):
+    patterns: tuple[str, ...]
+    digest: str
+    length: int
+    by_user: bool
+
+
 class FileComparison:
     def __init__(self, sweep: SweepSnapshot, used: Used, outputs: Outputs, working_directory: str) -> None:
         self._sweep, self._used, self._outputs = sweep, used, outputs
@@ -32,10 +40,10 @@ class FileComparison:
         self._script = os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)
         self._answers: dict[tuple[Any, ...], Any] = {}
         self._moves = functools.cache(self._moved_folders)
+        self._change_of_listing = functools.cache(self._find_change_of_listing)
         self._newest_change = functools.cache(self._find_newest_change)
         self._read_by_code = {(owner.code_from, entry.name) for owner, entry in used.entries(entries.READ)}
         self._names_by_digest: dict[str, list[str]] = {}
-        self._listing_verdicts: dict[tuple[object, ...], bool] = {}
         # For each folder, the earliest time since which a change in it matters.
         self._first_read: dict[str, int] = {}
         for _, entry in used.entries(entries.LISTED, entries.READ_FOLDER):
@@ -55,10 +63,11 @@ class FileComparison:
                 ):
                     yield f"{self._shown(path)} has changed"
             elif entry.kind == entries.LISTED:
-                key = submission.number, path, entry.value["digest"], entry.value["by_user"]
-                if key not in self._listing_verdicts:
-                    self._listing_verdicts[key] = self._listing_has_changed(submission, path, entry.value)
-                if self._listing_verdicts[key]:
+                facts = entry.value
+                listing = _Listing(
+                    tuple(facts["patterns"]), facts["digest"], facts["count"], facts["by_user"]
+                )
+                if self._change_of_listing(submission.number, path, listing) > facts["time"]:
                     yield f"{self._shown(path)} has other files"
             elif entry.kind == entries.READ_FOLDER:
                 time, changed = self._newest_change(submission.number, path)
@@ -87,19 +96,19 @@ class FileComparison:
             return folder not in _TEMPORARY_FOLDERS and bool(self._look(submission, "is_folder", folder))
         return bool(now != stamp and (stamp, now) != (None, disk.NOT_A_FILE))
 
-    def _listing_has_changed(self, submission: Submission, folder: str, facts: dict[str, Any]) -> bool:
-        now = self._look(submission, "names", folder, tuple(facts["patterns"]))
-        if now is None or disk.digest(ascii(now).encode()) == facts["digest"]:
-            return False
-        if folder in self._outputs.extended_folders and not facts["by_user"]:
-            return False  # A logger lists its own folder, to find a free name for the next subfolder.
-        before = self._names_by_digest.get(facts["digest"])
-        if before is None or self._outputs.last_written_around(folder):
+    def _find_change_of_listing(self, number: int, folder: str, then: _Listing) -> float:
+        """When it changed. That is 0 if it has not, and infinite if the names show a change by themselves."""
+        now = self._look(self._sweep.submissions[number].submission, "names", folder, then.patterns)
+        if now is None or disk.digest(ascii(now).encode()) == then.digest:
+            return 0
+        if folder in self._outputs.extended_folders and not then.by_user:
+            return 0  # A logger lists its own folder, to find a free name for the next subfolder.
+        names = self._names_by_digest.get(then.digest)
+        if names is None or self._outputs.last_written_around(folder):
             # There are too many names or outputs to tell them apart, so the times decide.
-            changed_at, _ = self._newest_change(submission.number, folder)
-            return bool(len(now) < facts["count"] or changed_at > facts["time"])
-        differing = (os.path.join(folder, name) for name in set(before) ^ set(now))
-        return not self._outputs.with_folders.issuperset(differing)
+            return math.inf if len(now) < then.length else self._newest_change(number, folder)[0]
+        differing = (os.path.join(folder, name) for name in set(names) ^ set(now))
+        return 0 if self._outputs.with_folders.issuperset(differing) else math.inf
 
     def _find_newest_change(self, number: int, folder: str) -> tuple[int, str]:
         """Code is compared in another way. The project's own folder changes with every edit of that."""
