@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import PATIENCE, gated, has_started, only_file, open_gate, until
+from helpers import PATIENCE, gated, has_started, only_file, open_gate, run_script, until
 
 import picklesubmit as ps
 from picklesubmit.picklerunner.dependencies import disk, paths
@@ -59,6 +59,11 @@ def test_every_way_of_reading_a_file_is_seen(resume):
         with multiprocessing.get_context(method).Pool(1) as pool:
             return pool.apply(Path.read_text, [Path(f"{method}.in")])
 
+    def in_joblib():
+        import joblib
+
+        return joblib.Parallel(2)([joblib.delayed(Path.read_text)(Path("joblib").with_suffix(".in"))])[0]
+
     def unseen(path):
         """Like compiled code, it raises no audit event."""
         import ctypes
@@ -71,6 +76,8 @@ def test_every_way_of_reading_a_file_is_seen(resume):
         return {
             "fork": lambda: in_child("fork"),
             "spawn": lambda: in_child("spawn"),
+            "joblib": in_joblib,
+            "pattern": lambda: subprocess.getoutput(f"cat {way}.*"),
             "program": lambda: subprocess.getoutput(f"cat {way}.in"),
             "database": lambda: sqlite3.connect(f"{way}.in").execute("select * from t").fetchone()[0],
             "updating": lambda: open(f"{way}.in", "r+").read(),
@@ -78,21 +85,15 @@ def test_every_way_of_reading_a_file_is_seen(resume):
         }[way]()
 
     def write_all(text):
-        write({f"{way}.in": text for way in ("fork", "spawn", "program", "updating", "argument", "constant")})
+        write({f"{way}.in": text for way in (*ways, "argument", "constant") if way != "database"})
         with sqlite3.connect("database.in") as database:
             database.executescript(f"drop table if exists t; create table t as select '{text}'")
 
-    items = [
-        "fork",
-        "spawn",
-        "program",
-        "database",
-        "updating",
-        ("argument", {"paths": [Path("argument.in")]}),
-    ]
+    ways = ["fork", "spawn", "joblib", "pattern", "program", "database", "updating"]
+    items = [*ways, ("argument", {"paths": [Path("argument.in")]})]
     for text in ("old", "new"):
         write_all(text)
-        assert resume(task, items, workers=None)[0] == [text] * 6
+        assert resume(task, items, workers=None)[0] == [text] * len(items)
         assert resume(lambda: unseen("constant.in"), [()], name="other")[0] == [text]
     assert resume(task, items, workers=None)[1] == []
 
@@ -160,21 +161,72 @@ def test_a_pool_that_outlasts_a_packed_task_reads_for_the_later_ones_too(resume,
 def test_a_packed_task_depends_on_what_a_module_has_cached_for_it(resume, monkeypatch):
     module = "import functools\nON_IMPORT = open('on-import.' + 'txt').read()\n"
     module += "@functools.cache\ndef table(name): return open(f'{name}.txt').read()\n"
-    module += "def task(name, _): return ON_IMPORT + table(name)"
-    write({"caching.py": module, "on-import.txt": "1", "a.txt": "a", "b.txt": "b"})
+    module += "KEPT = {}\ndef kept(name):\n  if name not in KEPT: KEPT[name] = open(f'{name}.in').read()\n"
+    module += "  return KEPT[name]\n"
+    module += "def task(names): return ON_IMPORT + ''.join(table(name) + kept(name) for name in names)"
+    write({"caching.py": module, "on-import.txt": "1", "a.txt": "a", "b.txt": "b", "a.in": "", "b.in": ""})
     monkeypatch.syspath_prepend(Path.cwd())
 
-    def task(name, repeat):
+    def task(names):
         import caching
 
-        return caching.task(name, repeat)
+        return caching.task(names)
 
-    items = [("a", 0), ("b", 0), ("a", 1)]
-    resume(task, items)
-    write({"a.txt": "A"})
-    assert resume(task, items) == (["1A", "1b", "1A"], [0, 2])
-    write({"on-import.txt": "2"})
-    assert resume(task, items)[0] == ["2A", "2b", "2A"]
+    for name, text, results in [
+        ("a.txt", "a", ["1a", "1ab"]),
+        ("a.txt", "A", ["1A", "1Ab"]),
+        ("a.in", "!", ["1A!", "1A!b"]),
+        ("on-import.txt", "2", ["2A!", "2A!b"]),
+    ]:
+        write({name: text})
+        assert resume(task, ["a", "ab"])[0] == results
+
+
+def test_an_argument_may_name_a_file_that_is_not_there_yet(resume):
+    assert resume(os.path.exists, ["override.txt"])[0] == [False]
+    write({"override.txt": ""})
+    assert resume(os.path.exists, ["override.txt"])[0] == [True]
+
+
+def test_a_setting_that_the_function_never_looks_at_names_no_input(resume):
+    settings = {"data": "data.bin", "table": "results.csv"}
+
+    def task():
+        return os.path.getsize(settings["data"])
+
+    write({"data.bin": "1", "results.csv": "old"})
+    resume(task, [()])
+    write({"results.csv": "written by the script"})
+    assert resume(task, [()]) == ([1], [])
+    write({"data.bin": "22"})
+    assert resume(task, [()])[0] == [2]
+
+
+def test_a_result_does_not_come_back_once_its_files_are_overwritten(resume):
+    def task():
+        Path("model").write_text(Path("data").read_text())
+
+    for text in "ABA":
+        write({"data": text})
+        assert (resume(task, [()])[1], Path("model").read_text()) == ([0], text)
+
+
+def test_a_copy_of_the_project_is_compared_with_its_own_files():
+    source = """
+        import sys, picklesubmit as ps, lib
+        resume = sys.argv[1] if sys.argv[1:] else True
+        try: print(*ps.submit_array(lib.task, [()], name="n", resume=resume, backend="local").results(120))
+        except ps.OptionError as error: print(str(error).partition("changed: ")[2].partition(". Pass")[0])
+    """
+    write({"project/lib.py": "def task(): return open('da' + 'ta').read()", "project/data": "1"})
+    os.chdir("project")
+    assert run_script(source) == "1\n"
+    os.chdir(shutil.copytree(".", "../copy"))
+    assert [run_script(source), run_script(source, "anyway")] == ["the working directory\n", "1\n"]
+    write({"lib.py": "def task(): return open('data').read() * 2"})
+    assert run_script(source).endswith("lib.py\n")
+    write({"data": "2"})
+    assert run_script(source) == "22\n"
 
 
 def test_a_listing_counts_by_the_names_that_could_matter(resume):
@@ -273,19 +325,18 @@ def test_past_the_limit_a_folder_counts_as_a_whole(resume):
 
 
 def test_what_an_earlier_attempt_read_counts_only_if_a_checkpoint_carried_it(resume, local):
-    def task(saves):
+    def task(reads_first):
         context = ps.context()
-        text = context.load_checkpoint() or Path("data" + ".txt").read_text()
-        if saves:
-            context.save_checkpoint(text)
-        return text if context.attempt or text == "new" else 1 / 0
+        text = context.load_checkpoint() or (Path("data").read_text() if reads_first else "saved")
+        context.save_checkpoint(text)
+        return text, 1 / (Path("data").read_text() == "new"), context.workdir.name
 
-    write({"data.txt": "old"})
-    sweep = local(task, [False, True], name="n").wait(PATIENCE)
-    write({"data.txt": "new"})
-    assert sweep.retry().results(PATIENCE) == ["new", "old"]
-    assert resume(task, [False, True])[0] == ["new", "new"]
-    assert [task.id for task in ps.load("n")] == [0, 2]
+    write({"data": "old"})
+    sweep, other = (local(task, [False, True], name=name).wait(PATIENCE) for name in ("n", "other"))
+    write({"data": "new"})
+    assert other.retry().results(PATIENCE) == [("saved", 1, "0"), ("new", 1, "1.1")]
+    assert sweep.retry(keep_checkpoint=True).results(PATIENCE) == [("saved", 1, "0"), ("old", 1, "1")]
+    assert resume(task, [False, True])[0] == [("saved", 1, "0"), ("new", 1, "2")]
 
 
 def test_a_file_that_is_corrected_while_tasks_run_is_not_taken_for_their_output(resume, local):

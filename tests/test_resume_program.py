@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def test_anyway_accepts_one_change_for_the_tasks_at_hand_and_changed_leaves_no_o
 
 def test_only_inherited_variables_that_the_users_code_read_count(resume, monkeypatch):
     def task(name):
-        os.environ.copy(), dict(os.environ), os.getenv("SSH_TTY"), os.getenv("SLURM_JOB_ID")
+        os.getenv("SSH_TTY"), os.getenv("SLURM_JOB_ID")
         return os.environ.get(name)
 
     monkeypatch.setenv("SPLIT", secret := os.urandom(8).hex())
@@ -68,7 +69,7 @@ def test_only_inherited_variables_that_the_users_code_read_count(resume, monkeyp
         path for path in ps.load("n").folder.rglob("*") if path.is_file() and "attempts" not in path.parts
     ]
     assert [path for path in stored if secret.encode() in path.read_bytes()] == []
-    for name in ("SSH_TTY", "SLURM_JOB_ID", "UNREAD"):
+    for name in ("SSH_TTY", "SLURM_JOB_ID", "unread".upper()):
         monkeypatch.setenv(name, "another")
     resume(task, ["SPLIT", "UNSET"])
     monkeypatch.setenv("UNSET", "set")
@@ -76,6 +77,24 @@ def test_only_inherited_variables_that_the_users_code_read_count(resume, monkeyp
         resume(task, ["SPLIT", "UNSET"])
     assert resume(task, ["SPLIT", "UNSET"], "changed") == [secret, "set"]
     assert [task.id for task in ps.load("n")] == [0, 2]
+
+
+def test_a_variable_counts_however_the_users_code_has_reached_it(resume, monkeypatch):
+    def task(way):
+        if way == "config":
+            from omegaconf import OmegaConf
+
+            return OmegaConf.create({"scale": "${oc.env:MY_SCALE}"}).scale
+        return dict(os.environ)["MY_SCALE"] if way == "copy" else subprocess.getoutput("echo $MY_SCALE")
+
+    ways = ["config", "copy", "shell"]
+    monkeypatch.setenv("MY_SCALE", "1")
+    resume(task, ways)
+    monkeypatch.setenv("unread".upper(), "1")
+    resume(task, ways)
+    monkeypatch.setenv("MY_SCALE", "2")
+    with refused("of 3 tasks has changed: variable MY_SCALE. Pass"):
+        resume(task, ways)
 
 
 def test_a_task_that_has_yet_to_read_a_variable_is_not_kept_blindly(local, monkeypatch):

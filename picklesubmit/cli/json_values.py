@@ -145,6 +145,8 @@ def _unpacked(value: Any) -> Any:
             return dict(pairs) if value.index.is_unique else pairs
     if (rows := rows_of_frame(value, _MOST_CHARACTERS)) is not None:
         return rows
+    if getattr(getattr(value, "dtype", None), "kind", None) in ("M", "m") and hasattr(value, "tobytes"):
+        return value.astype(str).tolist()  # NumPy would give times in nanoseconds as bare integers.
     for method in ("to_dense", "toarray"):
         value = getattr(value, method)() if hasattr(value, method) else value
     for method in ("tolist", "to_list", "to_pylist"):

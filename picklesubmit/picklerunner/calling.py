@@ -15,7 +15,7 @@ from typing import Any
 
 from . import context, earlier_runs, events, imported, importing, pickling, records, shared_disk, tracebacks
 from .assignment import Assignment, PruneNotes
-from .dependencies import callers, compiled, hooks, recorder
+from .dependencies import callers, hooks, loky, recorder
 from .for_submitit import checkpoints
 from .protocol import Fault
 from .records import Chunks, Record
@@ -51,15 +51,14 @@ class Caller:
             used, self._sweep, self._settings.working_directory
         )
         callers.task_callers.add(self.run.__code__)
-        hooks.watch_files(self._recorder)
-        hooks.watch_variables(self._recorder)
+        hooks.install(self._recorder)
         importing.on_import(
             {
                 checkpoints.PACKAGE: self._adapt_submitit,
                 "lightning.pytorch": self._adapt_lightning,
                 "pytorch_lightning": self._adapt_lightning,
                 "optuna": self._adapt_optuna,
-                **dict.fromkeys(compiled.CALLS, functools.partial(compiled.adapt, self._recorder)),
+                loky.MODULE: functools.partial(loky.adapt, self._recorder),
             }
         )
 

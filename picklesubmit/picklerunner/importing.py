@@ -24,7 +24,7 @@ class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         if name not in self._adapters or name in self._under_way:
             return None
-        others = (each for each in sys.meta_path if not isinstance(each, _Finder))
+        others = (each for each in sys.meta_path if each is not self)
         self._under_way.add(name)
         try:
             spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)

@@ -84,7 +84,8 @@ class Reporter:
             return self._is_pruned
 
     def progress(self) -> dict[str, Any]:
-        """What a checkpoint must hold for a later attempt to count on from there."""
+        """Call it for each checkpoint. Returns what that must hold for a later attempt to count on."""
+        self._files.note_checkpoint()
         if self._assignment.rank_info.rank or os.getpid() != self._pid:
             return {}
         with self._lock:

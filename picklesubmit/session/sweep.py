@@ -359,8 +359,8 @@ class Sweep(Sequence[Task[R]]):
             only: Tasks, indices or error types. The default is every task that failed, was cancelled, or
                 was left without a job by an interrupted submission.
             resources: As for ``submit_array``.
-            keep_checkpoint: Go on from each task's checkpoint and workdir even though the code, or an option
-                such as ``environment``, has changed. Otherwise such a task starts afresh.
+            keep_checkpoint: Go on from each task's checkpoint and workdir even though the code, an input or
+                an option such as ``environment`` has changed. Otherwise such a task starts afresh.
             options: Changes to the options that the tasks had.
 
         Raises:

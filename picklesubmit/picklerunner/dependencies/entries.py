@@ -17,7 +17,11 @@ NEW_FOLDER = "folder"
 READ_FOLDER, WROTE_FOLDER = "read-folder", "wrote-folder"
 # The task has taken up a checkpoint or a file in its workdir.
 CONTINUED = "continued"
+# The task has written something, through which what it had read until then can reach a later attempt.
+SAVED = "saved"
 VARIABLE = "variable"
+# The name of such an entry, if the task has copied or searched the whole environment.
+ALL_VARIABLES = "*"
 PACKAGES = "packages"
 # The task has read outcomes of another sweep; or has opened another sweep by its name.
 OUTCOME, LOADED = "outcome", "loaded"

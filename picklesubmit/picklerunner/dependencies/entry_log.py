@@ -8,7 +8,10 @@ from pathlib import Path
 
 from .. import records
 from ..shared_disk import patiently
+from . import entries
 from .entries import Entry
+
+_OF_OUTPUTS = (entries.SAVED, entries.WROTE, entries.WROTE_FOLDER, entries.ALTERED)
 
 
 class EntryLog:
@@ -19,12 +22,19 @@ class EntryLog:
         self.task, self.start = 0, -1
         self._path = path
         self._unwritten: list[bytes] = []
+        self._has_unsaved = False
 
     def add(self, kind: str, name: str, value: object = None, site: int | None = None) -> None:
+        self._has_unsaved |= kind not in _OF_OUTPUTS
         entry = Entry(self.task, self.start, site, kind, name, value)
         self._unwritten.append(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
         with contextlib.suppress(OSError):  # A disk that is full for a moment must not end the task.
             self._write()
+
+    def note_saving(self) -> None:
+        if self._has_unsaved:
+            self._has_unsaved = False
+            self.add(entries.SAVED, "")
 
     def flush(self) -> None:
         """Raises ``OSError`` if an entry cannot be written, as a resume would trust the result blindly."""

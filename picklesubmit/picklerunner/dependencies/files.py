@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from .. import layout
 from ..layout import SweepFolder
-from . import callers, disk, entries, paths
+from . import caches, callers, disk, entries, paths
 from .callers import THE_USER, Origin
 from .entry_log import EntryLog
 
@@ -63,6 +64,7 @@ class FileRecorder:
         # For each path, whether the file was there. A missing file is recorded again once it is.
         self._read: dict[str, bool] = {}
         self._named: dict[str, _Named] = {}
+        self._maybe_cached: list[tuple[str, object, Callable[[], bool]]] = []
         self._written: set[str] = set()
         self._globs: Globs | None = None
         self._listed: dict[tuple[str, tuple[str, ...]], _Listing] = {}
@@ -81,6 +83,10 @@ class FileRecorder:
         for (folder, patterns), listing in list(self._listed.items()):
             if listing.is_repeat:
                 self._add_listing(folder, patterns, listing)
+        while self._maybe_cached:
+            path, stamp, has_cached = self._maybe_cached.pop()
+            if has_cached():
+                self._log.add(entries.READ, path, stamp, entries.WHOLE_PROCESS)
         for folder in list(self._writes.whole_folders):
             self._log.add(entries.WROTE_FOLDER, folder, self._log.server_time())
 
@@ -97,6 +103,8 @@ class FileRecorder:
             stamp = named.stamp if named and named.version == version else _stamp(source)
             # Any other task that has had this file from a cache has it among its own arguments too.
             self._add_file(entries.READ, path, version, stamp, None if named else callers.site())
+            if not named and stamp != disk.NOT_A_FILE and (has_cached := caches.watch()):
+                self._maybe_cached.append((path, stamp, has_cached))
 
     def name(self, given: str, origin: Origin) -> None:
         """The file is handed to code that may read it or write it unseen."""
@@ -127,7 +135,10 @@ class FileRecorder:
         if path.startswith(self._workdirs):  # Reading it back is then no sign of an earlier attempt.
             self._written.add(path)
             self._needs_reset = True
-        if path in self._written or not self._counts(path, origin):
+        elif not self._counts(path, origin):
+            return
+        self._log.note_saving()
+        if path in self._written:
             return
         if self._count_towards_limit(path, self._writes, entries.WROTE_FOLDER):
             self.folders_written.add(given.rpartition("/")[0])
@@ -167,6 +178,9 @@ class FileRecorder:
     def forget_relative_paths(self) -> None:
         self.folders_read.clear()
         self.folders_written.clear()
+
+    def note_checkpoint(self) -> None:
+        self._log.note_saving()
 
     def note_continuation(self) -> None:
         if not self.has_continued:

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
-from . import callers, entries, named
+from .. import importing
+from . import callers, compiled, entries, named
 from .recorder import Recorder
 
 _CREATES = os.O_CREAT | os.O_TRUNC | os.O_WRONLY
+_SHELL_VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 # os.getenv, and methods such as os.environ.get, pass through these modules.
 _PASS_ON_VARIABLES = ("os", "collections.abc", "_collections_abc")
+# These look up the variables that the user's config names, as in "${oc.env:DATA}".
+_CONFIG_LIBRARIES = ("omegaconf.",)
 
 
-def watch_files(recorder: Recorder) -> None:
+def install(recorder: Recorder) -> None:
+    _watch_files(recorder)
+    _watch_variables(recorder)
+    importing.on_import(dict.fromkeys(compiled.CALLS, functools.partial(compiled.adapt, recorder)))
+
+
+def _watch_files(recorder: Recorder) -> None:
     """An audit hook is called for every event, and cannot be removed. So the usual path must be short."""
     files = recorder.files
 
@@ -60,9 +73,11 @@ def watch_files(recorder: Recorder) -> None:
             words, targets = named.words_of_command(" ".join(texts))
             for path in (os.path.join(os.fsdecode(folder or ""), word) for word in targets):
                 files.write(path, origin)
-            for path in (os.path.join(os.fsdecode(folder or ""), word) for word in {*texts, *words}):
-                if os.path.isfile(path):
+            for word in {*texts, *words}:
+                for path in _files_for(os.path.join(os.fsdecode(folder or ""), word)):
                     files.name(path, origin)
+            for name in _SHELL_VARIABLE.findall(" ".join(texts)) if origin.is_user else ():
+                recorder.read_variable(name)
 
     handlers: dict[str, Callable[..., None]] = {
         "open": on_open,
@@ -94,7 +109,7 @@ def watch_files(recorder: Recorder) -> None:
     sys.addaudithook(hook)
 
 
-def watch_variables(recorder: Recorder) -> None:
+def _watch_variables(recorder: Recorder) -> None:
     """Reading a variable raises no audit event, so two methods of ``os.environ`` are wrapped."""
     environ: Any = type(os.environ)
     get, iterate = environ.__getitem__, environ.__iter__
@@ -102,14 +117,18 @@ def watch_variables(recorder: Recorder) -> None:
     iterated: dict[str, str] = {}
 
     def get_and_record(self: Any, name: str) -> Any:
-        if recorder.is_recording and type(name) is str and iterated.get(name) is not name:
-            frames = callers.stack(sys._getframe(1))
-            frame = next((frame for frame in frames if not _passes_on_variables(frame)), None)
-            if frame and callers.owner_of(frame) is callers.Owner.USER:
-                recorder.read_variable(name)
+        if (
+            recorder.is_recording
+            and type(name) is str
+            and iterated.get(name) is not name
+            and _asks_for_user(sys._getframe(1))
+        ):
+            recorder.read_variable(name)
         return get(self, name)
 
     def iterate_and_remember(self: Any) -> Iterator[str]:
+        if recorder.is_recording and _asks_for_user(sys._getframe(1)):
+            recorder.read_variable(entries.ALL_VARIABLES)
         for name in iterate(self):
             if len(name) > 1:  # Python has only one object for each single letter.
                 iterated[name] = name
@@ -118,5 +137,19 @@ def watch_variables(recorder: Recorder) -> None:
     environ.__getitem__, environ.__iter__ = get_and_record, iterate_and_remember
 
 
-def _passes_on_variables(frame: Any) -> bool:
+def _files_for(word: str) -> list[str]:
+    import glob  # Whoever runs a command has imported far more already.
+
+    return list(filter(os.path.isfile, glob.glob(word) if "*" in word else [word]))
+
+
+def _asks_for_user(innermost: FrameType) -> bool:
+    frame = next((frame for frame in callers.stack(innermost) if not _passes_on_variables(frame)), None)
+    if frame is None:
+        return False
+    is_config = str(frame.f_globals.get("__name__")).startswith(_CONFIG_LIBRARIES)
+    return is_config or callers.owner_of(frame) is callers.Owner.USER
+
+
+def _passes_on_variables(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") in _PASS_ON_VARIABLES or frame.f_code.co_name == "expandvars"

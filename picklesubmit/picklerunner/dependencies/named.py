@@ -1,4 +1,4 @@
-"""The files that a call names. Compiled code, as in h5py or polars, opens them where no hook can see it."""
+"""The files that a call names. Compiled code and other programs open them where no hook can see it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import re
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -23,27 +23,34 @@ _FEW_TEXTS = 50
 _LIKE_A_PATH = re.compile(r"^\S*/|\.[A-Za-z]\w*$")
 _SHELL_WORD = re.compile(r"""(>\s*["']?)?([^\s=<>|;&'"()]+)""")
 _NUMBERS = frozenset({int, float, bool, complex, type(None)})
-_OPAQUE = (bytes, bytearray, types.ModuleType, types.BuiltinFunctionType, types.FrameType)
+_SEQUENCES = (list, tuple, set, frozenset)
+_OPAQUE = (
+    bytes,
+    bytearray,
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.FrameType,
+)
 
 
-def files_in(values: Iterable[object], *, with_code: bool) -> list[str]:
-    """``with_code`` also searches the user's functions that the values lead to, with their globals."""
-    waiting = deque(value for value in values if type(value) not in _NUMBERS)
-    texts: dict[str, None] = {}
-    seen: dict[int, object] = {}
-    while waiting and len(seen) < MOST_OBJECTS:
-        if id(value := waiting.popleft()) in seen:
-            continue
-        seen[id(value)] = value
-        if issubclass(type(value), str | PurePath):
-            texts[os.fspath(value)] = None  # type: ignore[call-overload]
-        elif len(waiting) < MOST_OBJECTS:
-            parts = itertools.islice(_parts_of(value, with_code), MOST_OBJECTS)
-            waiting.extend(part for part in parts if type(part) not in _NUMBERS)
-    # Each look-up asks the file server, so among many texts only those that look like paths get one.
-    likely = texts if len(texts) <= _FEW_TEXTS else filter(_LIKE_A_PATH.search, texts)
-    paths = (os.path.expanduser(text) for text in likely if len(text) < _LONGEST_PATH)
-    return list(filter(os.path.isfile, paths))
+def files_in_arguments(arguments: Sequence[object]) -> list[str]:
+    """An argument that is itself a path counts even if there is no such file yet."""
+    if _NUMBERS.issuperset(map(type, arguments)):
+        return []
+    own = (os.fspath(value) for value in arguments if isinstance(value, str | PurePath))
+    missing = [path for path in _as_paths(filter(_LIKE_A_PATH.search, own)) if not os.path.exists(path)]
+    return missing + _files_among(_texts(arguments, _parts_of_data))
+
+
+def files_in_code(function: object) -> list[str]:
+    """Among the constants and globals of the user's code that the function leads to."""
+    search = _CodeSearch()
+    texts = _texts([function], search.parts_of)
+    while wanted := search.take_wanted_values():
+        texts += _texts(wanted, search.parts_of)
+    return _files_among(texts)
 
 
 def words_of_command(text: str) -> tuple[list[str], list[str]]:
@@ -52,35 +59,90 @@ def words_of_command(text: str) -> tuple[list[str], list[str]]:
     return [word for sign, word in matches if not sign], [word for sign, word in matches if sign]
 
 
-def _parts_of(value: Any, with_code: bool) -> Iterable[object]:
+def _texts(values: Iterable[object], parts_of: Callable[[Any], Iterable[object]]) -> list[str]:
+    waiting, texts = deque(values), []
+    seen: dict[int, object] = {}
+    while waiting and len(seen) < MOST_OBJECTS:
+        if type(value := waiting.popleft()) in _NUMBERS or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if issubclass(type(value), str | PurePath):
+            texts.append(os.fspath(value))  # type: ignore[call-overload]
+        elif len(waiting) < MOST_OBJECTS:
+            waiting.extend(itertools.islice(parts_of(value), MOST_OBJECTS))
+    return texts
+
+
+def _files_among(texts: list[str]) -> list[str]:
+    """Each look-up asks the file server, so among many texts only those that look like paths get one."""
+    likely = texts if len(texts) <= _FEW_TEXTS else filter(_LIKE_A_PATH.search, texts)
+    return list(filter(os.path.isfile, _as_paths(likely)))
+
+
+def _as_paths(texts: Iterable[str]) -> Iterator[str]:
+    possible = (text for text in dict.fromkeys(texts) if len(text) < _LONGEST_PATH and "\0" not in text)
+    return (os.path.expanduser(text) for text in possible if "://" not in text)
+
+
+def _parts_of_data(value: Any) -> Iterable[object]:
     """No method of the value is called, as that could have any effect."""
-    kind = type(value)
-    if kind in (list, tuple, set, frozenset):
+    if type(value) in _SEQUENCES:
         return value  # type: ignore[no-any-return]
-    if kind is dict:
+    if type(value) is dict:
         return itertools.chain.from_iterable(value.items())
-    if kind is types.FunctionType:
-        is_searched = with_code and is_users(value.__globals__.get("__name__"), value.__code__.co_filename)
-        return _parts_of_function(value) if is_searched else ()
-    if issubclass(kind, type):
-        file = namespace_of(sys.modules.get(value.__module__)).get("__file__")
-        is_searched = with_code and is_users(value.__module__, file)
-        return [*vars(value).values(), *value.__bases__] if is_searched else ()
-    return () if issubclass(kind, _OPAQUE) else gc.get_referents(value)
+    return () if issubclass(type(value), _OPAQUE) else gc.get_referents(value)
 
 
-def _parts_of_function(function: types.FunctionType) -> Iterator[object]:
-    yield from (function.__defaults__, function.__kwdefaults__, function.__closure__)
-    codes, names = [function.__code__], set[str]()
-    for code in codes:
-        names.update(code.co_names)
-        for constant in code.co_consts:
-            if isinstance(constant, types.CodeType):
-                codes.append(constant)
-            else:
-                yield constant
-    for name in names & function.__globals__.keys():
-        yield (value := function.__globals__[name])
-        namespace = namespace_of(value)
-        if is_users(namespace.get("__name__"), namespace.get("__file__")):
-            yield from (namespace[attribute] for attribute in names & namespace.keys())
+class _CodeSearch:
+    """Of a dict, an object or a module, it follows only the entries whose names the code spells out.
+
+    A script's settings also hold paths that the function never looks at, such as that of the final table.
+    """
+
+    def __init__(self) -> None:
+        self._names: set[object] = {"__call__", "__init__"}
+        self._namespaces: dict[int, Any] = {}
+        self._taken: set[tuple[int, object]] = set()
+
+    def parts_of(self, value: Any) -> Iterable[object]:
+        kind: Any = type(value)
+        if kind is types.FunctionType:
+            is_searched = is_users(value.__globals__.get("__name__"), value.__code__.co_filename)
+            return self._parts_of_function(value) if is_searched else ()
+        if kind is dict:
+            self._namespaces[id(value)] = value
+            return ()
+        if issubclass(kind, type | types.ModuleType):
+            if _is_users_definition(value):
+                self._namespaces[id(value)] = value
+            return value.__bases__ if issubclass(kind, type) else ()
+        if _is_users_definition(kind) or kind.__module__ in ("argparse", "types"):
+            self._namespaces[id(value)] = value
+            return [kind, *(part for part in gc.get_referents(value) if callable(part))]
+        return _parts_of_data(value)
+
+    def take_wanted_values(self) -> list[object]:
+        wanted = []
+        for key, holder in self._namespaces.items() if len(self._taken) < MOST_OBJECTS else ():
+            entries = holder if type(holder) is dict else getattr(holder, "__dict__", {})
+            for name in self._names:
+                if name in entries and (key, name) not in self._taken:
+                    self._taken.add((key, name))
+                    wanted.append(entries[name])
+        return wanted
+
+    def _parts_of_function(self, function: types.FunctionType) -> list[object]:
+        parts: list[object] = [function.__defaults__, function.__kwdefaults__, function.__closure__]
+        codes = [function.__code__]
+        for code in codes:
+            codes += (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+            self._names.update(code.co_names, (text for text in code.co_consts if type(text) is str))
+            parts += (constant for constant in code.co_consts if type(constant) in (str, tuple))
+            parts += (function.__globals__.get(name) for name in code.co_names)
+        return parts
+
+
+def _is_users_definition(value: Any) -> bool:
+    """``value`` is a class or a module."""
+    namespace = namespace_of(sys.modules.get(value.__module__) if isinstance(value, type) else value)
+    return is_users(namespace.get("__name__"), namespace.get("__file__"))

@@ -24,11 +24,16 @@ class Recorder:
         self.log = EntryLog(path)
         self.files = FileRecorder(self.log, sweep, working_directory)
         self._own_sweep = sweep.path.name
+        self._places = str(path), str(sweep.path), working_directory
         self._packages = ImportedPackages()
         self._variables: set[str] = set()
         self._has_searched_function = False
         # For each part of a sweep that the task has read: the site, and what gives that part's state.
         self._sweeps_read: dict[tuple[Path, str], tuple[int | None, Callable[[], object]]] = {}
+
+    def address(self) -> tuple[object, ...]:
+        """What another process needs in order to record for the present task."""
+        return *self._places, self.log.task, self.log.start
 
     def begin_task(self, task: int, start: int) -> None:
         self.log.task, self.log.start, self.is_recording = task, start, True
@@ -37,11 +42,11 @@ class Recorder:
 
     def note_call(self, function: object, args: Any, kwargs: dict[str, Any]) -> None:
         """Call it once the function and the arguments are loaded."""
-        for path in named.files_in([*args, *kwargs.values()], with_code=False):
+        for path in named.files_in_arguments([*args, *kwargs.values()]):
             self.files.name(path, THE_USER)
         if not self._has_searched_function:
             self._has_searched_function = True
-            for path in named.files_in([function], with_code=True):
+            for path in named.files_in_code(function):
                 self.files.mention(path)
             self._note_packages()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import platform
@@ -73,20 +74,30 @@ def changed_environment(
     """``texts`` are the short strings in the stored code and arguments."""
     changes: Changes = {}
     variables: dict[int, dict[str, Change]] = {}
+
+    @functools.cache
+    def may_be_read(number: int) -> list[Change]:
+        """For a task that has not ended or has copied the environment: those whose names are in the code."""
+        words = _words_in_code(texts)
+        prefixes = tuple(word for word in words if word.endswith("_") and word.isupper())
+        return [
+            change for name, change in variables[number].items() if name in words or name.startswith(prefixes)
+        ]
+
     for number, owned in sweep.by_owner(tasks).items():
         submission = sweep.submissions[number].submission
         variables[number] = _changed_variables(submission, today)
         if found := [*_changed_setup(submission, today), *_changed_python(submission, today.asked)]:
             changes |= dict.fromkeys(owned, found)
-        # A task that has not ended may yet read any variable that its code names.
         if unfinished := [task for task in owned if variables[number] and not sweep.verdict(task).final]:
-            in_code = _words_in_code(texts) | {entry.name for _, entry in used.entries(entries.VARIABLE)}
-            may_read = [change for name, change in variables[number].items() if name in in_code]
-            changes |= dict.fromkeys(unfinished, found + may_read)
+            changes |= dict.fromkeys(unfinished, found + may_be_read(number))
 
     def examine(submission: Submission, entry: Entry) -> Iterator[Change]:
-        if entry.kind == entries.VARIABLE and entry.name in variables.get(submission.number, ()):
-            yield variables[submission.number][entry.name]
+        if entry.kind == entries.VARIABLE and (changed := variables.get(submission.number)):
+            if entry.name == entries.ALL_VARIABLES:
+                yield from may_be_read(submission.number)
+            elif entry.name in changed:
+                yield changed[entry.name]
 
     return merged(changes, used.concerning(tasks, examine) if any(variables.values()) else {})
 

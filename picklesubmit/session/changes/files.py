@@ -136,7 +136,14 @@ class FileComparison:
             self._ask(submission, [("stamp", path) for path in paths])
 
     def _look(self, submission: Submission, function: str, path: str, *more: object) -> Any:
-        question = function, self._place_of(submission, path), *more
+        """What is not found in the new working directory may have been read by its full path."""
+        place = self._place_of(submission, path)
+        answer = self._answer(submission, (function, place, *more))
+        return (
+            self._answer(submission, (function, path, *more)) if answer is None and place != path else answer
+        )
+
+    def _answer(self, submission: Submission, question: tuple[Any, ...]) -> Any:
         if (key := (submission.options.get("host"), *question)) not in self._answers:
             self._ask(submission, [question])
         answer, error = self._answers[key]
@@ -156,13 +163,12 @@ class FileComparison:
         return path
 
     def _moved_folders(self, number: int) -> list[tuple[str, str]]:
-        """Folders that the tasks saw under another path: a container's mounts, and a moved project."""
+        """Folders that the tasks saw under another path: a container's mounts, and the old project."""
         submission = self._sweep.submissions[number].submission
         mounts = (mount.split(":") for mount in submission.options.get("container_mounts", ()))
         moves = [(parts[1].rstrip("/"), parts[0]) for parts in mounts if parts[1:2] and parts[1][:1] == "/"]
-        if (old := submission.runner_settings().working_directory) != self._working_directory:
-            (is_still_there,) = host_for(submission.options).look([("is_folder", old)])
-            moves += [] if is_still_there else [(old, self._working_directory)]
+        old = submission.runner_settings().working_directory
+        moves += [(old, self._working_directory)] if old != self._working_directory else []
         return moves
 
     def _shown(self, path: str) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
@@ -51,6 +52,22 @@ def changed_inputs(
     while changed and (readers := used.concerning(set(tasks) - changed.keys(), examine_origin)):
         changed |= readers
     return changed
+
+
+def overwritten(sweep: SweepSnapshot, used: Used, digests: Mapping[int, bytes]) -> dict[int, list[str]]:
+    """The hidden tasks whose files a later task with the same arguments has written again."""
+    writers: dict[tuple[bytes, str], dict[int, int]] = defaultdict(dict)
+    for submission, entry in used.entries(entries.WROTE, entries.ALTERED):
+        if entry.task in digests:
+            writers[digests[entry.task], entry.name][entry.task] = submission.number
+    shown = set(sweep.rows) if writers else set()
+    return {
+        task: [f"{path} was overwritten"]
+        for (_, path), numbers in writers.items()
+        for last in [max(numbers.values())]
+        for task, number in numbers.items()
+        if number < last and task not in shown
+    }
 
 
 class _OtherSweeps:

@@ -92,31 +92,36 @@ class Used:
     def concerning(
         self, tasks: Collection[int], examine: Callable[[Submission, Entry], Iterable[T]]
     ) -> dict[int, list[T]]:
-        """For each of the tasks that has any, what ``examine`` finds in the entries that it depends on."""
-        own: dict[tuple[Attempt, int], list[tuple[Entry, T]]] = defaultdict(list)
+        """For each of the tasks that has any, what ``examine`` finds in the entries that it depends on.
+
+        Of an attempt that has no result, only what it had used before it last saved something counts.
+        """
+        own: dict[tuple[Attempt, int], list[tuple[T, bool]]] = defaultdict(list)
         of_process: dict[Process, _Findings[T]] = defaultdict(_Findings)
         for process, stored in self._entries.items():
             submission = self._sweep.submissions[process.attempt.submission].submission
-            for entry in stored:
+            last_saved = {
+                entry.task: place for place, entry in enumerate(stored) if entry.kind == entries.SAVED
+            }
+            for place, entry in enumerate(stored):
                 for finding in examine(submission, entry):
-                    own[process.attempt, entry.task].append((entry, finding))
+                    # A file that an attempt has missed, and so failed, is no reason to distrust the next.
+                    was_missing = entry.kind in (entries.READ, entries.NAMED) and entry.value is None
+                    is_saved = place < last_saved.get(entry.task, 0) and not was_missing
+                    own[process.attempt, entry.task].append((finding, is_saved))
                     if entry.site is not None:
                         of_process[process].by_site[entry.site].setdefault(finding, entry.start)
             for entry in stored if process in of_process else ():
                 of_process[process].sites_of_task[entry.task].add(entry.site)
 
         def findings(task: int) -> Iterator[T]:
-            counts_missing_files = (
-                self._sweep.verdict(task).state is State.DONE or not self._sweep.verdict(task).final
-            )
+            has_result = not self._sweep.verdict(task).cause
             for process, start in self._starts(task):
-                # An attempt that failed for want of a file is no reason to distrust what came of the next.
-                for entry, finding in own.get((process.attempt, task), ()):
-                    if counts_missing_files or not (entry.kind == entries.READ and entry.value is None):
-                        yield finding
+                of_attempt = own.get((process.attempt, task), ())
+                yield from (finding for finding, is_saved in of_attempt if has_result or is_saved)
                 if process in of_process:
                     yield from of_process[process].inherited(task, start)
-                counts_missing_files = False
+                has_result = False
 
         found = {task: list(dict.fromkeys(findings(task))) for task in (tasks if own else ())}
         return {task: of_task for task, of_task in found.items() if of_task}

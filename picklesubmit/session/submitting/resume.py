@@ -12,7 +12,7 @@ from ...errors import OptionError, PickleSubmitError, SerializationError
 from ..changes.change import Change, Changes, distinct, merged, not_accepted
 from ..changes.code import CodeComparison
 from ..changes.environment import Environment, changed_environment
-from ..changes.inputs import changed_inputs
+from ..changes.inputs import changed_inputs, overwritten
 from ..changes.packages import changed_packages
 from ..changes.stored_calls import StoredCalls
 from ..changes.used import Used
@@ -102,6 +102,7 @@ class _Comparison:
         self.inputs: dict[int, list[str]] = {}
         for directory, tasks in by_directory.items():
             self.inputs |= changed_inputs(sweep, used, tasks, directory)
+        self.inputs = overwritten(sweep, used, self._candidates) | self.inputs
         found += [changed_packages(sweep, used, rows), _pruned_otherwise(sweep, self.kept, planner.options)]
         self.program = merged(*found)
         self.unaccepted = not_accepted(sweep, self.program)

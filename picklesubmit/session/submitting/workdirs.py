@@ -1,7 +1,8 @@
-"""Which workdir a retried task gets. What another program has left there may be the very bug."""
+"""Which workdir a retried task gets. What other code or inputs have left there may be the very bug."""
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from ...errors import SerializationError
 from ..changes.change import Change, Changes, distinct, merged, not_accepted
 from ..changes.code import CodeComparison
 from ..changes.environment import changed_options
+from ..changes.inputs import changed_inputs
 from ..changes.stored_calls import StoredCalls
 from ..changes.used import Used
 from ..hosts.connection import host_for
@@ -25,12 +27,18 @@ def for_retry(
 ) -> Rerun:
     """By giving a function, the user also accepts today's code for the results that they leave alone."""
     retried = {task for job in jobs for task in job.tasks}
-    code = _changed_code(sweep, jobs, fn) if fn else {}
+    used = Used(sweep)
+    code = _changed_code(sweep, used, jobs, fn) if fn else {}
     unaccepted = not_accepted(sweep, {task: code[task] for task in code.keys() - retried})
     rerun = Rerun(accepted_changes=distinct(unaccepted, unaccepted), accepted_for=sorted(unaccepted))
     if keep_checkpoint:
         return rerun._replace(back_to={task: _last_with_files(sweep, task) for task in retried})
     changed = merged(code, _changed_options(sweep, jobs)).keys() & retried
+    for job in jobs:
+        with contextlib.suppress(OSError):  # The task itself will say what it cannot read.
+            changed |= changed_inputs(
+                sweep, used, set(job.tasks), job.specs[0].request.working_directory
+            ).keys()
     return rerun._replace(afresh=set(filter(sweep.attempts, changed)))
 
 
@@ -38,17 +46,19 @@ def tell_of_fresh_starts(sweep: SweepSnapshot, rerun: Rerun) -> None:
     """``sweep`` is as it was before the retry. Most tasks have no checkpoint, and then nothing is said."""
     if sys.stderr and any(_have_files(sweep, [(task, sweep.afresh_since(task)) for task in rerun.afresh])):
         print(
-            "picklesubmit: the program has changed, so the tasks start with an empty workdir and no "
-            "checkpoint. To go on from the old ones, cancel the tasks and retry with keep_checkpoint=True.",
+            "picklesubmit: the program or an input has changed, so the tasks start with an empty workdir "
+            "and no checkpoint. To go on from the old ones, cancel and retry with keep_checkpoint=True.",
             file=sys.stderr,
         )
 
 
-def _changed_code(sweep: SweepSnapshot, jobs: Sequence[PlannedJob], fn: Callable[..., Any]) -> Changes:
+def _changed_code(
+    sweep: SweepSnapshot, used: Used, jobs: Sequence[PlannedJob], fn: Callable[..., Any]
+) -> Changes:
     inputs = (task for job in jobs for batch in job.batches for task in batch.inputs)
     calls = {task.task: task.call for task in inputs if isinstance(task.call, Call)}
     try:
-        used, today = Used(sweep), Fingerprints()
+        today = Fingerprints()
         today.of([(call.args, call.kwargs) for call in calls.values()])
         comparison = CodeComparison(sweep, StoredCalls(sweep, sweep.rows), fn, today)
         return comparison.changes(sweep.rows, calls.get, used.observed)

@@ -16,6 +16,7 @@ from ...picklerunner.layout import SweepFolder
 from ...picklerunner.pickling import Loader, find_in_script
 from ..store.descriptions import Submission
 from .fingerprint import Fingerprints
+from .freezing import import_path
 from .usage import Usage
 
 _MOST_CHANGES_SHOWN = 8
@@ -93,18 +94,22 @@ class ChangedFiles:
         self, submission: Submission, texts: Collection[str], observed: Collection[str] = ()
     ) -> None:
         """``texts`` are as for ``Usage.among``. Data files among ``observed`` are left out."""
-        number = submission.runner_settings().frozen_in
+        settings = submission.runner_settings()
+        number = settings.frozen_in
         origin = None if number is None else submission.folder.sweep.submission(number)
         frozen = Archive(origin).files if origin and origin.code.exists() else {}
         then = {path: entry.checksum for path, entry in frozen.items()} | submission.unfrozen
         # The calling script is left out: its definitions are compared one by one, and the rest may change.
         script = os.path.realpath(getattr(sys.modules["__main__"], "__file__", None) or os.devnull)
+        before, today = settings.path_before, import_path()[0]
+        moves = [(old, new) for old in before if old not in today for new in today if new not in before]
+        places = {path: _todays_place(path, moves) for path in then}
         files = [
             path
-            for path in then
-            if os.path.realpath(path) != script and (path.endswith(".py") or path not in observed)
+            for path, place in places.items()
+            if os.path.realpath(place) != script and (path.endswith(".py") or path not in observed)
         ]
-        now = {path: zlib.crc32(Path(path).read_bytes()) if os.path.isfile(path) else None for path in files}
+        now = {path: _checksum(places[path]) for path in files}
         # Today's checksum of each file that has changed.
         self.checksums = {path: checksum for path, checksum in now.items() if checksum != then[path]}
         self._used = functools.cache(lambda usage: usage.among(files, texts) & self.checksums.keys())
@@ -112,6 +117,16 @@ class ChangedFiles:
     def among(self, usage: Usage | None) -> list[str]:
         """Those that a task may have used. If that is not known, it is all of them."""
         return sorted(self.checksums if usage is None else self._used(usage))
+
+
+def _todays_place(path: str, moves: Iterable[tuple[str, str]]) -> str:
+    """If the project has been moved or copied, its code comes from other folders of the import path."""
+    moved = (new + path.removeprefix(old) for old, new in moves if path.startswith(f"{old}/"))
+    return next(filter(os.path.isfile, moved), path)
+
+
+def _checksum(path: str) -> int | None:
+    return zlib.crc32(Path(path).read_bytes()) if os.path.isfile(path) else None
 
 
 def listed(changes: list[str]) -> str:

@@ -1,0 +1,36 @@
+"""Noticing that a module keeps what is being read, so that later packed tasks get it without a read."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from ..modules import namespace_of
+from . import callers
+
+
+def watch() -> Callable[[], bool] | None:
+    """Returns a test for when the task has ended: has a cache on the present stack taken something in?"""
+    containers: list[Any] = []
+    for frame in filter(_is_in_users_module, callers.stack(sys._getframe())):
+        code, namespace = frame.f_code, frame.f_globals
+        owner = type(frame.f_locals.get("self"))
+        if any(_is_cached(holder.get(code.co_name)) for holder in (namespace, vars(owner))):
+            return lambda: True
+        values = map(namespace.get, code.co_names)
+        containers += (value for value in values if issubclass(type(value), dict | list | set))
+    sizes = list(map(len, containers))
+    return (lambda: list(map(len, containers)) != sizes) if containers else None
+
+
+def _is_in_users_module(frame: FrameType) -> bool:
+    """A function that travels by value has new globals in each task."""
+    module = sys.modules.get(str(frame.f_globals.get("__name__")))
+    is_lasting = namespace_of(module) is frame.f_globals and frame.f_globals["__name__"] != "__main__"
+    return is_lasting and callers.owner_of(frame) is callers.Owner.USER
+
+
+def _is_cached(function: object) -> bool:
+    return hasattr(type(function), "cache_info")
