@@ -54,10 +54,12 @@ lint: .venv/installed-dev
 compatibility: oldest newest
 
 oldest newest: JOBS = 3
+oldest: REPEATED = not install and not one_python
+newest: REPEATED = not install and not one_python and not lowest_versions
 oldest newest: %: .venv-%/installed
 	.venv-$@/bin/python $(COMPILE)
 	$(CACHING) .venv-$@/bin/python $(COLLECT)
-	.venv-$@/bin/python $(PYTEST) --slurm none -m "not install and not one_python"
+	.venv-$@/bin/python $(PYTEST) --slurm none -m "$(REPEATED)"
 
 bench: .venv/installed-bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)

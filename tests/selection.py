@@ -6,12 +6,13 @@ back in with ``every_python``.
 """
 
 # These test scheduling, the scripts or the folder, which are the same on every Python. Pickling, user code,
-# options, stored sweeps and whatever uses a library with a lower bound must not be listed.
+# options and stored sweeps must not be listed.
 ONE_PYTHON = {
     "test_catalog.py",
     "test_chains.py",
     "test_damaged_sweeps.py",
     "test_groups.py",
+    "test_identity.py",
     "test_large_sweeps.py",
     "test_local.py",
     "test_many_clients.py",
@@ -23,7 +24,10 @@ ONE_PYTHON = {
     "test_scripts.py",
     "test_shared_folder.py",
     "test_taking_work.py",
+    "test_windows.py",
 }
+# These are repeated only for the lowest versions of click, rich, pandas, matplotlib and joblib.
+LOWEST_VERSIONS = {"test_cli.py", "test_joblib.py", "test_metrics.py", "test_reports.py"}
 # Their faults lie in the folder, or in replies that the test itself has spoilt.
 ONE_RELEASE = {"test_shared_folder.py", "test_unreadable_replies.py"}
 # `make quick` runs these, and the tests that are marked ``quick``.
@@ -43,6 +47,8 @@ def mark(item):
         item.add_marker("slurm")
     if item.path.name in ONE_PYTHON and not item.get_closest_marker("every_python"):
         item.add_marker("one_python")
+    if item.path.name in LOWEST_VERSIONS:
+        item.add_marker("lowest_versions")
     if item.path.name in ONE_RELEASE or "ssh" in parameters:
         item.add_marker("one_release")
     if {item.path.name, item.path.parent.name} & QUICK and not item.get_closest_marker("one_python"):

@@ -47,9 +47,11 @@ def names_in(pickled):
 
 
 def test_every_listed_name_loads():
-    """`make frameworks` runs this too, and there Lightning is installed."""
-    has_lightning = importlib.util.find_spec("lightning")
-    names = [(module, name) for module, name in NAMES if has_lightning or module != "picklesubmit.lightning"]
+    """`make test` has joblib. `make frameworks` runs this too, and has Lightning."""
+    absent = [
+        f"picklesubmit.{name}" for name in ("joblib", "lightning") if not importlib.util.find_spec(name)
+    ]
+    names = [(module, name) for module, name in NAMES if module not in absent]
     assert [load(module, name).__name__ for module, name in names] == [name for _, name in names]
 
 
