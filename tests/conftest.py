@@ -153,11 +153,16 @@ def isolated(tmp_path, monkeypatch):
         monkeypatch.setattr(ps.settings, field.name, field.default)
     monkeypatch.setattr(ps.settings, "poll_interval", 2.0)
     monkeypatch.setattr(queue, "_queues", {})  # Or a reply that an earlier test spoilt would be the latest.
+    modules = set(sys.modules)
     yield
     for supervisor in tmp_path.glob("**/submissions/*/supervisor.json"):
         with contextlib.suppress(ps.PickleSubmitError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             ps.load(supervisor.parents[2], trust=True).cancel()
+    # A later test's sweep would take a module that this test wrote for part of its own code.
+    for name in sys.modules.keys() - modules:
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(f"{tmp_path}/"):
+            del sys.modules[name]
 
 
 @contextlib.contextmanager
