@@ -73,7 +73,7 @@ class CodeSnapshot(NamedTuple):
             path: zlib.crc32(Path(path).read_bytes())
             for path in sorted(paths - self.files.keys())
             if path.endswith(".py") and not _is_installed(path) and os.access(path, os.R_OK)
-            if not os.path.realpath(path).startswith(_OWN_PACKAGE + os.sep)
+            if not (path.startswith(f"{PACKAGE}/") or os.path.realpath(path).startswith(f"{_OWN_PACKAGE}/"))
         }
 
 
