@@ -130,12 +130,12 @@ class Caller:
         attempt += facts.get("earlier_attempts", 0)
         # The roles of a group have their ids in Slurm's order, and their rows never move.
         index = facts.get("index", task.number) if self._settings.roles else task.number
-        self._recorder.begin_task(task.number, self._start)
         context.enter(
             context.TaskContext(
                 self._folder, task.number, index, attempt, self._settings, self._rank_info, reporter
             )
         )
+        self._recorder.begin_task(task.number, self._start)
         if self._function is None:
             self._function, *rest = records.read_all(
                 self._folder.function, events.FUNCTION, events.SURROUNDINGS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from pathlib import Path
 
@@ -101,7 +102,7 @@ class SubmissionFolder:
         self.claims = path / "claims"
         self.drained = self.claims / "drained"
 
-    @property
+    @functools.cached_property
     def sweep(self) -> SweepFolder:
         return SweepFolder(self.path.parent.parent)
 

@@ -27,9 +27,9 @@ def watch() -> Callable[[], bool] | None:
 
 def _is_in_users_module(frame: FrameType) -> bool:
     """A function that travels by value has new globals in each task."""
-    module = sys.modules.get(str(frame.f_globals.get("__name__")))
-    is_lasting = namespace_of(module) is frame.f_globals and frame.f_globals["__name__"] != "__main__"
-    return is_lasting and callers.owner_of(frame) is callers.Owner.USER
+    name = frame.f_globals.get("__name__", "__main__")
+    is_users = name != "__main__" and callers.owner_of(frame) is callers.Owner.USER
+    return is_users and namespace_of(sys.modules.get(name)) is frame.f_globals
 
 
 def _is_cached(function: object) -> bool:

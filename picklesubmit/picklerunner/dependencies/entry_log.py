@@ -11,6 +11,7 @@ from ..shared_disk import patiently
 from . import entries
 from .entries import Entry
 
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 _OF_OUTPUTS = (entries.SAVED, entries.WROTE, entries.WROTE_FOLDER, entries.ALTERED)
 
 
@@ -27,7 +28,7 @@ class EntryLog:
     def add(self, kind: str, name: str, value: object = None, site: int | None = None) -> None:
         self._has_unsaved |= kind not in _OF_OUTPUTS
         entry = Entry(self.task, self.start, site, kind, name, value)
-        self._unwritten.append(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
+        self._unwritten.append(_to_json(entry).encode() + b"\n")
         with contextlib.suppress(OSError):  # A disk that is full for a moment must not end the task.
             self._write()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -36,14 +37,9 @@ def _watch_files(recorder: Recorder) -> None:
         return callers.origin_of(sys._getframe(2).f_back)  # Beyond this function, the handler and the hook.
 
     def on_open(path: Any, _: object, flags: int) -> None:
-        if isinstance(path, int):
-            return
-        path = path if type(path) is str else os.fsdecode(path)
-        if flags & _CREATES:
-            if path.rpartition("/")[0] not in files.folders_written and (origin := find_origin()):
-                files.write(path, origin)
-        elif path.rpartition("/")[0] not in files.folders_read and (origin := find_origin()):
-            (files.name if flags & os.O_RDWR else files.read)(path, origin)
+        if not isinstance(path, int) and (origin := find_origin()):
+            use = files.write if flags & _CREATES else files.name if flags & os.O_RDWR else files.read
+            use(os.fsdecode(path), origin)
 
     def on_listing(path: Any) -> None:
         if not isinstance(path, int) and (origin := find_origin()):
@@ -101,10 +97,13 @@ def _watch_files(recorder: Recorder) -> None:
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in handlers and recorder.is_recording:
-            try:  # noqa: SIM105 (This runs for every file, and suppress() would double its cost.)
+            if event == "open" and type(arguments[0]) is str:  # Of a million images, most come only this far.
+                whole = files.folders_written if arguments[2] & _CREATES else files.folders_read
+                if arguments[0].rpartition("/")[0] in whole:
+                    return
+            # If it is no valid path, the call itself is about to say so.
+            with contextlib.suppress(TypeError, ValueError, OSError):
                 handlers[event](*(arguments[1:3] if event == "subprocess.Popen" else arguments))
-            except (TypeError, ValueError, OSError):
-                pass  # It is no valid path, which the call itself is about to say.
 
     sys.addaudithook(hook)
 

@@ -10,6 +10,7 @@ from ..modules import is_installed
 
 MOST_RECORDED_SINGLY = 1000
 MOST_IN_A_FOLDER = 32
+MOST_WHOLE_SUBFOLDERS = 8
 
 _SYSTEM_FOLDERS = (
     *("/proc", "/sys", "/dev", "/etc", "/run", "/System", "/Library"),
@@ -93,6 +94,9 @@ class Limit:
                 break
             children.add(path)
             if self._count[0] > MOST_RECORDED_SINGLY and len(children) > MOST_IN_A_FOLDER:
+                parent = os.path.dirname(folder)
+                if len(self.whole_folders & self._children.get(parent, set())) >= MOST_WHOLE_SUBFOLDERS:
+                    folder = parent  # A data set has many such folders, and each would cost its first files.
                 self.whole_folders.add(folder)
                 return folder
             path = folder
