@@ -102,7 +102,10 @@ look_up_job() {
     # ARRAYID_INDEX fetches the whole array's records. A raw id fetches one, unless it equals the array's id.
     [[ $job == *_* && ${SLURM_JOB_ID-} != "${job%_*}" ]] && id=${SLURM_JOB_ID:-$job}
     details=$(SLURM_TIME_FORMAT=%s timeout 20 scontrol --oneliner show job "$id" 2>&1)
-    (($? == 124)) && details="It timed out."
+    case $? in
+    124) details="It timed out." ;;
+    143) stopped=yes ;; # Slurm is ending the job, and its TERM may reach this script a moment later.
+    esac
     [[ $details == *" JobState="* ]] && return
     trouble=$details details=""
     return 1

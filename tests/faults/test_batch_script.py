@@ -51,6 +51,15 @@ def test_a_node_without_a_working_scontrol_retries_at_once(slurm, wrap, fault):
     assert sweep.results(PATIENCE) == ["cpu1"]
 
 
+@pytest.mark.one_release
+def test_a_term_that_reaches_only_scontrol_leaves_the_verdict_to_slurm(slurm, wrap):
+    on_the_node(wrap, "scontrol", "kill -TERM $$")
+    sweep = ps.submit_array(lambda: 1 / 0, [()]).wait(PATIENCE)
+    (marker,) = sweep.folder.rglob("*.marker")
+    assert " stopped " in marker.read_text()
+    assert isinstance(sweep[0].exception(), ZeroDivisionError)
+
+
 def test_a_controller_that_comes_back_at_once_costs_no_requeue(slurm, wrap):
     away = "echo 'Unable to contact slurm controller' >&2 && exit 1"
     on_the_node(

@@ -91,7 +91,7 @@ def attempt(function: str, *arguments: Any) -> Tuple[Any, Optional[str]]:
 
 def texts(folder: str) -> Dict[str, str]:
     """By name, the content of each file in the folder."""
-    os.listdir(os.path.dirname(folder))  # NFS caches that a name was missing, and a listing clears that.
+    names(os.path.dirname(folder))  # NFS caches that a name was missing, and a listing clears that.
     found = {}
     for name in names(folder) or ():
         with open(os.path.join(folder, name), encoding="ascii", errors="replace") as file:
