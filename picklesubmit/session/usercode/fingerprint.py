@@ -340,6 +340,8 @@ class Fingerprints:
 
 def _without_address(item: tuple[Any, Any]) -> tuple[Any, Any]:
     key, value = item
+    if type(key) is str and key == "definitions" and type(value) is list:  # Their order may be a set's.
+        return key, sorted(value, key=lambda definition: _ADDRESS.sub("", definition["ref"]))
     is_reference = type(key) is str and key in _KEYS_OF_REFERENCES and type(value) is str
     return (key, _ADDRESS.sub("", value)) if is_reference else item
 
