@@ -42,7 +42,7 @@ _CLASS_BOOKKEEPING = {
         "__slots__",
     ),
     *("__annotate_func__", "__annotations_cache__", "__orig_bases__", "__parameters__"),
-    "__signature__",
+    *("__signature__", "__classdictcell__"),
 }
 # In a class's schema, pydantic adds addresses to the names of classes, as in "__main__.Config:94011270".
 _KEYS_OF_REFERENCES = ("ref", "schema_ref", "cls_ref")
@@ -100,6 +100,8 @@ class Fingerprints:
         kind = type(value)
         if kind is str and len(value) < _LARGE:
             self.texts.add(value)
+            if self._in_schema and value.startswith("__main__."):  # A closure may hold a reference too.
+                value = _ADDRESS.sub("", value)
             return _digest(repr(value).encode())
         if value is None or kind in (bool, float, complex):
             return _digest(repr(value).encode())
