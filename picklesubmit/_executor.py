@@ -92,7 +92,7 @@ class Executor(concurrent.futures.Executor):
             ps.submit_array, folder=configured.folder, backend=backend, dry_run=dry_run
         )
         self._options = options
-        self._sources = _support.PinnedSources()
+        self._taker = _support.CallTaker()
         self._changed = threading.Condition()
         self._waiting: list[_Pending] = []
         self._first_arrival = self._last_arrival = 0.0
@@ -108,10 +108,9 @@ class Executor(concurrent.futures.Executor):
         self._announced: set[TaskFuture[Any]] = set()
 
     def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> TaskFuture[R]:
-        """The arguments are pickled a moment later, with the rest of their array."""
-        calls = _support.function_calls(fn, [ps.call(*args, **kwargs)])
+        """The arguments are taken as they are now. The call is queued a moment later, in an array."""
         with self._changed:
-            (pending,) = self._accept(calls)
+            (pending,) = self._accept([self._taker.take(fn, args, kwargs)])
             self._last_arrival = time.monotonic()
             if not self._waiting:
                 self._first_arrival = self._last_arrival
@@ -132,7 +131,7 @@ class Executor(concurrent.futures.Executor):
         if buffersize is not None:
             raise ps.OptionError("buffersize cannot be used, as a map is one array. See array_parallelism.")
         deadline = None if timeout is None else time.monotonic() + timeout
-        calls = _support.function_calls(fn, zip(*iterables, strict=False))
+        calls = self._taker.take_all(fn, zip(*iterables, strict=False))
         workers = math.ceil(len(calls) / chunksize) if chunksize > 1 else None
         with self._changed:
             batch = self._accept(calls)
@@ -207,10 +206,13 @@ class Executor(concurrent.futures.Executor):
         with self._changed:
             due = min(self._last_arrival + _SECONDS_OF_QUIET, self._first_arrival + _SECONDS_TO_GATHER)
             if self._waiting and (self._is_shut_down or (time.monotonic() >= due and not self._open_blocks)):
-                if not self._ready or self._ready[-1].is_map:
-                    self._ready.append(_Batch([]))
-                self._ready[-1].calls.extend(self._waiting)
+                for pending in self._waiting:
+                    last = self._ready[-1].calls[-1:] if self._ready and not self._ready[-1].is_map else []
+                    if not (last and _support.have_same_settings(last[0].call, pending.call)):
+                        self._ready.append(_Batch([]))
+                    self._ready[-1].calls.append(pending)
                 self._waiting = []
+                self._taker.forget()
             for batch in self._ready:
                 batch.calls[:] = [each for each in batch.calls if not self._finish_if_cancelled(each.future)]
             # Slurm limits each array separately, so an array waits if it might take the total over the limit.
@@ -222,9 +224,11 @@ class Executor(concurrent.futures.Executor):
 
     def _queue(self, batch: _Batch) -> None:
         calls = batch.calls
+        if not calls:
+            return
         try:
-            with self._sources.in_use():
-                tasks = self._submit(batch) if calls else []
+            with self._taker.submitting([pending.call for pending in calls]):
+                tasks = self._submit(batch)
             for pending, task in zip(calls, tasks, strict=True):
                 self._queued[pending.future] = task
                 pending.queued.set_result(task)

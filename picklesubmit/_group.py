@@ -22,6 +22,7 @@ from .session.submitting.batch import Input, TaskBatch
 from .session.submitting.spec import SubmissionSpec
 from .session.submitting.staging import PlannedJob
 from .session.sweep import Sweep
+from .session.usercode import seeds
 
 _FOR_THE_WHOLE_GROUP = ("name", "dependency", "hold", "begin", "deadline")
 
@@ -94,7 +95,8 @@ def submit_group(
             note = ", which has the longest time of any role" if is_stretched else ""
             raise OptionError(f"Role {name!r}{note}: {error}") from None
 
-    with links.submitting_to(root):
+    calls = dict(enumerate(member._call for member in roles.values()))
+    with links.submitting_to(root), seeds.for_calls(calls, is_whole_sweep=True):
         specs = _spread({name: prepare(name) for name in roles}, prepare)
         rows = [specs[name].request.role for name in roles]
         batches = [

@@ -29,6 +29,7 @@ from .session.submitting.spec import choose_backend, prepare
 from .session.submitting.staging import PlannedJob
 from .session.sweep import Sweep
 from .session.tracking.sweep_tracker import SweepTracker
+from .session.usercode import seeds
 
 BackendName = Literal["auto", "slurm", "local"]
 R = TypeVar("R")
@@ -87,9 +88,10 @@ def submit_array(
     with links.submitting_to(root):
         planner = Planner(merged, lambda each: prepare(each, chosen, dry_run, root), resources)
         calls = items.checked_calls(fn, args_list)
-        if resume:
-            return Sweep(_resume_or_create(root, planner, dry_run, fn, calls, resume))
-        return Sweep(pipeline.create(root, planner.jobs(first_batch(fn, calls))))
+        with seeds.for_calls(calls, is_whole_sweep=True):
+            if resume:
+                return Sweep(_resume_or_create(root, planner, dry_run, fn, calls, resume))
+            return Sweep(pipeline.create(root, planner.jobs(first_batch(fn, calls))))
 
 
 def to_array_batch_script(
@@ -121,7 +123,7 @@ def to_array_batch_script(
     calls = items.checked_calls(fn, args_list)
     if not calls:
         raise OptionError("args_list is empty, and Slurm has no empty arrays. Give at least one item.")
-    with links.submitting_to(root):
+    with links.submitting_to(root), seeds.for_calls(calls, is_whole_sweep=True):
         tracker = pipeline.create(root, [PlannedJob([spec], [first_batch(fn, calls)])])
     script = tracker.folder.submission(0).launch_script
     return SubmitOutput(["sbatch", str(script)], script)

@@ -6,7 +6,8 @@ The functions here take and return plain data, so that the internals can change 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from ._submit import BackendName as BackendName
 from .errors import FolderUnreadable, OptionError, PickleSubmitError, Reason
 from .options import layers, profiles
 from .options.units import parse_duration as parse_duration
-from .picklerunner.owned import submitting
+from .picklerunner import library_settings, owned
 from .picklerunner.pickling import dump, invoke
 from .session import catalog, frames, items, report
 from .session.catalog import PathName as PathName
@@ -22,12 +23,13 @@ from .session.display import cluster, standings
 from .session.display.extras import require as require
 from .session.display.overview import COLOURS as COLOURS
 from .session.hosts.posix import require_posix
+from .session.item_states import ItemStates, State
 from .session.scheduler import queue
 from .session.scheduler.controller import Controller
 from .session.sweep import Sweep
 from .session.text import printable as printable
-from .session.usercode import unpicklable
-from .session.usercode.pinning import PinnedSources as PinnedSources
+from .session.usercode import seeds, surroundings, unpicklable
+from .session.usercode.pinning import PinnedSources
 
 
 class Configuration(NamedTuple):
@@ -43,6 +45,9 @@ class FunctionCall(NamedTuple):
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    # The libraries' settings at the call, and what has made the copies of the arguments.
+    settings: dict[str, library_settings.Values]
+    states: ItemStates
 
 
 def configure(folder: PathName | None, options: Mapping[str, object]) -> Configuration:
@@ -52,10 +57,69 @@ def configure(folder: PathName | None, options: Mapping[str, object]) -> Configu
     return Configuration(root, "name" in given, merged.get("array_parallelism"), merged.get("workers"))
 
 
-def function_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> list[FunctionCall]:
-    """Read the items as ``submit_array`` does, but without checking that they fit ``fn``."""
-    items.check_function(fn)
-    return [FunctionCall(fn, call.args, call.kwargs) for call in items.to_calls(args_list)]
+class CallTaker:
+    """Takes an executor's calls as they are in the caller's thread, for another thread to submit later."""
+
+    def __init__(self) -> None:
+        self._sources = PinnedSources()
+        self._seeds: seeds.Seeds | None = None
+        self.forget()
+
+    def forget(self) -> None:
+        """Frees the copies of large objects. Later calls then share no data with earlier ones."""
+        self._states = ItemStates(may_skip_looks=False)
+        self._last_function: tuple[object, Callable[..., Any]] | None = None
+
+    def take(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionCall:
+        states = self._states
+        call = items.Call(*(states.copy(states.take(part)) for part in (args, kwargs)))
+        return self._with(fn, [call], states)[0]
+
+    def take_all(self, fn: Callable[..., Any], args_list: Iterable[Any]) -> list[FunctionCall]:
+        """It reads the items as ``submit_array`` does, but without checking that they fit ``fn``."""
+        states = ItemStates(may_skip_looks=True)
+        return self._with(fn, items.copied_calls(args_list, states), states)
+
+    def _with(
+        self, fn: Callable[..., Any], calls: list[items.Call], states: ItemStates
+    ) -> list[FunctionCall]:
+        items.check_function(fn)
+        self._seeds = self._seeds or seeds.Seeds()
+        fn, settings = self._as_it_is(fn, states), surroundings.current_settings()
+        return [FunctionCall(fn, call.args, call.kwargs, settings, states) for call in calls]
+
+    def _as_it_is(self, fn: Callable[..., Any], states: ItemStates) -> Callable[..., Any]:
+        """A partial or a method holds arguments too. While it stays the same, the calls share one copy."""
+        taken, last = states.take(fn), self._last_function
+        if not (last and isinstance(taken, State) and isinstance(last[0], State) and taken.is_like(last[0])):
+            last = self._last_function = taken, states.copy(taken)
+        return last[1]
+
+    @contextlib.contextmanager
+    def submitting(self, calls: Sequence[FunctionCall]) -> Iterator[None]:
+        """The calls must have the same settings."""
+        assert self._seeds
+        originals = ChainMap(*(states.originals for states in {call.states for call in calls}))
+        with (
+            self._sources.in_use(),
+            seeds.in_use(self._seeds),
+            surroundings.with_settings(calls[0].settings),
+            owned.with_originals(dict(originals)),
+        ):
+            yield
+
+
+def have_same_settings(one: FunctionCall, other: FunctionCall) -> bool:
+    """A library that only one of the two has imported counts with its defaults."""
+    if one.settings is other.settings:
+        return True
+    for name in one.settings.keys() | other.settings.keys():
+        old, new = one.settings.get(name), other.settings.get(name)
+        if old is None or new is None:
+            old, new = (library_settings.not_default(name, values or {}) for values in (old, new))
+        if len(old) != len(new) or library_settings.differing(old, new):
+            return False
+    return True
 
 
 def as_one_array(calls: Sequence[FunctionCall]) -> tuple[str, Callable[..., Any], list[Any]]:
@@ -72,7 +136,7 @@ def as_one_array(calls: Sequence[FunctionCall]) -> tuple[str, Callable[..., Any]
 
 def why_unpicklable(call: FunctionCall) -> Exception | None:
     parts = {items.name_of(call.fn): call.fn, "args": call.args, "kwargs": call.kwargs}
-    with submitting():
+    with owned.submitting():
         try:
             dump(parts)
         except Exception as error:

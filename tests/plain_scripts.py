@@ -1,7 +1,8 @@
 """Ordinary scripts. Each defines ``work``, and may define ``ITEMS``; the default is ``[1, 2]``.
 
 A line ``# file: NAME`` begins a file beside the script, and ``# script`` returns to the script.
-``# argv:`` gives its arguments, and ``# warns:`` a pattern for the warning that stands in for equal values.
+``# argv:`` gives its arguments, and ``# refused:`` a pattern for the error that stands in for equal values.
+With ``# draws:`` the values are random, and must differ between all tasks, as they do in a loop.
 """
 
 SCRIPTS = {
@@ -154,26 +155,26 @@ SCRIPTS = {
     """,
     # Generators.
     "a global generator": """
-        # warns: generator work -> global rng, .*same numbers.*seed
+        # draws:
         import numpy
         rng = numpy.random.default_rng()
         def work(n): return rng.random()
     """,
     "a generator inside a global": """
-        # warns: global ENV.dice
+        # draws:
         import random, types
         DATA = [n + 0.5 for n in range(30_000)]
         ENV = types.SimpleNamespace(dice=random.Random(1))
         def work(n): return DATA[n], ENV.dice.random()
     """,
     "a generator that lies too far in to be named": """
-        # warns: generator of class random.Random
+        # draws:
         import random
         DATA = [*range(30_000), random.Random(1)]
         def work(n): return DATA[-1].random()
     """,
     "a global generator that a module seeds on import": """
-        # warns: generator of random, which lib seeds on import
+        # draws:
         # file: lib.py
         import random
         def set_seed(seed): random.seed(seed)
@@ -185,14 +186,14 @@ SCRIPTS = {
         def work(n): return lib.draw()
     """,
     "one generator in every item": """
-        # warns: item 0 -> args\\[1\\]
+        # draws:
         import random
         def work(n, dice): return dice.random()
         dice = random.Random(1)
         ITEMS = [(1, dice), (2, dice)]
     """,
     "a module's seeded generator": """
-        # warns: generator lib.dice
+        # draws:
         # file: lib.py
         import random
         dice = random.Random(1)
@@ -201,7 +202,7 @@ SCRIPTS = {
         from lib import draw as work
     """,
     "a seeded generator in a module's class": """
-        # warns: generator lib.Env.dice
+        # draws:
         # file: lib.py
         import random
         class Env:
@@ -211,7 +212,7 @@ SCRIPTS = {
         from lib import work
     """,
     "a seeded generator in a module's object": """
-        # warns: generator lib.ENV.dice
+        # draws:
         # file: lib.py
         import random
         class Env:
@@ -222,7 +223,7 @@ SCRIPTS = {
         def work(n): return lib.ENV.dice.random()
     """,
     "a sequence of seeds that each task spawns from": """
-        # warns: global seeds
+        # draws:
         import numpy
         seeds = numpy.random.SeedSequence(1)
         def work(n): return numpy.random.default_rng(seeds.spawn(1)[0]).random()
@@ -457,7 +458,7 @@ SCRIPTS = {
             return pids == {os.getpid()}, made, lib.OPTIONS["rate"], lib.SHAPE.layers, lib.NET.widths
     """,
     "a value that cannot be carried": """
-        # warns: knobs.LOCKS has changed.*cannot be pickled
+        # refused: changed knobs.LOCKS.*cannot be pickled
         # file: knobs.py
         LOCKS = []
         # script

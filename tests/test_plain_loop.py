@@ -1,4 +1,4 @@
-"""A sweep gives what the plain loop gives, or says beforehand why it will not."""
+"""A sweep gives what the plain loop gives, or is refused."""
 
 import os
 import re
@@ -14,19 +14,21 @@ from plain_scripts import SCRIPTS
 # The sweeps are submitted first, since the plain loop may change what the script has set up.
 COMPARISON = """
 def compare():
-    import warnings, picklesubmit as ps
+    import picklesubmit as ps
     items = globals().get("ITEMS", [1, 2])
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
+    try:
         sweeps = [ps.submit_array(work, items, backend="local", workers=count) for count in (None, 1)]
-    print(*{str(each.message) for each in said if each.category is ps.PickleSubmitWarning})
+    except ps.SerializationError as error:
+        return print("refused:", error)
     def call(item):
         try: return work(*item) if type(item) is tuple else work(item)
         except SystemExit: return None
     plain = getattr(work, "plain", lambda result: result)
     results = [list(map(plain, sweep.results(120, progress=False))) for sweep in sweeps]
     loop = [plain(call(item)) for item in items]
-    print("equal" if results == [loop, loop] else f"{results} against {loop}")
+    drawn = [repr(result) for each in results for result in each]
+    print("equal" if results == [loop, loop] else "distinct" if len({*drawn}) == len(drawn) else "", results, loop)
+__import__("sys").stderr = __import__("sys").stdout  # A warning is no substitute for either.
 compare()
 """
 
@@ -45,16 +47,15 @@ def test_an_ordinary_script(text):
     script = files.pop(None)
     for name, content in files.items():
         write(name, content)
-    said = dict(re.findall(r"^# (argv|warns): (.*)", head, re.MULTILINE))
-    warning, outcome = run_script(script + COMPARISON, *said.get("argv", "").split()).splitlines()
-    if "warns" in said:
-        assert re.search(said["warns"], warning)
-        assert outcome != "equal"
-    else:
-        assert (warning, outcome) == ("", "equal")
+    said = dict(re.findall(r"^# (argv|refused|draws): ?(.*)", head, re.MULTILINE))
+    printed = run_script(script + COMPARISON, *said.get("argv", "").split())
+    expected = (
+        f"refused: .*{said['refused']}" if "refused" in said else "distinct" if "draws" in said else "equal"
+    )
+    assert re.match(expected, printed), printed
 
 
-def test_a_task_keeps_its_own_command_line_and_logging_set_up():
+def test_a_task_has_the_scripts_command_line_and_its_own_logging_set_up():
     source = """
         import logging, sys, picklesubmit as ps
         logging.basicConfig(level=logging.INFO)
@@ -69,7 +70,10 @@ def test_a_task_keeps_its_own_command_line_and_logging_set_up():
         sweep = ps.submit_array(work, [False, True], backend="local")
         print(sweep.results(120), [task.stderr() for task in sweep])
     """
-    assert run_script(source, "--epochs") == "[[], []] ['epoch 1\\n', 'own detail\\nown epoch 1\\n']\n"
+    assert (
+        run_script(source, "--epochs")
+        == "[['--epochs'], ['--epochs']] ['epoch 1\\n', 'own detail\\nown epoch 1\\n']\n"
+    )
 
 
 def test_an_outcome_keeps_its_state_though_a_module_owns_its_object(local):

@@ -13,7 +13,18 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import context, earlier_runs, events, imported, importing, pickling, records, shared_disk, tracebacks
+from . import (
+    context,
+    earlier_runs,
+    events,
+    imported,
+    importing,
+    left_behind,
+    pickling,
+    records,
+    shared_disk,
+    tracebacks,
+)
 from .assignment import Assignment, PruneNotes
 from .dependencies import callers, hooks, loky, recorder
 from .for_submitit import checkpoints
@@ -138,16 +149,21 @@ class Caller:
         self._recorder.begin_task(task.number, self._start)
         if self._function is None:
             self._function, *rest = records.read_all(
-                self._folder.function, events.FUNCTION, events.SURROUNDINGS
+                self._folder.function, events.FUNCTION, events.SURROUNDINGS, events.CHANGES
             )
-            self._surroundings = Surroundings(rest[0], log) if rest else None
+            is_packed = bool(self._settings.tasks_at_once)
+            self._surroundings = Surroundings(rest, self._loader, is_packed=is_packed) if rest else None
         while self._loader.holds_much and self._defined:  # The last task's definitions hold its data.
             self.script.pop(self._defined.pop(), None)
         self._loader.forget()
-        if self._surroundings is None or self._surroundings.is_lasting:
+        if self._surroundings is None:
             return self._loader.load(self._function), *self._loader.load(task)
-        with self._surroundings.loading(self._loader.load):
-            return self._loader.load(self._function), *self._loader.load(task)
+        call = self._surroundings.load(self._function, task)
+        if reporter:  # A process that the task has spawned must not repeat the task's numbers.
+            self._surroundings.streams.begin(
+                task.number, attempt, self._rank_info.rank, self._loader.generators
+            )
+        return call
 
     def _resumed(self, call: checkpoints.Call) -> contextlib.AbstractContextManager[checkpoints.Call]:
         current = context.context()
@@ -190,6 +206,8 @@ class Caller:
         """The exact fault, and the facts that name the object to blame."""
         if fault is Fault.UNPICKLABLE_VALUE:
             return fault, context.locate_unpicklable("result", value)
+        if self._surroundings and (missing := left_behind.what_is_missing(error, self._surroundings.facts)):
+            return Fault.LEFT_BEHIND, missing
         if fault is not Fault.UNLOADABLE_INPUT:
             return context.mark_of(error) or (fault, {})
         self._loader.forget()

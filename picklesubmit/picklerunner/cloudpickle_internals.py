@@ -34,7 +34,17 @@ def travels_by_value(definition: Any) -> bool:
     module = definition.__module__
     if module == "__main__" or module not in sys.modules:
         return True
+    if (
+        getattr(definition, "__globals__", {}).get("__name__") == "__main__"
+    ):  # It has another's name by wraps.
+        return True
     return "<" in definition.__qualname__ and module.partition(".")[0] not in sys.stdlib_module_names
+
+
+def reduce_function(pickler: Any, function: types.FunctionType) -> Recipe:
+    """The recipe by value, also for a function that cloudpickle would look up by its name."""
+    recipe: Recipe = pickler._dynamic_function_reduce(function)
+    return recipe
 
 
 def with_names(recipe: Recipe, name_in_script: str | None, qualified_name: str) -> Recipe:

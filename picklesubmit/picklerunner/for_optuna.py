@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .owned import is_random_generator
+from .streams import is_random_generator
 
 # The methods of Optuna's storage interface that write.
 _WRITES = ("create_", "delete_", "set_")

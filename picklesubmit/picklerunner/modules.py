@@ -12,6 +12,9 @@ from typing import Any
 OWN_NOTHING = ("builtins", "sys", "__main__", "__mp_main__")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+# For each class of wrapper, the attribute that has its function.
+_WRAPPERS: dict[type, str] = dict.fromkeys((types.MethodType, staticmethod, classmethod), "__func__")
+_WRAPPERS |= {functools.partial: "func", functools.partialmethod: "func", property: "fget"}
 
 
 def is_installed(path: str) -> bool:
@@ -38,6 +41,26 @@ def _user_modules(*_: object) -> dict[str, str]:
         and name.partition(".")[0] not in ("picklesubmit", "cloudpickle", *OWN_NOTHING)
         if not is_installed(file) and not file.endswith((".so", ".pyd", ".pyc"))
     }
+
+
+def library(name: str) -> Any:
+    """The installed module of that name if it has been imported, or else ``None``."""
+    return None if name == "__main__" or name in user_modules() else sys.modules.get(name)
+
+
+def home_of(obj: Any) -> str:
+    """The module whose code it is. Unlike ``__module__``, a decorator's ``wraps`` does not disguise this."""
+    kind = type(obj)
+    if kind is types.FunctionType:
+        return str(obj.__globals__.get("__name__"))
+    if kind in _WRAPPERS:
+        return home_of(getattr(obj, _WRAPPERS[kind]))
+    return str(getattr(obj if issubclass(kind, type) else kind, "__module__", ""))
+
+
+def is_users_code(obj: object) -> bool:
+    """Whether it is a function or class of the script or of the user's modules, or an instance of one."""
+    return (home := home_of(obj)) == "__main__" or home in user_modules()
 
 
 def forget_user_modules() -> None:

@@ -12,7 +12,6 @@ import contextvars
 import copy
 import copyreg
 import dis
-import functools
 import importlib
 import io
 import os
@@ -26,22 +25,18 @@ import cloudpickle
 
 from .cloudpickle_internals import Recipe, travels_by_value
 from .modules import OWN_NOTHING, forget_user_modules, namespace_of, user_modules
+from .streams import is_random_generator
 
 # A module's name, and the object's name in it, which has dots for an attribute of a class.
 FullName = tuple[str, str]
 
 _CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, collections.defaultdict, dict, list, set)
 _REFILLABLE = (object, types.SimpleNamespace, *_CONTAINERS)
-# A class that has all the methods of one of these groups draws random numbers from a state of its own.
-_MARKS_OF_GENERATOR = (
-    ("getstate", "seed", "random"),
-    ("get_state", "seed"),
-    ("bit_generator", "random"),
-    ("spawn", "generate_state"),
-)
 
 
-class _StandIn:
+class StandIn:
+    """It is pickled by the given recipe."""
+
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
 
@@ -55,24 +50,19 @@ class ModuleObjects:
     def __init__(self, *, is_submission: bool) -> None:
         # Names that get their value from the pickle which is being made, and so cannot stand for it.
         self.left_out: set[FullName] = set()
-        # Once all is pickled: the names in the code, and the modules that the code leads to.
-        self.names: set[str] = set()
-        self.reached: set[str] = set()
-        # The random generators that were met, by id.
-        self.generators: dict[int, object] = {}
+        # By the id of an argument's copy, the object that it was made from.
+        self.originals: Mapping[int, object] = {}
         # A stored outcome must keep its state, so it never becomes an object that differs from it.
         self._is_submission = is_submission
         self._indices: dict[str | None, dict[int, FullName]] = {}
         self._in_classes: dict[int, FullName] = {}
-        self._stand_ins: dict[int, _StandIn] = {}
+        self._stand_ins: dict[int, StandIn] = {}
         self._module_count = 0
         self._on_trial: set[int] = set()
 
     def reduce(self, obj: object, dump: Callable[[object], object]) -> Recipe | None:
         """``None`` for an object that travels as usual. ``dump`` pickles an object, to see whether it can."""
-        if self._is_submission and is_random_generator(obj):
-            self.generators[id(obj)] = obj
-        if (place := self._name_of(obj)) is None:
+        if (place := self._name_of(self.originals.get(id(obj), obj))) is None:
             return None
         if not place[1]:  # It stands in a module's place.
             return importlib.import_module, (place[0],)
@@ -87,6 +77,11 @@ class ModuleObjects:
         ):
             return recipe
         return _with_a_copy_to_compare(obj, place)
+
+    def library_name_of(self, obj: object) -> FullName | None:
+        """The name under which an installed module holds the object, if one does."""
+        place = self._name_of(obj)
+        return place if place and place[0] not in user_modules() else None
 
     def _name_of(self, obj: object) -> FullName | None:
         """The name under which a module holds the object, if that name may stand for it."""
@@ -103,26 +98,35 @@ class ModuleObjects:
         return (place[0], place[1].partition(".")[0]) in self.left_out
 
     def _must_be_the_nodes(self, obj: object, place: FullName, dump: Callable[[object], object]) -> bool:
-        """No copy can stand for a global generator, a library's singleton, or what cannot be pickled."""
+        """No copy can stand for a module's generator, a library's singleton, or what cannot be pickled."""
         is_of_user = place[0] in user_modules()
         return (
             (is_random_generator(obj) and (is_of_user or not _is_assigned_later(*place)))
-            or (not is_of_user and _is_singleton(obj, place))
+            or (not is_of_user and _is_singleton(obj, place) and not _with_a_copy_to_compare(obj, place))
             or not self._can_pickle(obj, dump)
         )
 
     def for_global(self, value: object) -> object:
-        """Pickle does not ask how to reduce a built-in container, so a module's one gets a stand-in."""
-        if not self._is_submission or type(value) not in (dict, list, set):
+        """What to pickle in place of a function's global."""
+        if not self._is_submission or isinstance(value, type | types.FunctionType | types.ModuleType):
             return value
         if id(value) not in self._stand_ins:
-            place = self._index("").get(id(value))
-            if not place or place[0] not in user_modules() or self._is_left_out(place):
+            if not (recipe := self._of_global(value)):
                 return value
-            if not (recipe := self._with_its_state(value, place)):
-                return value
-            self._stand_ins[id(value)] = _StandIn(recipe)
+            self._stand_ins[id(value)] = StandIn(recipe)
         return self._stand_ins[id(value)]
+
+    def _of_global(self, value: object) -> Recipe | None:
+        if type(value) in (dict, list, set):  # Pickle does not ask how to reduce a built-in container.
+            place = self._index("").get(id(value))
+            is_users = place and place[0] in user_modules() and not self._is_left_out(place)
+            return self._with_its_state(value, place) if place and is_users else None
+        # After ``from library import logger``, a task must act on the library's own object.
+        place = self.library_name_of(value)
+        if place and place[1] and _is_singleton(value, place) and _with_a_copy_to_compare(value, place):
+            is_named = travels_by_value(type(value)) or _travels_by_name(value)
+            return None if is_named else (_own, (*place, type(value).__name__))
+        return None
 
     def _with_its_state(self, obj: object, place: FullName) -> Recipe | None:
         """A task may change a module's config, and the module's own functions must then see that."""
@@ -177,6 +181,9 @@ class Node:
 
 _FOR_OUTCOMES = ModuleObjects(is_submission=False)
 current: contextvars.ContextVar[ModuleObjects] = contextvars.ContextVar("objects", default=_FOR_OUTCOMES)
+_originals: contextvars.ContextVar[Mapping[int, object] | None] = contextvars.ContextVar(
+    "originals", default=None
+)
 
 
 @contextlib.contextmanager
@@ -184,21 +191,21 @@ def submitting() -> Iterator[ModuleObjects]:
     """What is pickled in this block is a task's input."""
     forget_user_modules()
     token = current.set(objects := ModuleObjects(is_submission=True))
+    objects.originals = _originals.get() or {}
     try:
         yield objects
     finally:
         current.reset(token)
 
 
-def is_random_generator(obj: object) -> bool:
-    cls: Any = type(obj)
-    return _draws_numbers(cls)
-
-
-@functools.lru_cache(256)
-def _draws_numbers(cls: type) -> bool:
-    draws = any(all(hasattr(cls, name) for name in marks) for marks in _MARKS_OF_GENERATOR)
-    return draws and cls.__name__ != "SystemRandom"
+@contextlib.contextmanager
+def with_originals(originals: Mapping[int, object]) -> Iterator[None]:
+    """For a submission whose arguments are copies: see ``ModuleObjects.originals``."""
+    token = _originals.set(originals)
+    try:
+        yield
+    finally:
+        _originals.reset(token)
 
 
 def _find(module: str, name: str) -> object:
@@ -269,6 +276,12 @@ def _state_of(obj: object) -> bytes:
     pickler.fast = True
     pickler.dump(obj)
     return file.getvalue()
+
+
+def has_only_identity(obj: object) -> bool:
+    """Whether it is equal to nothing but itself."""
+    cls: Any = type(obj)
+    return cls.__eq__ is object.__eq__
 
 
 def can_refill(obj: object) -> bool:

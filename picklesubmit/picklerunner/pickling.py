@@ -11,14 +11,15 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, BinaryIO
 
 import cloudpickle
 
+from . import changes, hints, owned, recipes, streams
 from . import cloudpickle_internals as internals
-from . import hints, owned, recipes
 from .layout import SweepFolder
+from .modules import home_of
 from .records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, read_at
 from .shared_disk import patiently
 
@@ -89,12 +90,15 @@ class Loader:
         self._sweep = sweep
         # Whether ``forget`` is going to free large objects, for which nothing else may hold them.
         self.holds_much = False
+        # The random generators that have been loaded, and that several tasks refer to.
+        self.generators: list[streams.Shared] = []
         self._checked: dict[Key, Record] = {}
         self._loaded: dict[Key, Parts] = {}
 
     def forget(self) -> None:
         """Give the next payloads new copies of shared objects and of classes."""
         self._loaded.clear()
+        self.generators.clear()
         _forget_classes()
 
     def load(self, record: Record) -> Any:
@@ -114,6 +118,10 @@ class Loader:
 
             return functools.partial(classes.make, helper, _live_classes)
         return helper
+
+    def note_generator(self, generator: object, submitted: int) -> object:
+        self.generators.append(streams.Shared(generator, submitted))
+        return generator
 
     def resolve(self, reference: Reference) -> Any:
         key = reference[:2]
@@ -164,8 +172,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value: set[int] = set()
         # The modules that loading will import, and every name in the code that travels by value.
         self.names: set[str] = set()
-        # The random generators that were pickled by value, by id.
-        self.generators: dict[int, object] = {}
+        self.has_script_definitions = False
+        # The ids of functions that must travel by value, though they seem to be a module's own.
+        self.impostors: Container[int] = ()
         # It is asked for each instance's recipe. A submission treats some objects in its own way.
         self.special_recipe: Callable[[object], internals.Recipe | None] | None = None
         self._follows_annotations = True
@@ -189,7 +198,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, enum.Enum) and _is_plain_member(obj):
             # A member is stored by name, because its value may mean another one once the enum is edited.
             return getattr, (type(obj), obj.name)
-        if isinstance(obj, _CachedFunction) and obj.__module__ == "__main__":
+        if callable(obj) and (displaced := changes.of_displaced(obj)):
+            return displaced
+        if isinstance(obj, _CachedFunction) and (obj.__module__ == "__main__" or id(obj) in self.impostors):
             parameters = obj.cache_parameters()
             return _rebuild_cached, (obj.__wrapped__, parameters["maxsize"], parameters["typed"])
         if hints.is_forward_reference(obj):
@@ -198,11 +209,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_instance(obj) or NotImplemented
         reduced = self._reduce_definition(obj)
         if reduced is NotImplemented:
-            self.names.add(str(obj.__module__))
+            self.names.update([str(obj.__module__), *obj.__qualname__.split(".")])
             return recipes.of_orphan(obj) or NotImplemented
         if recipes.is_dispatcher(obj):
             return recipes.of_dispatcher(obj)
         self.by_value.add(id(obj))
+        self.has_script_definitions |= home_of(obj) == "__main__"
         if isinstance(obj, type):
             _live_classes.add(obj)
         if not internals.has_maker(reduced):
@@ -219,15 +231,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_instance(self, obj: Any) -> Any:
         if type(obj) is types.ModuleType:
             self.names.add(obj.__name__)
-        elif recipe := (self.special_recipe and self.special_recipe(obj)) or self._reduce_owned(obj):
+        elif recipe := self._reduce_owned(obj) or (self.special_recipe and self.special_recipe(obj)):
             return recipe
-        elif owned.is_random_generator(obj):
-            self.generators[id(obj)] = obj
         return recipes.of_instance(obj)
 
     def _reduce_owned(self, obj: Any) -> internals.Recipe | None:
         if recipe := owned.current.get().reduce(obj, dump):
-            self.names.add(recipe[1][0])
+            self.names.update(part for part in recipe[1][:2] if isinstance(part, str))
         return recipe
 
     def _reduce_definition(self, obj: Any) -> Any:
@@ -239,6 +249,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise
             # cloudpickle evaluates the annotations, which need not be possible.
             return super().reducer_override(hints.with_evaluated_annotations(obj))
+        if reduced is NotImplemented and not isinstance(obj, type):
+            is_disguised = home_of(obj) == "__main__" or id(obj) in self.impostors
+            return internals.reduce_function(self, obj) if is_disguised else reduced
         if isinstance(obj, type) and reduced is not NotImplemented and internals.has_maker(reduced):
             hints.keep_in(internals.class_attributes(reduced), obj)
         return reduced
@@ -353,6 +366,8 @@ class _Unpickler(pickle.Unpickler):
         if recipes.is_orphan(module):
             return recipes._import(module, name)
         found = super().find_class(module, name)
+        if found is streams.shared:
+            return self._loader.note_generator
         return self._loader.adapt(name, found) if internals.is_own_module(module) else found
 
 

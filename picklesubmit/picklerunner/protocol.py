@@ -62,6 +62,7 @@ class Fault(str, Enum):
     EXITED = "exited"
     MISSING_MODULE = "missing-module"
     UNLOADABLE_INPUT = "unloadable-input"
+    LEFT_BEHIND = "left-behind"
     UNPICKLABLE_VALUE = "unpicklable-value"
     UNPICKLABLE_CHECKPOINT = "unpicklable-checkpoint"
     UNLOADABLE_CHECKPOINT = "unloadable-checkpoint"

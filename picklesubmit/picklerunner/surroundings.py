@@ -1,38 +1,30 @@
-"""Giving a task what its script had set up around it: imports, the state of modules, and logging levels."""
+"""Giving a task what its script had set up around it: imports, the state of modules, and settings."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import importlib
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from typing import Any, NamedTuple
 
-from . import frozen, owned
+from . import frozen, importing, library_settings, owned
+from .changes import Change
+from .dependencies.command_line import CommandLine
+from .pickling import Loader
 from .records import Record
-
-
-class Change(NamedTuple):
-    """It is stored as a plain tuple, so that no pickle names this class."""
-
-    module: str
-    # The attributes that lead from the module to the place.
-    path: tuple[str, ...]
-    value: Any
-    how: Literal["assign", "fill", "update", "register"]
+from .shared_disk import log
+from .streams import Streams
 
 
 class Facts(NamedTuple):
-    """The facts of the record. Its payload, if it has one, is a list of changes."""
+    """The facts of the record. Its payload, if it has one, is a list of changes to the user's modules."""
 
     argv: Sequence[str] = ()
-    # The user's modules that the submitter had imported.
-    imported: Sequence[str] = ()
-    # For a resume: those of them that the tasks may need, and what they have parsed from the command line.
+    # For a resume: the user's modules that the tasks may need, and the arguments that they have parsed.
     needed: Sequence[str] = ()
     parsed: dict[str, str] = {}  # noqa: RUF012
     # The file of each module that an import would not find; or "" for a package that only holds such.
@@ -40,12 +32,19 @@ class Facts(NamedTuple):
     # Modules to import before the changes are made, and after.
     before: Sequence[str] = ()
     after: Sequence[str] = ()
-    # The changes hold functions or classes of the script, which each task gets anew.
+    # The payload holds functions or classes of the script. Only earlier releases put those there.
     has_definitions: bool = False
-    # Some of them are there for ``__subclasses__`` to find.
+    # Some of the script's classes travel for ``__subclasses__`` to find.
     has_subclasses: bool = False
-    # The objects of modules that the script changes, each as its module and its name.
+    # The objects of modules that a task may assign to, each as its module and its name.
     edited: Sequence[tuple[str, str]] = ()
+    # By module, the seed that was drawn from its global generator.
+    seeds: dict[str, int] = {}  # noqa: RUF012
+    # How many sweeps the script had submitted. It is None if the modules' generators are to stay as they are.
+    earlier_sweeps: int | None = None
+    # For explaining a failure: the script's names, and by library the words that it has registered there.
+    script_names: Sequence[str] = ()
+    registered: dict[str, list[str]] = {}  # noqa: RUF012
     # By the logger's name, and "" for the root.
     levels: dict[str, int] = {}  # noqa: RUF012
     disabled_level: int = logging.NOTSET
@@ -57,88 +56,134 @@ class Facts(NamedTuple):
         return cls(**{key: value for key, value in record.facts.items() if key in cls._fields})
 
 
+class Timing(NamedTuple):
+    """The facts of a further record of changes, which say when to make those."""
+
+    # They wait until this library is imported. It is "" for the user's modules.
+    library: str
+    # They hold the script's functions or classes, which each task gets anew along with its function.
+    for_each_task: bool
+
+    @classmethod
+    def of(cls, record: Record) -> Timing:
+        return cls(*map(record.facts.__getitem__, cls._fields))
+
+    @property
+    def follows_function(self) -> bool:
+        """The script imported its libraries before it made their warnings errors, so the node does too."""
+        return self.for_each_task or self.library == "warnings"
+
+
 class Surroundings:
     """One process's. Modules keep their state from task to task, so most of the work is done once."""
 
-    def __init__(self, record: Record, log: Callable[[str], None]) -> None:
-        self._record, self._log = record, log
-        self._facts = Facts.of(record)
-        self._imported = frozenset(self._facts.imported)
-        self._is_set_up = False
-        owned.Node.refilled = {(module, name) for module, name in self._facts.edited}
-        if self._imported:
-            sys.meta_path.insert(0, self)
+    def __init__(self, stored: Sequence[Record], loader: Loader, *, is_packed: bool) -> None:
+        self._record, self._loader = stored[0], loader
+        self._further = [(Timing.of(record), record) for record in stored[1:]]
+        self.facts = Facts.of(self._record)
+        self.streams = Streams(self.facts.seeds, self.facts.earlier_sweeps)
+        self._is_packed, self._is_set_up, self._is_changing = is_packed, False, False
+        # The records whose changes are to be made as soon as their library is imported.
+        self._due: list[tuple[Timing, Record]] = []
+        # What every packed task starts with.
+        self._settings: dict[str, library_settings.Values] = {}
+        owned.Node.refilled = {(module, name) for module, name in self.facts.edited}
+        sys.meta_path.insert(0, self)
+        importing.around_imports(self._during_import)
 
-    @property
-    def is_lasting(self) -> bool:
-        """Whether nothing is left to do for later tasks."""
-        return self._is_set_up and not self._facts.has_definitions
-
-    @contextlib.contextmanager
-    def loading(self, load: Callable[[Record], Any]) -> Iterator[None]:
-        """The block loads a task's function and arguments."""
-        facts, is_first = self._facts, not self._is_set_up
-        with self._as_submitted():
-            self._import(facts.before if is_first else ())
-            if self._record.payload_size and (is_first or facts.has_definitions):
-                self._change(load(self._record))
-            self._import(facts.after if is_first else ())
-            yield
-        if not is_first and facts.has_subclasses:
+    def load(self, function: Record, task: Record) -> tuple[Any, Any, Any]:
+        """The task's function, args and kwargs, with the script's state around them."""
+        facts, is_first = self.facts, not self._is_set_up
+        self.streams.pause()
+        sys.argv = CommandLine(facts.argv or sys.argv)
+        if is_first:
+            self._set_up()
+        else:
+            self._reset()
+        call = self._loader.load(function), *self._loader.load(task)
+        late = (entry for entry in self._further if entry[0].follows_function)
+        self._due += [entry for entry in late if is_first or entry[0].for_each_task]
+        self._make_due_changes()
+        if is_first:
+            self._set_levels()  # It comes last, because importing a library may set that library's level.
+            self._settings = library_settings.current() if self._is_packed else {}
+        elif facts.has_subclasses:
             gc.collect()  # Until then, a module's class lists the subclasses of earlier tasks too.
-        if is_first:  # It comes last, because importing a library may set that library's level.
-            self._set_levels()
         self._is_set_up = True
+        return call
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        """As a finder, it has the submitter's modules run with its command line, and from its files."""
-        spec: ModuleSpec | None = None
-        if (file := self._facts.files.get(name)) is not None:
-            spec = frozen.spec_of_file(name, file) if file else ModuleSpec(name, None, is_package=True)
-        elif name in self._imported:
-            others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
-            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and isinstance(loader := spec.loader, SourceFileLoader):
-            loader.exec_module = self._as_submitted()(loader.exec_module)  # type: ignore[method-assign]
-        return spec
+        """As a finder, it gives the modules that the script has loaded from a path."""
+        if (file := self.facts.files.get(name)) is None:
+            return None
+        return frozen.spec_of_file(name, file) if file else ModuleSpec(name, None, is_package=True)
+
+    def _set_up(self) -> None:
+        """The user's modules come before the settings, as in the fresh import that was compared."""
+        self._due = []
+        self._import(self.facts.before)
+        self._due = [entry for entry in self._further if not entry[0].follows_function]
+        self._make_due_changes()
+        if self._record.payload_size:
+            self._change(self._record, is_lasting=not self.facts.has_definitions)
+        self._import(self.facts.after)
+
+    def _reset(self) -> None:
+        for name, values in self._settings.items():
+            library_settings.apply(name, values)
+        self._due = [entry for entry in self._due if not entry[0].for_each_task]
+        if self.facts.has_definitions:
+            self._change(self._record, is_lasting=False)
 
     @contextlib.contextmanager
-    def _as_submitted(self) -> Iterator[None]:
-        own, sys.argv = sys.argv, list(self._facts.argv or sys.argv)
-        try:
+    def _during_import(self) -> Iterator[None]:
+        """Only the first task of a process runs an import, so what it sets must hold for later ones too."""
+        before = library_settings.current() if self._settings else {}
+        with self.streams.during_import():
             yield
+            self._make_due_changes()
+        for name, values in library_settings.current().items() if self._settings else ():
+            initial, old = self._settings.setdefault(name, {}), before.get(name, {})
+            of_the_task = library_settings.differing(initial, old)
+            initial |= {
+                key: values[key] for key in library_settings.differing(old, values) if key not in of_the_task
+            }
+
+    def _make_due_changes(self) -> None:
+        if self._is_changing:  # Loading a record has led to an import.
+            return
+        self._is_changing = True
+        try:
+            while entry := next(
+                (e for e in self._due if not e[0].library or e[0].library in sys.modules), None
+            ):
+                self._change(entry[1], is_lasting=not entry[0].for_each_task)
+                self._due.remove(entry)
         finally:
-            sys.argv = own
+            self._is_changing = False
+
+    def _change(self, record: Record, *, is_lasting: bool) -> None:
+        generators, known = self._loader.generators, len(self._loader.generators)
+        for change in map(Change._make, self._loader.load(record)):
+            if change.module in self.facts.after:
+                self._import([change.module])
+            if change.module in sys.modules:  # If its import has failed, so does a task that needs it.
+                change.make()
+        if is_lasting:
+            self.streams.keep(generators[known:])
+            del generators[known:]
 
     def _import(self, names: Sequence[str]) -> None:
         for name in names:
             try:
                 importlib.import_module(name)
             except (Exception, SystemExit) as error:  # The task may well do without it.
-                self._log(f"picklesubmit: the script imported {name}, which fails here: {error!r}")
-
-    def _change(self, changes: list[tuple[Any, ...]]) -> None:
-        for module, (*path, name), value, how in map(Change._make, changes):
-            if module not in sys.modules:  # Its import has failed, so the task fails if it needs it.
-                continue
-            holder = functools.reduce(getattr, path, sys.modules[module])
-            old = getattr(holder, name, None)
-            if how == "register":
-                for cls, implementation in value.items():
-                    getattr(holder, name).register(cls, implementation)
-            elif how == "update" and isinstance(old, dict):
-                old.update(value)
-            # It is filled where it is, because default arguments and other modules may hold it too.
-            elif how == "fill" and type(old) is type(value) and owned.can_refill(old):
-                if old is not value:
-                    owned.refill(old, value)
-            else:
-                setattr(holder, name, value)
+                log(f"picklesubmit: the script imported {name}, which fails here: {error!r}")
 
     def _set_levels(self) -> None:
-        for name, level in self._facts.levels.items():
+        for name, level in self.facts.levels.items():
             logging.getLogger(name).setLevel(level)
-        logging.disable(self._facts.disabled_level)
+        logging.disable(self.facts.disabled_level)
         # A handler on the root logger would turn the task's own basicConfig into a call that does nothing.
-        if logging.lastResort and self._facts.handled_level < logging.WARNING:
-            logging.lastResort.setLevel(self._facts.handled_level)
+        if logging.lastResort and self.facts.handled_level < logging.WARNING:
+            logging.lastResort.setLevel(self.facts.handled_level)

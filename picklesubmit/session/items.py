@@ -7,17 +7,20 @@ import itertools
 import math
 import reprlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized, ValuesView
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import OptionError
 from ..picklerunner import garbage, hints
 from . import frames, memory_watch
+from .item_states import ItemStates
 
 MOST_TASKS = 2_000_000
 # A grid may be larger than a sweep, since it can be sampled or submitted in parts.
 MOST_POINTS = 5_000_000
+
+_HOLD_THEIR_ITEMS = (list, tuple, range, Set, ValuesView)
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -72,11 +75,12 @@ def grid(**axes: Any) -> list[dict[str, Any]]:
     return [dict(zip(axes, combination, strict=True)) for combination in itertools.product(*values)]
 
 
-def to_calls(args_list: Iterable[Any]) -> list[Call]:
-    return list(Calls(_items(args_list)).values())
+def copied_calls(args_list: Iterable[Any], states: ItemStates) -> list[Call]:
+    """The calls as they are now, whatever becomes of their objects."""
+    return list(Calls(_items(args_list, states)).values())
 
 
-def _items(args_list: Iterable[Any]) -> list[Any]:
+def _items(args_list: Iterable[Any], states: ItemStates | None = None) -> list[Any]:
     too_many = f"args_list has more than {MOST_TASKS:,} items, or never ends. Submit it in parts."
     if frames.is_frame(args_list):
         args_list = _rows(args_list, MOST_TASKS, too_many)
@@ -85,7 +89,13 @@ def _items(args_list: Iterable[Any]) -> list[Any]:
         raise OptionError(
             f"args_list={reprlib.repr(args_list)} is not a list of items. {advice} [item] for a single task."
         )
-    return _drawn(args_list, "args_list", MOST_TASKS, too_many, _kept)
+    if states is None and (isinstance(args_list, _HOLD_THEIR_ITEMS) or hasattr(args_list, "__array__")):
+        return _drawn(args_list, "args_list", MOST_TASKS, too_many)
+    # A generator may change an object and yield it again.
+    taker = states or ItemStates(may_skip_looks=True)
+    taken = _drawn(args_list, "args_list", MOST_TASKS, too_many, taker)
+    taker.finish()
+    return list(map(taker.copy if states else taker.restore, taken))
 
 
 def checked_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> Calls:
@@ -162,15 +172,16 @@ def _rows(frame: object, most: int, too_many: str) -> list[dict[str, Any]]:
 
 
 def _drawn(
-    items: Iterable[Any], what: str, most: int, too_many: str, convert: Callable[[Any], Any] | None = None
+    items: Iterable[Any], what: str, most: int, too_many: str, states: ItemStates | None = None
 ) -> list[Any]:
     """The items as a list, unless there are too many or they fill the memory with no end in sight."""
     length = _length(items)
     if length is not None and length > most:
         raise OptionError(too_many)
-    source = itertools.islice(memory_watch.watched(items) if length is None else items, most + 1)
+    spared = (lambda: states.doubled_bytes) if states else int
+    source = itertools.islice(memory_watch.watched(items, spared) if length is None else items, most + 1)
     try:
-        drawn = list(map(convert, source) if convert else source)
+        drawn = list(map(states.take, source) if states else source)
     except MemoryError:
         if length is not None:
             raise
@@ -198,10 +209,6 @@ def _length(items: object) -> int | None:
 def _is_collection(value: object) -> bool:
     is_scalar = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0
     return isinstance(value, Iterable) and not is_scalar
-
-
-def _kept(item: Any) -> Any:
-    return dict(item) if type(item) is dict else item  # A generator may change its dict and yield it again.
 
 
 def _arguments(item: Any) -> Arguments:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import mmap
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 MOST_BYTES = 700 << 20
@@ -19,15 +19,15 @@ _SECONDS_BETWEEN_LOOKS = 0.005
 _Item = TypeVar("_Item")
 
 
-def watched(items: Iterable[_Item]) -> Iterator[_Item]:
-    """Raises ``MemoryError`` once the process has grown by more than ``MOST_BYTES``."""
+def watched(items: Iterable[_Item], spared: Callable[[], int] = int) -> Iterator[_Item]:
+    """Raises ``MemoryError`` once the process has grown by more than ``MOST_BYTES`` and those ``spared``."""
     before, due, now = None, 0.0, time.monotonic
     for item in items:
         if now() >= due:
             used, reserved = _memory()
             # The first item is free, since making it may load the data that all of them share.
             before = before or (used, reserved)
-            if used - before[0] > MOST_BYTES or reserved - before[1] > _MOST_RESERVED_BYTES:
+            if used - before[0] - spared() > MOST_BYTES or reserved - before[1] > _MOST_RESERVED_BYTES:
                 raise MemoryError
             due = now() + _SECONDS_BETWEEN_LOOKS
         yield item

@@ -6,7 +6,11 @@ import pytest
 
 import picklesubmit as ps
 from picklesubmit.session import memory_watch
-from picklesubmit.session.items import to_calls
+from picklesubmit.session.items import checked_calls
+
+
+def to_calls(items):
+    return list(checked_calls(lambda *_, **__: None, items).values())
 
 
 def train(config):

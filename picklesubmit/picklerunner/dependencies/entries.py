@@ -22,6 +22,8 @@ SAVED = "saved"
 VARIABLE = "variable"
 # The name of such an entry, if the task has copied or searched the whole environment.
 ALL_VARIABLES = "*"
+# The name of such an entry, if the task has read the script's arguments.
+COMMAND_LINE = "sys.argv"
 PACKAGES = "packages"
 # The task has read outcomes of another sweep; or has opened another sweep by its name.
 OUTCOME, LOADED = "outcome", "loaded"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..owned import is_random_generator
+from ..streams import is_random_generator
 
 # As in loader.batch_sampler.sampler.generator, or loader.dataset.dataset.rng.
 _HOLDERS = ("batch_sampler", "sampler", "dataset")

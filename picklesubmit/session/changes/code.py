@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from ...errors import SerializationError
 from ...picklerunner import events, records
 from ...picklerunner import surroundings as stored_state
+from ...picklerunner.dependencies import entries
+from ...picklerunner.dependencies.entries import Entry
 from ..items import Call, name_of
 from ..store.descriptions import PYTHON_VERSION, Submission
 from ..tracking.snapshots import SweepSnapshot
 from ..usercode.definitions import AsStored, ChangedFiles, differences, todays_definitions
 from ..usercode.fingerprint import Fingerprints
-from ..usercode.places import Place
-from ..usercode.surroundings import Surroundings
 from .change import Change, Changes, merged
+from .script_state import Difference, ScriptState
 from .stored_calls import NO_LONGER_THERE, StoredCalls
+from .used import Used
+
+_READ_COMMAND_LINE = ("argv", "parse_args", "parse_known_args")
 
 
 class CodeComparison:
@@ -28,30 +33,29 @@ class CodeComparison:
         self._digest = today.of(fn)
         names = {name for definitions in stored.definitions.values() for name in definitions}
         today.of(todays_definitions(names))
-        self._state_of_modules = functools.cache(_state_of_modules)
+        self._state_of_script = functools.cache(ScriptState)
         # Every short string in the stored code and arguments that were compared.
         self.texts: set[str] = set()
 
-    def changes(
-        self, tasks: Collection[int], call_of: Callable[[int], Call | None], observed: Collection[str]
-    ) -> Changes:
+    def changes(self, tasks: Collection[int], call_of: Callable[[int], Call | None], used: Used) -> Changes:
         """``call_of`` gives a task's arguments with today's classes, where they are at hand.
-
-        ``observed`` are the files that tasks were seen to read or write. They count as inputs, not as code.
 
         Raises:
             SerializationError: A stored function cannot be read.
         """
         by_owner = self._sweep.by_owner(tasks).items()
-        return merged(*(self._changes_in(number, owned, call_of, observed) for number, owned in by_owner))
+        return merged(*(self._changes_in(number, owned, call_of, used) for number, owned in by_owner))
 
     def _changes_in(
-        self, number: int, tasks: list[int], call_of: Callable[[int], Call | None], observed: Collection[str]
+        self, number: int, tasks: list[int], call_of: Callable[[int], Call | None], used: Used
     ) -> Changes:
         origin, today = self._origin_of(number), self._today
         loader = AsStored(self._sweep.folder)
         old = loader.fingerprints()
-        for_all = list(self._changes_around_function(origin, loader, old))
+        around = list(self._changes_around_function(origin, loader, old))
+        # A library's settings and the command line concern only the tasks that have used them.
+        for_all = [change for subject, change in around if not subject or subject in sys.stdlib_module_names]
+        by_use = _by_use(self._sweep, used, tasks, around, old.texts)
         in_items = self._stored.definitions.get(number, {}) | self._stored.definitions.get(origin.number, {})
         edited = differences(in_items | old.definitions, today.definitions)
         of_function = today.definitions_in(self._fn) if edited else set()
@@ -59,7 +63,8 @@ class CodeComparison:
         of_items = [Change.to(name, today.definitions[name]) for name in edited if name not in of_function]
         texts = old.texts | self._stored.texts.get(number, set())
         self.texts |= texts
-        files = ChangedFiles(origin, texts, observed)
+        # Files that tasks were seen to read or write count as inputs, not as code.
+        files = ChangedFiles(origin, texts, used.observed)
 
         def changes_of(task: int) -> list[Change]:
             found = list(for_all)
@@ -68,11 +73,12 @@ class CodeComparison:
                 reached = today.definitions_in((call.args, call.kwargs)) if call else today.definitions
                 found += [change for change in of_items if change.name in reached]
             if files.checksums:
-                used = files.among(self._sweep.usage(task))
-                found += [Change(f"file {path}", str(files.checksums[path])) for path in used]
+                paths = files.among(self._sweep.usage(task))
+                found += [Change(f"file {path}", str(files.checksums[path])) for path in paths]
             return found
 
-        return {task: changes_of(task) for task in tasks} if for_all or of_items or files.checksums else {}
+        is_changed = for_all or of_items or files.checksums
+        return merged({task: changes_of(task) for task in tasks} if is_changed else {}, by_use)
 
     def _origin_of(self, number: int) -> Submission:
         """The submission that has the code to compare with."""
@@ -85,20 +91,26 @@ class CodeComparison:
 
     def _changes_around_function(
         self, origin: Submission, loader: AsStored, old: Fingerprints
-    ) -> Iterator[Change]:
-        other_function = Change.to(f"function {name_of(self._fn)}", self._digest)
+    ) -> Iterator[Difference]:
+        other_function = Difference("", Change.to(f"function {name_of(self._fn)}", self._digest))
         if origin.python_version != PYTHON_VERSION:  # Its code can neither be loaded nor compared.
-            yield Change.to(f"function {name_of(self._fn)}", (self._digest, self._today.definitions))
+            yield Difference(
+                "", Change.to(f"function {name_of(self._fn)}", (self._digest, self._today.definitions))
+            )
             return
         try:
-            stored = {record.event: record for record in records.read_all(origin.folder.function)}
+            in_file = records.read_all(origin.folder.function)
+            stored = {record.event: record for record in in_file}
             digest = old.of(loader.load(stored[events.FUNCTION]))
             if definitions := stored.get(events.DEFINITIONS):
                 old.of(loader.load(definitions))
             # The first release stored no state, and carried none to its tasks.
             state = stored.get(events.SURROUNDINGS)
             facts = stored_state.Facts.of(state) if state else stored_state.Facts()
-            values = loader.load(state) if state and state.payload_size else []
+            of_state = (
+                r for r in in_file if r.event in (events.SURROUNDINGS, events.CHANGES) and r.payload_size
+            )
+            values = [value for record in of_state for value in loader.load(record)]
         except NO_LONGER_THERE:
             yield other_function
             return
@@ -108,18 +120,22 @@ class CodeComparison:
             ) from error
         if digest != self._digest:
             yield other_function
-        modules = self._state_of_modules(frozenset(facts.needed))
-        now = {str(Place.of(change)): change.value for change in modules.changes} | dict(
-            modules.parsed_arguments()
-        )
-        for name in modules.differences(facts, values, old.of, self._today.of):
-            by_content = Fingerprints(lambda _: None)
-            yield Change.to(
-                f"value {name}", (by_content.of(now.get(name)), sorted(by_content.definitions.items()))
-            )
+        yield from self._state_of_script(frozenset(facts.needed)).differences(facts, values)
 
 
-def _state_of_modules(needed: frozenset[str]) -> Surroundings:
-    today = Surroundings(set(needed), ())
-    today.find_changes(stale_files=())
-    return today
+def _by_use(
+    sweep: SweepSnapshot, used: Used, tasks: list[int], around: list[Difference], texts: Collection[str]
+) -> Changes:
+    """``texts`` are those of the stored code, by which a task that has not ended is judged."""
+    around = [entry for entry in around if entry.subject and entry.subject not in sys.stdlib_module_names]
+    if not around:
+        return {}
+
+    def examine(_: Submission, entry: Entry) -> list[Change]:
+        subjects = entry.value["imported"] if entry.kind == entries.PACKAGES else [entry.name]
+        return [change for subject, change in around if subject in subjects]
+
+    named = {*texts, *[entries.COMMAND_LINE] * any(name in texts for name in _READ_COMMAND_LINE)}
+    likely = [change for subject, change in around if subject in named]
+    unfinished = {task: likely for task in tasks if likely and not sweep.verdict(task).final}
+    return merged(used.concerning(tasks, examine), unfinished)

@@ -14,13 +14,11 @@ from ...picklerunner import events, records
 from ...picklerunner.layout import SubmissionFolder
 from ..items import Arguments, Call, Calls, name_of
 from ..store.descriptions import Submission
-from ..usercode import generators, staleness, unpicklable
+from ..usercode import staleness, unpicklable
 from ..usercode.freezing import CodeSnapshot
 from ..usercode.sharing import Sharing
-from ..usercode.surroundings import Surroundings
+from ..usercode.state_records import StateRecords
 
-# A generator that tasks have in common is looked for among this many items, in order to name it.
-_ITEMS_SEARCHED = 1000
 _MOST_TASKS_IN_ORDER = 16
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _BYTES_PER_WRITE = 1 << 18
@@ -170,21 +168,9 @@ def write_code(
     Returns the submission that has those files, if there are any.
     """
     found.studies.check()
-    surroundings = Surroundings(found.names, found.source_files)
+    state = StateRecords(found)
     if may_add:
-        snapshot.add(surroundings.files.values())
+        snapshot.add(state.surroundings.files.values())
     frozen_in, files = snapshot.store(folder) if snapshot.files else (None, {})
-    stale = staleness.warn_of_changes(files, surroundings.edited) if files else []
-    surroundings.find_changes(stale)
-    surroundings.check_studies(name_of(batch.function))
-    records.append(folder.function, surroundings.to_record())
-    if len(batch.inputs) > 1:
-        roots: dict[str, object] = {name_of(batch.function): batch.function}
-        roots |= {".".join([module, *path]): value for module, path, value, _ in surroundings.changes}
-        for _, index, call, _ in batch.inputs[:_ITEMS_SEARCHED] if found.common_generators else ():
-            if isinstance(call, Call):
-                roots |= {f"item {index} -> args": call.args, f"item {index} -> kwargs": call.kwargs}
-        generators.warn_of_copies(
-            {*found.common_generators, *surroundings.generators}, roots, surroundings.modules
-        )
+    records.append(folder.function, state.encode(staleness.warn_of_changes(files)))
     return frozen_in

@@ -26,6 +26,7 @@ from ..store.transactions import Overtaken, Transaction
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.submission_tracker import backend_for
 from ..tracking.sweep_tracker import SweepTracker
+from ..usercode import fresh_import
 from . import staging
 from .earlier_tasks import EarlierTasks
 from .staging import PlannedJob
@@ -50,6 +51,7 @@ def create(
     Raises:
         Overtaken: It has a rival, and has been removed again.
     """
+    fresh_import.refuse_in_child()
     first = jobs[0].specs[0]
     with staging.new_sweep(root, first.request.name) as sweep, _transaction(sweep, 0, jobs) as transaction:
         with staging.explaining_os_errors(root):
@@ -68,6 +70,7 @@ def create(
 
 def add(tracker: SweepTracker, plan: Callable[[SweepSnapshot], Sequence[PlannedJob]]) -> Sequence[PlannedJob]:
     """Add the jobs that ``plan`` gives. It is asked again if another client adds to the sweep first."""
+    fresh_import.refuse_in_child()
     while True:
         tracker.outages.outlast(lambda: transactions.await_end_of_latest(tracker.folder))
         snapshot = tracker.refresh_anew()

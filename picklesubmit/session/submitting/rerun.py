@@ -22,6 +22,7 @@ from ..task import Task
 from ..tracking.explain import Failure
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
+from ..usercode import seeds
 from ..usercode.definitions import AsOfToday, AsStored, ChangedFiles, differences, listed, todays_definitions
 from ..usercode.fingerprint import Fingerprints
 from . import pipeline, workdirs
@@ -58,7 +59,9 @@ def retry(
         rerun = workdirs.for_retry(sweep, jobs, fn, keep_checkpoint) if jobs else Rerun()
         return [job._replace(rerun=rerun) for job in jobs]
 
-    if jobs := pipeline.add(tracker, plan):
+    with seeds.in_use(seeds.Seeds(draws=fn is not None)):
+        jobs = pipeline.add(tracker, plan)
+    if jobs:
         workdirs.tell_of_fresh_starts(planned_from[-1], jobs[0].rerun)
 
 
@@ -85,7 +88,8 @@ def extend(
         rows = [*sweep.rows, *inputs.tasks]
         return planner.jobs(TaskBatch(fn, inputs, rows)) if inputs else []
 
-    jobs = pipeline.add(tracker, plan)
+    with seeds.for_calls(calls, is_whole_sweep=False):
+        jobs = pipeline.add(tracker, plan)
     added = sorted((each.row, each.task) for job in jobs for each in job.batches[0].inputs)
     return [Task(tracker, row, task) for row, task in added]
 
@@ -206,6 +210,7 @@ def _todays_calls(
             f"Cannot retry: the stored arguments do not load with today's code, at {where}: {error!r}. "
             "Submit the list again, with the sweep's name and resume='anyway'."
         ) from error
+    seeds.current().carry_over(loader.generators)
     _warn_of_old_classes(calls.values(), fn)
     return dict(calls)
 

@@ -21,6 +21,7 @@ from ..store.descriptions import PYTHON_VERSION
 from ..text import printable
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
+from ..usercode import seeds
 from ..usercode.definitions import listed
 from ..usercode.fingerprint import Fingerprints
 from . import pipeline
@@ -92,7 +93,9 @@ class _Comparison:
         self.kept = {task for task in rows if not (sweep.verdict(task).cause or sweep.is_left_unqueued(task))}
 
         used, code = Used(sweep), CodeComparison(sweep, stored, fn, today)
-        found = [code.changes(rows, lambda task: calls[rows[task]], used.observed)]
+        found = [code.changes(rows, lambda task: calls[rows[task]], used)]
+        for generator in today.generators:  # A later sweep's streams must not depend on what this one keeps.
+            seeds.current().count(generator)
         by_directory: dict[str, set[int]] = defaultdict(set)
         for spec, tasks in planner.specs_for(rows, calls):
             directory = spec.request.working_directory

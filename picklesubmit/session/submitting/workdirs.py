@@ -61,7 +61,7 @@ def _changed_code(
         today = Fingerprints()
         today.of([(call.args, call.kwargs) for call in calls.values()])
         comparison = CodeComparison(sweep, StoredCalls(sweep, sweep.rows), fn, today)
-        return comparison.changes(sweep.rows, calls.get, used.observed)
+        return comparison.changes(sweep.rows, calls.get, used)
     except (SerializationError, RecursionError):  # What cannot be compared is not known to be the same.
         return {task: [Change.to(f"function {name_of(fn)}", None)] for task in calls}
 

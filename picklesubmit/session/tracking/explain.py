@@ -211,6 +211,7 @@ class Failure:
                 if "where" in self._facts
                 else "The traceback is this error's cause.",
             ),
+            Fault.LEFT_BEHIND: (errors.SerializationError, *_left_behind(self._facts)),
             Fault.UNPICKLABLE_VALUE: (
                 errors.SerializationError,
                 "returned a value that cannot be pickled",
@@ -465,6 +466,19 @@ def version_advice(facts: Mapping[str, Any]) -> str:
     if "library" not in facts:
         return ""
     return f"The installed {facts['library']} lacks that name: use the version of it that made the pickle."
+
+
+def _left_behind(facts: Mapping[str, Any]) -> tuple[str, str]:
+    name = facts.get("name")
+    if library := facts.get("library"):
+        return (
+            f"needs {name}, which the script has registered with {library}, but that does not travel",
+            "Register it inside the function, or in a module of yours that the function imports.",
+        )
+    return (
+        f"needs the script's {name}, which did not travel, because the function's code does not name it",
+        f"Name {name} inside the function, pass it as an argument, or move it to a module of yours.",
+    )
 
 
 def _at(facts: Mapping[str, Any]) -> str:

@@ -24,7 +24,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from ...picklerunner import hints, recipes
+from ...picklerunner import hints, recipes, streams
 from ...picklerunner.cloudpickle_internals import travels_by_value
 from ...picklerunner.parts import globals_read
 from ...picklerunner.pickling import name_in_script
@@ -62,6 +62,7 @@ class Fingerprints:
         self.definitions: dict[str, bytes] = {}
         # Every function and class that was met and that travels by value.
         self.met: list[Any] = []
+        self.generators: list[object] = []
         # Every short string that was met. Some may name a file or a module.
         self.texts: set[str] = set()
         self._name_of = name_of
@@ -223,6 +224,7 @@ class Fingerprints:
 
     def _reduced(self, value: Any) -> bytes:
         """Any other object is what pickle would rebuild it from."""
+        self.generators += [value] * streams.is_random_generator(value)
         try:
             reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
             recipe = reduce(value) if reduce else value.__reduce_ex__(4)

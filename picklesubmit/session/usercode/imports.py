@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
@@ -70,7 +71,12 @@ def _touched_on_import(source: Source) -> set[str]:
         if isinstance(node, ast.ClassDef):
             used += (*node.bases, *(each.value for each in node.keywords))
         used += getattr(node, "decorator_list", ())
-    chains = [edit.chain for edit in sources.edits_in(nodes)]
+    used += (
+        node
+        for node in nodes
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
+    )
+    chains = []
     for node in used:
         while isinstance(node, ast.Call):
             node = node.func
@@ -78,6 +84,47 @@ def _touched_on_import(source: Source) -> set[str]:
     starred = [each.module[:-1] for each in source.imports if each.bound == "*"]
     names = {source.in_full(chain) for chain in chains}
     return names | {package + ".".join(chain) for package in starred for chain in chains if chain}
+
+
+def registered_by(script: Sequence[Source]) -> dict[str, list[str]]:
+    """By library, the names that the script seems to register with it. They serve to explain a failure."""
+    found: dict[str, set[str]] = {}
+    for source in script:
+        for name, words in _registrations(source):
+            if (package := name.partition(".")[0]) not in user_modules():
+                found.setdefault(package, set()).update(words)
+    return {package: sorted(words) for package, words in found.items()}
+
+
+@functools.lru_cache(4096)
+def _registrations(source: Source) -> list[tuple[str, list[str]]]:
+    """The full name of each such call or decorator, with the first word of each name that it is given."""
+    uses: list[tuple[ast.expr, list[object]]] = []
+    for node in ast.walk(source.tree):
+        if isinstance(node, ast.Call):
+            given = [
+                *node.args[:1],
+                *(keyword.value for keyword in node.keywords if keyword.arg in ("id", "name")),
+            ]
+            uses.append((node.func, [getattr(part, "value", getattr(part, "id", None)) for part in given]))
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            uses += (
+                (getattr(decorator, "func", decorator), [node.name]) for decorator in node.decorator_list
+            )
+    named = ((source.in_full(sources.chain_of(callee)), texts) for callee, texts in uses)
+    return [
+        (
+            name,
+            [
+                word
+                for text in texts
+                if isinstance(text, str)
+                for word in re.findall(r"\w+", text.rpartition("/")[2])[:1]
+            ],
+        )
+        for name, texts in named
+        if "regist" in name.lower()
+    ]
 
 
 def _module_of(name: str) -> str:
@@ -98,7 +145,8 @@ def _imported_by_text(script: Sequence[Source]) -> Iterator[str]:
             texts = [word for word in source.words if isinstance(word, str)]
             texts += (each.module for each in source.imports if "__path__" in source.attributes)
             packages = {text.partition(".")[0] for text in texts}
-            yield from (name for name in user_modules() if name.partition(".")[0] in packages)
+            found = (name for name in user_modules() if name.partition(".")[0] in packages)
+            yield from (name for name in found if os.path.exists(user_modules()[name]))
 
 
 def reached_from(names: Iterable[str]) -> set[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import os
 import threading
 import warnings
@@ -18,6 +19,11 @@ def parse(text: str | bytes) -> ast.Module:
     with _parsing, garbage.paused(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python has warned of it already, when it ran.
         return ast.parse(text)
+
+
+def paused() -> contextlib.AbstractContextManager[object]:
+    """No other thread parses during this block."""
+    return _parsing
 
 
 def _renew_lock() -> None:

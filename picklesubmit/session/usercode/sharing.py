@@ -12,15 +12,18 @@ from __future__ import annotations
 import enum
 import pickle
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from ...picklerunner import pickling, records, tables
-from ...picklerunner.cloudpickle_internals import share_namespaces
+from ...picklerunner import owned, pickling, records, tables
+from ...picklerunner.cloudpickle_internals import Recipe, share_namespaces
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.pickling import WHOLE, Reference
 from ...picklerunner.records import Chunks
+from ...picklerunner.streams import is_random_generator
+from ..item_states import are_alike
 from ..items import Arguments
+from . import seeds
 from .arrays import BufferPickler
 from .shared_file import SharedFile
 from .studies import Studies
@@ -49,11 +52,10 @@ class Sharing:
         # These two are as for ``Pickler``.
         self.source_files: set[str] = set()
         self.names: set[str] = set()
-        # The ids of the random generators that several tasks get copies of.
-        self.common_generators: set[int] = set()
         self.studies = Studies()
-        self._generators: dict[int, object] = {}
-        self._generators_of_call: dict[int, object] = {}
+        self._seeds, self._originals = seeds.current(), owned.current.get().originals
+        # Whether what is being pickled goes to every task.
+        self._is_for_all = False
         self._folder = folder
         # The keys are ids. Holding the objects keeps the ids from being reused.
         self._shared: dict[int, tuple[Reference, object]] = {}
@@ -99,17 +101,36 @@ class Sharing:
         """A pickle that refers to what is shared so far."""
         return self._dump(value)[0]
 
+    def dump_for_all(self, value: object, impostors: Container[int]) -> Chunks:
+        """The same for what every task gets. ``impostors`` is as for ``Pickler``."""
+        pickler = self._pickler(self._reference)
+        pickler.impostors = impostors
+        pickler.special_recipe = lambda obj: self.studies.reduce(obj) or self._seeds.reduce_common(obj)
+        return pickler.dump_chunks(value)
+
     def _pickler(self, refer: Refer | None, *, is_shared: bool = False) -> pickling.Pickler:
         kind = BufferPickler if is_shared else pickling.ReferringPickler
         pickler = kind(refer) if refer else pickling.Pickler()
         pickler.source_files, pickler.names = self.source_files, self.names
-        pickler.generators = self._generators_of_call
-        self.studies.watch(pickler)
+        pickler.special_recipe = self._special_recipe
         share_namespaces(pickler, self._namespaces)
         return pickler
 
+    def _special_recipe(self, obj: object) -> Recipe | None:
+        if not is_random_generator(obj):
+            return self.studies.reduce(obj)
+        is_common = self._is_for_all or self._seeds.is_in_several_calls(obj, self._folder.sweep.path)
+        return self._seeds.reduce_common(obj) if is_common else None
+
     def _reference(self, obj: object) -> Reference | None:
         known = self._shared.get(id(obj))
+        if not known and self._originals and (original := self._originals.get(id(obj))) is not None:
+            # An executor's copy of an object that the function has too, and may compare by identity.
+            known = (
+                self._shared.get(id(original))
+                if id(original) in self._shared and are_alike(obj, original)
+                else None
+            )
         return known[0] if known else None
 
     def _dump(self, value: object) -> tuple[Chunks, Memo]:
@@ -118,9 +139,9 @@ class Sharing:
         return pickler.dump_chunks(value), pickler.memo.copy()
 
     def _share_function(self, function: object) -> Chunks:
+        self._is_for_all = True
         chunks, pickler = self._dump_without_tables(function)
-        self.common_generators.update(self._generators_of_call)
-        self._generators |= self._generators_of_call
+        self._is_for_all = False
         # Every task loads the function anyway, so its definitions and namespace are free to refer to.
         self._store(
             function, chunks, pickler, lambda part: id(part) in pickler.by_value or _has_identity(part)
@@ -128,10 +149,7 @@ class Sharing:
         return self.dump(function)
 
     def _first_pass(self, call: Arguments) -> bytes | None:
-        self._generators_of_call.clear()
         chunks, memo = self._dump(call)
-        self.common_generators |= self._generators_of_call.keys() & self._generators.keys()
-        self._generators |= self._generators_of_call
         # The pair and its halves may be made for this call, at the addresses of objects that have gone.
         wrappers = set(map(id, (call, *call)))
         if records.size_of(chunks) >= _LARGE and (

@@ -1,17 +1,18 @@
-"""What the text of a script, a cell or a module says that it imports and changes."""
+"""What the text of a script, a cell or a module says that it imports and assigns."""
 
 from __future__ import annotations
 
 import ast
 import contextlib
 import functools
+import itertools
 import linecache
-import re
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+from ...picklerunner.changes import Step
 from ...picklerunner.modules import is_installed, user_modules
 from . import pinning
 from .parsing import parse
@@ -19,12 +20,7 @@ from .parsing import parse
 # The names in an expression such as ``knobs.CONFIG.rate``.
 Chain = tuple[str, ...]
 
-_CHANGES_ITS_OBJECT = re.compile(
-    r"update|append|extend|add|insert|pop|remove|discard|clear|sort|reverse|set|merge|register|load"
-)
-_ONLY_REPORTS = re.compile(
-    r"print|show|display|summar|describe|plot|log|info|debug|warn|error|save|dump|write"
-)
+NOT_CONSTANT = object()
 _DEFERRED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -40,28 +36,18 @@ class Import(NamedTuple):
     line: int
 
 
-class Literal(NamedTuple):
-    """What ``x[key] = "cpu"`` or ``x.name = "cpu"`` assigns. The latter has no keys."""
+class Assignment(NamedTuple):
+    """``knobs.OPTIONS["device"] = "cpu"`` has the root "knobs", and a path of an attribute and a key."""
 
-    keys: tuple[object, ...]
-    value: object
-
-
-class Call(NamedTuple):
-    chain: Chain
-    # Its value is thrown away, as in ``model.eval()``, so it is called for what it does.
-    is_command: bool
-    # The attributes that the function around it mentions, or ``None`` outside functions.
-    beside: frozenset[str] | None
-
-
-class Edit(NamedTuple):
-    chain: Chain
-    # The object is changed where it is, as by ``x[key] = ...``, and not replaced.
-    is_in_place: bool
+    root: str
+    path: tuple[Step, ...]
+    # It is false if a key is computed. The path then ends before that key.
+    is_exact: bool
+    constant: object
     line: int
-    # It is set for an assignment that may not have run, and whose value would show that it has.
-    literal: Literal | None = None
+    # It is at the top level, and so has run.
+    is_certain: bool
+    is_in_function: bool
 
 
 class Source:
@@ -74,49 +60,24 @@ class Source:
         self.imports = [each for node in nodes for each in _imports(node, package, lines)]
         self.names = {node.id for node in nodes if isinstance(node, ast.Name)}
         self.attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-        self.functions = [node for node in nodes if isinstance(node, _DEFERRED)]
-        self.has_global_statement = any(isinstance(node, ast.Global) for node in nodes)
-        certain = set(self.tree.body)
-        literals = {
-            target: _literal(target, node.value)
-            for node in nodes
-            if isinstance(node, ast.Assign) and node not in certain
-            for target in node.targets
-            if isinstance(target, ast.Attribute | ast.Subscript)
-        }
-        self.edits = list(edits_in(nodes, literals))
-        # The objects that get attributes by setattr, and all words that could name those.
-        calls = [node for node in nodes if isinstance(node, ast.Call) and node.args]
-        self.given_attributes = [
-            Edit(chain_of(call.args[0]), False, call.lineno)
-            for call in calls
-            if chain_of(call.func)[-1:] in (("setattr",), ("vars",))
-            or chain_of(call.func)[-2:] in (("patch", "object"), ("patch", "multiple"))
-        ]
-        # The places that a test's patches name in text, as in ``patch("knobs.SCALE", 2)``.
-        self.patched = [
-            Edit(tuple(spelt.split(".")), chain_of(call.func)[-1] == "dict", call.lineno)
-            for call in calls
-            if {"patch", "setattr"} & set(chain_of(call.func)[-2:])
-            and isinstance(spelt := getattr(call.args[0], "value", None), str)
-        ]
         self.words = {node.value for node in nodes if isinstance(node, ast.Constant)}
-        self.words |= {node.arg for node in nodes if isinstance(node, ast.keyword)}
 
     @functools.cached_property
-    def calls(self) -> list[Call]:
-        nodes = list(ast.walk(self.tree))
-        commands = {node.value for node in nodes if isinstance(node, ast.Expr)}
-        beside: dict[ast.AST, frozenset[str]] = {}
-        for function in self.functions:  # An inner one comes after the one around it.
-            inside = list(ast.walk(function))
-            attributes = frozenset(node.attr for node in inside if isinstance(node, ast.Attribute))
-            beside.update((node, attributes) for node in inside if isinstance(node, ast.Call))
-        return [
-            Call(chain, node in commands and not _ONLY_REPORTS.match(chain[-1]), beside.get(node))
-            for node in nodes
-            if isinstance(node, ast.Call) and (chain := chain_of(node.func))
-        ]
+    def assignments(self) -> list[Assignment]:
+        functions = [node for node in ast.walk(self.tree) if isinstance(node, _DEFERRED)]
+        deferred = {node for function in functions for node in ast.walk(function)}
+        certain, found = set(self.tree.body), []
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
+                is_constant = isinstance(node.value, ast.Constant) and not isinstance(node, ast.AugAssign)
+                constant = getattr(node.value, "value", None) if is_constant else NOT_CONSTANT
+                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                    for part in target.elts if isinstance(target, ast.Tuple) else [target]:
+                        if (place := _path_of(part)) and not isinstance(part, ast.Name):
+                            found.append(
+                                Assignment(*place, constant, node.lineno, node in certain, node in deferred)
+                            )
+        return found
 
     @functools.cached_property
     def _targets(self) -> dict[str, str]:
@@ -174,39 +135,24 @@ def _is_main_guard(test: ast.expr) -> bool:
     return isinstance(test, ast.Compare) and ast.unparse(test) == "__name__ == '__main__'"
 
 
-def _literal(target: ast.expr, value: ast.expr) -> Literal | None:
-    with contextlib.suppress(ValueError, TypeError):
-        keys: tuple[object, ...] = ()
-        while isinstance(target, ast.Subscript):
-            keys, target = (ast.literal_eval(target.slice), *keys), target.value
-        literal = Literal(keys, ast.literal_eval(value))
-        hash(literal)  # A list or a dict may have been changed since it was assigned.
-        return None if _has_subscript(target) else literal
-    return None
-
-
-def edits_in(
-    nodes: Iterable[ast.AST], literals: Mapping[Any, Literal | None] | None = None
-) -> Iterator[Edit]:
-    for node in nodes:
-        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-            yield Edit(chain_of(node), _has_subscript(node), node.lineno, (literals or {}).get(node))
-        elif isinstance(node, ast.Call) and _CHANGES_ITS_OBJECT.match(getattr(node.func, "attr", "")):
-            yield Edit(chain_of(getattr(node.func, "value", node)), True, node.lineno)
+def _path_of(node: ast.expr) -> tuple[str, tuple[Step, ...], bool] | None:
+    """The first three fields of an ``Assignment``."""
+    if isinstance(node, ast.Name):
+        return node.id, (), True
+    if not isinstance(node, ast.Attribute | ast.Subscript) or not (before := _path_of(node.value)):
+        return None
+    root, path, is_exact = before
+    if is_exact and isinstance(node, ast.Attribute):
+        return root, (*path, node.attr), True
+    if is_exact and isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return root, (*path, (node.slice.value,)), True
+    return root, path, False
 
 
 def chain_of(node: ast.AST) -> Chain:
     """It ends before the first subscript, and is empty unless the expression begins with a name."""
-    if isinstance(node, ast.Attribute):
-        before = chain_of(node.value)
-        return (*before, node.attr) if before and not _has_subscript(node.value) else before
-    if isinstance(node, ast.Subscript):
-        return chain_of(node.value)
-    return (node.id,) if isinstance(node, ast.Name) else ()
-
-
-def _has_subscript(node: ast.AST) -> bool:
-    return isinstance(node, ast.Subscript) or (isinstance(node, ast.Attribute) and _has_subscript(node.value))
+    root, path, _ = (isinstance(node, ast.expr) and _path_of(node)) or ("", (), False)
+    return (root, *map(str, itertools.takewhile(lambda step: isinstance(step, str), path))) if root else ()
 
 
 def _imports(node: ast.AST, package: str, lines: list[str]) -> Iterator[Import]:

@@ -1,22 +1,23 @@
 """Noticing that a module's file is no longer what this process imported.
 
 Python does not record when it imported a module. So a file counts as changed if it is not what it was when we
-first saw its module, or if what it defines differs from what is in memory.
+first saw its module, or if its code differs from the functions in memory or from the bytecode that the import
+has cached.
 """
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import inspect
+import marshal
 import os
 import sys
 import time
 import types
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib.machinery import ModuleSpec
+from importlib.util import MAGIC_NUMBER
 from pathlib import Path
-from typing import Any
 
 from ...errors import warn
 from ...picklerunner.frozen import Entry
@@ -24,12 +25,14 @@ from . import pinning
 from .fingerprint import code_digest
 from .parsing import parse
 
+_BYTECODE_HEADER = 16
+
 # Reloading a module gives it a new spec.
 _first_seen: dict[str, tuple[ModuleSpec, int]] = {}
 
 
-def warn_of_changes(files: Mapping[str, Entry], edited: Container[tuple[str, tuple[str, ...]]]) -> list[str]:
-    """Returns the files that have changed. ``edited`` has the places that the script itself changes."""
+def warn_of_changes(files: Mapping[str, Entry]) -> list[str]:
+    """Returns the files that have changed."""
     changed = []
     for name, module in list(sys.modules.items()):
         spec = vars(module).get("__spec__") if type(module) is types.ModuleType else None
@@ -38,11 +41,11 @@ def warn_of_changes(files: Mapping[str, Entry], edited: Container[tuple[str, tup
             if _first_seen.get(name, (None,))[0] is not spec:
                 _first_seen[name] = spec, file.checksum
             rewritten = _first_seen[name][1] != file.checksum and not _reloads_itself()
-            if rewritten or (file.mtime_ns > _PROCESS_STARTED and _differs(module, spec.origin, edited)):
+            if rewritten or (file.mtime_ns > _PROCESS_STARTED and _differs(module, spec)):
                 changed.append(spec.origin)
     if changed:
         warn(
-            f"{', '.join(changed)} changed after this process imported it, on disk or in memory. "
+            f"{', '.join(changed)} changed after this process imported it. "
             "The tasks will run the file as it is now. Reload the module or restart, so that the two agree."
         )
     return changed
@@ -53,46 +56,23 @@ def _reloads_itself() -> bool:
     return bool(shell and any("autoreload" in name for name in shell.extension_manager.loaded))
 
 
-def _differs(module: types.ModuleType, path: str, edited: Container[tuple[str, tuple[str, ...]]]) -> bool:
-    if type(module.__loader__).__module__.split(".")[0] not in ("_frozen_importlib_external", "importlib"):
+def _differs(module: types.ModuleType, spec: ModuleSpec) -> bool:
+    if type(spec.loader).__module__.split(".")[0] not in ("_frozen_importlib_external", "importlib"):
         return False  # Another loader may have rewritten the code.
+    path = str(spec.origin)
     try:
-        tree = parse(pinning.read(path).content)
-        on_disk = set(_digests(compile(tree, path, "exec", dont_inherit=True)))
+        whole = compile(parse(pinning.read(path).content), path, "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
         return True
+    on_disk = set(_digests(whole))
     in_memory = (code for code in _functions(vars(module), module.__name__) if code.co_filename == path)
     if any(code_digest(code) not in on_disk for code in in_memory):
         return True
-    literals = _literals(
-        tree, {k: v for k, v in vars(module).items() if (module.__name__, (k,)) not in edited}
-    )
-    return any(repr(in_memory) != repr(in_file) for in_memory, in_file in literals)
-
-
-def _literals(tree: ast.Module, namespace: Mapping[str, Any]) -> Iterator[tuple[object, object]]:
-    """Pairs of the value in memory and the one that the file spells out, for variables and defaults."""
-    # A literal is sure to be a name's value only if the name is bound once.
-    bindings = [
-        node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    ]
-    for node in tree.body:
-        with contextlib.suppress(ValueError, TypeError, AttributeError, KeyError):  # It is not a literal.
-            if isinstance(node, ast.FunctionDef) and not node.decorator_list and node.name not in bindings:
-                yield (
-                    namespace[node.name].__defaults__ or (),
-                    tuple(map(ast.literal_eval, node.args.defaults)),
-                )
-            elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-                target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-                value = ast.literal_eval(node.value)
-                # An empty container is skipped, since the program probably fills it.
-                if (
-                    isinstance(target, ast.Name)
-                    and bindings.count(target.id) == 1
-                    and value not in ({}, [], set())
-                ):
-                    yield namespace[target.id], value
+    with contextlib.suppress(OSError, EOFError, ValueError):
+        cached = Path(spec.cached or "").read_bytes()
+        if cached.startswith(MAGIC_NUMBER) and not sys.dont_write_bytecode:
+            return code_digest(marshal.loads(cached[_BYTECODE_HEADER:])) != code_digest(whole)
+    return False
 
 
 def _digests(code: types.CodeType) -> Iterator[bytes]:

@@ -11,8 +11,8 @@ from typing import Any
 
 from ...errors import SerializationError
 from ...picklerunner import for_optuna
+from ...picklerunner.changes import Step
 from ...picklerunner.cloudpickle_internals import Recipe
-from ...picklerunner.pickling import Pickler
 from .places import Place
 
 
@@ -22,10 +22,9 @@ class Studies:
     def __init__(self) -> None:
         self._met: dict[int, object] = {}
 
-    def watch(self, pickler: Pickler) -> None:
-        pickler.special_recipe = self._reduce if is_in_use() else None
-
-    def _reduce(self, obj: Any) -> Recipe | None:
+    def reduce(self, obj: Any) -> Recipe | None:
+        if not is_in_use():
+            return None
         if _is_a(obj, "study.Study") or _is_a(obj, "trial.Trial"):
             self._met[id(obj)] = obj
         elif _is_a(obj, "storages.InMemoryStorage"):
@@ -65,11 +64,11 @@ def in_modules(modules: Collection[str]) -> Iterator[tuple[Place, list[object]]]
     """Each variable of these modules or of their classes that holds in-memory studies, with those."""
     for module in modules if is_in_use() else ():
         for name, value in list(vars(sys.modules[module]).items()):
-            variables: dict[tuple[str, ...], object] = {(name,): value}
+            variables: dict[tuple[Step, ...], object] = {(name,): value}
             if issubclass(type(value), type) and value.__module__ == module:
                 variables = {(name, attribute): part for attribute, part in vars(value).items()}
             for path, variable in variables.items():
-                held = () if path[-1].startswith("__") else for_optuna.held_by(variable)
+                held = () if str(path[-1]).startswith("__") else for_optuna.held_by(variable)
                 if found := [part for part in held if is_study(part) and _is_in_memory(part)]:
                     yield Place(module, path), found
 

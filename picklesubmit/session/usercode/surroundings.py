@@ -1,163 +1,125 @@
-"""Capturing what the script has set up around its tasks. picklerunner/surroundings.py sets it up again."""
+"""Finding what the script has set up around its tasks. picklerunner/surroundings.py sets it up again."""
 
 from __future__ import annotations
 
-import logging
+import contextlib
+import functools
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from contextvars import ContextVar
 
-from ...errors import warn
-from ...picklerunner import events, owned, pickling, records
-from ...picklerunner.modules import user_modules
-from ...picklerunner.records import Chunks
-from ...picklerunner.surroundings import Change, Facts
-from . import imports, module_state, script_edits, sources, studies, task_code
-from .definitions import differences
-from .fingerprint import Fingerprints
+from ...picklerunner import library_settings, streams
+from ...picklerunner.changes import Change
+from ...picklerunner.library_settings import Values
+from ...picklerunner.modules import home_of, user_modules
+from . import assignments, fresh_import, imports, outlines, parsing, patches, sources, studies
+from .outlines import Outline
 from .places import Place
 
-# A larger value is taken for a cache, unless the script has assigned it.
-_MOST_BYTES_UNASKED = 16 << 20
+_KERNEL_LAUNCHER = re.compile("ipykernel|kernel_launcher|spyder_kernels")
+
+_settings_of_caller: ContextVar[dict[str, Values] | None] = ContextVar("settings", default=None)
+
+
+def current_settings() -> dict[str, Values]:
+    with parsing.paused():  # Parsing changes the warning filters for a moment.
+        return _settings_of_caller.get() or library_settings.current()
+
+
+@contextlib.contextmanager
+def with_settings(settings: dict[str, Values]) -> Iterator[None]:
+    """Many settings are a thread's own, so a thread that submits for another must be given that one's."""
+    token = _settings_of_caller.set(settings)
+    try:
+        yield
+    finally:
+        _settings_of_caller.reset(token)
+
+
+def command_line() -> list[str]:
+    argv = list(map(str, sys.argv))
+    return [""] if not argv or _KERNEL_LAUNCHER.search(argv[0]) else argv
 
 
 class Surroundings:
-    def __init__(self, names: set[str], source_files: Collection[str]) -> None:
+    def __init__(self, names: Collection[str], source_files: Collection[str]) -> None:
         """``names`` has what the pickles mention: the modules that loading them imports, and each global and
         attribute in the code that travels by value. ``source_files`` has the files of that code.
         """
-        self._script = list(dict.fromkeys([*sources.of_script(source_files), *sources.of_callers()]))
-        self.edited = script_edits.edited_by(self._script, vars(sys.modules["__main__"]))
+        self.script = list(dict.fromkeys([*sources.of_script(source_files), *sources.of_callers()]))
+        self.assigned = list(assignments.in_script(self.script))
+        self._names, self._patches = frozenset(names), list(patches.find())
         # The tasks may need all of these, directly or through another module of the user's.
-        named = [name for name in user_modules() if set(name.split(".")) <= names]
-        self._names, self._reached = names, imports.reached_from([*(names & sys.modules.keys()), *named])
-        needed = self._reached | imports.reached_from(place.module for place in self.edited)
-        self._for_their_effect = list(imports.for_their_effect(self._script, needed))
-        needed = imports.reached_from([*needed, *self._for_their_effect])
+        named = [name for name in user_modules() if set(name.split(".")) <= self._names]
+        self.reached = imports.reached_from([*(self._names & sys.modules.keys()), *named])
+        changed = (entry.place.module for entry in self.assigned if entry.must_travel)
+        needed = self.reached | imports.reached_from(name for name in changed if name in user_modules())
+        patching = (home for place in self._patches if (home := home_of(place.value())) in user_modules())
+        self.for_their_effect = [*imports.for_their_effect(self.script, needed), *patching]
+        needed = imports.reached_from([*needed, *self.for_their_effect])
         self.modules = [name for name in user_modules() if name in needed]
         self.files = imports.not_on_the_path(self.modules)
-        self.changes: list[Change] = []
-        # These are among the changes, though nothing proves that they have changed.
-        self._suspected: set[Place] = set()
-        # The in-memory Optuna studies that the modules hold.
-        self._studies: dict[Place, list[object]] = {}
-        # The random generators among the changes, by id.
-        self.generators: dict[int, object] = {}
 
-    def find_changes(self, stale_files: Collection[str]) -> None:
-        mentioned = {name for source in self._script for name in (*source.names, *source.attributes)}
-        self.changes = module_state.changes(self.modules, self.edited, stale_files, mentioned)
-        self.changes += self._found_as_subclasses()
-        commanded = script_edits.commanded_by(self._script, vars(sys.modules["__main__"]), self._names)
-        self._suspected = {each for each in commanded if each.module in self._reached}
-        self._suspected -= {Place.of(change) for change in self.changes}
-        self.changes += (module_state.change_at(place, True) for place in sorted(self._suspected))
+    @functools.cached_property
+    def fresh(self) -> fresh_import.Fresh:
+        return self._import_afresh(again=False)
+
+    def _import_afresh(self, *, again: bool) -> fresh_import.Fresh:
+        packages = [name for name, file in self.files.items() if not file]
+        return fresh_import.of(self.modules, packages, command_line(), again=again)
+
+    def varies(self, place: Place) -> bool:
+        """Whether the value there differs on every import, as a name that is made from the time does."""
+        if not (first := outlines.at(self.fresh.modules, place)) or self.is_assigned(place):
+            return False
+        second = outlines.at(self._import_afresh(again=True).modules, place)
+        return not (second and outlines.is_same(first, second))
+
+    def is_assigned(self, place: Place) -> bool:
+        return any(entry.must_travel and entry.place in place.with_holders() for entry in self.assigned)
+
+    def changes(self, stale_files: Collection[str] = ()) -> list[Change]:
+        """The tasks run ``stale_files`` as they are now, so the values in memory say nothing about those."""
+        assigned = {entry.place: entry.place.change("assign") for entry in self.assigned if entry.must_travel}
         # The node's import would make such a study anew, and take its new trials with it when it ends.
-        self._studies = dict(studies.in_modules([name for name in self.modules if name in self._reached]))
-        left_out = self._studies.keys() - map(Place.of, self.changes)
-        self.changes += (module_state.change_at(place, True) for place in sorted(left_out))
+        assigned |= {place: place.change("put") for place in self.studies}
+        seen = [*self._in_modules(stale_files), *self._in_libraries(), *self._found_as_subclasses()]
+        outermost = [
+            change
+            for place, change in assigned.items()
+            if assigned.keys().isdisjoint(place.with_holders()[1:])
+        ]
+        rest = [change for change in seen if assigned.keys().isdisjoint(Place.of(change).with_holders())]
+        return [*rest, *outermost]
 
-    def check_studies(self, function_name: str) -> None:
-        """A module may hold a study that only the script uses, to ask and tell."""
-        if self._studies:
-            modules = [sources.of_module(name, user_modules()[name]) for name in self.modules]
-            functions = task_code.functions([*self._names, function_name], (), modules)
-            used = self._names.union(*(task_code.names_in(function) for _, function in functions))
-            for place, held in self._studies.items():
-                studies.check(held if place.path[-1] in used else ())
+    @functools.cached_property
+    def studies(self) -> dict[Place, list[object]]:
+        return dict(studies.in_modules([name for name in self.modules if name in self.reached]))
 
-    def to_record(self) -> Chunks:
-        objects = owned.current.get()
-        objects.names, objects.reached = self._names, self._reached
-        objects.left_out = {(change.module, change.path[0]) for change in self.changes}
-        try:
-            self.changes = list(filter(self._can_carry, self.changes))
-            pickler = pickling.Pickler()
-            studies.Studies().watch(pickler)
-            payload = pickler.dump_chunks(list(map(tuple, self.changes))) if self.changes else ()
-            self.generators = pickler.generators
-        finally:
-            objects.left_out = set()
-        before, after = self._order_of_imports()
-        facts = Facts(
-            argv=list(map(str, sys.argv)),
-            imported=list(user_modules()),
-            needed=self.modules,
-            parsed=dict(self.parsed_arguments()),
-            files=self.files,
-            before=before,
-            after=after,
-            has_definitions=bool(pickler.by_value),
-            has_subclasses=any(change.module == "__main__" for change in self.changes),
-            edited=sorted(
-                {
-                    (place.module, ".".join(place.path[:n]))
-                    for place in {*self.edited, *self._suspected}
-                    for n in (1, 2)
-                }
-            ),
-            levels=_logging_levels(),
-            disabled_level=logging.root.manager.disable,
-            handled_level=_handled_level(),
-        )
-        return records.encode(events.SURROUNDINGS, 0, payload, **facts._asdict())
+    def _in_modules(self, stale_files: Collection[str]) -> Iterator[Change]:
+        for name, ours in outlines.of_modules(self.modules).items():
+            if user_modules()[name] in stale_files:
+                continue
+            if name in self.fresh.modules:
+                yield from outlines.differences(ours, self.fresh.modules[name], Place(name, ()))
+            else:
+                yield from _all_values(ours, Place(name, ()))
 
-    def differences(
-        self,
-        stored: Facts,
-        stored_changes: Iterable[tuple[Any, ...]],
-        digest_old: Callable[[object], bytes],
-        digest_new: Callable[[object], bytes],
-    ) -> list[str]:
-        """The places that had other values at an earlier submission."""
-        old = {Place.of(change): change for change in map(Change._make, stored_changes)}
-        new = {Place.of(change): change for change in self.changes}
-        found = [name for name, text in self.parsed_arguments() if stored.parsed.get(name, text) != text]
-        for place in sorted(old.keys() | new.keys()):
-            # What only its own module has filled, or has made on first use, is mostly a cache.
-            _, _, value, how = new.get(place) or old[place]
-            if place in old:
-                found += _edited_definitions(place, old[place].value, new.get(place))
-            if place in self.edited or (how == "assign" and pickling.are_scalars([value])):
-                if place not in old:
-                    found += [str(place)] if self._can_carry(new[place], quietly=True) else []
-                elif place not in new or digest_old(old[place].value) != digest_new(value):
-                    found.append(str(place))
-        return found
-
-    def parsed_arguments(self) -> Iterator[tuple[str, str]]:
-        for module in self.modules:
-            for name, value in list(vars(sys.modules[module]).items()):
-                if type(value).__module__ == "argparse" and type(value).__name__ == "Namespace":
-                    yield f"{module}.{name}", re.sub(r" at 0x\w+", "", repr(value))
-
-    def _can_carry(self, change: Change, *, quietly: bool = False) -> bool:
-        place = Place.of(change)
-        try:
-            size = records.size_of(pickling.dump(change.value))
-            problem = "it is over 16 MiB" if size > _MOST_BYTES_UNASKED and place not in self.edited else None
-        except Exception as error:
-            problem = f"it cannot be pickled: {error}"
-            quietly |= place in self._suspected  # It is a connection or the like, which the node makes anew.
-        # A private name that only its own module has touched is mostly a cache.
-        is_meant = place in self.edited or not place.path[-1].startswith("_")
-        # A notebook has many modules that its present function has nothing to do with.
-        is_in_reach = place.module in ("__main__", *self._reached) or place.module in imports.reached_from(
-            self._for_their_effect
-        )
-        if problem and not quietly and is_meant and is_in_reach:
-            warn(
-                f"{place} has changed since its module was imported, but the tasks will not see that, as "
-                f"{problem}. Set it inside the function, or pass it as an argument."
-            )
-        return problem is None
+    def _in_libraries(self) -> Iterator[Change]:
+        for name, values in current_settings().items():
+            # The script may have put back what a module's import sets.
+            keys = {*library_settings.not_default(name, values), *self.fresh.settings.get(name, ())}
+            yield from (Change(name, (key,), value, "set") for key, value in values.items() if key in keys)
+        for place in self._patches:
+            if self.fresh.patches.get(place) != outlines.digest_of(place.value()):
+                yield place.change("assign")
 
     def _found_as_subclasses(self) -> list[Change]:
         """The script's classes that no name leads to, but ``__subclasses__`` does."""
         of_modules = (sources.of_module(name, user_modules()[name]) for name in self.modules)
         if "__subclasses__" not in self._names and not any(
-            "__subclasses__" in each.attributes for each in of_modules
+            "__subclasses__" in source.attributes for source in of_modules
         ):
             return []
         return [
@@ -167,43 +129,48 @@ class Surroundings:
             if any(base.__module__ in ("__main__", *self.modules) for base in cls.__bases__)
         ]
 
-    def _order_of_imports(self) -> tuple[list[str], list[str]]:
-        """A module may copy another's value on import, so it matters whether that came before the change."""
-        names = list(dict.fromkeys([*(self.modules if self.changes else ()), *self._for_their_effect]))
-        first_edit = min((edit.position for edit in self.edited.values()), default=None)
-        if first_edit is None:
-            return names, []
-        lines = ((each, (n, each.line)) for n, source in enumerate(self._script) for each in source.imports)
-        early = imports.reached_from(each.module for each, position in lines if position < first_edit)
-        early |= {change.module for change in self.changes}
-        return [name for name in names if name in early], [name for name in names if name not in early]
+    def parsed_arguments(self) -> Iterator[tuple[str, str]]:
+        for module in self.modules:
+            for name, value in list(vars(sys.modules[module]).items()):
+                if type(value).__module__ == "argparse" and type(value).__name__ == "Namespace":
+                    yield f"{module}.{name}", re.sub(r" at 0x\w+", "", repr(value))
+
+    def order_of_imports(self, changes: Collection[Change]) -> tuple[list[str], list[str]]:
+        """The modules that the node imports before it makes the changes, and after.
+
+        If nothing could alter what their import gives, it is left to the tasks that need them.
+        """
+        is_eager = any(change.how != "set" or is_compared(change) for change in changes)
+        is_eager = is_eager or any(True for _ in streams.in_modules(self.modules))
+        names = list(dict.fromkeys([*(self.modules if is_eager else ()), *self.for_their_effect]))
+        acting = [
+            c.module
+            for c in changes
+            if c.how == "set" and library_settings.LIBRARIES[c.module].acts_on_others
+        ]
+        edits = [entry for entry in self.assigned if entry.must_travel and entry.place.module in self.modules]
+        if not edits:
+            return names, acting
+        # A module may work out a device from another's value, so it matters whether that was changed by then.
+        first_edit = min(entry.position for entry in edits)
+        lines = ((entry, (n, entry.line)) for n, source in enumerate(self.script) for entry in source.imports)
+        early = imports.reached_from(entry.module for entry, position in lines if position < first_edit)
+        early |= {entry.place.module for entry in edits}
+        return [name for name in names if name in early], [*(n for n in names if n not in early), *acting]
 
 
-def _edited_definitions(place: Place, stored: object, change: Change | None) -> Iterator[str]:
-    """The script's functions and classes that reach tasks through a module, and are no longer the same."""
-    today = change.value if change else vars(sys.modules["__main__"]).get(place.path[0])
-    if not change and place.module != "__main__":
-        return
-    old, new = module_state.definitions_in(stored), module_state.definitions_in(today)
-    # One that was added, as for a longer grid, has no bearing on the results so far.
-    for key in old.keys() & new.keys():
-        # Without names, a definition counts by its content.
-        before, now = Fingerprints(lambda _: None), Fingerprints(lambda _: None)
-        if before.of(old[key]) != now.of(new[key]) or differences(before.definitions, now.definitions):
-            yield str(place)
+def is_compared(setting: Change) -> bool:
+    """Whether the setting can change a result."""
+    return re.fullmatch(library_settings.LIBRARIES[setting.module].compared, str(setting.path[0])) is not None
 
 
-def _loggers() -> Iterator[logging.Logger]:
-    named = list(logging.root.manager.loggerDict.values())
-    return (each for each in (logging.root, *named) if isinstance(each, logging.Logger))
-
-
-def _logging_levels() -> dict[str, int]:
-    levels = {each.name: each.level for each in _loggers() if each.level and each is not logging.root}
-    return levels if logging.root.level == logging.WARNING else levels | {"": logging.root.level}
-
-
-def _handled_level() -> int:
-    handlers = (handler for logger in _loggers() for handler in logger.handlers)
-    levels = (each.level for each in handlers if not isinstance(each, logging.NullHandler))
-    return min(levels, default=logging.WARNING)
+def _all_values(outline: Outline, place: Place) -> Iterator[Change]:
+    """For a module whose import has failed: all that it has, but for definitions and sentinels."""
+    for step in outline.parts or ():
+        inner = place.inside(step)
+        value = inner.value()
+        is_definition = hasattr(value, "__qualname__") or hasattr(type(value), "__get__")
+        if isinstance(value, type) and not place.path and type(value).__name__ in ("type", "ABCMeta"):
+            yield from _all_values(outline.parts[step], inner)  # type: ignore[index]
+        elif home_of(value) == "__main__" or not (is_definition or type(value) is object):
+            yield inner.change("fill")

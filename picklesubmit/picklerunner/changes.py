@@ -1,0 +1,132 @@
+"""A change that the script has made to a module, and making it again on the node."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from . import library_settings, owned
+from .cloudpickle_internals import Recipe
+from .modules import is_users_code, library
+
+# An attribute's name, or a key or index inside a tuple of one.
+Step = str | tuple[Any]
+How = Literal["assign", "put", "fill", "delete", "register", "set", "update"]
+
+# What patches have displaced, by module and qualified name.
+_originals: dict[tuple[str, str], object] = {}
+
+
+class Change(NamedTuple):
+    """It is stored as a plain tuple, so that no pickle names this class."""
+
+    module: str
+    # The steps from the module to the place. For "set" it is the name of a library's setting.
+    path: tuple[Step, ...]
+    value: Any
+    # "assign" does what ``=`` does. "put" passes the holder's own setter by, whose work is among the changes
+    # too. "fill" keeps the object that is there, as others may hold it. Only earlier releases store "update".
+    how: How
+
+    def make(self) -> None:
+        if self.how == "set":
+            return library_settings.apply(self.module, {self.path[0]: self.value})
+        holder, step = follow(sys.modules[self.module], self.path[:-1]), self.path[-1]
+        try:
+            old = follow(holder, [step])
+        except (AttributeError, LookupError):
+            return None if self.how == "delete" else _put(holder, step, self.value, self.how)
+        if self.how == "register":
+            for cls, implementation in self.value.items():
+                old.register(cls, implementation)
+        elif self.how == "update" and isinstance(old, dict):
+            old.update(self.value)
+        elif self.how != "fill" or not _fill(old, self.value):
+            if library(self.module):
+                _originals.setdefault((self.module, ".".join(map(str, self.path))), old)
+            _put(holder, step, self.value, self.how)
+        return None
+
+
+def follow(holder: Any, path: Sequence[Step]) -> Any:
+    for step in path:
+        if isinstance(step, tuple):
+            if isinstance(holder, dict) and step[0] not in holder:  # A defaultdict would add it.
+                raise KeyError(step[0])
+            holder = holder[step[0]]
+        elif isinstance(holder, type) and step in vars(holder):  # This gives a static method as it was set.
+            holder = vars(holder)[step]
+        else:
+            holder = getattr(holder, step)
+    return holder
+
+
+def _put(holder: Any, step: Step, value: object, how: How) -> None:
+    if isinstance(step, tuple):
+        holder.pop(step[0]) if how == "delete" else holder.__setitem__(step[0], value)
+    elif how == "assign":
+        setattr(holder, step, value)
+    else:
+        base: Any = type if isinstance(holder, type) else object
+        base.__delattr__(holder, step) if how == "delete" else base.__setattr__(holder, step, value)
+
+
+def _fill(old: Any, value: Any) -> bool:
+    """Returns whether ``old`` has been given the state of ``value``."""
+    if type(old) is not type(value) or old is value:
+        return old is value
+    if is_tensor(old) and old.is_leaf:
+        # An optimiser goes on holding it, and it stays on the device that the node has chosen.
+        old.data = value.data.to(old.device) if value.is_cpu else value.data
+        old.requires_grad_(value.requires_grad)
+        return True
+    if can_refill := owned.can_refill(old):
+        owned.refill(old, value)
+    return can_refill
+
+
+def is_tensor(obj: object) -> bool:
+    return issubclass(type(obj), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def of_displaced(obj: Any) -> Recipe | None:
+    """For a library's function or class that a patch has displaced, and that the patch mostly calls."""
+    try:
+        module, name = obj.__module__, obj.__qualname__
+        present = follow(library(module), name.split("."))
+    except Exception:
+        return None
+    if present is obj or is_users_code(obj) or not is_users_code(present) or hasattr(obj, "__func__"):
+        return None
+    _originals[module, name] = obj
+    return original, (module, name)
+
+
+def original(module: str, name: str) -> object:
+    """Stored pickles name this function: it must stay importable from here."""
+    __import__(module)
+    if (module, name) in _originals:
+        return _originals[module, name]
+    return functools.reduce(getattr, name.split("."), sys.modules[module])
+
+
+class LeftBehind:
+    """It takes the place of a changed value that cannot be pickled, and that no task seemed to need.
+
+    Stored pickles name this class: it must stay importable from here.
+    """
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise RuntimeError(self._message)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # Pickle and the like probe for these.
+            raise AttributeError(name)
+        self._refuse()
+
+    __bool__ = __call__ = __contains__ = __enter__ = __getitem__ = __iter__ = __len__ = __next__ = _refuse

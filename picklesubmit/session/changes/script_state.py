@@ -1,0 +1,114 @@
+"""Which of the values and settings that a script gave its tasks are different today."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ...picklerunner import pickling
+from ...picklerunner.changes import Change as StateChange
+from ...picklerunner.changes import LeftBehind
+from ...picklerunner.dependencies import entries
+from ...picklerunner.modules import is_users_code, user_modules
+from ...picklerunner.surroundings import Facts
+from ..usercode import outlines
+from ..usercode.definitions import differences
+from ..usercode.fingerprint import Fingerprints
+from ..usercode.places import ABSENT, Place
+from ..usercode.surroundings import Surroundings, command_line, is_compared
+from .change import Change
+
+_CACHE = re.compile(r"(?i)(.*_)?(cache|memo)s?")
+
+
+class Difference(NamedTuple):
+    # It concerns only the tasks that use this library, or the command line. With "" it concerns all.
+    subject: str
+    change: Change
+
+
+class ScriptState:
+    """Today's, for the modules that a stored submission needed."""
+
+    def __init__(self, needed: frozenset[str]) -> None:
+        self._today = Surroundings(needed, ())
+
+    @functools.cached_property
+    def _changes(self) -> dict[Place, StateChange]:
+        return _by_place(self._today.changes())
+
+    def differences(self, facts: Facts, stored: Sequence[tuple[Any, ...]]) -> Iterator[Difference]:
+        parsed = [
+            pair for pair in self._today.parsed_arguments() if facts.parsed.get(pair[0], pair[1]) != pair[1]
+        ]
+        yield from (Difference("", Change.to(f"value {name}", text)) for name, text in parsed)
+        if not parsed and list(facts.argv[1:]) != (arguments := command_line()[1:]):
+            yield Difference(entries.COMMAND_LINE, Change.to("the command line", arguments))
+        old, new = _by_place(list(map(StateChange._make, stored))), self._changes
+        around_old = {holder for place in old for holder in place.with_holders()}
+        for place, change in (new | old).items():
+            is_users = place.module in ("__main__", *user_modules(), *facts.needed)
+            # Earlier releases carried nothing of libraries, and whole objects where today their parts travel.
+            if place not in old and (not (is_users or facts.seeds) or place in around_old):
+                continue
+            if place not in old and not old.keys().isdisjoint(place.with_holders()):
+                continue
+            value = (
+                (new[place].value if place in new else ABSENT)
+                if change.how in ("set", "register")
+                else place.value()
+            )
+            if place in old and _is_same(change, value):
+                continue
+            if not self._is_harmless(
+                change, is_in_both=place in old and place in new
+            ) and not self._today.varies(place):
+                by_content = Fingerprints(lambda _: None)
+                digest = (
+                    by_content.of(None if value is ABSENT else value),
+                    sorted(by_content.definitions.items()),
+                )
+                name = f"{'setting' if change.how == 'set' else 'value'} {place.variable}"
+                yield Difference("" if is_users else place.module.partition(".")[0], Change.to(name, digest))
+
+    def _is_harmless(self, change: StateChange, *, is_in_both: bool) -> bool:
+        """Whether it is only a cache that has filled, or a definition that was added for a longer grid."""
+        place = Place.of(change)
+        if change.how == "set" or self._today.is_assigned(place):
+            return False
+        names = [step for step in place.path if isinstance(step, str)]
+        is_scalar = pickling.are_scalars([change.value])
+        is_entry = isinstance(place.path[-1], tuple)
+        if any(map(_CACHE.fullmatch, names if is_entry or not is_scalar else names[:-1])):
+            return True
+        if is_in_both:
+            return False
+        was_there = outlines.at(self._today.fresh.modules, place) is not None
+        if callable(change.value) and is_users_code(change.value):
+            return place.module == "__main__" or (is_entry and not was_there)
+        # A private name that only its own module has set is mostly made on first use.
+        return names[0].startswith("_") and (not is_scalar or is_entry)
+
+
+def _by_place(changes: Sequence[StateChange]) -> dict[Place, StateChange]:
+    return {Place.of(change): change for change in changes if change.how != "set" or is_compared(change)}
+
+
+def _is_same(stored: StateChange, today: Any) -> bool:
+    if isinstance(stored.value, LeftBehind):
+        return True
+    if stored.how == "delete" or today is ABSENT:
+        return stored.how == "delete" and today is ABSENT
+    pairs = [(stored.value, today)]
+    if stored.how == "update" and isinstance(today, dict):
+        pairs = [(value, today.get(key)) for key, value in stored.value.items()]
+    elif stored.how == "register":
+        by_name = {cls.__qualname__: function for cls, function in today.items()}
+        pairs = [(function, by_name.get(cls.__qualname__)) for cls, function in stored.value.items()]
+    # Without names, a definition counts by its content.
+    before, now = Fingerprints(lambda _: None), Fingerprints(lambda _: None)
+    return all(before.of(old) == now.of(new) for old, new in pairs) and not differences(
+        before.definitions, now.definitions
+    )
