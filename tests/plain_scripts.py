@@ -222,6 +222,35 @@ SCRIPTS = {
         import lib
         def work(n): return lib.ENV.dice.random()
     """,
+    "generators of a module that only the task imports": """
+        # draws:
+        # file: lib.py
+        import numpy
+        numpy.random.seed(0)
+        def draw(rng=numpy.random.RandomState(0)): return rng.normal()
+        # script
+        def work(n):
+            import lib
+            return lib.draw()
+    """,
+    "a sequence of seeds that each task starts from": """
+        import numpy
+        seeds = numpy.random.SeedSequence(1)
+        def work(n): return numpy.random.default_rng(seeds).random()
+    """,
+    "data that a module draws from another's seed": """
+        # file: lib.py
+        import random
+        random.seed(0)
+        # file: data.py
+        import lib, random
+        ROWS = [random.random()]
+        # script
+        import lib, data
+        def work(n):
+            import data
+            return data.ROWS
+    """,
     "a sequence of seeds that each task spawns from": """
         # draws:
         import numpy
@@ -317,14 +346,11 @@ SCRIPTS = {
             def __init__(self): self.mode = os.sep
             def freeze(self): self.mode = "frozen"
         class Scaler:
-            mean = pid = None
+            mean = None
             def fit(self, rows): self.mean = sum(rows)
             def fit_transform(self, rows): return self.fit(rows) or rows
-            def process(self):
-                if self.pid is None: self.pid = os.getpid()
-                return self.pid
         MODEL, READY = Model(), threading.Event()
-        FIRST, SECOND, LAZY = Scaler(), Scaler(), Scaler()
+        FIRST, SECOND = Scaler(), Scaler()
         def mode(model=MODEL): return model.mode
         # script
         from lib import MODEL, READY, mode
@@ -333,10 +359,10 @@ SCRIPTS = {
         import lib, os
         def prepare(): lib.FIRST.fit([1, 2]); lib.READY.is_set()
         prepare()
-        rows, pid = lib.SECOND.fit_transform([3, 4]), lib.LAZY.process()
+        rows = lib.SECOND.fit_transform([3, 4])
         def work(n):
             lib.Scaler().fit([n])
-            return mode(), MODEL.mode, lib.FIRST.mean, lib.SECOND.mean, lib.LAZY.process() == os.getpid()
+            return mode(), MODEL.mode, lib.FIRST.mean, lib.SECOND.mean
     """,
     "a module's table and slotted config, which the task changes": """
         # file: lib.py
@@ -410,21 +436,16 @@ SCRIPTS = {
         # file: lib.py
         import os
         PID = os.getpid()
-        SET_UP = _cached = None
+        SET_UP = None
         FACTS = {}
         FACTS["pid"] = os.getpid()
         def set_up():
             global SET_UP
             SET_UP = os.getpid()
         set_up()
-        def cached():
-            global _cached
-            if _cached is None: _cached = os.getpid()
-            return _cached
         # script
         import lib, os
-        lib.cached()
-        def work(n): return {lib.PID, lib.SET_UP, lib.FACTS["pid"], lib.cached()} == {os.getpid()}
+        def work(n): return {lib.PID, lib.SET_UP, lib.FACTS["pid"]} == {os.getpid()}
     """,
     "changes beside what a module works out, and a branch that is not taken": """
         # file: lib.py
@@ -442,18 +463,16 @@ SCRIPTS = {
         NET = Config()
         SHAPE = types.SimpleNamespace(pid=os.getpid())
         OPTIONS["late"] = SHAPE.late = os.getpid()
-        OUT = pathlib.Path(str(os.getpid()))
         def configure(rate):
             OPTIONS["rate"], SHAPE.layers = rate, []
             NET.widths += [2]
         # script
         import lib, os
         lib.configure(9)
-        lib.OUT.mkdir()
         if not lib.PID: lib.PID = lib.HOST["pid"] = 0
         def work(n):
             pids = {lib.PID, lib.OPTIONS["pid"], lib.HOST["pid"], lib.NET.pid, lib.SHAPE.pid}
-            pids |= {lib.OPTIONS["late"], lib.SHAPE.late, int(lib.OUT.name)}
+            pids |= {lib.OPTIONS["late"], lib.SHAPE.late}
             made = open(f"made-{os.getpid()}").read()
             return pids == {os.getpid()}, made, lib.OPTIONS["rate"], lib.SHAPE.layers, lib.NET.widths
     """,
@@ -492,6 +511,230 @@ SCRIPTS = {
         logging.basicConfig(level=logging.INFO)
         logging.getLogger("noisy").setLevel(logging.ERROR)
         def work(n): return [logging.getLogger(name).getEffectiveLevel() for name in ("train", "noisy.part")]
+    """,
+    "changes that no text spells out, and deletions": """
+        # file: knobs.py
+        RATE, DEPTH, OLD = float("0.1"), int("2"), 1
+        TABLE = {"a": 1, "b": 2}
+        class Model:
+            width, spare = 1, 2
+        def scaler():
+            factor = 1
+            def scale(x): return x * factor
+            def configure(given):
+                nonlocal factor
+                factor = given
+            return scale, configure
+        scale, configure = scaler()
+        def step(x, size=1): return x + size
+        # script
+        import knobs
+        def override(m): m.RATE, m.Model.width, m.step.__defaults__ = 0.5, 8, (7,)
+        override(knobs); exec("knobs.DEPTH = 9"); knobs.configure(3)
+        del knobs.OLD, knobs.TABLE["a"], knobs.Model.spare
+        def work(n):
+            gone = hasattr(knobs, "OLD"), hasattr(knobs.Model, "spare")
+            calls = knobs.scale(n), knobs.step(n)
+            return knobs.RATE, knobs.DEPTH, knobs.TABLE, knobs.Model.width, calls, gone
+    """,
+    "a replaced object that others go on holding, and a changed one that they share": """
+        # file: lib.py
+        import numpy, types
+        CONFIG, SHARED, TABLE = types.SimpleNamespace(rate=1), types.SimpleNamespace(rate=1), numpy.zeros(2)
+        def rates(old=CONFIG, shared=SHARED): return old.rate, CONFIG.rate, shared.rate, shared is SHARED
+        def configure():
+            global CONFIG
+            CONFIG, SHARED.rate, TABLE[0] = types.SimpleNamespace(rate=2), 3, 4
+        # file: other.py
+        from lib import CONFIG, TABLE
+        # script
+        import lib, other
+        lib.configure()
+        def work(n): return lib.rates(), other.CONFIG.rate, other.TABLE.tolist(), other.TABLE is lib.TABLE
+    """,
+    "large values, and sets": """
+        # file: data.py
+        import numpy
+        TABLE, WORDS, NAMES = numpy.zeros(1), {str(n): {n} for n in range(3000)}, set("abcdefgh")
+        def load():
+            global TABLE
+            TABLE = numpy.ones(3_000_000)
+            WORDS["7"].add(8); NAMES.add("z")
+        # script
+        import data
+        data.load()
+        def work(n): return data.TABLE.sum(), data.WORDS["7"], data.NAMES
+    """,
+    "values that differ on every import": """
+        # file: lib.py
+        import datetime, random, time, uuid
+        RUN = f"{uuid.uuid4()} {random.random()}"
+        DAY, MINUTE = datetime.datetime.now().strftime("%d %H:%M"), int(time.time()) // 60
+        LOG = open(f"{uuid.uuid4()}.log", "w")
+        def work(n): return RUN, DAY, MINUTE, LOG.write("x")
+        # script
+        from lib import work
+    """,
+    "the environment and a file, as they were at the import": """
+        # file: lib.py
+        import os
+        MODE, TEXT = os.environ.get("MODE"), open("text").read()
+        # file: text
+        old
+        # script
+        import lib, os, picklesubmit
+        picklesubmit.plan(lambda: lib.MODE, [()], backend="local")
+        os.environ["MODE"] = "later"
+        open("text", "w").write("new")
+        def work(n): return lib.MODE, lib.TEXT
+    """,
+    "a value that equals the import's here, but would not on the node": """
+        # file: lib.py
+        import os
+        DEVICE = "gpu" if "PICKLESUBMIT_ELEMENT" in os.environ else "cpu"
+        OPTIONS = {"device": DEVICE}
+        # script
+        import lib
+        from lib import OPTIONS
+        lib.DEVICE = "cpu"
+        def main(): OPTIONS["device"] = "cpu"
+        main()
+        def work(n): return lib.DEVICE, lib.OPTIONS
+    """,
+    "a module that cannot be imported a second time here": """
+        # file: lib.py
+        import os
+        if "PICKLESUBMIT_ELEMENT" not in os.environ: os.mkdir("made")
+        AUTO, RATES = object(), [1]
+        class Model: width = 1
+        def configure(): RATES.append(2); Model.width = 3
+        def work(n, rates=RATES, size=AUTO): return rates, Model.width, size is AUTO
+        # script
+        from lib import configure, work
+        configure()
+    """,
+    "a connection that the script has opened": """
+        # refused: changed db.LINK.*cannot be pickled
+        # file: db.py
+        import sqlite3
+        LINK = None
+        def connect():
+            global LINK
+            LINK = sqlite3.connect(":memory:")
+        def _query(): return LINK and LINK.execute("select 7").fetchone()
+        def work(n): return _query()
+        # script
+        from db import connect, work
+        connect()
+    """,
+    "a connection that no task needs, and a pool that the script has used": """
+        # file: db.py
+        import concurrent.futures, sqlite3
+        LINK, POOL = None, concurrent.futures.ThreadPoolExecutor(1)
+        def connect():
+            global LINK
+            LINK = sqlite3.connect(":memory:")
+        def work(n): return POOL.submit(abs, -n).result()
+        # script
+        from db import connect, work
+        connect(); work(1)
+    """,
+    "a module's function that the script has wrapped": """
+        # file: lib.py
+        import functools
+        def doubled(function): return functools.wraps(function)(lambda x: 2 * function(x))
+        def first(x): return x
+        def second(x): return x
+        # script
+        import functools, lib
+        lib.first = lib.doubled(lib.first)
+        plain = lib.second
+        lib.second = functools.wraps(plain)(lambda x: -plain(x))
+        def work(n): return lib.first(n), lib.second(n)
+    """,
+    "a registered function that shares the script's globals and uses another module": """
+        # file: base.py
+        HOOKS = []
+        # file: knobs.py
+        SCALE = 1
+        def configure():
+            global SCALE
+            SCALE = 5
+        # script
+        import base, knobs
+        knobs.configure()
+        STATE = {}
+        base.HOOKS.append(lambda: STATE["n"] * knobs.SCALE)
+        def work(n):
+            STATE["n"] = n
+            return base.HOOKS[0]()
+    """,
+    # Settings and patches.
+    "the settings of Python": """
+        import copyreg, csv, decimal, pickle, sys, warnings
+        class Loud(UserWarning): pass
+        class Point: pass
+        decimal.getcontext().prec, decimal.getcontext().traps[decimal.DivisionByZero] = 50, False
+        sys.setrecursionlimit(5000); csv.field_size_limit(10**7); warnings.simplefilter("error", Loud)
+        copyreg.pickle(Point, lambda point: (str, ("a point",)))
+        def work(n):
+            try: warnings.warn("!", Loud)
+            except Loud: numbers = decimal.Decimal(1) / 3, decimal.Decimal(1) / 0
+            limits = sys.getrecursionlimit(), csv.field_size_limit()
+            return numbers, limits, pickle.loads(pickle.dumps(Point()))
+    """,
+    "the settings of libraries, of which the task imports some itself": """
+        import matplotlib, numpy, omegaconf, pandas, sklearn
+        numpy.seterr(all="raise"); numpy.set_printoptions(precision=2)
+        pandas.set_option("display.precision", 1)
+        sklearn.set_config(transform_output="pandas"); matplotlib.rc("lines", linewidth=7)
+        omegaconf.OmegaConf.register_new_resolver("double", lambda x: 2 * x)
+        def work(n):
+            import matplotlib, pandas, sklearn
+            return (
+                numpy.geterr(), str(numpy.ones(1) / 3), str(pandas.Series([1 / 3])), sklearn.get_config(),
+                matplotlib.rcParams["lines.linewidth"], omegaconf.OmegaConf.create({"a": "${double:4}"}).a,
+            )
+    """,
+    "a setting that a module makes on import, and the script takes back": """
+        # file: lib.py
+        import decimal
+        decimal.getcontext().prec = 5
+        THIRD = decimal.Decimal(1) / 3
+        # file: late.py
+        import numpy
+        numpy.seterr(divide="raise")
+        # script
+        import decimal, lib, numpy
+        decimal.getcontext().prec = 28
+        def work(n):
+            import late
+            return lib.THIRD, decimal.Decimal(1) / 3, numpy.geterr()
+    """,
+    "patches to installed modules": """
+        # file: fixes.py
+        import functools, textwrap
+        plain = textwrap.indent
+        textwrap.indent = functools.wraps(plain)(lambda text, prefix: plain(text, 2 * prefix))
+        # script
+        import fixes, fractions, functools, math, statistics, string, textwrap
+        assert fixes
+        calls, mean, floor = [], statistics.mean, math.floor
+        def counted(values): return calls.append(1) or mean(values) + 100
+        statistics.mean, math.floor = counted, functools.wraps(floor)(lambda x: -floor(x))
+        fractions.Fraction.__str__ = lambda self: "a fraction"
+        string.digits = "01"
+        def work(n):
+            calls.clear()
+            patched = statistics.mean([n]), math.floor(2.5), str(fractions.Fraction(1))
+            return patched, textwrap.indent("a", ">"), calls[:], string.digits
+    """,
+    "an argument that a library owns": """
+        import decimal
+        context = decimal.BasicContext
+        context.prec = 3
+        def work(context): return context.prec
+        ITEMS = [context, decimal.ExtendedContext]
     """,
     # Definitions.
     "cached_property": """

@@ -14,7 +14,8 @@ from plain_scripts import SCRIPTS
 # The sweeps are submitted first, since the plain loop may change what the script has set up.
 COMPARISON = """
 def compare():
-    import picklesubmit as ps
+    import sys, picklesubmit as ps
+    sys.stderr = sys.stdout  # A warning is no substitute for equal values.
     items = globals().get("ITEMS", [1, 2])
     try:
         sweeps = [ps.submit_array(work, items, backend="local", workers=count) for count in (None, 1)]
@@ -27,8 +28,8 @@ def compare():
     results = [list(map(plain, sweep.results(120, progress=False))) for sweep in sweeps]
     loop = [plain(call(item)) for item in items]
     drawn = [repr(result) for each in results for result in each]
-    print("equal" if results == [loop, loop] else "distinct" if len({*drawn}) == len(drawn) else "", results, loop)
-__import__("sys").stderr = __import__("sys").stdout  # A warning is no substitute for either.
+    are_distinct = len({*drawn}) == len(drawn)
+    print("equal" if results == [loop, loop] else "distinct" if are_distinct else "differ", results, loop)
 compare()
 """
 

@@ -15,7 +15,8 @@ from .modules import is_installed
 from .shared_disk import log
 
 Adapter = Callable[[ModuleType], None]
-Surrounding = Callable[[], AbstractContextManager[object]]
+# It is given the module's name. That module is in sys.modules already, but still empty.
+Surrounding = Callable[[str], AbstractContextManager[object]]
 
 
 class _Finder(threading.local):
@@ -40,7 +41,7 @@ class _Finder(threading.local):
             execute, is_library = spec.loader.exec_module, is_installed(spec.origin or "")
 
             def execute_and_adapt(module: ModuleType) -> None:
-                with self._surrounded(is_library):
+                with self._surrounded(name, is_library):
                     execute(module)
                     if module.__name__ == name:  # The loader of an archive serves other modules too.
                         _adapt(module)
@@ -48,12 +49,12 @@ class _Finder(threading.local):
             spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
         return spec
 
-    def _surrounded(self, is_library: bool) -> contextlib.ExitStack:
+    def _surrounded(self, name: str, is_library: bool) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         if not self._in_library and (is_library or not self._in_users):
             flag = "_in_library" if is_library else "_in_users"
             for surrounding in _surroundings:
-                stack.enter_context(surrounding())
+                stack.enter_context(surrounding(name))
             setattr(self, flag, True)
             stack.callback(setattr, self, flag, False)
         return stack

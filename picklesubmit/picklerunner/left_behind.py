@@ -25,9 +25,9 @@ def what_is_missing(error: BaseException | None, facts: Facts) -> dict[str, str]
             is_lookup |= isinstance(error, KeyError) and "globals" in frames[-1].f_code.co_names
         quoted = [message, *re.findall(r"['\"`](\w+)['\"`]", message)]
         if is_lookup and (name := next((word for word in quoted if word in facts.script_names), None)):
-            return {"name": name}
+            return {"left_behind": name}
         for library in facts.registered.keys() & {home.partition(".")[0] for home in homes}:
             if name := next((word for word in words if word in facts.registered[library]), None):
-                return {"name": name, "library": library}
+                return {"left_behind": name, "registered_with": library}
         error = error.__cause__ or error.__context__
     return {}

@@ -38,9 +38,13 @@ class Row(NamedTuple):
     acts_on_others: bool = False
 
 
-def current() -> dict[str, Values]:
+def current(without: str = "") -> dict[str, Values]:
     """The settings of each library that is imported. Some of them are this thread's own."""
-    return {name: row.get(module) for name, row in LIBRARIES.items() if (module := library(name))}
+    return {
+        name: row.get(module)
+        for name, row in LIBRARIES.items()
+        if name != without and (module := library(name))
+    }
 
 
 def not_default(name: str, values: Values) -> Values:

@@ -108,15 +108,17 @@ class Streams:
         self._set_globals({})
 
     @contextlib.contextmanager
-    def during_import(self) -> Iterator[None]:
+    def during_import(self, name: str) -> Iterator[None]:
         """Only the first task of a process runs an import, so what it draws or seeds must leave no trace."""
-        states = global_states() if self._task else {}
+        imported = [home for home in GLOBAL_GENERATORS if self._task and home != name and library(home)]
+        states = {home: GLOBAL_GENERATORS[home].get_state(sys.modules[home]) for home in imported}
         try:
             yield
         finally:
             self._has_new_modules = True
             if self._task:
                 self._set_globals(states)
+            if self._task and name in user_modules():  # A library may be imported by an unfinished module.
                 self._search_modules()
 
     def _set_globals(self, states: Mapping[str, object]) -> None:
@@ -137,12 +139,6 @@ class Streams:
         assert self._task
         task, attempt, rank = self._task
         return (hash((origin, attempt, rank)) + task * _STRIDE) % (1 << 64)
-
-
-def global_states() -> dict[str, object]:
-    return {
-        name: row.get_state(module) for name, row in GLOBAL_GENERATORS.items() if (module := library(name))
-    }
 
 
 def is_random_generator(obj: object) -> bool:

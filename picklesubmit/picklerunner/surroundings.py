@@ -136,10 +136,10 @@ class Surroundings:
             self._change(self._record, is_lasting=False)
 
     @contextlib.contextmanager
-    def _during_import(self) -> Iterator[None]:
+    def _during_import(self, module: str) -> Iterator[None]:
         """Only the first task of a process runs an import, so what it sets must hold for later ones too."""
-        before = library_settings.current() if self._settings else {}
-        with self.streams.during_import():
+        before = library_settings.current(without=module) if self._settings else {}
+        with self.streams.during_import(module):
             yield
             self._make_due_changes()
         for name, values in library_settings.current().items() if self._settings else ():

@@ -469,8 +469,8 @@ def version_advice(facts: Mapping[str, Any]) -> str:
 
 
 def _left_behind(facts: Mapping[str, Any]) -> tuple[str, str]:
-    name = facts.get("name")
-    if library := facts.get("library"):
+    name = facts.get("left_behind")
+    if library := facts.get("registered_with"):
         return (
             f"needs {name}, which the script has registered with {library}, but that does not travel",
             "Register it inside the function, or in a module of yours that the function imports.",

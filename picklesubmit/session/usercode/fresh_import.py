@@ -199,7 +199,7 @@ def _import_all(names: Sequence[str], seconds: int) -> bool:
     signal.alarm(seconds)
     try:
         for name in names:
-            # On the node a module may be imported in mid-task, so it cannot count on an earlier module's seed.
+            # A task may import a module midway, when an earlier module's seed no longer holds.
             for home, generator in streams.GLOBAL_GENERATORS.items():
                 if module := library(home):
                     generator.seed(module, int.from_bytes(os.urandom(8), "little"))

@@ -11,6 +11,7 @@ import copyreg
 import functools
 import hashlib
 import io
+import os
 import pickle
 import sys
 import types
@@ -43,6 +44,8 @@ class Outline(NamedTuple):
     holders: list[Place] | None = None
     # Somewhere inside is a lock, a connection or the like.
     has_resource: bool = False
+    # It differs on every import, yet is of use only in its own process.
+    is_process_id: bool = False
 
 
 class _TooLarge(Exception):
@@ -84,7 +87,8 @@ class _Outliner:
         if self._parts_left < 0:
             raise _TooLarge
         if type(value) in _SCALARS:
-            return Outline(hashlib.sha1(pickle.dumps(value, 5), usedforsecurity=False).digest())
+            digest = hashlib.sha1(pickle.dumps(value, 5), usedforsecurity=False).digest()
+            return Outline(digest, is_process_id=type(value) is int and value == os.getpid())
         if id(value) in self._known:
             return self._remember(value, self._known[id(value)][0], place)
         if id(value) in self._open:
@@ -314,6 +318,8 @@ def _is_in_place(change: Change) -> bool:
 
 
 def is_same(one: Outline, other: Outline) -> bool:
+    if one.is_process_id and other.is_process_id:
+        return True
     if one.digest != other.digest or one.parts is None or other.parts is None:
         return one.digest == other.digest and one.parts is other.parts
     return list(one.parts) == list(other.parts) and all(

@@ -10,6 +10,7 @@ The large tables inside a shared object get a record of their own, which a packe
 from __future__ import annotations
 
 import enum
+import operator
 import pickle
 import types
 from collections.abc import Callable, Container, Iterable
@@ -54,6 +55,8 @@ class Sharing:
         self.names: set[str] = set()
         self.studies = Studies()
         self._seeds, self._originals = seeds.current(), owned.current.get().originals
+        # If there are originals: the ids of the instances that have been pickled.
+        self._met: set[int] = set()
         # Whether what is being pickled goes to every task.
         self._is_for_all = False
         self._folder = folder
@@ -117,20 +120,18 @@ class Sharing:
         return pickler
 
     def _special_recipe(self, obj: object) -> Recipe | None:
+        # An executor's copy of an object that the function has too, and may compare by identity.
+        original = self._originals.get(id(obj))
+        if (id(original) in self._shared or id(original) in self._met) and are_alike(obj, original):
+            return operator.itemgetter(0), ([original],)
         if not is_random_generator(obj):
+            self._met.update([id(obj)] if self._originals else [])
             return self.studies.reduce(obj)
         is_common = self._is_for_all or self._seeds.is_in_several_calls(obj, self._folder.sweep.path)
         return self._seeds.reduce_common(obj) if is_common else None
 
     def _reference(self, obj: object) -> Reference | None:
         known = self._shared.get(id(obj))
-        if not known and self._originals and (original := self._originals.get(id(obj))) is not None:
-            # An executor's copy of an object that the function has too, and may compare by identity.
-            known = (
-                self._shared.get(id(original))
-                if id(original) in self._shared and are_alike(obj, original)
-                else None
-            )
         return known[0] if known else None
 
     def _dump(self, value: object) -> tuple[Chunks, Memo]:

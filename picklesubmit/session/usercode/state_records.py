@@ -152,7 +152,7 @@ class StateRecords:
 
 
 def _impostors(changes: Sequence[Change]) -> set[int]:
-    """A wrapper has the name of the function that it replaces, and by that name the node would find its own."""
+    """A wrapper has the name of the function that it replaces, so the node would take its own for it."""
     return {
         id(change.value)
         for change in changes
