@@ -18,12 +18,12 @@ from .options.units import parse_duration as parse_duration
 from .picklerunner import library_settings, owned
 from .picklerunner.pickling import dump, invoke
 from .session import catalog, frames, items, report
+from .session.arguments.item_states import ItemStates, State
 from .session.catalog import PathName as PathName
 from .session.display import cluster, standings
 from .session.display.extras import require as require
 from .session.display.overview import COLOURS as COLOURS
 from .session.hosts.posix import require_posix
-from .session.item_states import ItemStates, State
 from .session.scheduler import queue
 from .session.scheduler.controller import Controller
 from .session.sweep import Sweep

@@ -47,6 +47,11 @@ SCRIPTS = {
         import lib
         def work(n): return lib.DIVERGED if n == 1 else n
     """,
+    "the script's own sentinel as the result": """
+        DIVERGED = object()
+        def work(given): return given is DIVERGED and DIVERGED
+        ITEMS = [DIVERGED, 1]
+    """,
     "a sentinel of the standard library": """
         import dataclasses
         from dataclasses import MISSING

@@ -125,9 +125,17 @@ def test_too_much_code_is_refused_with_what_is_big(local):
 
 
 @pytest.mark.parametrize(
-    "edited", ["N = -2\ndef f(): return N", "N = 1\ndef f(): return -N", "N: int = 3\ndef f(): return N"]
+    ("edited", "caches_bytecode"),
+    [
+        ("N = -2\ndef f(): return N", True),
+        ("N = 1\ndef f(): return -N", False),
+        ("N: int = 3\ndef f(): return N", False),
+    ],
 )
-def test_a_file_that_changed_after_its_import_warns_until_it_is_reloaded(local, edited):
+def test_a_file_that_changed_after_its_import_warns_until_it_is_reloaded(
+    local, monkeypatch, edited, caches_bytecode
+):
+    monkeypatch.setattr(sys, "dont_write_bytecode", not caches_bytecode)
     write({"helper.py": "N = 1\ndef f(): return N"})
     helper = importlib.import_module("helper")
     write({"helper.py": edited + "\n"})

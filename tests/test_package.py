@@ -16,7 +16,7 @@ import picklesubmit as ps
 PACKAGE = REPOSITORY / "picklesubmit"
 # From the bottom up. A module may import only from its own layer and from those before it.
 SESSION_LAYERS = """
-    text settings state frames memory_watch item_states items store usercode hosts scheduler placement
+    text settings state frames memory_watch arguments items store usercode hosts scheduler placement
     backends.base backends.local backends.slurm backends.ssh
     feeding tracking keeper supervisor task report changes submitting display sweep catalog
 """.split()  # noqa: SIM905

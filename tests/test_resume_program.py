@@ -131,7 +131,7 @@ def test_the_versions_of_imported_packages_count(resume, monkeypatch):
     with refused(r"of 1 task has changed: package scikit_score \(1.0, now 2.0.1\). Pass"):
         resume(task, ["skscore", "steady"])
     assert resume(task, ["skscore", "steady"], "changed") == ["2.0.1", "1.0"]
-    monkeypatch.setattr("platform.python_version", lambda: "{}.{}.99".format(*sys.version_info))
+    monkeypatch.setattr("platform.python_version", "{}.{}.99".format(*sys.version_info).strip)
     with refused(r"of 2 tasks has changed: Python \(\S+, now \S+99\)"):
         resume(task, ["skscore", "steady"])
 

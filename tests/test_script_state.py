@@ -16,7 +16,7 @@ import pytest
 from helpers import PATIENCE, run_script
 
 import picklesubmit as ps
-from picklesubmit.session import item_states
+from picklesubmit.session.arguments import item_states
 from picklesubmit.session.items import checked_calls
 from picklesubmit.session.usercode import fresh_import
 

@@ -76,12 +76,6 @@ def _defaults(defaults: Mapping[str, object]) -> IsDefault:
     return lambda _, name, value: _is_equal(defaults.get(name, _ABSENT), value)
 
 
-def _single(get: Callable[[Any], object], put: Callable[[Any, Any], object], default: object) -> Row:
-    """A row for a library with one setting, which cannot change a result."""
-    is_default = _defaults({"setting": default})
-    return Row(lambda m: {"setting": get(m)}, lambda m, _, value: put(m, value), is_default, compared="")
-
-
 # Python itself.
 
 
@@ -122,11 +116,18 @@ def _get_filters(_: object) -> Values:
 
 def _set_filters(_: object, __: str, filters: list[tuple[Any, ...]]) -> None:
     warnings.resetwarnings()
-    for action, message, category, *where in filters:
+    for action, message, category, *where in (
+        *(f for f in _FILTERS_OF_OPTIONS if f not in filters),
+        *filters,
+    ):
         if isinstance(category, tuple) and isinstance(category[0], str):
             names = {"__module__": category[0], "__qualname__": category[1]}
             category = _MatchesByName(category[1], (Warning,), names)
         warnings.filters.append((action, message, category, *where))  # type: ignore[attr-defined]
+
+
+# On a node these come from a PYTHONWARNINGS that was given to the tasks, which must hold.
+_FILTERS_OF_OPTIONS = _get_filters(None)["filters"][: len(sys.warnoptions)]
 
 
 def _get_limits(_: object) -> Values:
@@ -292,11 +293,17 @@ LIBRARIES = {
         is_default=lambda _, cls, reduce: not is_users_code(reduce),
         compared="",
     ),
-    "csv": _single(lambda csv: csv.field_size_limit(), lambda csv, size: csv.field_size_limit(size), 131072),
-    "multiprocessing": _single(
-        get=lambda multiprocessing: multiprocessing.get_start_method(allow_none=True),
-        put=lambda multiprocessing, method: multiprocessing.set_start_method(method, force=True),
-        default=None,
+    "csv": Row(
+        get=lambda csv: {"field_size_limit": csv.field_size_limit()},
+        set=lambda csv, _, size: csv.field_size_limit(size),
+        is_default=_defaults({"field_size_limit": 131072}),
+        compared="",
+    ),
+    "multiprocessing": Row(
+        get=lambda processes: {"start_method": processes.get_start_method(allow_none=True)},
+        set=lambda processes, _, method: processes.set_start_method(method, force=True),
+        is_default=lambda processes, _, method: method in (None, processes.get_all_start_methods()[0]),
+        compared="",
     ),
     "numpy": Row(
         get=lambda numpy: {**numpy.geterr(), "errcall": numpy.geterrcall(), **numpy.get_printoptions()},

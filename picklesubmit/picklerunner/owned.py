@@ -63,7 +63,8 @@ class ModuleObjects:
     def reduce(self, obj: object, dump: Callable[[object], object]) -> Recipe | None:
         """``None`` for an object that travels as usual. ``dump`` pickles an object, to see whether it can."""
         if (place := self._name_of(self.originals.get(id(obj), obj))) is None:
-            return None
+            script = list(vars(sys.modules["__main__"]).items()) if type(obj) is object else []
+            return next(((_sentinel_of_script, (name,)) for name, value in script if value is obj), None)
         if not place[1]:  # It stands in a module's place.
             return importlib.import_module, (place[0],)
         if travels_by_value(type(obj)) or _travels_by_name(obj):
@@ -319,6 +320,14 @@ def _own(module: str, name: str, class_name: str) -> object:
             "Set it up inside the function"
         )
     return found
+
+
+def _sentinel_of_script(name: str) -> object:
+    """Stored pickles name this function: it must stay importable from here."""
+    script = vars(sys.modules["__main__"])
+    # On a node it gets its name, so that a result can refer to it in turn.
+    found = script.get(name) if Node.refilled is None else script.setdefault(name, object())
+    return found if type(found) is object else object()
 
 
 def _own_if_equal(module: str, name: str, duplicate: object) -> object:

@@ -160,6 +160,13 @@ def is_global(generator: object) -> bool:
     return any(generator is namespace_of(sys.modules.get(module)).get(name) for module, name in homes)
 
 
+def with_parts(generator: object) -> Iterator[object]:
+    """NumPy's generators hold a bit generator, which holds a sequence of seeds."""
+    while generator is not None:
+        yield generator
+        generator = getattr(generator, "_bit_generator", None) or getattr(generator, "_seed_seq", None)
+
+
 def in_modules(names: Iterable[str]) -> Iterator[object]:
     """The generators that these modules hold, the nearest first."""
     namespaces = (namespace_of(sys.modules[name]) for name in names)
@@ -188,7 +195,8 @@ def _parts(value: Any) -> Iterable[object]:
         return [value.__self__]
     if issubclass(kind, type):
         return vars(value).values() if value.__module__ in user_modules() else ()
-    if kind.__dictoffset__ and not issubclass(kind, types.ModuleType):
+    is_study = kind.__module__ == "optuna.study.study"  # for_optuna.py seeds its sampler.
+    if kind.__dictoffset__ and not issubclass(kind, types.ModuleType) and not is_study:
         with contextlib.suppress(Exception):  # A proxy may refuse.
             return object.__getattribute__(value, "__dict__").values()  # type: ignore[no-any-return]
     return ()
@@ -201,19 +209,17 @@ def _origin(generator: Any, submitted: int) -> int:
     return hash((zlib.crc32(pickle.dumps(state.tolist() if hasattr(state, "tolist") else state)), submitted))
 
 
-def _reseed(generator: Any, seed: int) -> None:
-    generator = getattr(generator, "bit_generator", generator)
-    if hasattr(generator, "n_children_spawned"):
-        # A sequence of seeds must give the same ones as ever. Only what it spawns is the task's own.
-        generator.__init__(**generator.state | {"n_children_spawned": seed % (1 << 31)})
-    elif hasattr(generator, "random_raw"):
-        generator.state = type(generator)(seed).state
-        if hasattr(sequence := getattr(generator, "seed_seq", None), "n_children_spawned"):
-            _reseed(sequence, seed)
-    elif hasattr(generator, "manual_seed"):
-        generator.manual_seed(seed)
-    elif hasattr(generator, "get_state"):  # RandomState.seed works only with its default bit generator.
-        _reseed(generator._bit_generator, seed)
-        generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0})
-    else:
-        generator.seed(seed)
+def _reseed(whole: object, seed: int) -> None:
+    generator: Any
+    for generator in with_parts(whole):
+        if hasattr(generator, "n_children_spawned"):
+            # A sequence of seeds must give the same ones as ever. Only what it spawns is the task's own.
+            generator.__init__(**generator.state | {"n_children_spawned": seed % (1 << 31)})
+        elif hasattr(generator, "random_raw"):
+            generator.state = type(generator)(seed).state
+        elif hasattr(generator, "manual_seed"):
+            generator.manual_seed(seed)
+        elif hasattr(generator, "get_state"):  # A RandomState may hold back a normal number.
+            generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0})
+        elif hasattr(generator, "getstate"):
+            generator.seed(seed)

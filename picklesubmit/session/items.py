@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import OptionError
 from ..picklerunner import garbage, hints
 from . import frames, memory_watch
-from .item_states import ItemStates
+from .arguments.item_states import ItemStates
 
 MOST_TASKS = 2_000_000
 # A grid may be larger than a sweep, since it can be sampled or submitted in parts.

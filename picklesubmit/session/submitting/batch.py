@@ -172,5 +172,6 @@ def write_code(
     if may_add:
         snapshot.add(state.surroundings.files.values())
     frozen_in, files = snapshot.store(folder) if snapshot.files else (None, {})
-    records.append(folder.function, state.encode(staleness.warn_of_changes(files)))
+    stale = staleness.warn_of_changes(files, {entry.place for entry in state.surroundings.assigned})
+    records.append(folder.function, state.encode(stale))
     return frozen_in

@@ -9,11 +9,12 @@ The large tables inside a shared object get a record of their own, which a packe
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import operator
 import pickle
 import types
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from ...picklerunner import owned, pickling, records, tables
@@ -22,7 +23,7 @@ from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.pickling import WHOLE, Reference
 from ...picklerunner.records import Chunks
 from ...picklerunner.streams import is_random_generator
-from ..item_states import are_alike
+from ..arguments.item_states import are_alike
 from ..items import Arguments
 from . import seeds
 from .arrays import BufferPickler
@@ -108,8 +109,16 @@ class Sharing:
         """The same for what every task gets. ``impostors`` is as for ``Pickler``."""
         pickler = self._pickler(self._reference)
         pickler.impostors = impostors
-        pickler.special_recipe = lambda obj: self.studies.reduce(obj) or self._seeds.reduce_common(obj)
-        return pickler.dump_chunks(value)
+        with self._for_all():
+            return pickler.dump_chunks(value)
+
+    @contextlib.contextmanager
+    def _for_all(self) -> Iterator[None]:
+        self._is_for_all = True
+        try:
+            yield
+        finally:
+            self._is_for_all = False
 
     def _pickler(self, refer: Refer | None, *, is_shared: bool = False) -> pickling.Pickler:
         kind = BufferPickler if is_shared else pickling.ReferringPickler
@@ -127,6 +136,8 @@ class Sharing:
         if not is_random_generator(obj):
             self._met.update([id(obj)] if self._originals else [])
             return self.studies.reduce(obj)
+        if id(obj) in self.studies.in_samplers:
+            return None
         is_common = self._is_for_all or self._seeds.is_in_several_calls(obj, self._folder.sweep.path)
         return self._seeds.reduce_common(obj) if is_common else None
 
@@ -140,9 +151,8 @@ class Sharing:
         return pickler.dump_chunks(value), pickler.memo.copy()
 
     def _share_function(self, function: object) -> Chunks:
-        self._is_for_all = True
-        chunks, pickler = self._dump_without_tables(function)
-        self._is_for_all = False
+        with self._for_all():
+            chunks, pickler = self._dump_without_tables(function)
         # Every task loads the function anyway, so its definitions and namespace are free to refer to.
         self._store(
             function, chunks, pickler, lambda part: id(part) in pickler.by_value or _has_identity(part)

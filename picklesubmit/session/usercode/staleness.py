@@ -7,6 +7,7 @@ has cached.
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import inspect
 import marshal
@@ -14,7 +15,7 @@ import os
 import sys
 import time
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
@@ -24,6 +25,7 @@ from ...picklerunner.frozen import Entry
 from . import pinning
 from .fingerprint import code_digest
 from .parsing import parse
+from .places import Place
 
 _BYTECODE_HEADER = 16
 
@@ -31,8 +33,8 @@ _BYTECODE_HEADER = 16
 _first_seen: dict[str, tuple[ModuleSpec, int]] = {}
 
 
-def warn_of_changes(files: Mapping[str, Entry]) -> list[str]:
-    """Returns the files that have changed."""
+def warn_of_changes(files: Mapping[str, Entry], assigned: Container[Place]) -> list[str]:
+    """Returns the files that have changed. ``assigned`` has the places that the script assigns to."""
     changed = []
     for name, module in list(sys.modules.items()):
         spec = vars(module).get("__spec__") if type(module) is types.ModuleType else None
@@ -43,12 +45,32 @@ def warn_of_changes(files: Mapping[str, Entry]) -> list[str]:
             rewritten = _first_seen[name][1] != file.checksum and not _reloads_itself()
             if rewritten or (file.mtime_ns > _PROCESS_STARTED and _differs(module, spec)):
                 changed.append(spec.origin)
+            elif file.mtime_ns > _PROCESS_STARTED and sys.dont_write_bytecode:
+                _warn_of_constants(module, spec.origin, assigned)
     if changed:
         warn(
             f"{', '.join(changed)} changed after this process imported it. "
             "The tasks will run the file as it is now. Reload the module or restart, so that the two agree."
         )
     return changed
+
+
+def _warn_of_constants(module: types.ModuleType, path: str, assigned: Container[Place]) -> None:
+    """Without cached bytecode, an edited constant cannot be told from one that the program has changed."""
+    tree = parse(pinning.read(path).content)
+    bound = [n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    for node in tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(
+            node.value, ast.Constant | ast.UnaryOp
+        ):
+            name = getattr(node.targets[0] if isinstance(node, ast.Assign) else node.target, "id", "")
+            is_constant = bound.count(name) == 1 and Place(module.__name__, (name,)) not in assigned
+            with contextlib.suppress(ValueError, KeyError):  # It is not a literal, or has been deleted.
+                if is_constant and repr(ast.literal_eval(node.value)) != repr(vars(module)[name]):
+                    warn(
+                        f"Either the program has set {name}, or {path} changed after this process imported "
+                        "it. The tasks get this process's value. After an edit, reload the module."
+                    )
 
 
 def _reloads_itself() -> bool:

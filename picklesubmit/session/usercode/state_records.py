@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from ...errors import SerializationError
 from ...picklerunner import events, owned, pickling, records
 from ...picklerunner.changes import Change, LeftBehind
+from ...picklerunner.cloudpickle_internals import Recipe
 from ...picklerunner.modules import namespace_of, user_modules
 from ...picklerunner.records import Chunks
 from ...picklerunner.surroundings import Facts, Timing
@@ -87,7 +88,12 @@ class StateRecords:
     def _dump(self, changes: Sequence[Change]) -> tuple[Chunks, bool]:
         """The pickle, and whether it has functions or classes of the script."""
         pickler, in_studies = pickling.Pickler(), studies.Studies()
-        pickler.special_recipe = lambda obj: in_studies.reduce(obj) or seeds.current().reduce_common(obj)
+
+        def special_recipe(obj: object) -> Recipe | None:
+            is_samplers = id(obj) in in_studies.in_samplers
+            return in_studies.reduce(obj) or (None if is_samplers else seeds.current().reduce_common(obj))
+
+        pickler.special_recipe = special_recipe
         pickler.impostors = _impostors(changes)
         chunks = pickler.dump_chunks(list(map(tuple, changes)))
         self._sharing.names |= pickler.names

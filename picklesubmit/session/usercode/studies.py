@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from ...errors import SerializationError
-from ...picklerunner import for_optuna
+from ...picklerunner import for_optuna, streams
 from ...picklerunner.changes import Step
 from ...picklerunner.cloudpickle_internals import Recipe
 from .places import Place
@@ -21,12 +21,18 @@ class Studies:
 
     def __init__(self) -> None:
         self._met: dict[int, object] = {}
+        # The ids of their samplers' generators. The node seeds those by the trial's number, whichever task has it.
+        self.in_samplers: set[int] = set()
 
     def reduce(self, obj: Any) -> Recipe | None:
         if not is_in_use():
             return None
         if _is_a(obj, "study.Study") or _is_a(obj, "trial.Trial"):
             self._met[id(obj)] = obj
+            for part in filter(
+                streams.is_random_generator, for_optuna.held_by(getattr(obj, "study", obj).sampler)
+            ):
+                self.in_samplers.update(map(id, streams.with_parts(part)))
         elif _is_a(obj, "storages.InMemoryStorage"):
             return for_optuna.read_only_storage, (type(obj), SerializationError), obj.__getstate__()
         return None

@@ -16,8 +16,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import OptionError
-from ..picklerunner import owned, pickling, recipes, streams
+from ...errors import OptionError
+from ...picklerunner import owned, pickling, recipes, streams
 
 _LARGE_BYTES = 4096
 _LARGE_LENGTH = 100

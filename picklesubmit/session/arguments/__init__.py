@@ -1,0 +1,1 @@
+"""Taking the arguments of calls as they are at that moment."""
