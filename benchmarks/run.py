@@ -18,7 +18,7 @@ from measuring import SCALE_VARIABLE, Figures
 from sides import SIDES
 
 # Sides whose names begin so are also run with the last release's package, under their name and this suffix.
-LAST_RELEASE, BESIDE_RELEASE, RELEASED = "c886c99", "recording_", "_released"
+LAST_RELEASE, BESIDE_RELEASE, RELEASED = "c886c99", ("recording_", "starting_"), "_released"
 # Each is the first figure over the second. A side's name alone stands for its seconds.
 RATIOS = [
     ("elements_ours", "elements_floor"),

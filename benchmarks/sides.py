@@ -11,6 +11,7 @@ import floors
 import opens
 import ours
 import recording
+import starting  # noqa: F401
 import training
 import with_dask
 import with_parsl

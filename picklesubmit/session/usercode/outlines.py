@@ -107,13 +107,7 @@ class _Outliner:
         finally:
             self._open.discard(id(value))
         has_resource = any(outline.has_resource for outline in outlines.values())
-        is_plain = is_users_code(value) or type(value).__module__ in (
-            "builtins",
-            "types",
-            "argparse",
-            "collections",
-        )
-        if has_resource and not is_plain:
+        if has_resource and not _is_plain(value):
             return self._remember(value, self._whole(value), place)
         kind = _name_of(value if isinstance(value, type | types.FunctionType) else type(value))
         size = len(value) if type(value) in (list, tuple) else None
@@ -122,11 +116,7 @@ class _Outliner:
     def _whole(self, value: object) -> Outline:
         outline = _Digester(self._objects).outline(value)
         # The insides of a library's pool or console differ with the process, whatever the script does.
-        if (
-            outline.has_resource
-            and type(value).__module__ not in ("builtins", "collections")
-            and not is_users_code(value)
-        ):
+        if outline.has_resource and not _is_plain(value):
             return outline._replace(digest=_name_of_resource(value).encode())
         return outline
 
@@ -138,6 +128,17 @@ class _Outliner:
             outline.holders.append(place)  # type: ignore[union-attr]
             self._known[id(value)] = outline, value
         return outline
+
+
+def _is_plain(value: object) -> bool:
+    """Whether it only holds what the program has put there."""
+    return is_users_code(value) or type(value).__module__ in (
+        "builtins",
+        "types",
+        "argparse",
+        "collections",
+        "queue",
+    )
 
 
 def parts_of(value: Any, place: Place) -> Mapping[Step, object] | None:

@@ -21,7 +21,7 @@ class Studies:
 
     def __init__(self) -> None:
         self._met: dict[int, object] = {}
-        # The ids of their samplers' generators. The node seeds those by the trial's number, whichever task has it.
+        # The ids of their samplers' generators, which the node seeds by the trial's number.
         self.in_samplers: set[int] = set()
 
     def reduce(self, obj: Any) -> Recipe | None:
