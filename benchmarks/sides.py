@@ -11,7 +11,7 @@ import floors
 import opens
 import ours
 import recording
-import starting  # noqa: F401
+import starting
 import training
 import with_dask
 import with_parsl
@@ -21,7 +21,18 @@ import picklesubmit as ps
 
 SIDES = {
     name: function
-    for module in (client, floors, opens, ours, recording, training, with_dask, with_parsl, with_submitit)
+    for module in (
+        client,
+        floors,
+        opens,
+        ours,
+        recording,
+        starting,
+        training,
+        with_dask,
+        with_parsl,
+        with_submitit,
+    )
     for name, function in vars(module).items()
     if hasattr(function, "is_side")
 }

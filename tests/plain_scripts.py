@@ -557,6 +557,20 @@ SCRIPTS = {
         lib.configure()
         def work(n): return lib.rates(), other.CONFIG.rate, other.TABLE.tolist(), other.TABLE is lib.TABLE
     """,
+    "one definition in another's place": """
+        # file: lib.py
+        class Model: width = 1
+        CHOSEN = None
+        FIRST = lambda x: x
+        SECOND = lambda x: -x
+        def choose():
+            global FIRST, CHOSEN
+            FIRST, CHOSEN, Model.width = SECOND, Model, 2
+        # script
+        import lib
+        lib.choose()
+        def work(n): return lib.FIRST(n), lib.CHOSEN is lib.Model, lib.Model.width
+    """,
     "large values, and sets": """
         # file: data.py
         import numpy

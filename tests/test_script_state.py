@@ -133,6 +133,9 @@ def test_a_value_that_stayed_behind_fails_the_task_that_finds_it(local, imported
 
 RESUMED = """
     import decimal, sys, lib, numpy, picklesubmit as ps
+    import statistics
+    mean = statistics.mean
+    statistics.mean = lambda values: -mean(values)
     exec(open("change").read())
     def work(n):
         return lib.RUN, sys.argv[1:] if n else None

@@ -206,7 +206,8 @@ class Caller:
         """The exact fault, and the facts that name the object to blame."""
         if fault is Fault.UNPICKLABLE_VALUE:
             return fault, context.locate_unpicklable("result", value)
-        if self._surroundings and (missing := left_behind.what_is_missing(error, self._surroundings.facts)):
+        facts_of_script = self._surroundings.facts if self._surroundings and fault is Fault.RAISED else None
+        if facts_of_script and (missing := left_behind.what_is_missing(error, facts_of_script)):
             return Fault.LEFT_BEHIND, missing
         if fault is not Fault.UNLOADABLE_INPUT:
             return context.mark_of(error) or (fault, {})

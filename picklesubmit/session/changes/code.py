@@ -15,6 +15,7 @@ from ...picklerunner.dependencies.entries import Entry
 from ..items import Call, name_of
 from ..store.descriptions import PYTHON_VERSION, Submission
 from ..tracking.snapshots import SweepSnapshot
+from ..usercode import patches
 from ..usercode.definitions import AsStored, ChangedFiles, differences, todays_definitions
 from ..usercode.fingerprint import Fingerprints
 from .change import Change, Changes, merged
@@ -30,6 +31,7 @@ class CodeComparison:
         self, sweep: SweepSnapshot, stored: StoredCalls, fn: Callable[..., Any], today: Fingerprints
     ) -> None:
         self._sweep, self._stored, self._fn, self._today = sweep, stored, fn, today
+        patches.note_originals()
         self._digest = today.of(fn)
         names = {name for definitions in stored.definitions.values() for name in definitions}
         today.of(todays_definitions(names))

@@ -40,38 +40,37 @@ class ScriptState:
         return _by_place(self._today.changes())
 
     def differences(self, facts: Facts, stored: Sequence[tuple[Any, ...]]) -> Iterator[Difference]:
-        parsed = [
-            pair for pair in self._today.parsed_arguments() if facts.parsed.get(pair[0], pair[1]) != pair[1]
-        ]
-        yield from (Difference("", Change.to(f"value {name}", text)) for name, text in parsed)
-        if not parsed and list(facts.argv[1:]) != (arguments := command_line()[1:]):
-            yield Difference(entries.COMMAND_LINE, Change.to("the command line", arguments))
+        yield from self._in_command_line(facts)
         old, new = _by_place(list(map(StateChange._make, stored))), self._changes
         around_old = {holder for place in old for holder in place.with_holders()}
+        users = {"__main__", *user_modules(), *facts.needed}
         for place, change in (new | old).items():
-            is_users = place.module in ("__main__", *user_modules(), *facts.needed)
-            # Earlier releases carried nothing of libraries, and whole objects where today their parts travel.
-            if place not in old and (not (is_users or facts.seeds) or place in around_old):
+            value = place.value()
+            if change.how in ("set", "register"):
+                value = new[place].value if place in new else ABSENT
+            if place in old:
+                is_same = _is_same(change, value)
+            else:
+                # What overlaps a stored change is compared along with that one.
+                is_same = place in around_old or not old.keys().isdisjoint(place.with_holders())
+                # Releases that drew no seeds carried nothing of libraries either.
+                is_same |= place.module not in users and not facts.seeds
+            if is_same or self._is_harmless(change, is_in_both=place in old and place in new):
                 continue
-            if place not in old and not old.keys().isdisjoint(place.with_holders()):
-                continue
-            value = (
-                (new[place].value if place in new else ABSENT)
-                if change.how in ("set", "register")
-                else place.value()
-            )
-            if place in old and _is_same(change, value):
-                continue
-            if not self._is_harmless(
-                change, is_in_both=place in old and place in new
-            ) and not self._today.varies(place):
-                by_content = Fingerprints(lambda _: None)
-                digest = (
-                    by_content.of(None if value is ABSENT else value),
-                    sorted(by_content.definitions.items()),
-                )
+            if not self._today.varies(place):
                 name = f"{'setting' if change.how == 'set' else 'value'} {place.variable}"
-                yield Difference("" if is_users else place.module.partition(".")[0], Change.to(name, digest))
+                subject = "" if place.module in users else place.module.partition(".")[0]
+                yield Difference(subject, Change.to(name, _digest(value)))
+
+    def _in_command_line(self, facts: Facts) -> list[Difference]:
+        parsed = [
+            Difference("", Change.to(f"value {name}", text))
+            for name, text in self._today.parsed_arguments()
+            if facts.parsed.get(name, text) != text
+        ]
+        if parsed or list(facts.argv[1:]) == (arguments := command_line()[1:]):
+            return parsed
+        return [Difference(entries.COMMAND_LINE, Change.to("the command line", arguments))]
 
     def _is_harmless(self, change: StateChange, *, is_in_both: bool) -> bool:
         """Whether it is only a cache that has filled, or a definition that was added for a longer grid."""
@@ -90,6 +89,11 @@ class ScriptState:
             return place.module == "__main__" or (is_entry and not was_there)
         # A private name that only its own module has set is mostly made on first use.
         return names[0].startswith("_") and (not is_scalar or is_entry)
+
+
+def _digest(value: object) -> object:
+    by_content = Fingerprints(lambda _: None)
+    return by_content.of(None if value is ABSENT else value), sorted(by_content.definitions.items())
 
 
 def _by_place(changes: Sequence[StateChange]) -> dict[Place, StateChange]:

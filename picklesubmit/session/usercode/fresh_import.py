@@ -22,6 +22,7 @@ from ...picklerunner.modules import is_installed, library, user_modules
 from . import outlines, patches, pinning
 from .outlines import Outline
 from .places import Place
+from .value_digests import digest_of
 
 SECONDS_TO_IMPORT = 60
 _CHILD_VARIABLE = "PICKLESUBMIT_FRESH_IMPORT"
@@ -179,7 +180,7 @@ def _serve(descriptor: int) -> NoReturn:
         }
         fresh = Fresh(
             outlines.of_modules(name for name in names if name in sys.modules),
-            {place: outlines.digest_of(place.value()) for place in patches.find()},
+            {place: digest_of(place.value()).hash for place in patches.find()},
             {name: [key for key in values if isinstance(key, str)] for name, values in settings.items()},
             *read,
             has_timed_out,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Iterator
 
+from ...picklerunner import pickling
 from ...picklerunner.modules import home_of, library, namespace_of, user_modules
 from .places import Place
 
@@ -15,6 +17,13 @@ _PLAIN = frozenset({str, int, float, bool, tuple, list, dict, type(None), type(l
 
 def can_be_patched(module: str) -> bool:
     return module.partition(".")[0] not in _NOT_PATCHED and library(module) is not None
+
+
+def note_originals() -> None:
+    """Lets a stored patch be loaded here with the function that it displaced, and not with the new patch."""
+    for place in find():
+        with contextlib.suppress(Exception):  # Pickling notes what it meets of that kind.
+            pickling.dump(place.value())
 
 
 def find() -> Iterator[Place]:

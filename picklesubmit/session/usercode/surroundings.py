@@ -16,6 +16,7 @@ from ...picklerunner.modules import home_of, user_modules
 from . import assignments, fresh_import, imports, outlines, parsing, patches, sources, studies
 from .outlines import Outline
 from .places import Place
+from .value_digests import digest_of
 
 _KERNEL_LAUNCHER = re.compile("ipykernel|kernel_launcher|spyder_kernels")
 
@@ -112,7 +113,7 @@ class Surroundings:
             keys = {*library_settings.not_default(name, values), *self.fresh.settings.get(name, ())}
             yield from (Change(name, (key,), value, "set") for key, value in values.items() if key in keys)
         for place in self._patches:
-            if self.fresh.patches.get(place) != outlines.digest_of(place.value()):
+            if self.fresh.patches.get(place) != digest_of(place.value()).hash:
                 yield place.change("assign")
 
     def _found_as_subclasses(self) -> list[Change]:
