@@ -36,7 +36,6 @@ def is_activated(submit, *commands, **options):
         lambda: (os.getenv("CONDA_PREFIX"), sys.executable),
         [()],
         setup_commands=list(commands),
-        python="python",
         **options,
     )
     return sweep.results(PATIENCE) == [(os.path.abspath("env"), os.path.abspath("env/bin/python"))]

@@ -54,6 +54,15 @@ def test_a_task_runs_inside_with_its_folders_and_environment(container, submit, 
     assert (Path("written").read_text(), task.stdout(), (logs / "0").read_text()) == ("123", *["hello\n"] * 2)
 
 
+def test_a_cd_and_an_exit_trap_of_the_set_up_hold(container, local, tmp_path_factory):
+    scratch, kept = tmp_path_factory.mktemp("scratch"), Path("kept").absolute()
+    setup = ["set -eu", f"cd {scratch}", f"trap 'mv out {kept}' EXIT"]
+    local(
+        lambda: Path("out").write_text(os.environ["PYTHONHASHSEED"]), [()], setup_commands=setup, **container
+    )
+    assert until(lambda: kept.exists() and kept.read_text()) == os.environ.get("PYTHONHASHSEED", "0")
+
+
 def test_gpus_and_ranks_get_through(contained):
     def task():
         return ps.context().gpus, os.environ["RANK"], bool(os.environ["MASTER_PORT"])

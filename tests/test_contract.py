@@ -128,7 +128,7 @@ def test_the_working_directory_and_import_path_are_restored(submit, interpreter,
 
         return only_here.VALUE, Path("data.txt").read_text(), os.getcwd(), sys.executable
 
-    sweep = submit(task, [()], setup_commands="cd /")
+    sweep = submit(task, [()])
     assert sweep.results(PATIENCE) == [(7, "data", str(tmp_path), interpreter)]
 
 

@@ -41,10 +41,11 @@ IN_A_CONTAINER = {
         {},
         {"workers": 1, "tasks_at_once": 2},
         EVERYTHING,
+        {"setup_commands": "true", "signal": None},
         EVERYTHING | IN_A_CONTAINER,
         {"container": "ubuntu"},
     ],
-    ids=["plain", "packed", "everything", "everything in a container", "container"],
+    ids=["plain", "packed", "everything", "set-up", "everything in a container", "container"],
 )
 def test_both_scripts_pass_shellcheck(options):
     launch = ps.to_array_batch_script("a b's", abs, [1], **options).script_path

@@ -36,6 +36,8 @@ picklesubmit_watch() {
     case "$BASH_COMMAND " in
     "conda activate "* | "mamba activate "* | "micromamba activate "* | \
         "conda deactivate "* | "mamba deactivate "* | "micromamba deactivate "*)
+        # shellcheck disable=SC2034
+        [[ $BASH_COMMAND == *" deactivate"* ]] || picklesubmit_activated=yes
         picklesubmit_conda "${BASH_COMMAND%% *}" || true
         ;;
     esac

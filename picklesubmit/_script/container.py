@@ -10,18 +10,20 @@ from ..options.request import Request
 from ..picklerunner import protocol
 from ..picklerunner.layout import SubmissionFolder
 from ..picklerunner.rank_info import GPU_VARIABLES
+from . import staying
 from .quoting import Script, join, quote
 
-_RUN = Script(r"""trap - ERR
-_fail() { echo "picklesubmit: $1" >&2 && exit @@setup_failed; }
+_RUN = Script(r"""_fail() { echo "picklesubmit: $1" >&2 && exit @@setup_failed; }
 for _runtime in @@runtimes ""; do command -v "$_runtime" >/dev/null && break; done
 [[ $_runtime ]] || _fail @@no_runtime
 _image=@@image
 [[ $_image != /* || -e $_image ]] || _fail "the container image $_image does not exist on $HOSTNAME."
 
 _mounts=(@@mounts)
-for _folder in "${_log_folders[@]}"; do
-    [[ $_folder == *[:,]* || " ${_mounts[*]}" == *":$_folder"* ]] || _mounts+=("$_folder:$_folder")
+[[ $PWD != *[:,]* ]] || _fail "$PWD has a colon or comma, so it cannot be mounted in a container."
+for _folder in "$PWD" ${_log_folders[@]+"${_log_folders[@]}"}; do
+    [[ $_folder == / || $_folder == *[:,]* || " ${_mounts[*]}:" == *":$_folder"[\ :]* ]] ||
+        _mounts+=("$_folder:$_folder")
 done
 _names=()
 for _name in "${!SLURM_@}" "${!PICKLESUBMIT_@}" @@names; do
@@ -32,7 +34,7 @@ _runtime_name=${_runtime##*/}
 if [[ $_runtime_name == podman ]]; then
     # In rootless podman, user 0 is the submitting user, who alone can read the sweep.
     _command=("$_runtime" run --rm --interactive --log-driver=none --entrypoint=)
-    _command+=(--workdir @@working_directory --user=0:0 --security-opt label=disable @@host_namespaces)
+    _command+=(--workdir "$PWD" --user=0:0 --security-opt label=disable @@host_namespaces)
     for _mount in "${_mounts[@]}"; do _command+=(--volume "$_mount"); done
     for _name in "${_names[@]}"; do _command+=(--env "$_name"); done
 @@podman_gpus    _command+=(@@flags)
@@ -44,7 +46,7 @@ else
     # Variables override the image's own only if they have this prefix.
     export "${_prefix}_NO_EVAL=1"
     for _name in "${_names[@]}"; do export "${_prefix}ENV_$_name=${!_name}"; done
-    _command=("$_runtime" exec --pwd @@working_directory)
+    _command=("$_runtime" exec --pwd "$PWD")
     for _mount in "${_mounts[@]}"; do _command+=(--bind "$_mount"); done
 @@apptainer_gpus    _command+=(@@flags)
     [[ $_image == /* || $_image == *://* ]] || _image=docker://$_image
@@ -57,23 +59,10 @@ _child=$!
 exec 3>"$_pipe/fifo"
 rm -r "$_pipe"
 trap '' PIPE
-trap 'kill -TERM "$_child" 2>/dev/null' TERM
-@@relay_warning
-while wait "$_child"; _status=$?; kill -0 "$_child" 2>/dev/null; do :; done
-wait "$_child" 2>/dev/null # A trap may have cut the last wait short.
-_again=$?
-((_again == 127)) || _status=$_again
-
-if ((_status > 128 && _status < 144)); then # Die of the same signal, so that srun names it.
-    ulimit -c 0
-    trap - "$((_status - 128))"
-    kill "-$((_status - 128))" "$$"
-fi
-exit "$_status"
-""")
-
-_RELAY_WARNING = Script(r"""trap 'echo >&3' @@signal
-[[ ${@@warned-} ]] && echo >&3""")
+# shellcheck disable=SC2317,SC2329
+_pass_on() { if [[ $1 == @@warning ]]; then echo >&3; else kill "-$1" "$_child"; fi; }
+[[ ${@@warned-} ]] && echo >&3
+@@attend""")
 
 _PODMAN_GPUS = """    [[ -e /dev/nvidiactl ]] && _command+=(--device nvidia.com/gpu=all)
     [[ -e /dev/kfd ]] && _command+=(--device /dev/kfd --device /dev/dri --group-add keep-groups)
@@ -81,7 +70,7 @@ _PODMAN_GPUS = """    [[ -e /dev/nvidiactl ]] && _command+=(--device nvidia.com/
 _APPTAINER_GPUS = """    [[ -e /dev/nvidiactl ]] && _command+=(--nv)
     [[ -e /dev/kfd ]] && _command+=(--rocm)
 """
-_PASSED_IN = (*GPU_VARIABLES, "OMP_NUM_THREADS", *protocol.DISTRIBUTED_VARIABLES)
+_PASSED_IN = (*GPU_VARIABLES, "OMP_NUM_THREADS", "PYTHONHASHSEED", *protocol.DISTRIBUTED_VARIABLES)
 
 
 def run_in_container(request: Request, container: Container, folder: SubmissionFolder, python: str) -> str:
@@ -96,7 +85,6 @@ def run_in_container(request: Request, container: Container, folder: SubmissionF
         if not any(re.match(rf"--({name}|{name[:3]})\b", flag) for flag in container.flags)
     ]
     names = [*_PASSED_IN, request.index_variable, *(name for name, _ in request.environment)]
-    relay = _RELAY_WARNING.substitute(signal=request.signal, warned=protocol.WARNED_VARIABLE)
     has_gpus = request.shape.gpus_per_node > 0
     return _RUN.substitute(
         setup_failed=protocol.EXIT_SETUP_FAILED,
@@ -108,11 +96,12 @@ def run_in_container(request: Request, container: Container, folder: SubmissionF
         image=quote(container.image),
         mounts=join(mounts),
         names=join(dict.fromkeys(names)),
-        working_directory=quote(request.working_directory),
         host_namespaces=join(host_namespaces),
         podman_gpus=_PODMAN_GPUS if has_gpus else "",
         apptainer_gpus=_APPTAINER_GPUS if has_gpus else "",
         flags=join(container.flags),
         python=python,
-        relay_warning=relay if request.signal else "",
+        warning=quote(request.signal or ""),
+        warned=protocol.WARNED_VARIABLE,
+        attend=staying.attend(request),
     )

@@ -1,4 +1,4 @@
-"""helper.sh, which prepares one rank and then becomes its Python."""
+"""helper.sh, which prepares one rank and then starts its Python."""
 
 from __future__ import annotations
 
@@ -9,20 +9,29 @@ from ..options.logs import Field, LogName
 from ..options.request import ARRAY_INDEX_VARIABLE, Request
 from ..picklerunner import protocol
 from ..picklerunner.layout import RunnerFolder, SubmissionFolder
+from . import interpreter, staying
 from .conda import with_activation
 from .container import run_in_container
+from .interpreter import Interpreter
 from .quoting import QUOTED_TEXT_CHECKS, Script, join, quote
 
 _HELPER = Script(r"""#!/usr/bin/env bash
-# Prepares one rank of a picklesubmit task, then becomes its Python.
+# Prepares one rank of a picklesubmit task, then starts its Python.
 # To run a task here and now: @@index_variable=0 bash helper.sh
 # shellcheck disable=@@QUOTED_TEXT_CHECKS
 
 @@catch_warning
 export PICKLESUBMIT_ELEMENT="${PICKLESUBMIT_ELEMENT:-@@index}"
 @@export_index
+# shellcheck disable=SC2317,SC2329
+picklesubmit_blame() {
+    [[ -z ${picklesubmit_command-} ]] ||
+        printf 'picklesubmit: this set-up command failed: %s\n' "$picklesubmit_command" >&2
+    picklesubmit_command=""
+}
+trap picklesubmit_blame EXIT
 # Not `set -e`: scripts such as `conda activate` have harmless failures inside them.
-trap '((${#BASH_SOURCE[@]} > 1)) || exit @@setup_failed' ERR
+trap '((${#BASH_SOURCE[@]} > 1)) || { picklesubmit_blame; exit @@setup_failed; }' ERR
 
 # Run by hand, the output stays on the terminal.
 if [[ ${PICKLESUBMIT_ATTEMPT-} ]]; then
@@ -31,20 +40,39 @@ if [[ ${PICKLESUBMIT_ATTEMPT-} ]]; then
 fi
 
 cd @@working_directory || exit @@setup_failed
+export PYTHONHASHSEED=@@hash_seed
 @@exports@@setup
+trap - ERR
 @@run""")
 
-_EXEC = Script(r"""# Many clusters signal only srun's own child, so Python must replace this shell.
+_EXEC = Script(r"""# Many clusters signal only srun's own child, so Python replaces this shell.
 @@{ignore_warning}exec @@python
 """)
+
+# Before bash 4.2 a subshell cannot see the EXIT trap, so there this shell always stays.
+_EXEC_OR_STAY = Script(r"""_traps=$(trap -p EXIT @@signals)
+if [[ $_traps == *EXIT* && $_traps == "$picklesubmit_traps" ]]; then
+@@exec
+fi
+
+# The set-up has left a trap, so this shell stays.
+(
+    trap - INT QUIT # A command in the background would ignore these.
+    export @@helper_stays=1
+    @@{ignore_warning}exec @@python
+) <&0 &
+_child=$!
+# shellcheck disable=SC2317,SC2329
+_pass_on() { kill "-$1" "$_child"; }
+@@attend""")
 
 _RANK_VARIABLES = Script(r"""export RANK=${SLURM_PROCID:-0} LOCAL_RANK=${SLURM_LOCALID:-0} WORLD_SIZE=@@ranks
 """)
 
 _SETUP = Script(r"""
-trap 'printf "picklesubmit: this set-up command failed: %s\n" "$picklesubmit_command" >&2' EXIT
+@@notes
 @@commands
-trap - EXIT
+picklesubmit_command=""
 """)
 
 
@@ -57,12 +85,9 @@ def helper_command(request: Request, folder: SubmissionFolder) -> list[str]:
 
 
 def helper_script(
-    request: Request, folder: SubmissionFolder, runner: RunnerFolder, local_job: str, version: str
+    request: Request, folder: SubmissionFolder, runner: RunnerFolder, local_job: str, python: Interpreter
 ) -> str:
-    """``version`` is that of the Python which made the pickles.
-
-    ``local_job`` stands in for Slurm's job id in the names of logs where there is no Slurm.
-    """
+    """``local_job`` stands in for Slurm's job id in the names of logs where there is no Slurm."""
     variable = request.index_variable
     index = f"${{{ARRAY_INDEX_VARIABLE}:?must name the element to run}}"
     renamed = variable != ARRAY_INDEX_VARIABLE
@@ -77,11 +102,26 @@ def helper_script(
     exports = [f"export {name}={quote(value)}\n" for name, value in request.environment]
     if request.shape.ranks > 1:
         exports.insert(0, _RANK_VARIABLES.substitute(ranks=request.shape.ranks))
-    python = join([*request.python_command, "-u", str(runner.entry), version, str(folder.path)])
+    *prefix, own = request.python_command
+    arguments = join([*python.flags, "-u", str(runner.entry), python.version, str(folder.path)])
+    executable = interpreter.CHOSEN if python.may_be_replaced else quote(own)
+    command = " ".join([*map(quote, prefix), executable, arguments])
+    run, notes = _EXEC.substitute(ignore_warning=ignore_warning, python=command), []
     if request.container:
-        run = run_in_container(request, request.container, folder, python)
-    else:
-        run = _EXEC.substitute(ignore_warning=ignore_warning, python=python)
+        run = run_in_container(request, request.container, folder, command)
+    elif commands:
+        notes.append(f"picklesubmit_traps=$(trap -p EXIT {staying.signals(request)})")
+        run = _EXEC_OR_STAY.substitute(
+            signals=staying.signals(request),
+            exec=run.rstrip("\n"),
+            helper_stays=protocol.HELPER_STAYS_VARIABLE,
+            ignore_warning=ignore_warning and f"{ignore_warning}    ",
+            python=command,
+            attend=staying.attend(request),
+        )
+    if python.may_be_replaced:
+        notes.append(interpreter.NOTE_PATH)
+        run = f"{interpreter.choice(own, python.version)}\n{run}"
     return _HELPER.substitute(
         QUOTED_TEXT_CHECKS=QUOTED_TEXT_CHECKS,
         index_variable=variable,
@@ -92,8 +132,9 @@ def helper_script(
         folder=quote(str(folder.path)),
         redirect="\n".join(f"    {line}" for line in _redirect(request, local_job)),
         working_directory=quote(request.working_directory),
+        hash_seed=quote(python.hash_seed),
         exports="".join(exports),
-        setup=_SETUP.substitute(commands="\n".join(commands)) if commands else "",
+        setup=_SETUP.substitute(notes="\n".join(notes), commands="\n".join(commands)) if commands else "",
         run=run,
     )
 

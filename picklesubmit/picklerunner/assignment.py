@@ -30,6 +30,8 @@ class Assignment(NamedTuple):
     rank_info: RankInfo
     # True if a user ran helper.sh directly, so that no launcher writes the marker or opens the logs.
     by_hand: bool
+    # Where the set-up commands have left off. Each task starts there.
+    directory: str
 
     @classmethod
     def from_environment(cls, folder: SubmissionFolder) -> Assignment:
@@ -37,7 +39,12 @@ class Assignment(NamedTuple):
         element = int(os.environ[protocol.ELEMENT_VARIABLE])
         given = os.environ.get(protocol.ATTEMPT_VARIABLE)
         attempt = folder.next_attempt(element) if given is None else int(given)
-        return cls(folder, settings, element, attempt, RankInfo.from_environment(os.environ), given is None)
+        try:
+            directory = os.getcwd()
+        except OSError:  # The shared folder is away, for which each task waits.
+            directory = os.environ.get("PWD", settings.working_directory)
+        rank_info = RankInfo.from_environment(os.environ)
+        return cls(folder, settings, element, attempt, rank_info, given is None, directory)
 
     def outcomes(self, writer: int) -> Path:
         """The file that a rank or a lane writes in this attempt."""

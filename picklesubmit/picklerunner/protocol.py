@@ -14,6 +14,10 @@ from .shared_disk import patiently
 ELEMENT_VARIABLE = "PICKLESUBMIT_ELEMENT"
 ATTEMPT_VARIABLE = "PICKLESUBMIT_ATTEMPT"
 WARNED_VARIABLE = "PICKLESUBMIT_WARNED"
+# The helper sets this if Python is its child, and has not replaced it.
+HELPER_STAYS_VARIABLE = "PICKLESUBMIT_HELPER_STAYS"
+# The number that the runner gave OMP_NUM_THREADS, if the user had set none.
+THREADS_VARIABLE = "PICKLESUBMIT_THREADS"
 # In a packed element, these give the time at which to requeue, and the task that a lane is running.
 DEADLINE_VARIABLE = "PICKLESUBMIT_DEADLINE"
 TURN_VARIABLE = "PICKLESUBMIT_TURN"
@@ -143,6 +147,11 @@ class RunnerSettings(NamedTuple):
     # How many elements were dealt a hand, and into how many runs the hands are cut.
     hand_count: int = 0
     run_count: int = 0
+    # The entries of ``path_before`` that came from PYTHONPATH, and the submitter's site-packages.
+    path_inherited: list[str] | None = None
+    path_installed: list[str] | None = None
+    # Those of both that go behind the node's own, since the set-up may have chosen other libraries.
+    path_last: list[str] | None = None
     # The submission that brought the function.
     code_from: int = 0
     # The fields of ``rungs.Rule``; and by rung, the entries of earlier tasks that ran without that rule.

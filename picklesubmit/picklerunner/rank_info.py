@@ -9,13 +9,12 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
-from .protocol import MASTER_PORTS, ROLE_ADDRESSES_VARIABLE, ROLE_NODES_VARIABLE
+from .protocol import MASTER_PORTS, ROLE_ADDRESSES_VARIABLE, ROLE_NODES_VARIABLE, THREADS_VARIABLE
 
 T = TypeVar("T")
 
 # Slurm sets all of these, or only that of the GPUs' maker: NVIDIA, AMD, Intel, or any through OpenCL.
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL")
-RANKS_PER_NODE_VARIABLE = "SLURM_NTASKS_PER_NODE"
 
 
 class RankInfo(NamedTuple):
@@ -27,8 +26,6 @@ class RankInfo(NamedTuple):
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> RankInfo:
         local_rank = int(environment.get("SLURM_LOCALID", 0))
-        ranks_by_node = expand_counts(environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
-        ranks_here = ranks_by_node[int(environment.get("SLURM_NODEID", 0)) % len(ranks_by_node)]
         gpus = visible_gpus(environment)
         # With --gpus-per-task, Slurm shows each rank only its own.
         is_shared_out = "gpu:per_task:" in environment.get("SLURMD_TRES_BIND", "")
@@ -36,8 +33,13 @@ class RankInfo(NamedTuple):
             rank=int(environment.get("SLURM_PROCID", 0)),
             local_rank=local_rank,
             hostnames=expand_hostlist(environment.get("SLURM_STEP_NODELIST", os.uname().nodename)),
-            gpus=gpus if is_shared_out else share_of(gpus, local_rank, ranks_here),
+            gpus=gpus if is_shared_out else share_of(gpus, local_rank, _ranks_here(environment)),
         )
+
+
+def _ranks_here(environment: Mapping[str, str]) -> int:
+    ranks_by_node = expand_counts(environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
+    return ranks_by_node[int(environment.get("SLURM_NODEID", 0)) % len(ranks_by_node)]
 
 
 def find_roles(
@@ -64,7 +66,16 @@ def export_ranks_per_node() -> None:
     """Lightning needs it, and Slurm sets it only for ``ntasks_per_node``. Uneven nodes get none."""
     counts = set(expand_counts(os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")))
     if len(counts) == 1:
-        os.environ[RANKS_PER_NODE_VARIABLE] = str(*counts)
+        os.environ["SLURM_NTASKS_PER_NODE"] = str(*counts)
+
+
+def export_threads() -> None:
+    """Libraries would start a thread for each core of the node. OpenBLAS, MKL and BLIS heed this name too."""
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK")
+    if not cpus and (on_node := os.environ.get("SLURM_CPUS_ON_NODE")):
+        cpus = str(max(1, int(on_node) // _ranks_here(os.environ)))
+    if cpus and not os.environ.get("OMP_NUM_THREADS"):
+        os.environ["OMP_NUM_THREADS"] = os.environ[THREADS_VARIABLE] = cpus
 
 
 def free_port() -> int:

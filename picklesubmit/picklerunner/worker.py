@@ -2,7 +2,7 @@
 
     inputs/<element>.rec + function.rec -> call -> attempts/<element>.<attempt>.<rank>.rec
 
-A lone task runs in this very process, the one that srun started, so that signals reach it on every cluster.
+A lone task runs in this very process, the one that gets srun's signals on every cluster.
 Packed tasks run in its children: see packing.py.
 """
 
@@ -22,7 +22,7 @@ from .calling import Caller
 from .hands import Hands, Solo
 from .layout import SubmissionFolder
 from .protocol import Ending, Marker
-from .rank_info import GPU_VARIABLES, export_ranks_per_node
+from .rank_info import GPU_VARIABLES, export_ranks_per_node, export_threads
 from .records import DamagedRecord, Record
 from .shared_disk import is_there, log
 
@@ -51,6 +51,11 @@ class Worker:
             context.listen_for_warning(settings.warning_signal)
         if settings.in_container:
             self._set_up_in_container()
+        if os.environ.pop(protocol.HELPER_STAYS_VARIABLE, None):
+            from . import processes  # It imports ctypes, which most tasks can do without.
+
+            processes.die_with_parent()
+        export_threads()
         if settings.ranks > 1:
             export_ranks_per_node()
         faulthandler.enable()
@@ -101,7 +106,11 @@ class Worker:
 
     def _restore_import_path(self) -> None:
         """Call this after the runner's last import, so that a user's module cannot shadow one of those."""
-        sys.path[:] = dict.fromkeys([*self._settings.path_before, *sys.path, *self._settings.path_after])
+        settings = self._settings
+        before, last = settings.path_before[::-1], settings.path_last or []
+        for entry in filter(before.__contains__, last):
+            before.remove(entry)  # Only once, since the script's own folder may be on PYTHONPATH too.
+        sys.path[:] = dict.fromkeys([*before[::-1], *sys.path, *last, *settings.path_after])
 
     def _run_packed(self, hands: Hands) -> int:
         from .packing import Packer  # Imported here so that a lone task starts faster.
@@ -171,7 +180,7 @@ class Worker:
             "python": f"{sys.executable} ({sys.version.split()[0]})",
             "picklesubmit": __version__,
             "cloudpickle": cloudpickle.__version__,
-            "working directory": self._settings.working_directory,
+            "working directory": self._assignment.directory,
             **{name: os.environ[name] for name in _ALLOCATION_VARIABLES if name in os.environ},
         }
         print(*(f"{name}: {value}" for name, value in facts.items()), sep="\n")

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import PATIENCE, REPOSITORY, run_python
 from lightning_model import fit
+from lightning_spawning import fit_on_two_devices
 
 import picklesubmit as ps
 
@@ -156,7 +157,29 @@ def test_a_fit_that_is_cut_short_or_would_skip_data_is_no_result(local):
     sweep = local(fit, [{"signal_at": 1, "send": "TERM"}, {"devices": 2, "strategy": "ddp"}], workers=1)
     cut_short, skipping = sweep.results(PATIENCE, return_exceptions=True)
     assert isinstance(cut_short, ps.TaskError)
-    assert "ntasks-per-node" in str(skipping)
+    assert "ntasks_per_node=2" in str(skipping)
+
+
+def test_spawned_processes_share_one_fit_and_one_folder(local):
+    sweep = local(fit_on_two_devices, ["fork", "spawn"], workers=1, environment={"GLOO_SOCKET_IFNAME": "lo"})
+    assert sweep.results(2 * PATIENCE) == [["0-of-2", "1-of-2"]] * 2
+    assert sorted(os.listdir("lightning_logs")) == ["version_0", "version_1"]
+
+
+def test_devices_that_would_go_unused_are_refused_with_what_to_write(local):
+    def task(how):
+        import lightning
+
+        if how == "fabric":
+            return lightning.Fabric(accelerator="cpu", devices=2).launch()
+        slurms = lightning.fabric.plugins.environments.SLURMEnvironment
+        plugins = [slurms()] if how == "plugin" else []
+        strategy = "auto" if how == "auto" else "ddp_spawn"
+        return fit(devices=2, strategy=strategy, callback=how == "callback", plugins=plugins)
+
+    sweep = local(task, ["fabric", "auto", "plugin", "callback"], workers=1)
+    errors = sweep.results(PATIENCE, return_exceptions=True)
+    assert ["ntasks_per_node=2" in str(error) for error in errors] == [True] * 4, errors
 
 
 def test_without_the_callback_or_without_requeues_the_warning_changes_nothing(local):

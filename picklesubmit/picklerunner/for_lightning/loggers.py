@@ -31,7 +31,7 @@ def _reserve_versions(logger_class: Any, settings: RunnerSettings) -> Patch:
     first_unused = logger_class._get_next_version
 
     def next_version(logger: Any) -> int:
-        if context().rank:  # Only rank 0 writes logs.
+        if _rank():  # Only rank 0 writes logs.
             return int(first_unused(logger))
         # A later attempt may skip the fits that are finished, and must not give their folders to others.
         fit = name_of_starting_fit()
@@ -60,7 +60,7 @@ def _reserve_checkpoint_folders(module: Any, settings: RunnerSettings) -> Patch:
             return f"{usual}_{number}" if number else str(usual)
 
         def reserve() -> int:
-            if context().rank:  # It gets rank 0's folder in a moment, and must find no checkpoint till then.
+            if _rank():  # It gets rank 0's folder in a moment, and must find no checkpoint till then.
                 return -1
             file_system = get_filesystem(usual)
             file_system.makedirs(trainer.default_root_dir, exist_ok=True)
@@ -70,6 +70,11 @@ def _reserve_checkpoint_folders(module: Any, settings: RunnerSettings) -> Patch:
         return numbered(_as_in_first_attempt(note, reserve))
 
     return Patch(module.ModelCheckpoint, name, own_folder)
+
+
+def _rank() -> int:
+    """A process that Lightning has spawned shares the context of the task's one rank."""
+    return context().rank or int(os.environ.get("LOCAL_RANK", 0))
 
 
 def _claim(file_system: Any, folder: str) -> bool:
@@ -82,11 +87,11 @@ def _claim(file_system: Any, folder: str) -> bool:
 
 def _as_in_first_attempt(note: Path, choose: Callable[[], int]) -> int:
     """``ModelCheckpoint`` forgets its best score when a fit resumes in another folder."""
-    is_asked_again = not context().rank and count_use(note.name) > 1
+    is_asked_again = not _rank() and count_use(note.name) > 1
     if is_asked_again or was_left_earlier(note):
         return int(note.read_bytes())
     number = choose()
-    if not context().rank:
+    if not _rank():
         records.publish(note, [b"%d" % number])
     return number
 

@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import re
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +33,9 @@ _SET_ANEW = re.compile(
     r"|WINDOW(ID)?|COLORTERM|COLUMNS|LINES|TMPDIR|TMP|TEMP|MASTER_ADDR|MASTER_PORT|(LOCAL_)?RANK|WORLD_SIZE|"
     + "|".join(GPU_VARIABLES)
 )
+# These -X options concern the start of this very process, or this machine.
+_OWN_OPTIONS = ("importtime", "frozen_modules", "presite", "pycache_prefix", "showrefcount", "cpu_count")
+_FLAG_THAT_COUNTS = re.compile(r"-O+|-Xutf8.*")
 
 
 class Environment(NamedTuple):
@@ -106,6 +110,17 @@ def runs_clients_python(options: Mapping[str, Any]) -> bool:
     return not options.keys() & {"python", "container", "host"}
 
 
+def python_flags(options: Mapping[str, Any]) -> list[str]:
+    """Those that tasks get. With -E, -I or -S they would miss what the set-up has done."""
+    counts = {"O": sys.flags.optimize, "b": sys.flags.bytes_warning, "B": sys.flags.dont_write_bytecode}
+    counts["s"] = sys.flags.no_user_site and runs_clients_python(options)
+    extras = {name: value for name, value in sys._xoptions.items() if name not in _OWN_OPTIONS}
+    return [
+        *(f"-{letter * count}" for letter, count in counts.items() if count),
+        *(f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sorted(extras.items())),
+    ]
+
+
 def _of_program(asked: Mapping[str, Any], working_directory: str) -> dict[str, Any]:
     parts = {name: asked.get(name) for name in _OF_THE_PROGRAM}
     # Which alternative is chosen is a matter of placement, but what each of them sets up is not.
@@ -131,6 +146,13 @@ def _changed_python(submission: Submission, asked: Mapping[str, Any]) -> Iterato
         old, new = submission.python_release, platform.python_version()
     if old != new:
         yield Change.to(f"Python ({old}, now {new})", new)
+    if submission.python_flags is not None:
+        old, new = (
+            " ".join(flag.removesuffix("=1") for flag in flags if _FLAG_THAT_COUNTS.fullmatch(flag)) or "none"
+            for flags in (submission.python_flags, python_flags(asked))
+        )
+        if old != new:
+            yield Change.to(f"Python's flags ({old}, now {new})", new)
 
 
 def _changed_variables(submission: Submission, today: Environment) -> dict[str, Change]:

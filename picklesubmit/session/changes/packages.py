@@ -47,6 +47,10 @@ def _replaced(
     """Each distribution that is no longer what it was, with the top-level modules that it has."""
     host = host_for(submission.options)
     is_other_python = runs_clients_python(submission.asked) and submission.python != sys.executable
+    if is_other_python and "setup_commands" in submission.asked:  # The set-up's own folders are used again.
+        stored = submission.runner_settings()
+        own = stored.path_installed
+        is_other_python = own is None or folder in (*stored.path_before, *own, *stored.path_after)
     folders = list(filter(is_third_party, reversed(sys.path))) if is_other_python else [folder]
     listings = host.look([("names", place, [f"*{ending}" for ending in INFO_ENDINGS]) for place in folders])
     if not any(listings):  # The folder is on the nodes alone.

@@ -1,4 +1,4 @@
-"""Running external commands, and the environment that they get."""
+"""Running external commands."""
 
 from __future__ import annotations
 
@@ -13,28 +13,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...picklerunner import protocol
 from ...picklerunner.dependencies import disk
 from ..settings import settings
-from . import forks, notebook
-
-# A job's variables would be read as options by the srun of a job that is submitted from inside it.
-_JOB_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "PMI_RANK", "PMI_SIZE", "PMI_FD", "PMI_JOBID")
-_CLIENT_SETTINGS = {
-    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_SOCKET"),
-    *("SLURM_HINT", "SLURM_MPI_TYPE", "SLURM_UMASK", "SLURM_HOME", "SLURM_ROOT"),
-}
-_OUR_JOB_VARIABLES = {
-    protocol.ELEMENT_VARIABLE,
-    protocol.ATTEMPT_VARIABLE,
-    protocol.WARNED_VARIABLE,
-    protocol.DEADLINE_VARIABLE,
-    protocol.NO_REQUEUE_VARIABLE,
-    protocol.MAY_GROW_VARIABLE,
-    protocol.TURN_VARIABLE,
-    protocol.ROLE_NODES_VARIABLE,
-    protocol.ROLE_ADDRESSES_VARIABLE,
-}
+from . import forks, inherited
 
 
 class Reply(NamedTuple):
@@ -81,7 +62,7 @@ class Host:
         defaults = {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}
         home, has_slurm = os.path.expanduser("~"), bool(shutil.which("sbatch"))
         return Facts(
-            os.getuid(), user, home, os.uname().nodename, has_slurm, defaults, environment_outside_job()
+            os.getuid(), user, home, os.uname().nodename, has_slurm, defaults, inherited.environment()
         )
 
     def look(self, questions: Sequence[Sequence[Any]]) -> list[Any]:
@@ -105,7 +86,7 @@ class Host:
         A command ``in_background`` is not sent again.
         """
         kept = {
-            name: text for name, text in environment_outside_job().items() if not re.fullmatch(without, name)
+            name: text for name, text in inherited.environment().items() if not re.fullmatch(without, name)
         }
         return run(command, {**kept, **(adding or {})}, timeout=timeout)
 
@@ -141,14 +122,3 @@ def run(
                     os.killpg(process.pid, signal.SIGKILL)
     stdout, stderr = (stream.decode(errors="replace") for stream in output)
     return Reply(process.returncode, stdout, stderr)
-
-
-def environment_outside_job() -> dict[str, str]:
-    """This process's environment, less whatever describes a job or a notebook that it may be part of."""
-    in_task = protocol.ELEMENT_VARIABLE in os.environ
-    ours = {*_OUR_JOB_VARIABLES, *(protocol.DISTRIBUTED_VARIABLES if in_task else ())}
-    return {
-        name: value
-        for name, value in notebook.without_kernel(os.environ).items()
-        if name in _CLIENT_SETTINGS or not (name.startswith(_JOB_PREFIXES) or name in ours)
-    }

@@ -31,7 +31,7 @@ def without_kernel(environment: Mapping[str, str]) -> dict[str, str]:
     if is_inline:
         del kept["MPLBACKEND"]
     if is_kernel or is_inline or "JPY_PARENT_PID" in environment:
-        original = _at_start() if is_kernel else {}
+        original = at_start() if is_kernel else {}
         for name in [name for name, value in _OVERWRITTEN.items() if kept.get(name) == value]:
             del kept[name]
             if name in original:
@@ -39,7 +39,7 @@ def without_kernel(environment: Mapping[str, str]) -> dict[str, str]:
     return kept
 
 
-def _at_start() -> dict[str, str]:
+def at_start() -> dict[str, str]:
     """The environment with which this process began, where the system keeps it."""
     try:
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")

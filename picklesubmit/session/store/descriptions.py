@@ -98,6 +98,9 @@ class Submission:
     setup_files: dict[str, Any] = field(default_factory=dict)
     # The full version of ``python``, such as "3.12.4".
     python_release: str | None = None
+    # The flags of ``python`` that the tasks get too, and their PYTHONHASHSEED.
+    python_flags: Sequence[str] | None = None
+    hash_seed: str | None = None
     # As for ``RunnerSettings``.
     afresh_since: dict[str, int] = field(default_factory=dict)
     # Changes to the program, and the earlier tasks whose results the user has kept in spite of them.

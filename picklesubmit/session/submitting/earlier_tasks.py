@@ -36,6 +36,7 @@ class EarlierTasks:
     ) -> None:
         """``submitted`` are the tasks of the whole transaction, and ``rows`` the sweep's rows after it."""
         self._sweep, self._rows, self.rerun = sweep, rows, rerun
+        self.hash_seed = sweep.latest.hash_seed
         # For each task that has reported, the submission that has it from now on.
         self._owners = {
             task: sweep.owners[task] for each in sweep.submissions.values() for task in each.reports.tasks()

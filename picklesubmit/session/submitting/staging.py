@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import linecache
 import os
 import platform
@@ -24,7 +25,7 @@ from ...picklerunner.protocol import RunnerSettings
 from ...picklerunner.shared_disk import exists, is_there, patiently
 from ..backends.base import StagedSubmission
 from ..backends.slurm import arrays
-from ..changes.environment import Environment
+from ..changes.environment import Environment, python_flags, runs_clients_python
 from ..hosts.connection import host_for
 from ..items import positional_parameters
 from ..store import folder_names, shipping, transactions
@@ -32,7 +33,10 @@ from ..store.descriptions import GROWTH, PYTHON_VERSION, SHARED_TASKS, Submissio
 from ..usercode import freezing
 from .batch import TaskBatch, deal, in_starting_order, write_code, write_pickles
 from .earlier_tasks import EarlierTasks, Rerun
+from .interpreter import lasting_executable
 from .spec import SubmissionSpec
+
+_HASH_SEED = "PYTHONHASHSEED"
 
 
 class PlannedJob(NamedTuple):
@@ -55,6 +59,7 @@ class _Origin(NamedTuple):
     python: str
     python_version: str
     python_release: str | None
+    python_flags: Sequence[str] | None
     parameters: list[str]
     unfrozen: dict[str, int]
 
@@ -64,6 +69,8 @@ class _Code(NamedTuple):
 
     path_before: list[str]
     path_after: list[str]
+    path_inherited: list[str] | None
+    path_installed: list[str] | None
     frozen_in: int | None
     sources: dict[str, str]
 
@@ -145,24 +152,39 @@ def _fill(
         earlier, settings = batch.function, batch.function.runner_settings()
         write_pickles(folder, batch, tasks_by_element)
         origin = _Origin(*(getattr(earlier, name) for name in _Origin._fields))
-        code = _Code(settings.path_before, settings.path_after, settings.frozen_in, settings.sources)
+        code = _Code(*(getattr(settings, name) for name in _Code._fields))
+        hash_seed = earlier.hash_seed
     else:
         snapshot = freezing.take(wanted := spec.options.get("snapshot", True))
         with owned.submitting():
             found = write_pickles(folder, batch, tasks_by_element)
             frozen_in = write_code(folder, batch, found, snapshot, may_add=wanted is True)
         parameters = positional_parameters(batch.function)
+        python = sys.executable
+        if request.python_command[-1] == python and spec.node_root is None and not request.container:
+            python = lasting_executable(folder.sweep)
+            request = dataclasses.replace(request, python_command=(*request.python_command[:-1], python))
         origin = _Origin(
             folder.number,
-            sys.executable,
+            python,
             PYTHON_VERSION,
             platform.python_version(),
+            python_flags(spec.asked),
             parameters,
             snapshot.unfrozen(),
         )
         path = snapshot.import_path_elsewhere() if "host" in spec.options else freezing.import_path()
         sources = {name: text for name in found.source_files if (text := "".join(linecache.getlines(name)))}
-        code = _Code(*path, frozen_in, sources)
+        inherited = [] if "host" in spec.options else freezing.inherited_path()
+        code = _Code(*path, inherited, freezing.installed_path(), frozen_in, sources)
+        hash_seed = os.environ.get(_HASH_SEED)
+    hash_seed = (
+        hash_seed
+        or host_for(spec.options).facts().environment.get(_HASH_SEED)
+        or (earlier_tasks.hash_seed if earlier_tasks else None)
+        or "0"  # It is the same for every sweep, so that a seeded script repeats itself.
+    )
+    may_replace_python = bool(request.setup_commands) and runs_clients_python(spec.asked)
     environment = Environment.of(spec.asked, request.working_directory, folder.sweep.path.name)
     rerun = earlier_tasks.rerun if earlier_tasks else Rerun()
     submission = Submission(
@@ -188,11 +210,12 @@ def _fill(
         variables=environment.variables,
         setup_files=environment.setup_files,
         afresh_since=earlier_tasks.afresh_since(tasks, folder.number) if earlier_tasks else {},
+        hash_seed=hash_seed,
         accepted_changes=rerun.accepted_changes,
         accepted_for=rerun.accepted_for,
         **origin._asdict(),
     )
-    runner_settings = _runner_settings(request, code)._replace(
+    runner_settings = _runner_settings(request, code, may_replace_python)._replace(
         code_from=origin.code_from, afresh_since=submission.afresh_since
     )
     if earlier_tasks:
@@ -206,9 +229,10 @@ def _fill(
         flags = [] if submission.is_component else arrays.flags(request, submission, sorted(tasks_by_element))
         there = submission.node_folder
         runner = there.sweep.runner(submission.runner)
-        helper = _script.helper_script(
-            request, there, runner, submission.local_job, submission.python_version
+        interpreter = _script.Interpreter(
+            origin.python_version, origin.python_flags or (), hash_seed, may_replace_python
         )
+        helper = _script.helper_script(request, there, runner, submission.local_job, interpreter)
         _write_script(
             folder.launch_script, _script.launch_script(request, there, flags, submission.has_end_flags)
         )
@@ -223,10 +247,16 @@ def _write_script(path: Path, text: str) -> None:
     path.chmod(0o700)
 
 
-def _runner_settings(request: Request, code: _Code) -> RunnerSettings:
+def _runner_settings(request: Request, code: _Code, may_replace_python: bool) -> RunnerSettings:
+    is_set_up = (request.setup_commands and not request.container) or "PYTHONPATH" in dict(
+        request.environment
+    )
+    inherited = code.path_inherited if is_set_up else None
+    installed = code.path_installed if may_replace_python else None
     return RunnerSettings(
         working_directory=request.working_directory,
         **code._asdict(),
+        path_last=[*(inherited or ()), *(installed or ())],
         ranks=request.shape.ranks,
         warning_signal=request.signal,
         requeue_exit_code=request.requeue_exit_code,

@@ -91,6 +91,17 @@ def import_path() -> tuple[list[str], list[str]]:
     return before, [entry for entry in entries[len(before) :] if entry not in provided]
 
 
+def inherited_path() -> list[str]:
+    """The entries that PYTHONPATH has put on the import path."""
+    named = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry}
+    return [entry for entry in dict.fromkeys(import_path()[0]) if entry in named]
+
+
+def installed_path() -> list[str]:
+    """The interpreter's own folders of packages."""
+    return [entry for entry in sys.path if entry in (*site.getsitepackages(), site.getusersitepackages())]
+
+
 def take(wanted: bool | list[str]) -> CodeSnapshot:
     """``wanted`` is the ``snapshot`` option."""
     if not wanted:

@@ -16,7 +16,7 @@ from ....errors import SubmitError
 from ....picklerunner import protocol
 from ....picklerunner.layout import SweepFolder
 from ....picklerunner.shared_disk import surely_exists
-from ...hosts import commands, forks
+from ...hosts import commands, forks, inherited
 from ...settings import settings
 from ...state import ABSENT, ElementStatus
 from ...store.descriptions import Manifest, Submission
@@ -107,14 +107,8 @@ def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, st
         dry_run=Manifest.read(submission.folder.sweep).dry_run,
         **machine.capacity(request)._asdict(),
     )
-    cores = str(shape.cpus_per_rank or 1)
-    # Numerical libraries would otherwise start a thread for every core, in every task.
-    environment = {
-        "OMP_NUM_THREADS": cores,
-        **commands.environment_outside_job(),
-        "SLURM_CPUS_PER_TASK": cores,
-        **variables,
-    }
+    variables = {"SLURM_CPUS_PER_TASK": str(shape.cpus_per_rank or 1), **variables}
+    environment = inherited.environment(stays_here=True) | variables
     command = [sys.executable, "-c", _START_SUPERVISOR, *_supervisor_import_path()]
     if config.dry_run:
         _dry_runs[submission.folder.sweep.path] = os.getpid()

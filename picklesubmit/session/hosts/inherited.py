@@ -1,0 +1,116 @@
+"""The variables that jobs inherit: this process's, less those that belong to it alone."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+
+from ...picklerunner import protocol
+from . import notebook
+
+# A job's variables would be read as options by the srun of a job that is submitted from inside it.
+_OF_A_JOB = re.compile(r"(SLURM|SLURMD|SRUN)_.*|PMI_(RANK|SIZE|FD|JOBID).*")
+_CLIENT_SETTINGS = {
+    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_SOCKET"),
+    *("SLURM_HINT", "SLURM_MPI_TYPE", "SLURM_UMASK", "SLURM_HOME", "SLURM_ROOT"),
+}
+_OUR_JOB_VARIABLES = {
+    protocol.ELEMENT_VARIABLE,
+    protocol.ATTEMPT_VARIABLE,
+    protocol.WARNED_VARIABLE,
+    protocol.THREADS_VARIABLE,
+    protocol.DEADLINE_VARIABLE,
+    protocol.NO_REQUEUE_VARIABLE,
+    protocol.MAY_GROW_VARIABLE,
+    protocol.TURN_VARIABLE,
+    protocol.ROLE_NODES_VARIABLE,
+    protocol.ROLE_ADDRESSES_VARIABLE,
+}
+
+_SIGNS_OF_A_RANK = (
+    *("TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID", "PALS_RANKID"),
+    *("MV2_COMM_WORLD_RANK", "HOROVOD_RANK", "JAX_PROCESS_ID", protocol.ELEMENT_VARIABLE),
+)
+# What launchers tell a rank. The user's settings for them, such as OMPI_MCA_btl, travel.
+_OF_A_RANK = re.compile(
+    r"(HOROVOD_)?((LOCAL|GLOBAL|GROUP|NODE|ROLE|CROSS)_)?(RANK|WORLD_SIZE)|(HOROVOD_)?(LOCAL|CROSS)_SIZE"
+    r"|MASTER_(ADDR|PORT)|ROLE_NAME|TORCHELASTIC_.*|HOROVOD_(SIZE|HOSTNAME|GLOO_RENDEZVOUS_.*)"
+    r"|JAX_(PROCESS_ID|NUM_PROCESSES|COORDINATOR_ADDRESS)"
+    r"|PMIX?_(?!MCA_|ROOT|HOME|DIR).*|OMPI_MCA_(orte_|ess|pmix|initial_wdir|num_procs).*"
+    r"|OMPI_(COMM_WORLD_|WORLD_|UNIVERSE_|APP_CTX_|NUM_APP_|FIRST_RANKS|ARGV|COMMAND|FILE_LOCATION).*"
+    r"|(MV2_COMM_WORLD|PALS|HYDI)_.*|MPI_LOCAL(NRANKS|RANKID)"
+)
+
+_TEMPORARY_FOLDERS = ("TMPDIR", "TMP", "TEMP")
+_NAMES_A_CACHE = re.compile(r"CACHE|CONFIGDIR|(^|_)TE?MP(_?DIR|_FOLDER|_|$)")
+_PATH_IN_VALUE = re.compile(r"/[^,:;]+")
+# wandb's service ends with the process that started it, and may listen on a port, which no path shows.
+_SERVICES = ("WANDB_SERVICE",)
+
+
+def environment(*, stays_here: bool = False) -> dict[str, str]:
+    """If the job ``stays_here``, on this machine, the login's own sockets and folders still serve it."""
+    given = notebook.without_kernel(os.environ)
+    own = {*_OUR_JOB_VARIABLES, *_SERVICES, *_of_rank(given), *_temporary(given, stays_here)}
+    return {
+        name: value
+        for name, value in given.items()
+        if name in _CLIENT_SETTINGS or not (name in own or _OF_A_JOB.fullmatch(name))
+    }
+
+
+def _of_rank(given: Mapping[str, str]) -> Iterator[str]:
+    # RANK alone may be that of a matrix, and a script may set up a world of one for its own function.
+    world = given.get("WORLD_SIZE", "" if "LOCAL_RANK" in given else "1")
+    is_torchs = world != "1" and ("RANK" in given or "LOCAL_RANK" in given)
+    if is_torchs or any(sign in given for sign in _SIGNS_OF_A_RANK):
+        yield from filter(_OF_A_RANK.fullmatch, given)
+    # The runner fits this to a task's CPUs or a lane's, and torchrun sets it to 1.
+    chosen = ["1"] * ("TORCHELASTIC_RUN_ID" in given)
+    if protocol.THREADS_VARIABLE in given:
+        chosen += given[protocol.THREADS_VARIABLE], given.get("SLURM_CPUS_PER_TASK", "")
+    if given.get("OMP_NUM_THREADS") in chosen:
+        yield "OMP_NUM_THREADS"
+
+
+def _temporary(given: Mapping[str, str], stays_here: bool) -> Iterator[str]:
+    """A temporary folder that the user has chosen for good, such as /scratch/me/tmp, is not among them."""
+    at_start = notebook.at_start() or given
+    roots = {"/tmp", *(each.get(name) for each in (given, at_start) for name in _TEMPORARY_FOLDERS)}
+    temporary = tuple(os.path.join(root, "") for root in roots if root)
+    # These go when the submitter's job or login ends.
+    job = given.get("SLURM_JOB_ID", "")
+    passing = [root for root in temporary if job in re.findall(r"\d+", root)]
+    passing += [] if stays_here else [os.path.join(given.get("XDG_RUNTIME_DIR") or "/run/user", "")]
+    for name, value in given.items():
+        is_new = at_start.get(name) != value
+        is_cache = name == "XDG_RUNTIME_DIR" or _NAMES_A_CACHE.search(name)
+        if is_cache and (
+            f"{value}/".startswith(tuple(passing))
+            # torch writes its default back into the environment.
+            or (value.startswith(temporary) and "/torchinductor_" in value)
+            or (is_new and _is_made_up(value, temporary))
+        ):
+            yield name
+        elif is_new or not stays_here:
+            paths = (
+                path for path in _PATH_IN_VALUE.findall(value) if path.startswith((*temporary, *passing))
+            )
+            if any(stat.S_ISSOCK(_mode(path)) for path in paths):
+                yield name
+
+
+def _is_made_up(path: str, temporary: tuple[str, ...]) -> bool:
+    """Whether it is what ``tempfile.mkdtemp`` makes: a private folder, with eight random letters."""
+    folder, name = os.path.split(path)
+    is_random = f"{folder}/" in temporary and re.search(r"[a-z0-9_]{8}$", name)
+    return bool(is_random) and _mode(path) == stat.S_IFDIR | 0o700
+
+
+def _mode(path: str) -> int:
+    try:
+        return os.stat(path).st_mode
+    except OSError:
+        return 0
