@@ -57,6 +57,8 @@ class Caller:
                 checkpoints.PACKAGE: self._adapt_submitit,
                 "lightning.pytorch": self._adapt_lightning,
                 "pytorch_lightning": self._adapt_lightning,
+                "lightning.fabric": self._adapt_lightning,
+                "lightning_fabric": self._adapt_lightning,
                 "optuna": self._adapt_optuna,
                 loky.MODULE: functools.partial(loky.adapt, self._recorder),
             }
@@ -125,7 +127,7 @@ class Caller:
         self, task: Record, attempt: int, reporter: Reporter | None = None
     ) -> tuple[Callable[..., Any], Any, Any]:
         """Enters the task's context, and returns its own copies of the function and the arguments."""
-        shared_disk.patiently(lambda: os.chdir(self._settings.working_directory), self._sweep.path)
+        shared_disk.patiently(lambda: os.chdir(self._assignment.directory), self._sweep.path)
         facts = task.facts
         attempt += facts.get("earlier_attempts", 0)
         # The roles of a group have their ids in Slurm's order, and their rows never move.
