@@ -99,13 +99,14 @@ def test_an_environment_that_uv_made_for_one_run_outlasts_it():
     with open(".tmpAbc123/pyvenv.cfg", "a") as settings:
         print("uv = 0.14.0", file=settings)
     os.makedirs(added := os.path.abspath("archive/site-packages"))
-    Path(added, "extra.py").write_text("def double(x): return 2 * x")
+    Path(added, "extra.py").write_text("import shutil\ndef check(): return shutil.which('python')")
     (packages,) = Path(".tmpAbc123/lib").glob("*/site-packages")
     (packages / "overlay.pth").write_text("\n".join([added, *sys.path[1:]]))
-    submit = "ps.submit_array(extra.double, [4], name='uv', backend='local', command_prefix=['bash', 'wait'])"
+    submit = "ps.submit_array(extra.check, [()], name='uv', backend='local', command_prefix=['bash', 'wait'])"
     Path("wait").write_text('until [ -e gate ]; do sleep 0.05; done; exec "$@"')
     subprocess.run([".tmpAbc123/bin/python", "-c", f"import extra, picklesubmit as ps; {submit}"], check=True)
     shutil.rmtree(".tmpAbc123")
     open_gate()
-    assert ps.load("uv").results(PATIENCE) == [8]
-    assert ps.load("uv").retry(only=0).results(PATIENCE) == [8]
+    sweep = ps.load("uv")
+    found = [str(path) for path in sweep.folder.glob("runners/*/bin/python")]
+    assert (sweep.results(PATIENCE), sweep.retry(only=0).results(PATIENCE)) == (found, found)

@@ -22,8 +22,11 @@ _image=@@image
 _mounts=(@@mounts)
 [[ $PWD != *[:,]* ]] || _fail "$PWD has a colon or comma, so it cannot be mounted in a container."
 for _folder in "$PWD" ${_log_folders[@]+"${_log_folders[@]}"}; do
-    [[ $_folder == / || $_folder == *[:,]* || " ${_mounts[*]}:" == *":$_folder"[\ :]* ]] ||
-        _mounts+=("$_folder:$_folder")
+    for _mount in "${_mounts[@]}"; do
+        _inside=${_mount#*:} && _inside=${_inside%%:*}
+        [[ $_folder == "$_inside" || ($_mount == "$_inside":* && $_folder == "$_inside"/*) ]] && continue 2
+    done
+    [[ $_folder == / || $_folder == *[:,]* ]] || _mounts+=("$_folder:$_folder")
 done
 _names=()
 for _name in "${!SLURM_@}" "${!PICKLESUBMIT_@}" @@names; do

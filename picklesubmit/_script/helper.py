@@ -103,6 +103,8 @@ def helper_script(
     if request.shape.ranks > 1:
         exports.insert(0, _RANK_VARIABLES.substitute(ranks=request.shape.ranks))
     *prefix, own = request.python_command
+    if (copy := Path(own).parent).is_relative_to(runner.path.parent):  # It stands in for uv's environment.
+        exports.insert(0, f'export VIRTUAL_ENV={quote(str(copy.parent))} PATH={quote(str(copy))}:"$PATH"\n')
     arguments = join([*python.flags, "-u", str(runner.entry), python.version, str(folder.path)])
     executable = interpreter.CHOSEN if python.may_be_replaced else quote(own)
     command = " ".join([*map(quote, prefix), executable, arguments])

@@ -80,9 +80,11 @@ def _temporary(given: Mapping[str, str], stays_here: bool) -> Iterator[str]:
     at_start = notebook.at_start() or given
     roots = {"/tmp", *(each.get(name) for each in (given, at_start) for name in _TEMPORARY_FOLDERS)}
     temporary = tuple(os.path.join(root, "") for root in roots if root)
-    # These go when the submitter's job or login ends.
+    lasting = {os.path.join(at_start.get(name, ""), "") for name in _TEMPORARY_FOLDERS}
+    # These go when the submitter ends, or its job or login.
     job = given.get("SLURM_JOB_ID", "")
     passing = [root for root in temporary if job in re.findall(r"\d+", root)]
+    passing += [root for root in temporary if root not in lasting and _is_made_up(root[:-1], temporary)]
     passing += [] if stays_here else [os.path.join(given.get("XDG_RUNTIME_DIR") or "/run/user", "")]
     for name, value in given.items():
         is_new = at_start.get(name) != value
