@@ -141,7 +141,7 @@ class Caller:
                 self._folder.function, events.FUNCTION, events.SURROUNDINGS
             )
             self._surroundings = Surroundings(rest[0], log) if rest else None
-        while self._loader.holds_much and self._defined:  # The last task's definitions hold its data.
+        while self._defined:  # The last task's definitions hold its data.
             self.script.pop(self._defined.pop(), None)
         self._loader.forget()
         if self._surroundings is None or self._surroundings.is_lasting:

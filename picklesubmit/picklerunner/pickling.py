@@ -87,8 +87,6 @@ class Loader:
     def __init__(self, sweep: SweepFolder, on_definition: OnDefinition | None = None) -> None:
         self._on_definition = on_definition
         self._sweep = sweep
-        # Whether ``forget`` is going to free large objects, for which nothing else may hold them.
-        self.holds_much = False
         self._checked: dict[Key, Record] = {}
         self._loaded: dict[Key, Parts] = {}
 
@@ -169,6 +167,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # It is asked for each instance's recipe. A submission treats some objects in its own way.
         self.special_recipe: Callable[[object], internals.Recipe | None] | None = None
         self._follows_annotations = True
+        self._of_map = recipes.for_maps.get()
         super().__init__(self._sink, protocol=5)
 
     def dump_chunks(self, value: object) -> Chunks:
@@ -195,7 +194,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if hints.is_forward_reference(obj):
             return hints.reduce_forward_reference(obj)
         if not issubclass(type(obj), type | types.FunctionType):
-            return self._reduce_instance(obj) or NotImplemented
+            return (self._of_map and self._of_map(obj)) or self._reduce_instance(obj) or NotImplemented
         reduced = self._reduce_definition(obj)
         if reduced is NotImplemented:
             self.names.add(str(obj.__module__))

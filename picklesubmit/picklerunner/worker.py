@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import os
 import sys
 import time
@@ -70,7 +71,10 @@ class Worker:
         except OSError as error:
             log(f"picklesubmit: cannot store the outcome: {error}")
             status = protocol.EXIT_CANNOT_WRITE
-        shutdown.leave(status)
+        if settings.tasks_at_once:
+            shutdown.leave(status)
+        tell = functools.partial(shutdown.note, self._outcomes, hands[assignment.element][0].number)
+        shutdown.leave(status, tell, has_returned=not status)
 
     def define_script(self, namespace: dict[str, Any]) -> None:
         """In a process that multiprocessing has spawned, stand in for importing the user's script."""

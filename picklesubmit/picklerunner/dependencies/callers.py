@@ -21,6 +21,8 @@ _CODE_READERS = (
 
 # The runner's function that calls the task's. It counts as the user's, since the task's may be a built-in.
 task_callers: set[CodeType] = set()
+# The runner's stand-ins for Python's own functions.
+transparent: set[CodeType] = set()
 
 
 class Owner(Enum):
@@ -50,6 +52,8 @@ def owner_of_file(path: str) -> Owner:
 
 def owner_of(frame: FrameType) -> Owner:
     if str(frame.f_globals.get("__name__")).startswith(_RUNNER):
+        if frame.f_code in transparent:
+            return Owner.PYTHON
         return Owner.USER if frame.f_code in task_callers else Owner.RUNNER
     return owner_of_file(frame.f_code.co_filename)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .. import frozen
 from .callers import THE_USER
 from .recorder import Recorder
 
@@ -56,6 +57,13 @@ def _wrapped(recorder: Recorder, original: Callable[..., Any], position: int, ke
     def record_and_call(*args: Any, **kwargs: Any) -> Any:
         given = args[position] if len(args) > position else kwargs.get(keyword)
         mode = args[position + 1] if len(args) > position + 1 else kwargs.get("mode", "r")
+        is_read = use == _READS or (use == _BY_MODE and mode == "r")
+        if (actual := frozen.path_for(given, is_read=is_read)) is not given:
+            if len(args) > position:
+                args = *args[:position], actual, *args[position + 1 :]
+            else:
+                kwargs[keyword] = actual
+            given = actual
         for path in (given if isinstance(given, list | tuple) else [given]) if recorder.is_recording else ():
             if isinstance(path, str | os.PathLike):
                 with contextlib.suppress(

@@ -64,6 +64,7 @@ class FileRecorder:
         # For each path, whether the file was there. A missing file is recorded again once it is.
         self._read: dict[str, bool] = {}
         self._named: dict[str, _Named] = {}
+        self._writable_maps: set[str] = set()
         self._maybe_cached: list[tuple[str, object, Callable[[], bool]]] = []
         self._written: set[str] = set()
         self._globs: Globs | None = None
@@ -80,6 +81,9 @@ class FileRecorder:
         ).items():
             if _version(path) != version:
                 self._log.add(entries.ALTERED, path)
+        for path in self._writable_maps & self._named.keys():
+            if _stamp(path) != self._named[path].stamp:  # A write to a map need not change the file's time.
+                self._log.add(entries.WROTE, path)
         for (folder, patterns), listing in list(self._listed.items()):
             if listing.is_repeat:
                 self._add_listing(folder, patterns, listing)
@@ -112,6 +116,14 @@ class FileRecorder:
         if path not in self._named and self._admit(given, path, origin):
             named = self._named[path] = _Named(_version(path), _stamp(path))
             self._add_file(entries.NAMED, path, named.version, named.stamp, None)
+
+    def map(self, path: str, *, is_writable: bool) -> None:
+        """The task has an array on the file. That is an output if it changes meanwhile, and else an input."""
+        if is_writable:
+            self.name(path, THE_USER)
+            self._writable_maps.add(path)
+        else:
+            self.read(path, THE_USER)
 
     def mention(self, given: str) -> None:
         """The function names the file, so any of the process's tasks may read it unseen."""

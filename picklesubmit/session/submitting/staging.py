@@ -30,6 +30,7 @@ from ..items import positional_parameters
 from ..store import folder_names, shipping, transactions
 from ..store.descriptions import GROWTH, PYTHON_VERSION, SHARED_TASKS, Submission
 from ..usercode import freezing
+from . import mapped_files
 from .batch import TaskBatch, deal, in_starting_order, write_code, write_pickles
 from .earlier_tasks import EarlierTasks, Rerun
 from .spec import SubmissionSpec
@@ -148,7 +149,7 @@ def _fill(
         code = _Code(settings.path_before, settings.path_after, settings.frozen_in, settings.sources)
     else:
         snapshot = freezing.take(wanted := spec.options.get("snapshot", True))
-        with owned.submitting():
+        with owned.submitting(), mapped_files.sending(spec, folder.sweep.path, batch, tasks_by_element):
             found = write_pickles(folder, batch, tasks_by_element)
             frozen_in = write_code(folder, batch, found, snapshot, may_add=wanted is True)
         parameters = positional_parameters(batch.function)
@@ -234,6 +235,7 @@ def _runner_settings(request: Request, code: _Code) -> RunnerSettings:
         in_container=request.container is not None,
         roles=list(request.roles),
         tasks_at_once=request.tasks_at_once,
+        fresh_process=request.fresh_process,
         retries=request.retries,
         max_requeues=request.max_requeues,
         may_requeue=request.may_requeue,

@@ -22,7 +22,7 @@ class Awaited:
             try:
                 tracker = self._trackers[folder] or SweepTracker(SweepFolder(Path(folder)), trusted=False)
                 self._trackers[folder] = tracker
-                if not (outcome := tracker.refresh().has_succeeded()):
+                if not (outcome := tracker.lets_followers_start()):
                     return outcome
             except PickleSubmitError:  # It was deleted.
                 return False

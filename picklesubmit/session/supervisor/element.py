@@ -129,7 +129,7 @@ class RunningElement:
             **self._rendezvous,
             **({"SLURM_RESTART_COUNT": self.attempt} if self.attempt else {}),
         }
-        if config.tasks_at_once and self.time_limit:
+        if self.time_limit:
             variables[protocol.DEADLINE_VARIABLE] = time.time() + self.time_limit
         if self.gpus:
             variables[gpu_variable(os.environ)] = ",".join(share_of(self.gpus, node, config.nodes))
