@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import re
@@ -17,6 +18,10 @@ from .cloudpickle_internals import Recipe, travels_by_value
 
 _WEAK_MAPPINGS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _KEPT_OF_DISPATCHER = ("__module__", "__name__", "__qualname__", "__doc__")
+# While a submission is pickled, this gives the recipe of a memory-mapped array. An outcome has a copy.
+for_maps: contextvars.ContextVar[Callable[[object], Recipe | None] | None] = contextvars.ContextVar(
+    "for_maps", default=None
+)
 
 
 def of_instance(obj: Any) -> Recipe | None:

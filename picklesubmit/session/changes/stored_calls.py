@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ...picklerunner.memmaps import MissingFile
 from ..tracking.snapshots import SweepSnapshot
 from ..usercode.definitions import AsStored
 
-# What loading raises if a module, class or function that the pickle names no longer exists.
-NO_LONGER_THERE = (ImportError, AttributeError)
+# What loading raises if a module, class, function or mapped file that the pickle names is gone.
+NO_LONGER_THERE = (ImportError, AttributeError, MissingFile)
 
 
 class StoredCalls:

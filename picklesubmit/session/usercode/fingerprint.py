@@ -28,7 +28,7 @@ from ...picklerunner import hints, recipes
 from ...picklerunner.cloudpickle_internals import travels_by_value
 from ...picklerunner.parts import globals_read
 from ...picklerunner.pickling import name_in_script
-from . import caches, studies
+from . import caches, memmaps, studies
 
 _LARGE = 1000
 # These are derived from the rest, or tell only where in its file a class stands.
@@ -197,7 +197,9 @@ class Fingerprints:
         numpy, pandas, torch = map(sys.modules.get, ("numpy", "pandas", "torch"))
         if numpy and type(value) in (numpy.bool_, numpy.int64, numpy.float64, numpy.str_):
             return self._of(value.item())  # A grid from numpy.arange is the same as one from range.
-        if numpy and type(value) is numpy.ndarray:
+        if numpy and isinstance(value, numpy.ndarray) and (identity := memmaps.identity_of(value)):
+            return self._join("mapped array", identity)
+        if numpy and type(value) in (numpy.ndarray, numpy.memmap):
             plain = not value.dtype.hasobject
             content = self._buffer(value.ravel().view("uint8").data) if plain else value.tolist()
             return self._join("array", [str(value.dtype), value.shape, content])
