@@ -76,6 +76,61 @@ def test_small_data_files_are_frozen_and_large_ones_stay_reachable(local):
     assert sweep.results(PATIENCE) == expected
 
 
+def test_what_a_package_writes_beside_itself_stays_there(local):
+    source = """if True:
+        import os, pathlib, subprocess
+        here = pathlib.Path(__file__).parent
+        def save():
+            (here / "out").mkdir(exist_ok=True)
+            subprocess.run(["touch", here / "out/weights"], check=True)
+            (here / "draft").write_text((here / "tally.txt").read_text() + "x")
+            os.replace(here / "draft", here / "tally.txt")
+            return open(here / "words.txt").read()
+        def low_level(): os.open(here / "words.txt", os.O_RDONLY)
+    """
+    write({"kit/__init__.py": source, "kit/words.txt": "frozen", "kit/tally.txt": ""})
+    calls = ["save", "save", "low_level"]
+    options = {"workers": 1, "fresh_process": True, **AFTER_THE_EDIT}
+    sweep = local(lambda name: getattr(__import__("kit"), name)(), calls, **options)
+    write({"kit/words.txt": "edited since"})
+    open_gate()
+    *words, error = sweep.results(PATIENCE, return_exceptions=True)
+    assert words == ["frozen"] * 2
+    assert "words.txt has changed since submission" in str(error)
+    sweep.delete()
+    assert (Path("kit/tally.txt").read_text(), Path("kit/out/weights").exists()) == ("xx", True)
+
+
+def test_libraries_read_a_frozen_data_file_too(local):
+    def task():
+        import h5py
+        import numpy
+
+        folder = importlib.import_module("kit").__path__[0]
+        return float(numpy.loadtxt(f"{folder}/a.txt")), int(h5py.File(f"{folder}/b.h5")["n"][()])
+
+    def save(number):
+        write({"kit/__init__.py": "", "kit/a.txt": str(number)})
+        with pytest.importorskip("h5py").File("kit/b.h5", "w") as file:
+            file["n"] = number
+
+    save(1)
+    sweep = local(task, [()], **AFTER_THE_EDIT)
+    save(22)
+    open_gate()
+    assert sweep.results(PATIENCE) == [(1, 1)]
+
+
+def test_a_package_that_runs_from_a_copy_cannot_write_there(local):
+    source = "import pathlib\nhere = pathlib.Path(__file__).parent\n(here / 'a.txt').read_text()\n"
+    write({"kit/__init__.py": source + "(here / 'weights').touch()", "kit/a.txt": ""})
+    sweep = local(value_of("kit"), [()], **AFTER_THE_EDIT)
+    Path("kit/a.txt").unlink()
+    open_gate()
+    with pytest.raises(PermissionError, match="weights would be deleted with the sweep"):
+        sweep.results(PATIENCE)
+
+
 def test_an_editable_install_that_uses_a_finder_is_frozen(local, monkeypatch):
     write({"../checkout/src/__init__.py": "", "../checkout/src/part.py": "VALUE = 1"})
     module = types.ModuleType("__editable___kit_1_0_finder")  # As setuptools writes it.
@@ -229,9 +284,10 @@ def test_data_that_git_ignores_is_not_copied_but_still_found(local, wrap):
         "git init -q && git add -f kit/tracked.json && git init -q kit/inner", shell=True, check=True
     )
     sweep = local(value_of("kit.made"), [()], **AFTER_THE_EDIT)
-    write({"kit/conf/deep/a.txt": "edited, so that the package runs from a copy"})
+    Path("kit/conf/deep/a.txt").unlink()  # The package now runs from a copy.
     open_gate()
     assert (frozen_here(sweep), sweep.results(PATIENCE)) == (code | data, ["secret"])
+    write({"kit/conf/deep/a.txt": ""})
     named = local(abs, [1], snapshot=["kit", "kit/conf/key.json"])
     assert frozen_here(named) == code | data | {"kit/conf/key.json"}
     wrap("git", "echo dubious ownership >&2; exit 128")

@@ -1,12 +1,13 @@
 """Importing the user's modules as they were at submission, out of code.rec.
 
 A module keeps its own ``__file__``, so whatever it reads or writes beside itself is where the user expects.
-Only a package whose frozen data files have since changed is imported from a copy, in the sweep's folder.
+package_data.py sees to the frozen data files there.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import linecache
@@ -14,14 +15,17 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import events
 from .layout import SubmissionFolder
 from .records import read_at, read_first
 
+if TYPE_CHECKING:
+    from .package_data import PackageData
+
 _installed: list[Archive] = []
+_package_data: list[PackageData] = []
 # The frozen files that were run. A module whose import failed leaves no trace in sys.modules.
 executed: set[str] = set()
 
@@ -62,36 +66,20 @@ class Archive:
     def spec(self, name: str, base: str) -> ModuleSpec | None:
         """Returns the spec of the frozen package ``base`` or module ``base.py``, if there is one."""
         package = os.path.join(base, "__init__.py")
-        if package in self.files:
-            inside = [path for path in self.files if path.startswith(base + os.sep)]
-            if not all(self.is_unchanged(path) for path in inside if not path.endswith(".py")):
-                return importlib.util.spec_from_file_location(name, self._copy(base, inside) / "__init__.py")
+        data = (path for path in self.files if path.startswith(base + os.sep) and not path.endswith(".py"))
+        if package in self.files and any(data) and (folder := self._data.folder_for(base)) != base:
+            return importlib.util.spec_from_file_location(name, os.path.join(folder, "__init__.py"))
         for path in (package, f"{base}.py"):
             if path in self.files:
                 return importlib.util.spec_from_file_location(name, path, loader=_Loader(name, path, self))
         return None
 
-    def _copy(self, base: str, inside: list[str]) -> Path:
-        """Writes out the package as it was frozen, with links to the other files in it and above it."""
-        copy = self._folder.thawed / f"{self.files[inside[0]].offset}-{os.path.basename(base)}"
-        if not copy.exists():
-            draft = copy.with_name(f".{os.urandom(4).hex()}")
-            for path in inside:
-                (target := draft / path[1:]).parent.mkdir(parents=True, exist_ok=True)
-                target.write_bytes(self.read(path))
-            above = [str(folder) for folder in Path(base).parents[:2]]
-            below = [folder for folder in self.folders if (folder + os.sep).startswith(base + os.sep)]
-            for folder in (*above, *below):
-                for name in os.listdir(folder) if os.path.isdir(folder) else ():
-                    if name != "__pycache__" and not os.path.lexists(link := draft / folder[1:] / name):
-                        link.symlink_to(os.path.join(folder, name))
-            try:
-                draft.rename(copy)
-            except OSError:  # Another task was quicker.
-                import shutil
+    @functools.cached_property
+    def _data(self) -> PackageData:
+        from .package_data import PackageData  # Most tasks import no package that has data files.
 
-                shutil.rmtree(draft)
-        return copy / base[1:]
+        _package_data.append(PackageData(self, self._folder.thawed))
+        return _package_data[-1]
 
 
 class _Loader(SourceFileLoader):
@@ -168,6 +156,13 @@ def spec_of_file(name: str, path: str) -> ModuleSpec | None:
     archive = next((each for each in _installed if path in each.files), None)
     loader = _Loader(name, path, archive) if archive else SourceFileLoader(name, path)
     return importlib.util.spec_from_file_location(name, path, loader=loader)
+
+
+def path_for(file: Any, *, is_read: bool) -> Any:
+    """What to hand to compiled code in place of a path, which may be that of a frozen data file."""
+    for data in _package_data if isinstance(file, str | os.PathLike) else ():
+        file = data.path_for(file, is_read=is_read)
+    return file
 
 
 def install(archive: Archive) -> None:
