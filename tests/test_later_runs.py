@@ -153,8 +153,11 @@ def test_an_earlier_job_leaves_a_retried_task_alone(slurm, packing):
 @pytest.mark.parametrize("kind", ["timer", "daemon", "busy pool", "raising"])
 def test_a_thread_that_a_packed_task_leaves_never_acts_for_the_next(local, kind):
     def late():
-        while not is_there("next"):
+        give_up_at = time.monotonic() + 1  # Its process waits for it, and so may the next task.
+        while not is_there("next") and time.monotonic() < give_up_at:
             time.sleep(0.01)
+        if not is_there("next"):
+            return
         ps.context().report(loss=0)
 
     def task(number):

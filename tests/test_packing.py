@@ -1,6 +1,7 @@
 """``workers=``: many tasks in few elements."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from helpers import PATIENCE, gated, has_started, is_running, only_file, open_ga
 
 import picklesubmit as ps
 from picklesubmit.picklerunner import events, records
+from picklesubmit.picklerunner.variables import Variables
 from picklesubmit.session.submitting.batch import deal
 
 
@@ -277,3 +279,54 @@ def test_among_quick_tasks_each_runs_once_and_a_failure_is_pinned_on_its_own(loc
     expected[150] = ps.TaskCancelled
     assert list(map(type, sweep.results(PATIENCE, return_exceptions=True))) == expected
     assert Path("calls").read_text().split() == list(map(str, range(300)))
+
+
+def test_each_task_starts_with_the_same_variables(local):
+    def task(_):
+        seen = [os.environ.get(name) for name in ("ADDED", "CHANGED", "REMOVED")], time.timezone, os.getpid()
+        os.environ.update(ADDED="x", CHANGED="x", TZ="EST5")
+        del os.environ["REMOVED"]
+        time.tzset()
+        return seen
+
+    given = {"CHANGED": "a", "REMOVED": "b", "TZ": "UTC0"}
+    first, second = local(task, range(2), workers=1, environment=given).results(PATIENCE)
+    assert first == second == ([None, "a", "b"], 0, first[2])
+
+
+def test_a_variable_that_an_import_sets_is_kept(monkeypatch):
+    for name in ("BY_IMPORT", "BY_TASK"):
+        monkeypatch.setenv(name, "old")
+    variables = Variables()
+    os.environ["BY_TASK"] = "new"
+    with variables.importing():
+        os.environ["BY_IMPORT"] = "new"
+    variables.put_back()
+    assert (os.environ["BY_IMPORT"], os.environ["BY_TASK"]) == ("new", "old")
+
+
+def test_a_task_does_not_hold_the_memory_of_those_before(local):
+    def task(how):
+        megabytes = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+        cycle = [b"x" * (50 << 20)]
+        cycle.append(cycle)
+        if how == "old":
+            gc.collect()
+        return megabytes / (how != "raising")
+
+    first, *rest = local(task, ["young", "old", "old", "raising", "young"], workers=1).results(
+        PATIENCE, return_exceptions=True
+    )
+    assert isinstance(rest.pop(2), ZeroDivisionError)
+    assert max(rest) < first + 25
+
+
+def test_fresh_process_gives_each_task_and_each_retry_its_own(local):
+    def task(number):
+        import json
+
+        json.seen = seen = [*getattr(json, "seen", ()), number]
+        return seen, 1 / (number or ps.context().attempt)
+
+    sweep = local(task, range(3), workers=1, fresh_process=True, retries=1)
+    assert [seen for seen, _ in sweep.results(PATIENCE)] == [[0], [1], [2]]

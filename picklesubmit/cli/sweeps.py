@@ -79,8 +79,13 @@ def status(name: str, watch: bool, folder: Path | None, trust: bool, as_json: bo
         sweep.wait()
     counts, failures = sweep.status(), sweep.failures()
     reasons = sorted({task.reason for task in sweep if task.reason}) if counts["pending"] else []
+    finishing = sweep.finishing()
     if as_json:
-        details = {"pending_reasons": reasons, "failures": [vars(group) for group in failures]}
+        details = {
+            "pending_reasons": reasons,
+            "finishing": finishing,
+            "failures": [vars(group) for group in failures],
+        }
         latest = list(map(for_json, latest_metrics(sweep)))
         print(json.dumps(_describe(sweep) | details | {"latest": latest}, indent=2))
     else:
@@ -88,7 +93,9 @@ def status(name: str, watch: bool, folder: Path | None, trust: bool, as_json: bo
         console().print(
             plain(f"jobs {', '.join(sweep.job_ids) or 'none'} in {sweep.folder}", "dim"), soft_wrap=True
         )
-        for line in [*(f"pending: {reason}" for reason in reasons), *(group.heading for group in failures)]:
+        lines = [f"pending: {reason}" for reason in reasons]
+        lines += [f"finishing: task {index} waits for {awaited}" for index, awaited in finishing.items()]
+        for line in [*lines, *(group.heading for group in failures)]:
             console().print(plain(line), soft_wrap=True)
         if brief := brief_metrics(sweep):
             print_table(map(plain, brief.headings), (map(plain, row) for row in brief.rows))
@@ -218,6 +225,8 @@ def _skipping_on_error(sweep: ps.Sweep[Any]) -> Iterator[None]:
 def _reason_to_keep(sweep: ps.Sweep[Any], needed: Callable[[], dict[str, str]]) -> str | None:
     if sweep.is_live():
         return "live"
+    if sweep.finishing():
+        return "finishing"
     if follower := needed().get(sweep.folder.name):
         return f"needed by {follower}"
     return (host := host_with_more(sweep)) and f"added to on {host}, so clean it there"

@@ -184,6 +184,7 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     max_queued: Count
     workers: Count
     tasks_at_once: Count
+    fresh_process: Switch
 
     # Early stopping
     prune: ASHA | Mapping[str, str | int] | None

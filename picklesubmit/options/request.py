@@ -42,6 +42,7 @@ class Request:
     # Both are None unless the tasks are packed.
     workers: int | None
     tasks_at_once: int | None
+    fresh_process: bool
     # Every directive that is the same for each array of the submission and holds no path of ours.
     flags: tuple[Flag, ...]
 
@@ -120,6 +121,7 @@ def build(options: Layer, home: str | None = None) -> Request:
         max_queued=options.get("max_queued"),
         workers=options.get("workers"),
         tasks_at_once=options.get("tasks_at_once", 1) if "workers" in options else None,
+        fresh_process=options.get("fresh_process", False),
         flags=tuple(_flags(options, layout, delay)),
         signal=options.get("signal"),
         signal_delay=delay,

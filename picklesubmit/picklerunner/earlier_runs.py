@@ -54,7 +54,11 @@ def _has_ended(folder: SubmissionFolder, run: Run) -> bool:
     if marker is None or marker.ending:
         return True
     stored = RecordReader(folder.outcomes(run.element, run.attempt, run.lane)).read_new()
-    own = [record.event for record in stored if record.number == run.task and record.event != events.SUMMARY]
+    own = [
+        record.event
+        for record in stored
+        if record.number == run.task and record.event not in (events.SUMMARY, events.FINISHING)
+    ]
     return (bool(own) and own[-1] in _ENDS_OF_A_RUN) or job_state.has_stopped(marker.job)
 
 

@@ -19,6 +19,7 @@ DONE = "done"
 ERROR = "error"
 REPORT = "report"
 OUTRANKED = "outranked"
+FINISHING = "finishing"
 
 # What tasks write for one another: in rungs/, and from rank 0 to the other ranks.
 RUNG = "rung"

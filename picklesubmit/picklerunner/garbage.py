@@ -1,4 +1,4 @@
-"""Keeping Python's collector in step with tasks that each get large objects."""
+"""Freeing what one packed task has left, before the next one needs the memory."""
 
 from __future__ import annotations
 
@@ -10,6 +10,10 @@ from collections.abc import Iterator
 
 # Full collections take at most about a fifth of the time.
 _PAUSE_PER_SECOND_OF_WORK = 4
+# In less time than this, tasks cannot have filled much memory.
+_SECONDS_TO_FILL = 0.005
+# Once the process has grown by this much, a full collection is worth any time.
+_MUCH_MEMORY = 16 << 20
 # The pauses under way, in any thread. The last to end starts the collector again.
 _pauses: set[object] = set()
 
@@ -21,17 +25,24 @@ class Collector:
         self._promotions = _promotions()
         self._has_old_garbage = False
         self._not_before = 0.0
+        self._collected_at = time.monotonic()
+        self._least_memory = _memory()
 
-    def collect(self) -> None:
-        """Frees what the last task has left. Unless that has grown old, it takes microseconds."""
+    def collect(self, *, is_urgent: bool) -> None:
+        """Frees what earlier tasks have left. Unless that has grown old, it takes microseconds."""
+        if (start := time.monotonic()) < self._collected_at + _SECONDS_TO_FILL and not is_urgent:
+            return
         self._has_old_garbage |= _promotions() != self._promotions
-        if self._has_old_garbage and (start := time.monotonic()) >= self._not_before:
+        gc.collect(1)
+        self._least_memory = min(self._least_memory, memory := _memory())
+        if memory > self._least_memory + _MUCH_MEMORY or (
+            self._has_old_garbage and start >= self._not_before
+        ):
             gc.collect()
             end = time.monotonic()
             self._has_old_garbage, self._not_before = False, end + _PAUSE_PER_SECOND_OF_WORK * (end - start)
-        else:
-            gc.collect(1)
-        self._promotions = _promotions()
+            self._least_memory = _memory()
+        self._promotions, self._collected_at = _promotions(), time.monotonic()
 
 
 @contextlib.contextmanager
@@ -62,6 +73,16 @@ def _end_all_pauses() -> None:
 # A forked child lacks the threads that would end their pauses. Windows has no fork.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_end_all_pauses)
+
+
+def _memory() -> int:
+    """The bytes that the process has in memory, less those of files. It is 0 where there is no /proc."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            _, resident, shared, *_ = map(int, file.read().split())
+    except OSError:
+        return 0
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _promotions() -> int:

@@ -1,4 +1,4 @@
-"""Asking Slurm, from a node, whether another element has stopped."""
+"""Asking Slurm, from a node, whether another element has stopped, and when this one must."""
 
 from __future__ import annotations
 
@@ -18,12 +18,24 @@ def has_stopped(job: str) -> bool:
     """``False`` also where Slurm cannot be asked, as in a container, or its reply is not understood."""
     if not re.fullmatch(r"\d+_\d+", job):
         return False
-    command = ["squeue", "--noheader", "--all", "--states=all", f"--jobs={job}", "--format=%T"]
+    state, complaint = _ask(job, "%T")
+    return bool(_STOPPED.fullmatch(state)) or "Invalid job id" in complaint
+
+
+def own_end_time() -> float:
+    """It is infinite if the job has no limit, or if that cannot be learnt."""
+    array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    end, _ = _ask(f"{array}_{index}" if array else os.environ["SLURM_JOB_ID"], "%e")
+    return float(end if end.isdecimal() else os.environ.get("SLURM_JOB_END_TIME") or "inf")
+
+
+def _ask(job: str, field: str) -> tuple[str, str]:
+    command = ["squeue", "--noheader", "--all", "--states=all", f"--jobs={job}", f"--format={field}"]
     # A user's defaults for squeue could hide the job.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    environment["SLURM_TIME_FORMAT"] = "%s"
     try:
         reply = subprocess.run(command, env=environment, capture_output=True, timeout=_SECONDS_FOR_REPLY)
     except (OSError, subprocess.TimeoutExpired):
-        return False
-    state = reply.stdout.decode(errors="replace").strip()
-    return bool(_STOPPED.fullmatch(state)) or b"Invalid job id" in reply.stderr
+        return "", ""
+    return reply.stdout.decode(errors="replace").strip(), reply.stderr.decode(errors="replace")

@@ -18,6 +18,7 @@ import struct
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from . import context, events, leftovers, processes, protocol, records, shutdown, summaries
@@ -27,6 +28,7 @@ from .hands import Hands, Place
 from .rank_info import gpu_variable, share_of
 from .records import Record
 from .shared_disk import log, patiently
+from .variables import Variables
 
 SUCCEEDED, FAILED, PAUSED = b"s", b"f", b"p"
 
@@ -46,11 +48,35 @@ SECONDS_FOR_OWN_SIGNAL = 0.3
 # task has failed.
 _REACHED, _STARTED, _LAST_REPLY, _FAILURES = range(4)
 _THREAD_VARIABLES = ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS")
+# The next task waits this long for a process that is finishing a save, and then starts beside it.
+_SECONDS_TO_MAKE_WAY = 10.0
+_MOST_SET_ASIDE = 8
 
 
 class Turn(NamedTuple):
     place: Place
     attempt: int
+
+
+class _Exit:
+    """What one process of a lane waits for as it ends. The packer notes that, as a file has one writer."""
+
+    _FORMAT = struct.Struct("q255p")
+
+    def __init__(self) -> None:
+        self._shared = mmap.mmap(-1, self._FORMAT.size)
+        self._noted = b""
+        self.pid = 0
+        self.has_ended = False
+
+    def tell(self, task: int, awaited: str) -> None:
+        self._shared[:] = self._FORMAT.pack(task, awaited.encode(errors="replace"))
+
+    def note_in(self, outcomes: Path) -> None:
+        task, awaited = self._FORMAT.unpack(self._shared)
+        if (awaited := b"" if self.has_ended else awaited) != self._noted:
+            self._noted = awaited
+            shutdown.note(outcomes, task, awaited.decode(errors="replace"))
 
 
 class Lane:
@@ -68,6 +94,9 @@ class Lane:
         self._turns: list[Turn] = []
         self._progress = mmap.mmap(-1, _FAILURES + MOST_TURNS)
         self._summariser = summaries.Summariser(self.outcomes)
+        # The last is of the latest process. Any other has been set aside, or has just ended.
+        self._exits: list[_Exit] = []
+        self._leaving_since: float | None = None
 
     @property
     def turn(self) -> Turn | None:
@@ -120,6 +149,39 @@ class Lane:
         if self.pid is not None:
             processes.signal_group(self.pid, number)
 
+    def send_to_all(self, number: int) -> None:
+        """Also to the processes that have been set aside."""
+        for each in self._exits:
+            if not each.has_ended:
+                processes.signal_group(each.pid, number)
+
+    def set_aside(self) -> bytes:
+        """If the process is slow to end after a success, leaves it to that and returns its reply."""
+        # Beside it, the next task would find the GPU's memory taken.
+        if self.last_reply != SUCCEEDED or self._assignment.rank_info.gpus:
+            return b""
+        self._leaving_since = self._leaving_since or time.monotonic()
+        if (
+            time.monotonic() < self._leaving_since + _SECONDS_TO_MAKE_WAY
+            or len(self._exits) > _MOST_SET_ASIDE
+        ):
+            return b""
+        self.pid = None
+        self.close()
+        return SUCCEEDED
+
+    def follow_exits(self) -> bool:
+        """Notes what its processes wait for, unless a task may be writing. Returns whether any is left."""
+        for each in self._exits:
+            if each.pid != self.pid and not each.has_ended and os.waitpid(each.pid, os.WNOHANG)[0]:
+                processes.signal_group(each.pid, signal.SIGKILL)
+                each.has_ended = True
+        if not self._turns or self.last_reply:
+            for each in self._exits:
+                each.note_in(self.outcomes)
+            self._exits = [each for each in self._exits if not each.has_ended]
+        return bool(self._exits)
+
     def exit_status(self, *, block: bool = False) -> int | None:
         """Returns None unless the process has just ended. A negative status is the signal that killed it."""
         if self.pid is None:
@@ -128,7 +190,7 @@ class Lane:
         if not pid:
             return None
         self.send(signal.SIGKILL)  # This ends any subprocesses that it left behind.
-        self.pid = None
+        self.pid, self._exits[-1].has_ended = None, True
         self.close()
         return os.waitstatus_to_exitcode(status)
 
@@ -151,7 +213,9 @@ class Lane:
     def _fork(self, others: Sequence[Lane]) -> None:
         requests, self._requests = os.pipe()
         self.replies, replies = os.pipe()
-        self.pid = os.fork()
+        self._exits.append(_Exit())
+        self._leaving_since = None
+        self.pid = self._exits[-1].pid = os.fork()
         with contextlib.suppress(OSError):  # Both processes set the group, as either may need it first.
             os.setpgid(self.pid, self.pid)
         if self.pid == 0:
@@ -176,15 +240,23 @@ class Lane:
             self._open_own_logs()
         rank_info = assignment.rank_info._replace(gpus=self._take_share())
         caller = Caller(assignment._replace(rank_info=rank_info), self.number)
+        variables, own_exit, task = Variables(), self._exits[-1], 0
         while message := os.read(requests, _HEAD.size + MOST_TURNS * _TURN.size):
             began, hand = _HEAD.unpack_from(message)
             turns = list(_TURN.iter_unpack(message[_HEAD.size :]))
             for number, (position, attempt) in enumerate(turns):
+                variables.put_back()
+                variables.set(protocol.TURN_VARIABLE, f"{hand} {position} {attempt} {self.number}")
+                task = self._hands[hand][position].number
                 reply = self._take_turn(caller, hand, position, attempt)
                 self._progress[_FAILURES + number] = reply == FAILED
-                if leftovers.runs_users_thread():  # It would take the next task's context for its own.
+                if assignment.settings.fresh_process or leftovers.has_work_under_way():
                     self._progress[_LAST_REPLY] = reply[0]
-                    shutdown.leave(0)
+                    if reply == FAILED:
+                        _let_signal_reach_packer(time.monotonic() - began)
+                    if not assignment.settings.fresh_process:
+                        gc.collect()  # The next task may start before this process has ended.
+                    shutdown.leave(0, functools.partial(own_exit.tell, task), has_returned=reply == SUCCEEDED)
                 if number + 1 == len(turns) or not self._move_on(number + 1, reply, began):
                     break
                 if reply == FAILED:
@@ -192,7 +264,7 @@ class Lane:
             if reply == FAILED:
                 _let_signal_reach_packer(time.monotonic() - began)
             os.write(replies, reply)
-        shutdown.leave(0)
+        shutdown.leave(0, functools.partial(own_exit.tell, task))
 
     def _record_failure(self, task: Record) -> None:
         facts = {"time": time.time(), "attempt": self._assignment.attempt}
@@ -216,7 +288,6 @@ class Lane:
         return True
 
     def _take_turn(self, caller: Caller, hand: int, position: int, attempt: int) -> bytes:
-        os.environ[protocol.TURN_VARIABLE] = f"{hand} {position} {attempt} {self.number}"
         # A task's output is the stretch of the log from its own start to the next task's.
         logs = None if self._assignment.by_hand else patiently(_sizes_of_logs, self.outcomes)
         task = self._hands[hand][position]

@@ -76,25 +76,36 @@ class Packer:
                     break
                 self._tally.write(self._ledger.succeeded, is_needed=True)
             longest = SECONDS_TO_SETTLE if self._claims else _TICK_SECONDS
-            watched = [wake_up, *(lane.replies for lane in busy)]
+            watched = [wake_up, *(lane.replies for lane in busy if not lane.last_reply)]
             ready = select.select(watched, [], [], longest if pause is None else min(pause, longest))[0]
             if wake_up in ready:
                 os.read(wake_up, 4096)
             for lane in busy:
                 self._collect(lane, lane.replies in ready)
-        for lane in self._lanes:
-            lane.close()
-        for lane in self._lanes:
-            lane.exit_status(block=True)
+        self._end_lanes(wake_up)
         if self._pool:
             self._pool.look_again()
         self._tally.write(self._ledger.succeeded, is_needed=bool(self._ledger.unfinished))
         return 128 + signal.SIGTERM if self._stopping else self._sign_off()
 
+    def _end_lanes(self, wake_up: int) -> None:
+        """Their exit handlers may take long, but must not cost the element its requeue."""
+        for lane in self._lanes:
+            lane.close()
+        while True:
+            for lane in self._lanes:
+                lane.exit_status()
+            if not (left := [lane for lane in self._lanes if lane.follow_exits()]):
+                return
+            for lane in left if self._out_of_time() else ():
+                lane.send_to_all(signal.SIGKILL)
+            if select.select([wake_up], [], [], _TICK_SECONDS)[0]:
+                os.read(wake_up, 4096)
+
     def _stop(self, *_: object) -> None:
         self._stopping = True
         for lane in self._lanes:
-            lane.send(signal.SIGTERM)
+            lane.send_to_all(signal.SIGTERM)
 
     def _take_up_earlier_tasks(self) -> None:
         ledger, lane = self._ledger, self._lanes[0]
@@ -125,6 +136,8 @@ class Packer:
             self._warning_passed_on = True
             for lane in self._lanes:
                 lane.warn(signal.Signals[f"SIG{warning}"])
+        for lane in self._lanes:
+            lane.follow_exits()
         for lane in list(self._claims):
             if count := lane.settled_count():
                 self._advance(lane, count, keep=False)
@@ -214,7 +227,8 @@ class Packer:
         if not reply or was_signalled:
             if reply:
                 lane.send(signal.SIGKILL)  # It has been sent a TERM that must not hit the next task.
-            if (status := lane.exit_status(block=has_replied)) is None:
+            status = lane.exit_status(block=has_replied and not lane.last_reply)
+            if status is None and (was_signalled or not (reply := lane.set_aside())):
                 return
         self._longest_turn = max(self._longest_turn, time.monotonic() - lane.began)
         with contextlib.suppress(OSError):  # The next task must not start if it has been cancelled.

@@ -14,7 +14,7 @@ from .shared_disk import patiently
 ELEMENT_VARIABLE = "PICKLESUBMIT_ELEMENT"
 ATTEMPT_VARIABLE = "PICKLESUBMIT_ATTEMPT"
 WARNED_VARIABLE = "PICKLESUBMIT_WARNED"
-# In a packed element, these give the time at which to requeue, and the task that a lane is running.
+# The time at which a packed element is to requeue, or a local run ends; and the task that a lane is running.
 DEADLINE_VARIABLE = "PICKLESUBMIT_DEADLINE"
 TURN_VARIABLE = "PICKLESUBMIT_TURN"
 # The launcher sets this for a packed element if it finds that it cannot requeue the job.
@@ -160,6 +160,8 @@ class RunnerSettings(NamedTuple):
     afresh_since: dict[str, int] | None = None
     # For each task whose cancelled run may not have ended yet, the fields of ``earlier_runs.Run``.
     dying_runs: dict[str, list[int]] | None = None
+    # Each packed task gets a process of its own.
+    fresh_process: bool = False
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:

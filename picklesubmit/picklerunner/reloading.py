@@ -30,6 +30,7 @@ class Reloader(Loader):
         super().__init__(sweep, on_definition)
         self._mapper = buffers.Mapper()
         self._collector = garbage.Collector()
+        self._holds_much = False
         self._kept: dict[Key, _Kept] = {}
         self._loaded_before: set[Key] = set()
         self._of_last_task: set[Key] = set()
@@ -38,14 +39,13 @@ class Reloader(Loader):
         self._of_last_task = set(self._loaded)
         self._loaded_before |= self._of_last_task
         super().forget()
-        if self.holds_much:
-            self.holds_much = False
-            self._collector.collect()
+        self._collector.collect(is_urgent=self._holds_much)
+        self._holds_much = False
 
     def _load_shared(self, key: Key, record: Record) -> Parts:
         if record.payload_size <= _LITTLE:
             return super()._load_shared(key, record)
-        self.holds_much |= record.payload_size > SMALL_PAYLOAD
+        self._holds_much |= record.payload_size > SMALL_PAYLOAD
         facts = record.facts
         if facts.get("table"):
             with garbage.paused():

@@ -15,7 +15,11 @@ MOST_BYTES = 1 << 17
 
 _TASKS_FOR_A_SPAN = 256
 # A client must read these facts and records, so it cannot pass over a span that has one.
-_MUST_BE_READ = (b'"imported":', b'"children":', f" {events.REPORT} ".encode())
+_MUST_BE_READ = (
+    b'"imported":',
+    b'"children":',
+    *(f" {event} ".encode() for event in (events.REPORT, events.FINISHING)),
+)
 
 
 class Summariser:

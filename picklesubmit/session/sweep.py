@@ -166,6 +166,12 @@ class Sweep(Sequence[Task[R]]):
         counts = Overview.of(self._tracker.refresh()).counts
         return Counter({state.value: counts[state] for state in State if counts[state]})
 
+    def finishing(self) -> dict[int, str]:
+        """By index, what the process of an ended task still waits for, such as a thread that saves."""
+        attempts = self._tracker.finishing().values()
+        awaited = {task: what for attempt in attempts for task, what in attempt.finishing.items()}
+        return {index: awaited[task] for index, task in enumerate(self._tracker.rows()) if task in awaited}
+
     def is_live(self) -> bool:
         """Whether any task is pending or running, even one that a resume has hidden."""
         snapshot = self._tracker.refresh()

@@ -178,6 +178,9 @@ def test_leftovers_do_not_hold_the_allocation(submit, backend, request):
         import atexit
         import multiprocessing
 
+        from picklesubmit.picklerunner import shutdown
+
+        shutdown.MOST_SECONDS = 1
         atexit.register(Path("exit-handler").touch)
         child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[250])
         child.start()

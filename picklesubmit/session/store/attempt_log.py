@@ -41,6 +41,8 @@ class Attempt(NamedTuple):
     running: frozenset[int]
     # By lane.
     first_starts: Mapping[int, Record]
+    # By task: what its process waits for, now that the task has ended.
+    finishing: Mapping[int, str]
 
 
 class Start(NamedTuple):
@@ -80,6 +82,7 @@ class _AttemptFiles:
     running: dict[int, int] = field(default_factory=dict)
     values: dict[int, Record] = field(default_factory=dict)
     errors: dict[int, Record] = field(default_factory=dict)
+    finishing: dict[int, str] = field(default_factory=dict)
 
     @property
     def bytes_seen(self) -> int:
@@ -99,6 +102,7 @@ class _AttemptFiles:
             errors=dict(self.errors),
             running=frozenset(self.running.values()),
             first_starts=dict(self.first_starts),
+            finishing={task: awaited for task, awaited in self.finishing.items() if awaited},
         )
 
 
@@ -227,6 +231,9 @@ class AttemptLog:
     def _take_in(self, files: _AttemptFiles, rank: int, record: Record) -> bool:
         if record.event in reports.EVENTS:
             self.reports.add(record, files.element, files.number)
+            return False
+        if record.event == events.FINISHING:
+            files.finishing[record.number] = record.facts.get("waits_for", "")
             return False
         # Few records have these facts, and parsing every record would slow a large sweep down.
         if b'"imported":' in record.facts_json or b'"children":true' in record.facts_json:

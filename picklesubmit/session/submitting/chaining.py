@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from ...options.layers import Layer
 from ...picklerunner.layout import SweepFolder
 from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
+
+# An ordinary process has ended this long after its task.
+_SECONDS_TO_EXIT = 5.0
 
 
 class Chain(NamedTuple):
@@ -33,12 +37,13 @@ def resolve(options: Layer, backend: str) -> Chain:
     for part in options.get("dependency", ()):
         if not os.path.isabs(part):
             parts.append(part)
-        elif unfinished := _unfinished(
-            sweep := SweepTracker(SweepFolder(Path(part)), trusted=False).refresh()
-        ):
-            if backend == "local":  # The supervisor watches the sweep itself.
-                parts.append(part)
-                continue
+            continue
+        tracker = SweepTracker(SweepFolder(Path(part)), trusted=False)
+        unfinished = _unfinished(sweep := tracker.refresh())
+        if backend == "local":  # The supervisor watches the sweep itself.
+            parts += [part] if unfinished or tracker.finishing() else []
+            continue
+        if unfinished:
             if options.get("kill_on_invalid_dep") in (False, "no"):
                 raise OptionError(
                     "kill_on_invalid_dep=False could leave a chain pending for ever. Leave it out."
@@ -57,8 +62,26 @@ def resolve(options: Layer, backend: str) -> Chain:
                     jobs, elements = _jobs(sweep, owner, tasks)
                     parts.append(f"afterok:{':'.join(jobs)}")
                     awaited += [str(there.attempts / str(each)) for each in elements]
+        if part not in fed and (finishing := _finishing_jobs(tracker, options)):
+            parts.append(f"afterany:{':'.join(finishing)}")
     resolved = layers.merge(options, {"dependency": [*parts, *fed] or None})
     return Chain(resolved, tuple(awaited), tuple(tallies), tuple(fed.values()))
+
+
+def _finishing_jobs(tracker: SweepTracker, options: Layer) -> list[str]:
+    """The elements whose tasks have ended, but whose processes may still be saving."""
+    attempts, give_up_at = tracker.finishing(), time.monotonic() + _SECONDS_TO_EXIT
+    # One that names no wait is about to end, and Slurm may refuse a job that it has forgotten.
+    while tracker.snapshot.has_succeeded() and time.monotonic() < give_up_at:
+        if all(attempt.finishing for attempt in attempts.values()):
+            break
+        time.sleep(0.05)
+        attempts = tracker.finishing()
+    owned = [(tracker.snapshot.submissions[number], element) for number, element in attempts]
+    for owner, _ in owned:
+        _require_same_queue(tracker.manifest.name, owner, options)
+    jobs = ((owner.elements[element].job, element) for owner, element in owned)
+    return list(dict.fromkeys(job.id if job.heterogeneous else job.id_of(e) for job, e in jobs if job))
 
 
 def _arrays(sweep: SweepSnapshot, owner: SubmissionSnapshot) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from ..backends.base import Backend
 from ..backends.slurm.backend import SlurmBackend
 from ..feeding import keeper_job
 from ..state import NOT_SUBMITTED, Cause, State
-from ..store.attempt_log import count_of
+from ..store.attempt_log import count_of, latest_of
 from ..store.descriptions import Submission, is_copy
 from ..store.scheduler_log import SchedulerLog, cancel_note, end_now, prune_note
 from .judge import Judge
@@ -105,7 +105,14 @@ class Canceller:
             return solos
         # If nothing is cancelled, an element that runs is about to end by itself.
         states = (State.PENDING, State.RUNNING) if cancelled else (State.PENDING,)
-        return solos | {hand for hand in hands if judge.verdicts[hand].state in states}
+        return solos | {
+            hand for hand in hands if judge.verdicts[hand].state in states and not self._is_finishing(hand)
+        }
+
+    def _is_finishing(self, element: int) -> bool:
+        """A task of it that has ended is still saving. The note stops the element's other tasks."""
+        attempt = latest_of(self._judge.elements[element].attempts)
+        return bool(attempt and attempt.finishing) and self._judge.verdicts[element].state is State.RUNNING
 
     def _may_arrive_late(self, elements: set[int]) -> set[int]:
         return (

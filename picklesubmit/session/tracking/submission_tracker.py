@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ...errors import PickleSubmitError
 from ...options import allowances
+from ...picklerunner import shutdown
 from ...picklerunner.records import Record
 from ..backends.base import Answer, Backend
 from ..backends.local.backend import LocalBackend
@@ -24,7 +25,7 @@ from ..feeding.backlog import Backlog
 from ..settings import settings
 from ..state import NOT_SUBMITTED, WAITS_FOR_ROOM, WAITS_FOR_SWEEP, ElementStatus, State
 from ..store import transactions
-from ..store.attempt_log import AttemptLog, is_damaged
+from ..store.attempt_log import Attempt, AttemptLog, is_damaged, latest_of
 from ..store.descriptions import Submission, is_copy
 from ..store.inputs import Inputs
 from ..store.scheduler_log import Job, SchedulerLog
@@ -147,6 +148,38 @@ class SubmissionTracker:
             if self.backend.answer() is not self._answer:
                 self._absorb(())
         self._asked_once = True
+
+    def finishing(self, patience: float) -> dict[int, Attempt]:
+        """By element, the attempts whose tasks have ended while their processes have not. Refresh first."""
+        if not (unended := self._unended()):
+            return {}
+        self.backend.ask(frozenset({*self._open, *unended}), self.answer_needed_after, patience)
+        self._absorb(None)
+        answer = self._answer
+        return {
+            element: attempt
+            for element, attempt in self._unended().items()
+            # Slurm may never answer here, as for a copy of the sweep. But no process waits for ever.
+            if (
+                not status.ended
+                if answer and (status := answer.status_of(element))
+                else self._is_recent(element, attempt)
+            )
+        }
+
+    def _unended(self) -> dict[int, Attempt]:
+        judge = self._judge
+        return {
+            number: attempt
+            for number, element in judge.elements.items()
+            if (attempt := latest_of(element.attempts)) and attempt.marker and not attempt.marker.ending
+            if not element.end and (number not in self._open or attempt.finishing)
+        }
+
+    def _is_recent(self, element: int, attempt: Attempt) -> bool:
+        since = time.time() - shutdown.MOST_SECONDS - shutdown.SECONDS_FOR_EXIT_HANDLERS
+        paths = (self.submission.folder.outcomes(element, attempt.number, n) for n in attempt.first_starts)
+        return any(path.stat().st_mtime > since for path in paths)
 
     def recheck_unqueued(self) -> None:
         """A job may have been queued since the scheduler last said that there was none."""

@@ -22,7 +22,7 @@ from ..hosts import forks
 from ..hosts.connection import connection_for, host_for
 from ..state import Cause, State
 from ..store import links, output
-from ..store.attempt_log import is_damaged
+from ..store.attempt_log import Attempt, is_damaged
 from ..store.descriptions import Manifest, is_copy
 from ..store.history import History
 from ..store.outage import Outages
@@ -150,6 +150,30 @@ class SweepTracker:
         self._distrust_recent_reading()
         self.outages.outlast(lambda: self._refresh(patience, None), may_skip=may_skip)
         return self.snapshot
+
+    def finishing(self, patience: float = _PATIENCE) -> dict[tuple[int, int], Attempt]:
+        """By submission and element, the attempts that have outlived their tasks and may still be saving.
+
+        No wait looks for these, since a task is done as soon as its value is stored.
+        """
+        found: dict[tuple[int, int], Attempt] = {}
+
+        def look() -> None:
+            with self._lock:
+                for number in set(self.snapshot.owners.values()):
+                    found.update(
+                        ((number, e), a) for e, a in self._trackers[number].finishing(patience).items()
+                    )
+                self._publish()
+
+        self.refresh_anew(patience)
+        self.outages.outlast(look)
+        return found
+
+    def lets_followers_start(self) -> bool | None:
+        """``None`` until a task fails, or all have succeeded and their processes have ended."""
+        has_succeeded = self.refresh().has_succeeded()
+        return None if has_succeeded and self.finishing() else has_succeeded
 
     def begin_wait(self, timeout: float, tasks: Collection[int]) -> SweepSnapshot:
         patience = 0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout))
@@ -405,7 +429,7 @@ def _has_succeeded(paths: Sequence[str]) -> bool | None:
     """``None`` until a task of that sweep fails or all succeed."""
     try:
         is_there = any(surely_exists(Path(path)) for path in paths)
-        return is_there and SweepTracker.at_any_of(paths).refresh().has_succeeded()
+        return is_there and SweepTracker.at_any_of(paths).lets_followers_start()
     except FolderUnreadable:
         return None
     except PickleSubmitError:  # It was deleted.
