@@ -82,8 +82,9 @@ class FileRecorder:
             if _version(path) != version:
                 self._log.add(entries.ALTERED, path)
         for path in self._writable_maps & self._named.keys():
-            if _stamp(path) != self._named[path].stamp:  # A write to a map need not change the file's time.
-                self._log.add(entries.WROTE, path)
+            # A write to a map need not change the file's time.
+            if (after := _stamp(path)) != (before := self._named[path].stamp):
+                self._log.add(entries.WROTE, path, {"before": before, "after": after})
         for (folder, patterns), listing in list(self._listed.items()):
             if listing.is_repeat:
                 self._add_listing(folder, patterns, listing)

@@ -14,6 +14,7 @@ from ...picklerunner.dependencies.entries import Entry
 from ..hosts.connection import host_for
 from ..store.descriptions import Submission
 from ..tracking.snapshots import SweepSnapshot
+from ..usercode import memmaps
 from .outputs import Outputs
 from .used import Used
 
@@ -42,6 +43,7 @@ class FileComparison:
         self._moves = functools.cache(self._moved_folders)
         self._change_of_listing = functools.cache(self._find_change_of_listing)
         self._newest_change = functools.cache(self._find_newest_change)
+        self._was_reset = functools.cache(self._find_reset)
         self._read_by_code = {(owner.code_from, entry.name) for owner, entry in used.entries(entries.READ)}
         self._names_by_digest: dict[str, list[str]] = {}
         # For each folder, the earliest time since which a change in it matters.
@@ -62,6 +64,9 @@ class FileComparison:
                     submission, path, entry.value
                 ):
                     yield f"{self._shown(path)} has changed"
+            elif entry.kind == entries.WROTE and isinstance(entry.value, dict):
+                if self._was_reset(submission.number, path):
+                    yield f"{self._shown(path)} has lost what the task wrote to it"
             elif entry.kind == entries.LISTED:
                 facts = entry.value
                 listing = _Listing(
@@ -87,6 +92,17 @@ class FileComparison:
             )
         was_read_by_python = entry.kind == entries.READ and entry.value is not None
         return was_read_by_python or not outputs.was_altered_by(entry.task, path)
+
+    def _find_reset(self, number: int, path: str) -> bool:
+        """Whether the script has cleared a mapped file that tasks had filled, as by making it anew."""
+        now = self._look(self._sweep.submissions[number].submission, "stamp", path)
+        writes = (entry for _, entry in self._used.entries(entries.WROTE) if entry.name == path)
+        stamps = [entry.value for entry in writes if isinstance(entry.value, dict)]
+        if any(now == each["after"] for each in stamps):
+            return False
+        return any(now == each["before"] for each in stamps) or memmaps.is_made_anew(
+            path, self._sweep.folder.path
+        )
 
     def _file_has_changed(self, submission: Submission, path: str, stamp: object) -> bool:
         now = self._look(submission, "stamp", path)
