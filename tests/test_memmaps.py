@@ -102,6 +102,24 @@ def test_a_resume_follows_the_input_and_not_the_output(local, monkeypatch, mode,
     assert target.tolist() == [3, 4]
 
 
+@pytest.mark.parametrize("size", [2, 10**6])
+def test_a_resume_fills_an_output_again_that_the_script_has_cleared(local, size):
+    def run(target):
+        items = [(np.ma.array(target[n : n + 1]), n + 1) for n in range(2)]
+        return local(fill, items, name="n", resume=True, workers=1).wait(PATIENCE).job_ids
+
+    target = np.memmap("target", int, "w+", shape=size)
+    jobs = run(target)
+    target[0] = 7
+    assert run(target) == jobs
+    if size == 2:
+        target[:] = 0
+    else:
+        target = np.memmap("target", int, "w+", shape=size)
+    run(target)
+    assert target[:2].tolist() == [1, 2]
+
+
 def test_on_nfs_elements_may_not_share_a_writable_map(slurm, monkeypatch):
     device = os.stat(".").st_dev
     Path("mounts").write_text(f"1 1 {os.major(device)}:{os.minor(device)} / / rw shared:1 - nfs4 host:/ rw")

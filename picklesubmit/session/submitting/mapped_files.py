@@ -26,7 +26,7 @@ def sending(
     spec: SubmissionSpec, sweep: Path, batch: TaskBatch, tasks_by_element: Mapping[int, Sequence[int]]
 ) -> Iterator[None]:
     """The block pickles the submission."""
-    maps = Maps(functools.partial(_is_worth_mapping, spec, sweep))
+    maps = Maps(sweep, functools.partial(_is_worth_mapping, spec, sweep))
     with maps.sending():
         yield
     if unreachable := [path for path in sorted(maps.writable) if not _can_reach(spec, path)]:

@@ -194,11 +194,13 @@ class Fingerprints:
         return self._array(value) or self._reduced(value)
 
     def _array(self, value: Any) -> bytes | None:
-        numpy, pandas, torch = map(sys.modules.get, ("numpy", "pandas", "torch"))
+        numpy, masked, pandas, torch = map(sys.modules.get, ("numpy", "numpy.ma", "pandas", "torch"))
         if numpy and type(value) in (numpy.bool_, numpy.int64, numpy.float64, numpy.str_):
             return self._of(value.item())  # A grid from numpy.arange is the same as one from range.
         if numpy and isinstance(value, numpy.ndarray) and (identity := memmaps.identity_of(value)):
             return self._join("mapped array", identity)
+        if masked and type(value) is masked.MaskedArray:
+            return self._join("masked array", [value.data, masked.getmaskarray(value), value.fill_value])
         if numpy and type(value) in (numpy.ndarray, numpy.memmap):
             plain = not value.dtype.hasobject
             content = self._buffer(value.ravel().view("uint8").data) if plain else value.tolist()

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import mmap
 import os
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +19,8 @@ from ...picklerunner.cloudpickle_internals import Recipe
 
 # Up to this size, an array is quickly copied, or read for a digest.
 MOST_BYTES_READ = 64 << 20
+# The writable maps that this process has sent, by their id and the sweep.
+_sent: weakref.WeakValueDictionary[tuple[int, Path | None], Any] = weakref.WeakValueDictionary()
 
 
 class _File(NamedTuple):
@@ -33,10 +38,10 @@ class _File(NamedTuple):
 class Maps:
     """Those of one submission. ``can_map`` says whether its tasks are to map a file that they only read."""
 
-    def __init__(self, can_map: Callable[[str], bool] = lambda _: True) -> None:
+    def __init__(self, sweep: Path | None = None, can_map: Callable[[str], bool] = lambda _: True) -> None:
         # The files that tasks have been given to write to.
         self.writable: set[str] = set()
-        self._can_map = can_map
+        self._sweep, self._can_map = sweep, can_map
         # By the id of a whole map, and the mode. Holding the map keeps its id from being reused.
         self._files: dict[tuple[int, str], tuple[_File | None, object]] = {}
 
@@ -50,11 +55,14 @@ class Maps:
             recipes.for_maps.reset(token)
 
     def _reduce(self, array: Any) -> Recipe | None:
+        if type(array) is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
+            return _of_masked(array)
         if (whole := whole_map_of(array)) is None:
             return None
         mode = _mode_of(array, whole)
         if (key := (id(whole), mode)) not in self._files:
             if whole.mode in ("r+", "w+"):
+                _sent[id(whole), self._sweep] = whole
                 whole.flush()  # Until then, another node may see neither the content nor its time.
             file = _file_of(whole, mode)
             self._files[key] = file if file and (mode == "r+" or self._can_map(file.path)) else None, whole
@@ -78,7 +86,7 @@ def whole_map_of(array: Any) -> Any:
     """The ``numpy.memmap`` whose memory the array uses. It is None for any other array or object."""
     numpy: Any = sys.modules.get("numpy")
     cls: Any = type(array)
-    # A class that pickles in its own way, such as a masked array, has more to it than this memory.
+    # A class that pickles in its own way, such as a quantity with a unit, has more to it than this memory.
     if not (numpy and issubclass(cls, numpy.ndarray) and cls.__reduce__ is numpy.ndarray.__reduce__):
         return None
     whole = array
@@ -104,6 +112,23 @@ def identity_of(array: Any) -> tuple[object, ...] | None:
         array.strides,
         version,
     )
+
+
+def is_made_anew(path: str, sweep: Path) -> bool:
+    """Whether this process has a map of the file that "w+" has emptied, and the sweep has not had."""
+    cls = getattr(sys.modules.get("numpy"), "memmap", None)
+    wholes = (each for each in gc.get_objects() if type(each) is cls and isinstance(each.base, mmap.mmap))
+    return any(
+        each.mode == "w+" and str(each.filename) == path and (id(each), sweep) not in _sent for each in wholes
+    )
+
+
+def _of_masked(array: Any) -> Recipe | None:
+    if whole_map_of(array.data) is None:
+        return None
+    options = {"fill_value": array.fill_value, "hard_mask": array.hardmask}
+    cls: Any = type(array)
+    return functools.partial(cls, **options), (array.data, array.mask)
 
 
 def _mode_of(array: Any, whole: Any) -> str:
