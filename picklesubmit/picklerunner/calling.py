@@ -155,7 +155,7 @@ class Caller:
             )
             is_packed = bool(self._settings.tasks_at_once)
             self._surroundings = Surroundings(rest, self._loader, is_packed=is_packed) if rest else None
-        while self._loader.holds_much and self._defined:  # The last task's definitions hold its data.
+        while self._defined:  # The last task's definitions hold its data.
             self.script.pop(self._defined.pop(), None)
         self._loader.forget()
         if self._surroundings is None:

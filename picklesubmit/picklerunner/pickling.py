@@ -88,8 +88,6 @@ class Loader:
     def __init__(self, sweep: SweepFolder, on_definition: OnDefinition | None = None) -> None:
         self._on_definition = on_definition
         self._sweep = sweep
-        # Whether ``forget`` is going to free large objects, for which nothing else may hold them.
-        self.holds_much = False
         # The random generators that have been loaded, and that several tasks refer to.
         self.generators: list[streams.Shared] = []
         self._checked: dict[Key, Record] = {}
@@ -178,6 +176,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # It is asked for each instance's recipe. A submission treats some objects in its own way.
         self.special_recipe: Callable[[object], internals.Recipe | None] | None = None
         self._follows_annotations = True
+        self._of_map = recipes.for_maps.get()
         super().__init__(self._sink, protocol=5)
 
     def dump_chunks(self, value: object) -> Chunks:
@@ -206,7 +205,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if hints.is_forward_reference(obj):
             return hints.reduce_forward_reference(obj)
         if not issubclass(type(obj), type | types.FunctionType):
-            return self._reduce_instance(obj) or NotImplemented
+            return (self._of_map and self._of_map(obj)) or self._reduce_instance(obj) or NotImplemented
         reduced = self._reduce_definition(obj)
         if reduced is NotImplemented:
             self.names.update([str(obj.__module__), *obj.__qualname__.split(".")])
