@@ -72,17 +72,21 @@ def test_a_generator_that_tasks_get_one_by_one_gives_each_its_own_numbers(local)
     assert (numbers[0], len(set(numbers))) == (random.Random(1).random(), 5)
 
 
-def test_a_packed_task_starts_with_the_settings_at_submission(local):
+def test_a_packed_task_starts_with_the_settings_at_submission_and_those_of_imports(local, monkeypatch):
+    module("late", "import os\nos.environ['LATE'] = 'set'")
+    monkeypatch.syspath_prepend(Path.cwd())
+
     def work(_):
+        import late  # noqa: F401
         import numpy
 
-        seen = decimal.getcontext().prec, numpy.geterr()["divide"]
+        seen = decimal.getcontext().prec, numpy.geterr()["divide"], os.environ["LATE"]
         decimal.getcontext().prec = 3
         numpy.seterr(divide="ignore")
         return seen
 
     with decimal.localcontext(decimal.Context(prec=40)):
-        assert local(work, range(3), workers=1).results(PATIENCE) == [(40, "warn")] * 3
+        assert local(work, range(3), workers=1).results(PATIENCE) == [(40, "warn", "set")] * 3
 
 
 def test_a_change_travels_beside_what_the_node_works_out(local, imported):
@@ -112,6 +116,16 @@ def test_modules_are_imported_afresh_only_once_and_cannot_submit_there(imported)
     for _ in range(3):
         ps.plan(lib.work, [()], backend="local")
     assert (Path("imports").read_text(), len(list(Path("sweeps").glob("abs-*")))) == ("xx", 1)
+
+
+def test_a_fresh_import_spares_the_files_that_the_script_has_made(imported):
+    log = imported("log", "LOG = open('log.txt', 'w', buffering=1)")
+    out = imported("out", "import os, shutil\nshutil.rmtree('results', True)\nos.mkdir('results')")
+    log.LOG.write("so far")
+    log.LOG.flush()
+    Path("results/first").write_text("so far")
+    ps.plan(lambda: (log.LOG.write("more"), out), [()], backend="local")
+    assert Path("log.txt").read_text() == Path("results/first").read_text() == "so far"
 
 
 def test_an_import_that_hangs_is_given_up_and_its_values_travel(local, imported, monkeypatch):

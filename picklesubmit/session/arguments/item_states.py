@@ -18,6 +18,7 @@ from typing import Any
 
 from ...errors import OptionError
 from ...picklerunner import owned, pickling, recipes, streams
+from .mapped import whole_map_of
 
 _LARGE_BYTES = 4096
 _LARGE_LENGTH = 100
@@ -144,7 +145,7 @@ class ItemStates:
         home = str(kind.__module__).partition(".")[0]
         if issubclass(kind, _NEVER_COPIED) or kind is object or streams.is_random_generator(obj):
             return True
-        if home == "optuna" or (home, kind.__name__) == ("numpy", "memmap"):
+        if home == "optuna" or whole_map_of(obj) is not None:
             return True
         return kind.__name__ != "Call" if home == "picklesubmit" else bool(self._objects.library_name_of(obj))
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ...picklerunner import memmaps, recipes
 from ...picklerunner.cloudpickle_internals import Recipe
+from ..arguments.mapped import whole_map_of
 
 # Up to this size, an array is quickly copied, or read for a digest.
 MOST_BYTES_READ = 64 << 20
@@ -80,19 +81,6 @@ class Maps:
             array.strides,
             _start(array, whole),
         )
-
-
-def whole_map_of(array: Any) -> Any:
-    """The ``numpy.memmap`` whose memory the array uses. It is None for any other array or object."""
-    numpy: Any = sys.modules.get("numpy")
-    cls: Any = type(array)
-    # A class that pickles in its own way, such as a quantity with a unit, has more to it than this memory.
-    if not (numpy and issubclass(cls, numpy.ndarray) and cls.__reduce__ is numpy.ndarray.__reduce__):
-        return None
-    whole = array
-    while (base := getattr(whole, "base", None)) is not None and not isinstance(base, mmap.mmap):
-        whole = base
-    return whole if base is not None and isinstance(whole, numpy.memmap) and array.size else None
 
 
 def identity_of(array: Any) -> tuple[object, ...] | None:

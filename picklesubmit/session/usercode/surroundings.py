@@ -14,6 +14,7 @@ from ...picklerunner.changes import Change
 from ...picklerunner.library_settings import Values
 from ...picklerunner.modules import home_of, user_modules
 from . import assignments, fresh_import, imports, outlines, parsing, patches, sources, studies
+from .fresh_child import Fresh
 from .outlines import Outline
 from .places import Place
 from .value_digests import digest_of
@@ -63,10 +64,10 @@ class Surroundings:
         self.files = imports.not_on_the_path(self.modules)
 
     @functools.cached_property
-    def fresh(self) -> fresh_import.Fresh:
+    def fresh(self) -> Fresh:
         return self._import_afresh(again=False)
 
-    def _import_afresh(self, *, again: bool) -> fresh_import.Fresh:
+    def _import_afresh(self, *, again: bool) -> Fresh:
         packages = [name for name, file in self.files.items() if not file]
         return fresh_import.of(self.modules, packages, command_line(), again=again)
 

@@ -18,6 +18,7 @@ from ...picklerunner import recipes
 from ...picklerunner.changes import is_tensor
 from ...picklerunner.modules import home_of, is_users_code, namespace_of
 from ...picklerunner.owned import ModuleObjects
+from ..arguments.mapped import whole_map_of
 
 SCALARS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 DEFINITIONS = (type, types.FunctionType, types.ModuleType)
@@ -135,8 +136,9 @@ def _content_of(obj: Any) -> list[object] | None:
     if is_tensor(obj):  # Its pickle has an address.
         flat = obj.detach().cpu().to_dense().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
         return [str(obj.dtype), str(obj.device), tuple(obj.shape), obj.requires_grad, flat.numpy()]
-    if kind.__name__ == "memmap" and obj.filename and obj.mode != "c":  # Its content is the file's.
-        return [str(obj.filename), obj.offset, obj.shape, obj.strides, str(obj.dtype), obj.mode]
+    if (whole := whole_map_of(obj)) is not None and whole.mode != "c":  # Its content is the file's.
+        start = obj.ctypes.data - whole.ctypes.data + whole.offset
+        return [str(whole.filename), start, obj.shape, obj.strides, str(obj.dtype), obj.flags.writeable]
     if kind in (staticmethod, classmethod, property):
         return [obj.fget if kind is property else obj.__func__]
     return [dict(obj)] if kind is types.MappingProxyType else None
