@@ -59,7 +59,8 @@ def refuse_in_child() -> None:
 
 def _run_child(request: Request) -> Fresh:
     """The two talk through a file, since a process that an import leaves behind would keep a pipe open."""
-    program = f"import sys; sys.path[:] = sys.argv[2:]; from {fresh_child.__name__} import serve; serve(int(sys.argv[1]))"
+    program = f"import sys; sys.path[:] = sys.argv[2:]; import {fresh_child.__name__} as child"
+    program += "; child.serve(int(sys.argv[1]))"
     path = [entry for entry in sys.path if isinstance(entry, str)]
     with tempfile.TemporaryFile() as file, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         pickle.dump((request, SECONDS_TO_IMPORT, scratch), file)
