@@ -152,10 +152,14 @@ def test_a_module_comes_after_the_scripts_folder_and_before_the_submitters_modul
 
 
 @pytest.mark.one_python
-def test_a_python_that_a_module_brings_is_used_unless_it_is_the_base_of_ours(local):
+def test_a_python_that_a_module_brings_is_used_unless_it_is_the_base_of_ours(local, monkeypatch):
     venv.create("apps", symlinks=True)
     os.mkdir("base")
     Path("base", VERSION).symlink_to(os.path.realpath(sys.executable))
     setups = [f"export PATH=$PWD/{folder}:$PATH" for folder in ("apps/bin", "base")]
     sweeps = [local(lambda: sys.prefix, [()], setup_commands=setup) for setup in setups]
     assert [sweep[0].result(PATIENCE) for sweep in sweeps] == [os.path.abspath("apps"), sys.prefix]
+    monkeypatch.setenv(
+        "PATH", f"{os.getcwd()}/apps/bin/:{os.environ['PATH']}"
+    )  # The set-up has not brought it.
+    assert local(lambda: sys.prefix, [()], setup_commands="true").results(PATIENCE) == [sys.prefix]

@@ -70,7 +70,7 @@ _RANK_VARIABLES = Script(r"""export RANK=${SLURM_PROCID:-0} LOCAL_RANK=${SLURM_L
 """)
 
 _SETUP = Script(r"""
-@@notes
+@@before_setup
 @@commands
 picklesubmit_command=""
 """)
@@ -103,16 +103,16 @@ def helper_script(
     if request.shape.ranks > 1:
         exports.insert(0, _RANK_VARIABLES.substitute(ranks=request.shape.ranks))
     *prefix, own = request.python_command
-    if (copy := Path(own).parent).is_relative_to(runner.path.parent):  # It stands in for uv's environment.
+    if (copy := Path(own).parent).is_relative_to(runner.path.parent):  # It is the copy of uv's environment.
         exports.insert(0, f'export VIRTUAL_ENV={quote(str(copy.parent))} PATH={quote(str(copy))}:"$PATH"\n')
     arguments = join([*python.flags, "-u", str(runner.entry), python.version, str(folder.path)])
     executable = interpreter.CHOSEN if python.may_be_replaced else quote(own)
     command = " ".join([*map(quote, prefix), executable, arguments])
-    run, notes = _EXEC.substitute(ignore_warning=ignore_warning, python=command), []
+    run, before_setup = _EXEC.substitute(ignore_warning=ignore_warning, python=command), []
     if request.container:
         run = run_in_container(request, request.container, folder, command)
     elif commands:
-        notes.append(f"picklesubmit_traps=$(trap -p EXIT {staying.signals(request)})")
+        before_setup.append(f"picklesubmit_traps=$(trap -p EXIT {staying.signals(request)})")
         run = _EXEC_OR_STAY.substitute(
             signals=staying.signals(request),
             exec=run.rstrip("\n"),
@@ -122,7 +122,7 @@ def helper_script(
             attend=staying.attend(request),
         )
     if python.may_be_replaced:
-        notes.append(interpreter.NOTE_PATH)
+        before_setup.append(interpreter.before_setup(python.version))
         run = f"{interpreter.choice(own, python.version)}\n{run}"
     return _HELPER.substitute(
         QUOTED_TEXT_CHECKS=QUOTED_TEXT_CHECKS,
@@ -136,7 +136,9 @@ def helper_script(
         working_directory=quote(request.working_directory),
         hash_seed=quote(python.hash_seed),
         exports="".join(exports),
-        setup=_SETUP.substitute(notes="\n".join(notes), commands="\n".join(commands)) if commands else "",
+        setup=_SETUP.substitute(before_setup="\n".join(before_setup), commands="\n".join(commands))
+        if commands
+        else "",
         run=run,
     )
 

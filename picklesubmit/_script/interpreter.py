@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from .quoting import Script, quote
 
-NOTE_PATH = "picklesubmit_path=$PATH"
-
-_CHOOSE = Script(r"""# An environment that the set-up has activated gives the Python, or else a module.
-# A module may bring any Python along, or only the one that the submitter's environment is built on.
+_CHOOSE = Script(r"""# Prefer the Python of an environment that the set-up has activated, then one that a module has brought.
+# A module's is passed over if the submitter's own environment is built on it.
 picklesubmit_python=@@own
 _found=$(type -P @@versioned) || true
-if [[ $_found && :$picklesubmit_path: != *":${_found%/*}:"* ]]; then
-    [[ $_found -ef @@own && ! -f ${_found%/*}/../pyvenv.cfg ]] || picklesubmit_python=$_found
+if [[ $_found && $_found != "$picklesubmit_found" ]]; then
+    [[ $_found -ef @@own && ! -f ${_found%/*}/../pyvenv.cfg ]] ||
+        grep -qsxF "home = ${_found%/*}" "${picklesubmit_python%/*}/../pyvenv.cfg" || picklesubmit_python=$_found
 fi
 _found=$(type -P python) || true
 if [[ ${picklesubmit_activated-} && $_found == "${CONDA_PREFIX-?}/bin/python" ]] ||
@@ -34,6 +33,10 @@ class Interpreter(NamedTuple):
     may_be_replaced: bool
 
 
+def before_setup(version: str) -> str:
+    return f"picklesubmit_found=$(type -P python{version}) || true"
+
+
 def choice(own: str, version: str) -> str:
-    """It follows the set-up commands, as ``NOTE_PATH`` goes before them, and gives ``CHOSEN`` its value."""
+    """Shell text for after the set-up commands, which gives ``CHOSEN`` its value."""
     return _CHOOSE.substitute(own=quote(own), versioned=f"python{version}")

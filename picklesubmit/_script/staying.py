@@ -1,4 +1,4 @@
-"""The end of helper.sh where it cannot become Python: beside a container, or for the set-up's traps."""
+"""How helper.sh waits for Python when it cannot exec it: beside a container, or for the set-up's traps."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ for _signal in @@signals; do
     eval "${!_action-}"
 done
 eval "set -- $(trap -p EXIT)"
-if [[ ${3-} ]] && ((_status > 128 && _status < 144)); then # Die of the same signal, so that srun names it.
+if ((_status > 128 && _status < 144)); then # Die of the same signal, so that srun names it.
     ulimit -c 0
     # shellcheck disable=SC2064
-    trap "$3"$'\n'"trap - EXIT $((_status - 128)); kill -$((_status - 128)) $$" EXIT
+    trap "${3-}"$'\n'"trap - EXIT $((_status - 128)); kill -$((_status - 128)) $$" EXIT
 fi
 exit "$_status"
 """)

@@ -38,7 +38,9 @@ def fork_task(warning_signal: str | None) -> None:
 
 def _attend(task: int, warning: int) -> NoReturn:
     watched = [processes.wake_on_signals(), 0]
-    for number in {signal.SIGTERM, signal.SIGINT, warning} - {0}:
+    for number in {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, warning} - {
+        0
+    }:
         signal.signal(number, lambda number, _: os.kill(task, number))
     while True:
         ended, status = os.waitpid(-1, os.WNOHANG)

@@ -14,7 +14,7 @@ def adapt(package: ModuleType, settings: RunnerSettings) -> None:
     if package.__name__.endswith("fabric"):
         patches.apply(devices.patches(package, package.connector._Connector, settings))
         return
-    # It is applied by itself, since without it a fit could train on a part of the data.
+    # This guard is applied separately, so that it holds even if another patch does not fit.
     connector_class = package.trainer.connectors.accelerator_connector._AcceleratorConnector
     patches.apply(devices.patches(package, connector_class, settings))
     parts = (module.patches(package, settings) for module in (resuming, requeueing, loggers))

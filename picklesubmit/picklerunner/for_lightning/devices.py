@@ -16,7 +16,7 @@ from .patches import Patch
 
 
 def patches(package: Any, connector_class: Any, settings: RunnerSettings) -> Iterator[Patch]:
-    """``package`` is Lightning or Fabric, which have these classes twice over."""
+    """``package`` is Lightning or Fabric, each of which has its own copy of these classes."""
     environments, launchers = sys.modules[connector_class.__module__], package.strategies.ddp
     choose = connector_class._choose_and_init_cluster_environment
     by_script, by_spawning = launchers._SubprocessScriptLauncher, launchers._MultiProcessingLauncher
@@ -24,9 +24,18 @@ def patches(package: Any, connector_class: Any, settings: RunnerSettings) -> Ite
 
     def choose_environment(connector: Any) -> Any:
         chosen = choose(connector)
-        is_detected = chosen is not connector._cluster_environment_flag
-        if is_detected and settings.ranks == 1 and len(connector._parallel_devices) > 1:
+        if settings.ranks > 1:
+            return chosen
+        _choose_port()
+        if (devices := len(connector._parallel_devices)) < 2:
+            return chosen
+        if chosen is not connector._cluster_environment_flag:
             return environments.LightningEnvironment()
+        if isinstance(chosen, environments.SLURMEnvironment):
+            raise ValueError(
+                "A SLURMEnvironment needs a rank for each device, and the task has one rank. "
+                f"Submit it with ntasks_per_node={devices} and strategy='ddp', or leave that plugin out."
+            )
         return chosen
 
     def run_on_ranks(launcher: Any, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +46,6 @@ def patches(package: Any, connector_class: Any, settings: RunnerSettings) -> Ite
                 "This strategy needs a rank for each device, and the task has one rank. "
                 f"Submit it with {_options(launcher)}{spawning}."
             )
-        _choose_port()
         return run_script(launcher, *args, **kwargs)
 
     def spawn_all(launcher: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +58,6 @@ def patches(package: Any, connector_class: Any, settings: RunnerSettings) -> Ite
         elif any(getattr(each, "requeues_at_warning", False) for each in getattr(trainer, "callbacks", ())):
             obstacle = "with a SweepCallback"
         else:
-            _choose_port()
             return spawn(launcher, *args, **kwargs)
         raise ValueError(
             f"Lightning cannot spawn or fork its processes {obstacle}. "

@@ -111,7 +111,7 @@ def runs_clients_python(options: Mapping[str, Any]) -> bool:
 
 
 def python_flags(options: Mapping[str, Any]) -> list[str]:
-    """Those that tasks get. With -E, -I or -S they would miss what the set-up has done."""
+    """The flags that tasks inherit. -E, -I and -S are left out, since they would undo the set-up."""
     counts = {"O": sys.flags.optimize, "b": sys.flags.bytes_warning, "B": sys.flags.dont_write_bytecode}
     counts["s"] = sys.flags.no_user_site and runs_clients_python(options)
     extras = {name: value for name, value in sys._xoptions.items() if name not in _OWN_OPTIONS}

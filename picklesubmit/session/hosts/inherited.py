@@ -45,7 +45,7 @@ _OF_A_RANK = re.compile(
 
 _TEMPORARY_FOLDERS = ("TMPDIR", "TMP", "TEMP")
 _NAMES_A_CACHE = re.compile(r"CACHE|CONFIGDIR|(^|_)TE?MP(_?DIR|_FOLDER|_|$)")
-_PATH_IN_VALUE = re.compile(r"/[^,:;]+")
+_PATH_IN_VALUE = re.compile(r"/[^/,:;][^,:;]*")
 # wandb's service ends with the process that started it, and may listen on a port, which no path shows.
 _SERVICES = ("WANDB_SERVICE",)
 
@@ -62,7 +62,7 @@ def environment(*, stays_here: bool = False) -> dict[str, str]:
 
 
 def _of_rank(given: Mapping[str, str]) -> Iterator[str]:
-    # RANK alone may be that of a matrix, and a script may set up a world of one for its own function.
+    # A lone RANK may be a hyperparameter, and WORLD_SIZE=1 the script's own setting. Both travel.
     world = given.get("WORLD_SIZE", "" if "LOCAL_RANK" in given else "1")
     is_torchs = world != "1" and ("RANK" in given or "LOCAL_RANK" in given)
     if is_torchs or any(sign in given for sign in _SIGNS_OF_A_RANK):
@@ -80,34 +80,36 @@ def _temporary(given: Mapping[str, str], stays_here: bool) -> Iterator[str]:
     at_start = notebook.at_start() or given
     roots = {"/tmp", *(each.get(name) for each in (given, at_start) for name in _TEMPORARY_FOLDERS)}
     temporary = tuple(os.path.join(root, "") for root in roots if root)
-    lasting = {os.path.join(at_start.get(name, ""), "") for name in _TEMPORARY_FOLDERS}
+    roots_at_start = {os.path.join(at_start.get(name, ""), "") for name in _TEMPORARY_FOLDERS}
     # These go when the submitter ends, or its job or login.
     job = given.get("SLURM_JOB_ID", "")
-    passing = [root for root in temporary if job in re.findall(r"\d+", root)]
-    passing += [root for root in temporary if root not in lasting and _is_made_up(root[:-1], temporary)]
-    passing += [] if stays_here else [os.path.join(given.get("XDG_RUNTIME_DIR") or "/run/user", "")]
+    short_lived = [root for root in temporary if job in re.findall(r"\d+", root)]
+    short_lived += [
+        root for root in temporary if root not in roots_at_start and _looks_like_mkdtemp(root[:-1], temporary)
+    ]
+    short_lived += [] if stays_here else [os.path.join(given.get("XDG_RUNTIME_DIR") or "/run/user", "")]
     for name, value in given.items():
         is_new = at_start.get(name) != value
         is_cache = name == "XDG_RUNTIME_DIR" or _NAMES_A_CACHE.search(name)
         if is_cache and (
-            f"{value}/".startswith(tuple(passing))
+            f"{value}/".startswith(tuple(short_lived))
             # torch writes its default back into the environment.
             or (value.startswith(temporary) and "/torchinductor_" in value)
-            or (is_new and _is_made_up(value, temporary))
+            or (is_new and _looks_like_mkdtemp(value, temporary))
         ):
             yield name
         elif is_new or not stays_here:
             paths = (
-                path for path in _PATH_IN_VALUE.findall(value) if path.startswith((*temporary, *passing))
+                path for path in _PATH_IN_VALUE.findall(value) if path.startswith((*temporary, *short_lived))
             )
             if any(stat.S_ISSOCK(_mode(path)) for path in paths):
                 yield name
 
 
-def _is_made_up(path: str, temporary: tuple[str, ...]) -> bool:
+def _looks_like_mkdtemp(path: str, temporary: tuple[str, ...]) -> bool:
     """Whether it is what ``tempfile.mkdtemp`` makes: a private folder, with eight random letters."""
     folder, name = os.path.split(path)
-    is_random = f"{folder}/" in temporary and re.search(r"[a-z0-9_]{8}$", name)
+    is_random = f"{folder}/" in temporary and re.search(r"(^tmp|-)[a-z0-9_]{8}$", name)
     return bool(is_random) and _mode(path) == stat.S_IFDIR | 0o700
 
 

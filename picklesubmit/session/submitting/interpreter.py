@@ -21,7 +21,7 @@ def lasting_executable(sweep: SweepFolder) -> str:
         draft = copy.with_name(f".{os.urandom(4).hex()}")
 
         def scripts(folder: str, names: list[str]) -> list[str]:
-            """Their first lines name the original."""
+            """Console scripts are left out, since their first lines name the environment that uv deletes."""
             return [name for name in names if Path(folder) == prefix / "bin" and name[:6] != "python"]
 
         shutil.copytree(prefix, draft, symlinks=True, ignore=scripts, copy_function=_link_or_copy)

@@ -186,6 +186,11 @@ def _fill(
         or "0"  # It is the same for every sweep, so that a seeded script repeats itself.
     )
     may_replace_python = bool(request.setup_commands) and runs_clients_python(spec.asked)
+    if origin.python_flags is None and request.setup_commands:
+        # The release that stored this code let the set-up choose neither the Python nor the directory.
+        back = f"cd {_script.quote(request.working_directory)}"
+        request = dataclasses.replace(request, setup_commands=(*request.setup_commands, back))
+        may_replace_python = False
     environment = Environment.of(spec.asked, request.working_directory, folder.sweep.path.name)
     rerun = earlier_tasks.rerun if earlier_tasks else Rerun()
     submission = Submission(

@@ -92,8 +92,10 @@ def import_path() -> tuple[list[str], list[str]]:
 
 
 def inherited_path() -> list[str]:
-    """The entries that PYTHONPATH has put on the import path."""
-    named = {os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry}
+    """The entries that PYTHONPATH has put on the import path. A relative one is the project's own."""
+    named = set(
+        map(os.path.abspath, filter(os.path.isabs, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+    )
     return [entry for entry in dict.fromkeys(import_path()[0]) if entry in named]
 
 

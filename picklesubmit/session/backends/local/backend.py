@@ -107,8 +107,12 @@ def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, st
         dry_run=Manifest.read(submission.folder.sweep).dry_run,
         **machine.capacity(request)._asdict(),
     )
-    variables = {"SLURM_CPUS_PER_TASK": str(shape.cpus_per_rank or 1), **variables}
-    environment = inherited.environment(stays_here=True) | variables
+    cores = str(shape.cpus_per_rank or 1)
+    environment = inherited.environment(stays_here=True) | {"SLURM_CPUS_PER_TASK": cores, **variables}
+    if (
+        "OMP_NUM_THREADS" not in environment
+    ):  # Programs in the set-up would start a thread for every core too.
+        environment |= dict.fromkeys(["OMP_NUM_THREADS", protocol.THREADS_VARIABLE], cores)
     command = [sys.executable, "-c", _START_SUPERVISOR, *_supervisor_import_path()]
     if config.dry_run:
         _dry_runs[submission.folder.sweep.path] = os.getpid()
