@@ -67,7 +67,7 @@ class CallTaker:
 
     def forget(self) -> None:
         """Frees the copies of large objects. Later calls then share no data with earlier ones."""
-        self._states = ItemStates(may_skip_looks=False)
+        self._states = ItemStates(may_skip_checks=False)
         self._last_function: tuple[object, Callable[..., Any]] | None = None
 
     def take(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionCall:
@@ -77,7 +77,7 @@ class CallTaker:
 
     def take_all(self, fn: Callable[..., Any], args_list: Iterable[Any]) -> list[FunctionCall]:
         """It reads the items as ``submit_array`` does, but without checking that they fit ``fn``."""
-        states = ItemStates(may_skip_looks=True)
+        states = ItemStates(may_skip_checks=True)
         return self._with(fn, items.copied_calls(args_list, states), states)
 
     def _with(

@@ -238,6 +238,19 @@ SCRIPTS = {
             import lib
             return lib.draw()
     """,
+    "a generator in a module's closure and slots": """
+        # draws:
+        # file: lib.py
+        import random
+        class Env:
+            __slots__ = ("dice",)
+            def __init__(self): self.dice = random.Random(1)
+        def drawing(env): return lambda: env.dice.random()
+        draw = drawing(Env())
+        # script
+        import lib
+        def work(n): return lib.draw()
+    """,
     "a sequence of seeds that each task starts from": """
         import numpy
         seeds = numpy.random.SeedSequence(1)

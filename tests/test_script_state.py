@@ -214,7 +214,7 @@ def test_what_only_the_script_has_fails_with_the_cure():
 
 def test_a_notebooks_own_command_line_stays_behind(local, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["/lib/ipykernel_launcher.py", "-f", "kernel.json"])
-    assert local(lambda: sys.argv, [()]).results(PATIENCE) == [[""]]
+    assert local(lambda: (type(sys.argv), sys.argv), [()]).results(PATIENCE) == [(list, [""])]
 
 
 def size_of(sweep):
@@ -260,8 +260,34 @@ def test_an_executor_takes_arguments_and_settings_as_they_are_at_the_call():
     assert size_of(executor.sweep) < 4.5 * (4 << 20)
 
 
-def test_a_large_object_that_changes_after_the_looks_grew_rare_is_refused(monkeypatch):
-    monkeypatch.setattr(item_states, "_SECONDS_OF_LOOKING", 0)
+def test_the_copy_of_an_item_keeps_the_links_between_its_large_parts():
+    weights = [numpy.zeros(size) for size in [1000, *[1] * 100]]
+    model, optimiser = dict(enumerate(weights)), types.SimpleNamespace(weights=list(weights))
+
+    def items():
+        for optimiser.rate in range(3):
+            yield model, optimiser, weights[0], weights[1]
+
+    states = item_states.ItemStates(may_skip_checks=False)
+    executors = [states.copy(states.take(item)) for item in items()]
+    generators = [call.args for call in checked_calls(lambda *_: None, items()).values()]
+    for copies in (executors, generators):
+        assert [item[1].rate for item in copies] == [0, 1, 2]
+        for copy, own, large, small in copies:
+            assert list(map(id, copy.values())) == list(map(id, own.weights))
+            assert (id(large), id(small), id(copy)) == (id(copy[0]), id(copy[1]), id(copies[0][0]))
+
+
+def test_a_module_that_would_empty_its_map_in_each_task_is_refused(local, imported):
+    lib = imported("lib", "import numpy\nOUT = numpy.memmap('out', float, 'w+', shape=2)")
+    lib.OUT[0] = 1
+    with pytest.raises(ps.SerializationError, match="makes out as a memory map"):
+        local(lambda n: lib.OUT.fill(n), [2, 3])
+    assert lib.OUT[0] == 1
+
+
+def test_a_large_object_that_changes_after_the_checks_grew_rare_is_refused(monkeypatch):
+    monkeypatch.setattr(item_states, "_SECONDS_OF_CHECKS", 0)
     data = numpy.zeros(1000)
 
     def items(changes_at):

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from .quoting import Script, quote
 
-_CHOOSE = Script(r"""# Prefer the Python of an environment that the set-up has activated, then one that a module has brought.
+_CHOOSE = Script(r"""# Prefer the Python of an environment that the set-up has activated, then a module's.
 # A module's is passed over if the submitter's own environment is built on it.
 picklesubmit_python=@@own
 _found=$(type -P @@versioned) || true
 if [[ $_found && $_found != "$picklesubmit_found" ]]; then
     [[ $_found -ef @@own && ! -f ${_found%/*}/../pyvenv.cfg ]] ||
-        grep -qsxF "home = ${_found%/*}" "${picklesubmit_python%/*}/../pyvenv.cfg" || picklesubmit_python=$_found
+        grep -qsxF "home = ${_found%/*}" "${picklesubmit_python%/*}/../pyvenv.cfg" ||
+        picklesubmit_python=$_found
 fi
 _found=$(type -P python) || true
 if [[ ${picklesubmit_activated-} && $_found == "${CONDA_PREFIX-?}/bin/python" ]] ||

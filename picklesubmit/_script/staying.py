@@ -19,7 +19,7 @@ done
 while _status=0; wait "$_child" || _status=$?; kill -0 "$_child" 2>/dev/null; do :; done
 _again=0
 wait "$_child" 2>/dev/null || _again=$? # A trap may have cut the last wait short.
-((_again == 127)) || _status=$_again
+((_again == 127 || _again == 255 || _again < 0)) || _status=$_again # These mean that it has been waited for.
 
 trap '' @@signals # A second TERM must not cut the tidying short.
 for _signal in @@signals; do

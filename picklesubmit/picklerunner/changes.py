@@ -26,8 +26,12 @@ class Change(NamedTuple):
     # The steps from the module to the place. For "set" it is the name of a library's setting.
     path: tuple[Step, ...]
     value: Any
-    # "assign" does what ``=`` does. "put" passes the holder's own setter by, whose work is among the changes
-    # too. "fill" keeps the object that is there, as others may hold it. Only earlier releases store "update".
+    # assign: as ``=`` does.
+    # put, delete: without the holder's own setter, whose effects are changes of their own.
+    # fill: give the value's state to the object that is there, which others may hold too.
+    # register: add functions to a ``singledispatch`` function.
+    # set: one of a library's settings.
+    # update: add entries to a dict. Only earlier releases store it.
     how: How
 
     def make(self) -> None:
@@ -129,4 +133,5 @@ class LeftBehind:
             raise AttributeError(name)
         self._refuse()
 
-    __bool__ = __call__ = __contains__ = __enter__ = __getitem__ = __iter__ = __len__ = __next__ = _refuse
+    __bool__ = __call__ = __enter__ = __exit__ = __iter__ = __len__ = __next__ = _refuse
+    __contains__ = __getitem__ = __setitem__ = _refuse

@@ -151,7 +151,7 @@ class RunnerSettings(NamedTuple):
     # The entries of ``path_before`` that came from PYTHONPATH, and the submitter's site-packages.
     path_inherited: list[str] | None = None
     path_installed: list[str] | None = None
-    # The entries of those two that go behind the node's own, since the set-up may have chosen other libraries.
+    # The entries of those two that go behind the node's own, as the set-up may choose other libraries.
     path_last: list[str] | None = None
     # The submission that brought the function.
     code_from: int = 0

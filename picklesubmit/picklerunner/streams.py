@@ -5,9 +5,11 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import gc
 import itertools
 import pickle
 import sys
+import threading
 import types
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,7 +27,7 @@ _CLASSES = {
 _STRIDE = 0x9E3779B1
 # The search of modules for generators is cut off here, since every task pays for it.
 _MOST_OBJECTS_SEARCHED = 10_000
-_MOST_PARTS_SEARCHED = 100
+_MOST_PARTS_SEARCHED = 1000
 
 
 class GlobalGenerator(NamedTuple):
@@ -117,14 +119,18 @@ class Streams:
         finally:
             self._has_new_modules = True
             if self._task:
-                self._set_globals(states)
+                # The task may have gone on drawing during another thread's import.
+                is_main = threading.current_thread() is threading.main_thread()
+                self._set_globals(states if is_main else dict.fromkeys(states))
             if self._task and name in user_modules():  # A library may be imported by an unfinished module.
                 self._search_modules()
 
     def _set_globals(self, states: Mapping[str, object]) -> None:
+        """Each generator gets its state, stays as it is if that is ``None``, and is seeded if it has none."""
         for number, (name, generator) in enumerate(GLOBAL_GENERATORS.items()):
             if name in states:
-                generator.set_state(sys.modules[name], states[name])
+                if states[name] is not None:
+                    generator.set_state(sys.modules[name], states[name])
             elif self._seeds and (module := library(name)):
                 generator.seed(module, self._seed(self._seeds.get(name, self._seeds["random"]) + number))
 
@@ -156,8 +162,8 @@ def _is_generator_class(cls: type) -> bool:
 
 def is_global(generator: object) -> bool:
     """Whether it is the object behind the functions of ``random``, NumPy or torch."""
-    homes = ("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")
-    return any(generator is namespace_of(sys.modules.get(module)).get(name) for module, name in homes)
+    locations = ("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")
+    return any(generator is namespace_of(sys.modules.get(module)).get(name) for module, name in locations)
 
 
 def with_parts(generator: object) -> Iterator[object]:
@@ -190,16 +196,17 @@ def _parts(value: Any) -> Iterable[object]:
     if issubclass(kind, dict):
         return dict.values(value)
     if kind is types.FunctionType:
-        return (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        return value.__defaults__, value.__kwdefaults__, value.__closure__
+    if kind in (types.CellType, functools.partial):
+        return gc.get_referents(value)
     if kind in (types.MethodType, types.BuiltinMethodType):
         return [value.__self__]
     if issubclass(kind, type):
         return vars(value).values() if value.__module__ in user_modules() else ()
-    is_study = kind.__module__ == "optuna.study.study"  # for_optuna.py seeds its sampler.
-    if kind.__dictoffset__ and not issubclass(kind, types.ModuleType) and not is_study:
-        with contextlib.suppress(Exception):  # A proxy may refuse.
-            return object.__getattribute__(value, "__dict__").values()  # type: ignore[no-any-return]
-    return ()
+    if issubclass(kind, types.ModuleType) or kind.__module__ == "optuna.study.study":  # See for_optuna.py.
+        return ()
+    # These are its attributes and its class; before Python 3.11, a dict of the attributes.
+    return gc.get_referents(value) if kind.__dictoffset__ or hasattr(kind, "__slots__") else ()
 
 
 def _origin(generator: Any, submitted: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from . import frozen, importing, library_settings, owned
 from .changes import Change
-from .dependencies.command_line import CommandLine
+from .dependencies.command_line import set_argv
 from .pickling import Loader
 from .records import Record
 from .shared_disk import log
@@ -95,7 +95,7 @@ class Surroundings:
         """The task's function, args and kwargs, with the script's state around them."""
         facts, is_first = self.facts, not self._is_set_up
         self.streams.pause()
-        sys.argv = CommandLine(facts.argv or sys.argv)
+        set_argv(facts.argv or sys.argv)
         if is_first:
             self._set_up()
         else:

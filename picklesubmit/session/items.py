@@ -92,7 +92,7 @@ def _items(args_list: Iterable[Any], states: ItemStates | None = None) -> list[A
     if states is None and (isinstance(args_list, _HOLD_THEIR_ITEMS) or hasattr(args_list, "__array__")):
         return _drawn(args_list, "args_list", MOST_TASKS, too_many)
     # A generator may change an object and yield it again.
-    taker = states or ItemStates(may_skip_looks=True)
+    taker = states or ItemStates(may_skip_checks=True)
     taken = _drawn(args_list, "args_list", MOST_TASKS, too_many, taker)
     taker.finish()
     return list(map(taker.copy if states else taker.restore, taken))
@@ -178,7 +178,10 @@ def _drawn(
     length = _length(items)
     if length is not None and length > most:
         raise OptionError(too_many)
-    spared = (lambda: states.doubled_bytes) if states else int
+
+    def spared() -> int:
+        return states.doubled_bytes if states else 0
+
     source = itertools.islice(memory_watch.watched(items, spared) if length is None else items, most + 1)
     try:
         drawn = list(map(states.take, source) if states else source)

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LOOKS = 0.005
 _Item = TypeVar("_Item")
 
 
-def watched(items: Iterable[_Item], spared: Callable[[], int] = int) -> Iterator[_Item]:
+def watched(items: Iterable[_Item], spared: Callable[[], int]) -> Iterator[_Item]:
     """Raises ``MemoryError`` once the process has grown by more than ``MOST_BYTES`` and those ``spared``."""
     before, due, now = None, 0.0, time.monotonic
     for item in items:

@@ -1,10 +1,10 @@
-"""A ``sys.argv`` that records when the user's code reads it, so that a resume knows whether it counts."""
+"""Giving a task the script's ``sys.argv``, and recording a read of it, for a resume to go by."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from types import FrameType
 
 from . import callers, entries, recorder
 
@@ -12,31 +12,25 @@ from . import callers, entries, recorder
 _PARSERS = ("argparse", "optparse", "click", "typer", "fire", "absl", "docopt", "jsonargparse", "omegaconf")
 
 
-def _recording(method: Callable[..., Any]) -> Any:
-    def read(self: list[str], *arguments: object) -> Any:
-        is_script_name = method is list.__getitem__ and arguments == (0,)
-        if recorder.current and recorder.current.is_recording and not is_script_name and _is_for_user():
+def set_argv(arguments: Sequence[str]) -> None:
+    """A subclass of list could see its own reads, but YAML and others refuse those. So ``sys`` is asked."""
+    argv = list(arguments)
+
+    def get_missing_attribute(name: str) -> list[str]:
+        if name != "argv":
+            raise AttributeError(f"module 'sys' has no attribute {name!r}")
+        if recorder.current and recorder.current.is_recording and _is_for_user(sys._getframe(1)):
             recorder.current.read_variable(entries.COMMAND_LINE)
-        return method(self, *arguments)
+        return argv
 
-    return read
+    vars(sys).pop("argv", None)
+    vars(sys)["__getattr__"] = get_missing_attribute
 
 
-def _is_for_user() -> bool:
-    reader = sys._getframe(2)
-    if str(reader.f_globals.get("__name__")).partition(".")[0] not in _PARSERS:
+def _is_for_user(reader: FrameType) -> bool:
+    module = str(reader.f_globals.get("__name__"))
+    if module.partition(".")[0] not in _PARSERS:
         return callers.owner_of(reader) is callers.Owner.USER
     # What a module parses with argparse on import is compared by the values that it has parsed.
     user = next((f for f in callers.stack(reader) if callers.owner_of(f) is callers.Owner.USER), None)
-    return not (user and user.f_code.co_name == "<module>" and reader.f_globals["__name__"] == "argparse")
-
-
-class CommandLine(list[str]):
-    __getitem__ = _recording(list.__getitem__)
-    __iter__ = _recording(list.__iter__)
-    __len__ = _recording(list.__len__)
-    __contains__ = _recording(list.__contains__)
-    copy = _recording(list.copy)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list.copy(self),)
+    return not (module == "argparse" and user and user.f_code.co_name == "<module>")

@@ -6,6 +6,7 @@ so that the items go on sharing it.
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import dataclasses
 import enum
@@ -14,7 +15,7 @@ import pickle
 import time
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import OptionError
 from ...picklerunner import owned, pickling, recipes, streams
@@ -23,8 +24,8 @@ from .mapped import whole_map_of
 _LARGE_BYTES = 4096
 _LARGE_LENGTH = 100
 _BLOCK = 1 << 16
-# Once the looks at a large object have taken this long without finding a change, they grow rarer.
-_SECONDS_OF_LOOKING = 2.0
+# Once the checks of a large object have taken this long without finding a change, they grow rarer.
+_SECONDS_OF_CHECKS = 2.0
 _NEVER_COPIED = (type, types.FunctionType, types.ModuleType, enum.Enum, BaseException, io.IOBase)
 
 
@@ -34,40 +35,53 @@ class State:
 
     original: object
     chunks: list[Any]
-    # What the pickle only refers to: objects that are never copied, and the states of large ones.
+    # What the pickle only refers to: what is never copied, the states of large objects, and their members.
     held: list[object]
-    # By their place in the pickle's memo, the instances that are equal only to themselves.
-    instances: dict[int, object]
-    copy: object = None
+    # By id, the objects in the pickle whose identity matters, each with its place in the pickle's memo.
+    members: dict[int, tuple[int, object]]
+    # Once it is loaded: the copy, and the unpickler's memo.
+    loaded: tuple[object, dict[int, object]] | None = None
 
     def is_like(self, other: State) -> bool:
         if (len(self.chunks), len(self.held)) != (len(other.chunks), len(other.held)):
             return False
         return all(map(_have_same_bytes, self.chunks, other.chunks)) and all(
-            mine is theirs or (type(mine) is State and type(theirs) is State and mine.is_like(theirs))
-            for mine, theirs in zip(self.held, other.held, strict=True)
+            map(_is_like, self.held, other.held)
         )
+
+
+class _Member(NamedTuple):
+    """An object that lies inside a large one, and that the item has elsewhere too."""
+
+    holder: State
+    key: int
+
+
+def _is_like(one: object, other: object) -> bool:
+    if isinstance(one, _Member) and isinstance(other, _Member):
+        return one.key == other.key and _is_like(one.holder, other.holder)
+    return one is other or (isinstance(one, State) and isinstance(other, State) and one.is_like(other))
 
 
 @dataclasses.dataclass(slots=True)
 class _Large:
     latest: State
-    # How many items have had it, and how many had when it was last looked at.
-    meetings: int = 1
-    looked_at: int = 1
-    seconds_of_looking: float = 0.0
+    # How many items have had it, and how many had when it was last checked.
+    times_seen: int = 1
+    checked_at: int = 1
+    seconds_of_checks: float = 0.0
     has_changed: bool = False
 
 
 class ItemStates:
-    def __init__(self, *, may_skip_looks: bool) -> None:
-        """``may_skip_looks`` needs a call of ``finish`` before any item is used."""
-        self._may_skip_looks, self._is_finished = may_skip_looks, False
+    def __init__(self, *, may_skip_checks: bool) -> None:
+        """``may_skip_checks`` needs a call of ``finish`` before any item is used."""
+        self._may_skip_checks, self._is_finished = may_skip_checks, False
         self._objects = owned.ModuleObjects(is_submission=True)
         self._large: dict[int, _Large] = {}
         # The latest long text or bytes of each length. Some objects pickle as a new copy of their data.
         self._texts: dict[int, object] = {}
-        # The bytes that only double what the items hold themselves.
+        # The bytes of first states, which only double the items' data. The memory watch spares them.
         self.doubled_bytes = 0
         # By the id of a copy that ``copy`` has made of an instance, that instance; and the copies.
         self.originals: dict[int, object] = {}
@@ -79,31 +93,31 @@ class ItemStates:
         if pickling.are_scalars(item if kind is tuple else item.values() if kind is dict else [item]):
             return dict(item) if kind is dict else item
         try:
-            return _lasting(self._pickle(item, self._of_part))
+            return _with_own_bytes(self._pickle_item(item))
         except (RecursionError, pickle.PicklingError):  # The submission will fail on it too, and say why.
             return item
 
     def finish(self) -> None:
         """Call it after the last item."""
         for large in list(self._large.values()):
-            large.meetings += 1
-            self._look_at(large)
+            large.times_seen += 1
+            self._check(large)
         self._is_finished = True
 
     def restore(self, taken: Any) -> Any:
         """The item itself if it has not changed by ``finish``, and otherwise a copy."""
         if type(taken) is not State:
             return taken
-        if taken.is_like(self._pickle(taken.original, self._of_part)):
+        if taken.is_like(self._pickle_item(taken.original)):
             return taken.original
-        return self._load(taken, lambda state: self._large[id(state.original)].latest is state)
+        return self._load(taken, lambda state: self._large[id(state.original)].latest is state)[0]
 
     def copy(self, taken: Any) -> Any:
         """A copy in any case, for an item whose objects may yet change."""
         if type(taken) is not State:
             return taken
         try:
-            return self._load(taken, lambda _: False)
+            return self._load(taken, lambda _: False)[0]
         except Exception:  # The node will not load it either, and then the task's error says why.
             return taken.original
 
@@ -115,29 +129,29 @@ class ItemStates:
             if type(same := self._texts.get(len(obj))) is not type(obj) or same != obj:
                 self._texts[len(obj)] = obj
             return self._texts[len(obj)]
-        if not _is_large(obj) or self._is_never_copied(obj):
+        if not _may_be_large(obj) or self._is_never_copied(obj):
             return None
         if not (large := self._large.get(id(obj))):
-            large = self._large[id(obj)] = _Large(_lasting(self._pickle(obj, None)))
+            large = self._large[id(obj)] = _Large(_with_own_bytes(self._pickle(obj)))
             self.doubled_bytes += sum(map(len, large.latest.chunks))
         elif not self._is_finished:
-            large.meetings += 1
-            is_settled = large.seconds_of_looking > _SECONDS_OF_LOOKING and not large.has_changed
-            if not (self._may_skip_looks and is_settled) or large.meetings >= 2 * large.looked_at:
-                self._look_at(large)
+            large.times_seen += 1
+            is_settled = large.seconds_of_checks > _SECONDS_OF_CHECKS and not large.has_changed
+            if not (self._may_skip_checks and is_settled) or large.times_seen >= 2 * large.checked_at:
+                self._check(large)
         return large.latest
 
-    def _look_at(self, large: _Large) -> None:
+    def _check(self, large: _Large) -> None:
         began, obj = time.monotonic(), large.latest.original
-        if not large.latest.is_like(now := self._pickle(obj, None)):
-            if large.meetings > large.looked_at + 1:
+        if not large.latest.is_like(self._pickle(obj, with_members=False)):
+            if large.times_seen > large.checked_at + 1:
                 raise OptionError(
-                    f"A large {type(obj).__name__} that {large.looked_at:,} items had in common has changed "
+                    f"A large {type(obj).__name__} that {large.checked_at:,} items had in common has changed "
                     "since, and it is not known after which item. Yield a copy of it once it changes."
                 )
-            large.latest, large.has_changed = _lasting(now), True
-        large.looked_at = large.meetings
-        large.seconds_of_looking += time.monotonic() - began
+            large.latest, large.has_changed = _with_own_bytes(self._pickle(obj)), True
+        large.checked_at = large.times_seen
+        large.seconds_of_checks += time.monotonic() - began
 
     def _is_never_copied(self, obj: object) -> bool:
         """These are found by name, or stand for something that all their copies would have to share."""
@@ -149,42 +163,71 @@ class ItemStates:
             return True
         return kind.__name__ != "Call" if home == "picklesubmit" else bool(self._objects.library_name_of(obj))
 
-    def _pickle(self, whole: object, of_part: Callable[[object], object | None] | None) -> State:
-        pickler = (
-            _SplittingPickler(self._is_never_copied, of_part) if of_part else _Pickler(self._is_never_copied)
-        )
-        pickler.dump(whole)
-        memo = pickler.memo.copy() if pickler.instances and of_part else {}
-        return State(
-            whole, pickler.chunks, pickler.held, dict(memo[key] for key in pickler.instances if key in memo)
-        )
+    def _pickle_item(self, item: object) -> State:
+        state = self._pickle(item, self._of_part)
+        parts = [part for part in state.held if isinstance(part, State)]
+        holders = sorted((part for part in parts if part.members), key=lambda part: -len(part.members))
+        outside = {*state.members, *(id(part.original) for part in parts)}
+        apart: list[State] = []
+        for part in holders:
+            if all(
+                id(part.original) not in a.members and a.members.keys().isdisjoint(part.members.keys())
+                for a in apart
+            ):
+                apart.append(part)
+        if apart == holders and all(part.members.keys().isdisjoint(outside) for part in apart):
+            return state
 
-    def _load(self, state: State, is_unchanged: Callable[[State], bool]) -> Any:
+        # An object is in several parts, as a model's parameters are in its optimiser too. It must stay one.
+        def of_part(obj: object) -> object | None:
+            for part in apart:
+                if obj is part.original or id(obj) in part.members:
+                    return part if obj is part.original else _Member(part, id(obj))
+            return None if any(obj is part.original for part in holders) else self._of_part(obj)
+
+        return self._pickle(item, of_part)
+
+    def _pickle(
+        self, whole: object, of_part: Callable[[object], object] | None = None, *, with_members: bool = True
+    ) -> State:
+        is_kept = self._is_never_copied
+        pickler = _SplittingPickler(is_kept, of_part) if of_part else _Pickler(is_kept)
+        pickler.dump(whole)
+        memo = pickler.memo.copy() if with_members and (of_part or not _is_array(whole)) else {}
+        for obj in (_held, *pickler.held, *([] if of_part else [whole])):
+            memo.pop(id(obj), None)
+        members = {key: entry for key, entry in memo.items() if _has_identity(entry[1])}
+        return State(whole, pickler.chunks, pickler.held, members)
+
+    def _load(self, state: State, is_unchanged: Callable[[State], bool]) -> tuple[object, dict[int, Any]]:
         def held(place: int) -> object:
-            if not isinstance(part := state.held[place], State):
+            part = state.held[place]
+            holder, key = part if isinstance(part, _Member) else (part, None)
+            if not isinstance(holder, State):
                 return part
-            if part.copy is None:
-                part.copy = part.original if is_unchanged(part) else self._load(part, is_unchanged)
-            return part.copy
+            if is_unchanged(holder):
+                return holder.original if key is None else holder.members[key][1]
+            holder.loaded = holder.loaded or self._load(holder, is_unchanged)
+            return holder.loaded[0] if key is None else holder.loaded[1][holder.members[key][0]]
 
         unpickler = _Unpickler(io.BytesIO(b"".join(state.chunks)), held)
-        whole = unpickler.load()
-        memo = unpickler.memo.copy() if state.instances else {}
-        self.originals |= {id(memo[place]): instance for place, instance in state.instances.items()}
-        self._copies += map(memo.__getitem__, state.instances)
-        return whole
+        whole, memo = unpickler.load(), unpickler.memo.copy()
+        for place, original in state.members.values():
+            if owned.has_only_identity(original):
+                self.originals[id(memo[place])] = original
+                self._copies.append(memo[place])
+        return whole, memo
 
 
 def are_alike(one: object, other: object) -> bool:
-    states = ItemStates(may_skip_looks=False)
-    return states._pickle(one, None).is_like(states._pickle(other, None))
+    states = ItemStates(may_skip_checks=False)
+    return states._pickle(one, with_members=False).is_like(states._pickle(other, with_members=False))
 
 
 class _Pickler(pickle.Pickler):
     def __init__(self, is_never_copied: Callable[[object], bool]) -> None:
         self.chunks: list[Any] = []
         self.held: list[object] = []
-        self.instances: list[int] = []
         self._is_never_copied = is_never_copied
         chunks = self.chunks
         super().__init__(
@@ -205,7 +248,6 @@ class _Pickler(pickle.Pickler):
             except Exception:  # The submission's own pickler may know how, or else it names the object.
                 recipe = ""
             if not isinstance(recipe, str):
-                self.instances += [id(obj)] * owned.has_only_identity(obj)
                 return recipe
         return _held, (self._hold(obj),)
 
@@ -245,13 +287,27 @@ def _held(place: int) -> object:
     raise NotImplementedError
 
 
-def _is_large(obj: Any) -> bool:
+def _is_array(obj: object) -> bool:
+    return hasattr(type(obj), "__array__")
+
+
+def _has_identity(obj: object) -> bool:
+    """Whether it can change, so that a second copy of it would not do."""
+    return type(obj).__hash__ is None or owned.has_only_identity(obj) or _is_array(obj)
+
+
+def _may_be_large(obj: Any) -> bool:
     if isinstance(obj, dict | list | set | tuple | frozenset | bytearray):
         return len(obj) >= _LARGE_LENGTH
-    return hasattr(type(obj), "__array__") and getattr(obj, "nbytes", _LARGE_BYTES) >= _LARGE_BYTES
+    if _is_array(obj):
+        with contextlib.suppress(Exception):  # A frame or a sparse tensor does not tell.
+            return bool(type(obj).nbytes.__get__(obj) >= _LARGE_BYTES)
+        return True
+    # One that is written in C, such as a fitted tree, may pickle as new arrays each time.
+    return type(obj).__module__ != "builtins" and owned.has_only_identity(obj) and not owned.can_refill(obj)
 
 
-def _lasting(state: State) -> State:
+def _with_own_bytes(state: State) -> State:
     """A large buffer's chunk is only a view of the object's own memory."""
     state.chunks = list(map(bytes, state.chunks))
     return state

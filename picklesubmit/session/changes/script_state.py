@@ -53,7 +53,7 @@ class ScriptState:
             else:
                 # What overlaps a stored change is compared along with that one.
                 is_same = place in around_old or not old.keys().isdisjoint(place.with_holders())
-                # Releases that drew no seeds carried nothing of libraries either.
+                # Earlier releases, known by having no seeds, stored no settings or patches.
                 is_same |= place.module not in users and not facts.seeds
             if is_same or self._is_harmless(change, is_in_both=place in old and place in new):
                 continue

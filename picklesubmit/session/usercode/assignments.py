@@ -17,8 +17,7 @@ from ...picklerunner.owned import has_only_identity
 from . import patches
 from .places import ABSENT, Place
 from .sources import NOT_CONSTANT, Assignment, Source
-
-_SCALARS = (str, int, float, bool, type(None))
+from .value_digests import SCALARS
 
 
 class Assigned(NamedTuple):
@@ -60,11 +59,11 @@ def _must_travel(place: Place, assignment: Assignment) -> bool:
     if (value := place.value()) is ABSENT or not assignment.is_exact:
         return False
     is_constant = assignment.constant is not NOT_CONSTANT
-    if is_constant and not (type(value) in _SCALARS and value == assignment.constant):
+    if is_constant and not (type(value) in SCALARS and value == assignment.constant):
         return False  # It has not run, or a later assignment has.
     if place.module not in user_modules():
         is_attribute = all(isinstance(step, str) for step in place.path)
-        is_simple = type(value) in _SCALARS or isinstance(value, type | types.FunctionType | type(len))
+        is_simple = type(value) in SCALARS or isinstance(value, type | types.FunctionType | type(len))
         return is_attribute and is_simple and (assignment.is_certain or is_constant)
     # An assignment in a branch or a function may not have run, so it must not uproot a whole object.
     return (

@@ -228,7 +228,8 @@ class Fingerprints:
 
     def _reduced(self, value: Any) -> bytes:
         """Any other object is what pickle would rebuild it from."""
-        self.generators += [value] * streams.is_random_generator(value)
+        if streams.is_random_generator(value):
+            self.generators.append(value)
         try:
             reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
             recipe = reduce(value) if reduce else value.__reduce_ex__(4)

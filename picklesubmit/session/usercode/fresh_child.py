@@ -38,6 +38,8 @@ class Fresh(NamedTuple):
     variables: Sequence[str] = ()
     files: Sequence[str] = ()
     has_timed_out: bool = False
+    # The files that it would have made anew as memory maps.
+    new_maps: Sequence[str] = ()
 
     def inputs(self) -> list[object]:
         return [*map(os.environ.get, self.variables), *map(_stamp, self.files)]
@@ -95,7 +97,7 @@ def serve(descriptor: int) -> NoReturn:
         sys.argv = list(request.argv)
         sys.meta_path.insert(0, _Sources(request))
         variables, files = _watch_reads()
-        _spare_files(request.directory, scratch)
+        new_maps = _spare_files(request.directory, scratch)
         real_time, shift = time.time, int(request.clock_shift[:-6]) * 3671
         time.time = lambda: real_time() + shift
         names = [name for name, _, _ in request.sources]
@@ -110,6 +112,7 @@ def serve(descriptor: int) -> NoReturn:
             {name: [key for key in values if isinstance(key, str)] for name, values in settings.items()},
             *read,
             has_timed_out,
+            new_maps,
         )
         file.seek(0, os.SEEK_END)
         pickle.dump(fresh, file)
@@ -168,12 +171,13 @@ def _watch_reads() -> tuple[set[str], set[str]]:
     return variables, files
 
 
-def _spare_files(directory: str, scratch: str) -> None:
+def _spare_files(directory: str, scratch: str) -> list[str]:
     """An import may empty a log or clear a folder of results, which by now hold what the script has made.
 
     A file that it opens anew is made in ``scratch`` instead, and any other destruction fails the import.
+    Returns the list that fills with ``Fresh.new_maps``.
     """
-    real_open, began = io.open, time.time_ns()
+    real_open, began, new_maps = io.open, time.time_ns(), []
 
     def is_users(path: Any) -> bool:
         with contextlib.suppress(OSError, TypeError):
@@ -184,6 +188,8 @@ def _spare_files(directory: str, scratch: str) -> None:
 
     def open_elsewhere(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if "w" in mode and is_users(file):
+            if mode == "w+b" and sys._getframe(1).f_globals["__name__"].startswith("numpy."):
+                new_maps.append(os.fsdecode(file))
             file = os.path.join(scratch, os.urandom(8).hex())
         return real_open(file, mode, *args, **kwargs)
 
@@ -194,3 +200,4 @@ def _spare_files(directory: str, scratch: str) -> None:
 
     builtins.open = io.open = open_elsewhere
     sys.addaudithook(refuse)
+    return new_maps

@@ -65,7 +65,7 @@ def _run_child(request: Request) -> Fresh:
     with tempfile.TemporaryFile() as file, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         pickle.dump((request, SECONDS_TO_IMPORT, scratch), file)
         file.flush()
-        flags = ["-B", *["-O"] * sys.flags.optimize]
+        flags = ["-B", f"-Xutf8={sys.flags.utf8_mode}", *["-O"] * sys.flags.optimize]
         child = subprocess.Popen(
             [sys.executable, *flags, "-c", program, str(file.fileno()), *path, _PACKAGE_PARENT],
             env=os.environ | {_CHILD_VARIABLE: "1", "TZ": f"XXX{request.clock_shift}"},

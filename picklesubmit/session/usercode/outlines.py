@@ -19,7 +19,7 @@ from ...picklerunner import owned, recipes
 from ...picklerunner.changes import Change, Step, is_tensor
 from ...picklerunner.modules import home_of, is_users_code, namespace_of
 from .places import Place
-from .value_digests import DEFINITIONS, SCALARS, digest_of, is_plain, name_of
+from .value_digests import DEFINITIONS, SCALARS, digest_of, is_plain, library_name_of, name_of
 
 # A larger container counts as a whole, and so does a variable with more parts than that in all.
 _MOST_ENTRIES = 1000
@@ -88,7 +88,7 @@ class _Outliner:
         return self._noted(value, known[0] if known else self._new(value, place), place)
 
     def _new(self, value: Any, place: Place) -> Outline:
-        is_ours = len(place.path) < _DEEPEST and not self._objects.library_name_of(value)
+        is_ours = len(place.path) < _DEEPEST and not library_name_of(value, self._objects)
         if not is_ours or (parts := _parts_of(value)) is None:
             return self._whole(value)
         self._open.add(id(value))
@@ -157,7 +157,7 @@ def _parts_of_class(cls: type) -> dict[Step, object]:
     """Python, and a library's metaclass, keep notes in a class, and add to them as it is used."""
     is_usual = type(cls).__name__ in ("type", "ABCMeta") or is_users_code(type(cls))
     hidden = ("__", "_abc_") if is_usual else ("_",)
-    members = list(vars(cls).items())
+    members = [member for member in list(vars(cls).items()) if not member[0].startswith("__annotate")]
     return {
         name: part
         for name, part in members

@@ -33,11 +33,8 @@ def _names_in(left: list[object], seen: set[int]) -> Iterator[str]:
         elif isinstance(
             value, types.FunctionType
         ):  # A library's decorator has the user's function in a cell.
-            left += [
-                value.__closure__,
-                value.__defaults__,
-                vars(value),
-                *[value.__code__] * is_users_code(value),
-            ]
+            left += value.__closure__, value.__defaults__, vars(value)
+            if is_users_code(value):
+                left.append(value.__code__)
         elif not isinstance(value, type) or is_users_code(value):
             left += filter(gc.is_tracked, gc.get_referents(value))

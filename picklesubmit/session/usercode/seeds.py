@@ -19,8 +19,9 @@ from ..items import Call, arguments_of
 _MOST_REMEMBERED = 10_000
 
 _sweeps = itertools.count()
-# By id: each generator with how often it has been submitted; and with the sweep in which one task has it.
+# By id, each generator and how often it has been submitted.
 _submitted: dict[int, tuple[object, int]] = {}
+# By id, each generator among arguments, and the sweep in which a task has got it.
 _of_one_task: dict[int, tuple[object, Path]] = {}
 
 
@@ -66,9 +67,12 @@ class Seeds:
 
     def reduce_common(self, obj: Any) -> Recipe | None:
         """For a generator that several tasks have, the recipe that lets the node find it."""
-        if not streams.is_random_generator(obj) or (not self.count(obj) and self._is_alone):
+        if not streams.is_random_generator(obj):
             return None
-        return streams.shared, (StandIn(obj.__reduce_ex__(5)), self.count(obj))
+        submitted = self.count(obj)
+        if self._is_alone and not submitted:
+            return None
+        return streams.shared, (StandIn(obj.__reduce_ex__(5)), submitted)
 
     def is_in_several_calls(self, generator: object, sweep: Path) -> bool:
         if self._common is None:

@@ -45,6 +45,12 @@ class StateRecords:
                 vars(self).pop("_names_reached", None)
         finally:
             objects.left_out = set()
+        if new_maps := self.surroundings.fresh.new_maps:
+            raise SerializationError(
+                f"A module of yours makes {printable(new_maps[0])} as a memory map with mode 'w+' on import, "
+                "so each task would empty it again. Nothing was queued. Make the map in the script, or open "
+                "it with 'r+' if the file exists."
+            )
         for place, held in self.surroundings.studies.items():
             studies.check(held if place.path[-1] in self._names_reached else ())
         first = payloads.pop(Timing("", for_each_task=False), ())

@@ -140,7 +140,7 @@ class Surroundings:
     def order_of_imports(self, changes: Collection[Change]) -> tuple[list[str], list[str]]:
         """The modules that the node imports before it makes the changes, and after.
 
-        If nothing could alter what their import gives, it is left to the tasks that need them.
+        If no change can affect their import, the tasks import them only when they need them.
         """
         is_eager = any(change.how != "set" or is_compared(change) for change in changes)
         is_eager = is_eager or any(True for _ in streams.in_modules(self.modules))

@@ -1,6 +1,6 @@
 """Digests of a module's values, by which two processes can tell that they have the same.
 
-Unlike a fingerprint, such a digest is quick for large data, and takes nothing for a mere cache.
+Unlike a fingerprint, such a digest is fast on large data, and does not ignore caches.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from ..arguments.mapped import whole_map_of
 SCALARS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 DEFINITIONS = (type, types.FunctionType, types.ModuleType)
 _HOMES_OF_CONTAINERS = ("builtins", "types", "argparse", "collections", "queue")
+_OF_SYS = ("stdin", "stdout", "stderr", "path", "modules", "flags", "version_info")
 _MOST_OBJECTS_PASSED_ON = 1000
 
 
@@ -48,6 +49,13 @@ def digest_of(value: object, objects: ModuleObjects | None = None) -> Digest:
 def is_plain(value: object) -> bool:
     """Whether it holds only what the program has put there."""
     return is_users_code(value) or type(value).__module__ in _HOMES_OF_CONTAINERS
+
+
+def library_name_of(obj: object, objects: ModuleObjects) -> str | None:
+    """An object of an installed module is that module's affair, as ``sys.path`` and ``sys.stdout`` are."""
+    if name := next((name for name in _OF_SYS if obj is getattr(sys, name)), None):
+        return f"sys.{name}"
+    return ".".join(place) if (place := objects.library_name_of(obj)) else None
 
 
 def name_of(definition: Any) -> str:
@@ -98,10 +106,8 @@ class _Digester(pickle.Pickler):
         if id(obj) in self._met:
             return str(self._met[id(obj)][0])
         self._met[id(obj)] = len(self._met), obj
-        if kind in (list, dict):
-            return None
-        streams = [name for name in ("stdin", "stdout", "stderr") if obj is getattr(sys, name)]
-        return str(name) if (name := streams or self._objects.library_name_of(obj)) else None
+        is_inner_container = kind in (list, dict) and len(self._met) > 1
+        return None if is_inner_container else library_name_of(obj, self._objects)
 
     def _apart(self, part: object) -> str:
         digester = _Digester(self._objects)
@@ -134,7 +140,10 @@ def _content_of(obj: Any) -> list[object] | None:
     """What counts of an object whose own pickle will not do."""
     kind = type(obj)
     if is_tensor(obj):  # Its pickle has an address.
-        flat = obj.detach().cpu().to_dense().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
+        if obj.layout != sys.modules["torch"].strided:
+            sparse = obj.to_sparse().coalesce()
+            return [tuple(obj.shape), sparse.indices(), sparse.values()]
+        flat = obj.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
         return [str(obj.dtype), str(obj.device), tuple(obj.shape), obj.requires_grad, flat.numpy()]
     if (whole := whole_map_of(obj)) is not None and whole.mode != "c":  # Its content is the file's.
         start = obj.ctypes.data - whole.ctypes.data + whole.offset
