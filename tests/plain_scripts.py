@@ -584,6 +584,16 @@ SCRIPTS = {
         lib.choose()
         def work(n): return lib.FIRST(n), lib.CHOSEN is lib.Model, lib.Model.width
     """,
+    "a context variable, and an object that a new one refers to": """
+        # file: lib.py
+        import contextvars, types
+        MODE = contextvars.ContextVar("mode", default="slow")
+        NET = types.SimpleNamespace(layer=types.SimpleNamespace(width=1), hooks=[])
+        # script
+        import lib
+        lib.MODE.set("fast"); lib.NET.hooks.append(lib.NET.layer)
+        def work(n): return lib.MODE.get(), lib.NET.hooks[0] is lib.NET.layer
+    """,
     "large values, and sets": """
         # file: data.py
         import numpy
@@ -749,17 +759,18 @@ SCRIPTS = {
         plain = textwrap.indent
         textwrap.indent = functools.wraps(plain)(lambda text, prefix: plain(text, 2 * prefix))
         # script
-        import fixes, fractions, functools, math, statistics, string, textwrap
+        import fixes, fractions, functools, json, math, statistics, string, textwrap
         assert fixes
         calls, mean, floor = [], statistics.mean, math.floor
         def counted(values): return calls.append(1) or mean(values) + 100
         statistics.mean, math.floor = counted, functools.wraps(floor)(lambda x: -floor(x))
         fractions.Fraction.__str__ = lambda self: "a fraction"
-        string.digits = "01"
+        setattr(string, "digits", "01")
+        json.dumps = functools.partial(json.dumps, indent=1)
         def work(n):
             calls.clear()
             patched = statistics.mean([n]), math.floor(2.5), str(fractions.Fraction(1))
-            return patched, textwrap.indent("a", ">"), calls[:], string.digits
+            return patched, textwrap.indent("a", ">"), calls[:], string.digits, json.dumps([n])
     """,
     "an argument that a library owns": """
         import decimal

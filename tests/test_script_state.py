@@ -118,6 +118,14 @@ def test_modules_are_imported_afresh_only_once_and_cannot_submit_there(imported)
     assert (Path("imports").read_text(), len(list(Path("sweeps").glob("abs-*")))) == ("xx", 1)
 
 
+def test_tasks_add_to_a_file_that_a_module_begins_on_import(local, imported):
+    log = imported("log", "LOG = open('log.txt', 'w', buffering=1)\nprint('header', file=LOG)")
+    print("script", file=log.LOG)
+    local(lambda: print("task", file=log.LOG), [(), ()]).results(PATIENCE)
+    log.LOG.close()
+    assert Path("log.txt").read_text().split() == ["header", "script", "task", "task"]
+
+
 def test_a_fresh_import_spares_the_files_that_the_script_has_made(imported):
     log = imported("log", "LOG = open('log.txt', 'w', buffering=1)")
     out = imported("out", "import os, shutil\nshutil.rmtree('results', True)\nos.mkdir('results')")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -13,7 +14,7 @@ from .modules import is_users_code, library
 
 # An attribute's name, or a key or index inside a tuple of one.
 Step = str | tuple[Any]
-How = Literal["assign", "put", "fill", "delete", "register", "set", "update"]
+How = Literal["assign", "put", "fill", "delete", "register", "bind", "set", "update"]
 
 # What patches have displaced, by module and qualified name.
 _originals: dict[tuple[str, str], object] = {}
@@ -30,6 +31,7 @@ class Change(NamedTuple):
     # put, delete: without the holder's own setter, whose effects are changes of their own.
     # fill: give the value's state to the object that is there, which others may hold too.
     # register: add functions to a ``singledispatch`` function.
+    # bind: set a ``ContextVar``.
     # set: one of a library's settings.
     # update: add entries to a dict. Only earlier releases store it.
     how: How
@@ -45,6 +47,8 @@ class Change(NamedTuple):
         if self.how == "register":
             for cls, implementation in self.value.items():
                 old.register(cls, implementation)
+        elif self.how == "bind":
+            old.set(self.value)
         elif self.how == "update" and isinstance(old, dict):
             old.update(self.value)
         elif self.how != "fill" or not _fill(old, self.value):
@@ -65,6 +69,11 @@ def follow(holder: Any, path: Sequence[Step]) -> Any:
         else:
             holder = getattr(holder, step)
     return holder
+
+
+def value_at(module: str, path: Sequence[Step]) -> object:
+    """Stored pickles name this function: it must stay importable from here."""
+    return follow(importlib.import_module(module), path)
 
 
 def _put(holder: Any, step: Step, value: object, how: How) -> None:
@@ -102,7 +111,8 @@ def of_displaced(obj: Any) -> Recipe | None:
         present = follow(library(module), name.split("."))
     except Exception:
         return None
-    if present is obj or is_users_code(obj) or not is_users_code(present) or hasattr(obj, "__func__"):
+    is_patch = is_users_code(present) or type(present) is functools.partial
+    if present is obj or is_users_code(obj) or not is_patch or hasattr(obj, "__func__"):
         return None
     _originals[module, name] = obj
     return original, (module, name)
@@ -110,7 +120,7 @@ def of_displaced(obj: Any) -> Recipe | None:
 
 def original(module: str, name: str) -> object:
     """Stored pickles name this function: it must stay importable from here."""
-    __import__(module)
+    importlib.import_module(module)
     if (module, name) in _originals:
         return _originals[module, name]
     return functools.reduce(getattr, name.split("."), sys.modules[module])

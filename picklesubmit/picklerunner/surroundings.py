@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
-from . import frozen, importing, library_settings, owned
+from . import frozen, importing, library_settings, owned, spared_files
 from .changes import Change
 from .dependencies.command_line import set_argv
 from .pickling import Loader
@@ -38,6 +38,8 @@ class Facts(NamedTuple):
     has_subclasses: bool = False
     # The objects of modules that a task may assign to, each as its module and its name.
     edited: Sequence[tuple[str, str]] = ()
+    # The files that the import of the user's modules would empty.
+    spared_files: Sequence[str] = ()
     # By module, the seed that was drawn from its global generator.
     seeds: dict[str, int] = {}  # noqa: RUF012
     # How many sweeps the script had submitted. It is None if the modules' generators are to stay as they are.
@@ -90,6 +92,8 @@ class Surroundings:
         owned.Node.refilled = {(module, name) for module, name in self.facts.edited}
         sys.meta_path.insert(0, self)
         importing.around_imports(self._during_import)
+        if self.facts.spared_files:
+            importing.around_imports(self._sparing_files)
 
     def load(self, function: Record, task: Record) -> tuple[Any, Any, Any]:
         """The task's function, args and kwargs, with the script's state around them."""
@@ -148,6 +152,10 @@ class Surroundings:
             initial |= {
                 key: values[key] for key in library_settings.differing(old, values) if key not in of_the_task
             }
+
+    def _sparing_files(self, module: str) -> contextlib.AbstractContextManager[None]:
+        is_needed = module in self.facts.needed
+        return spared_files.sparing(self.facts.spared_files) if is_needed else contextlib.nullcontext()
 
     def _make_due_changes(self) -> None:
         if self._is_changing:  # Loading a record has led to an import.

@@ -8,8 +8,9 @@ from helpers import run_script
 MODEL = """
 import torch
 model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2))
-optimiser = torch.optim.SGD(model.parameters(), 0.1)
+optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 def step():
+    optimiser.zero_grad()
     model(torch.ones(1, 2, dtype=torch.float32))[0, 0].backward()
     optimiser.step()
     return [parameter.tolist() for parameter in model.parameters()], model.training
@@ -17,7 +18,7 @@ def step():
 
 SCRIPT = """
     import net, torch, picklesubmit as ps
-    net.model.eval()
+    net.model.eval(); net.step()
     torch.set_default_dtype(torch.float64); torch.set_float32_matmul_precision("high")
     torch.backends.cudnn.deterministic = True
     generator = torch.Generator().manual_seed(1)

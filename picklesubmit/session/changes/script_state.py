@@ -46,7 +46,7 @@ class ScriptState:
         users = {"__main__", *user_modules(), *facts.needed}
         for place, change in (new | old).items():
             value = place.value()
-            if change.how in ("set", "register"):
+            if change.how in ("set", "register", "bind"):
                 value = new[place].value if place in new else ABSENT
             if place in old:
                 is_same = _is_same(change, value)

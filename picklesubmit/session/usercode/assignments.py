@@ -6,6 +6,7 @@ a node with a GPU.
 
 from __future__ import annotations
 
+import functools
 import sys
 import types
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ from . import patches
 from .places import ABSENT, Place
 from .sources import NOT_CONSTANT, Assignment, Source
 from .value_digests import SCALARS
+
+_CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, functools.partial)
 
 
 class Assigned(NamedTuple):
@@ -63,7 +66,7 @@ def _must_travel(place: Place, assignment: Assignment) -> bool:
         return False  # It has not run, or a later assignment has.
     if place.module not in user_modules():
         is_attribute = all(isinstance(step, str) for step in place.path)
-        is_simple = type(value) in SCALARS or isinstance(value, type | types.FunctionType | type(len))
+        is_simple = type(value) in SCALARS or isinstance(value, _CALLABLES)
         return is_attribute and is_simple and (assignment.is_certain or is_constant)
     # An assignment in a branch or a function may not have run, so it must not uproot a whole object.
     return (

@@ -38,7 +38,8 @@ class Fresh(NamedTuple):
     variables: Sequence[str] = ()
     files: Sequence[str] = ()
     has_timed_out: bool = False
-    # The files that it would have made anew as memory maps.
+    # The files that it would have emptied, and those of them that are memory maps.
+    emptied: Sequence[str] = ()
     new_maps: Sequence[str] = ()
 
     def inputs(self) -> list[object]:
@@ -97,7 +98,7 @@ def serve(descriptor: int) -> NoReturn:
         sys.argv = list(request.argv)
         sys.meta_path.insert(0, _Sources(request))
         variables, files = _watch_reads()
-        new_maps = _spare_files(request.directory, scratch)
+        emptied, new_maps = _spare_files(request.directory, scratch)
         real_time, shift = time.time, int(request.clock_shift[:-6]) * 3671
         time.time = lambda: real_time() + shift
         names = [name for name, _, _ in request.sources]
@@ -112,6 +113,7 @@ def serve(descriptor: int) -> NoReturn:
             {name: [key for key in values if isinstance(key, str)] for name, values in settings.items()},
             *read,
             has_timed_out,
+            emptied,
             new_maps,
         )
         file.seek(0, os.SEEK_END)
@@ -171,23 +173,24 @@ def _watch_reads() -> tuple[set[str], set[str]]:
     return variables, files
 
 
-def _spare_files(directory: str, scratch: str) -> list[str]:
+def _spare_files(directory: str, scratch: str) -> tuple[list[str], list[str]]:
     """An import may empty a log or clear a folder of results, which by now hold what the script has made.
 
     A file that it opens anew is made in ``scratch`` instead, and any other destruction fails the import.
-    Returns the list that fills with ``Fresh.new_maps``.
+    Returns the lists that fill with ``Fresh.emptied`` and ``Fresh.new_maps``.
     """
-    real_open, began, new_maps = io.open, time.time_ns(), []
+    real_open, began, emptied, new_maps = io.open, time.time_ns(), [], []
 
     def is_users(path: Any) -> bool:
         with contextlib.suppress(OSError, TypeError):
             details, name = os.stat(path), os.path.abspath(os.fsdecode(path))
             is_cache = "/." in name.removeprefix(directory) or is_installed(name)
-            return details.st_size > 0 and details.st_ctime_ns < began and not is_cache
+            return details.st_ctime_ns < began and not is_cache and not name.startswith("/dev/")
         return False
 
     def open_elsewhere(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if "w" in mode and is_users(file):
+            emptied.append(os.path.abspath(os.fsdecode(file)))
             if mode == "w+b" and sys._getframe(1).f_globals["__name__"].startswith("numpy."):
                 new_maps.append(os.fsdecode(file))
             file = os.path.join(scratch, os.urandom(8).hex())
@@ -200,4 +203,4 @@ def _spare_files(directory: str, scratch: str) -> list[str]:
 
     builtins.open = io.open = open_elsewhere
     sys.addaudithook(refuse)
-    return new_maps
+    return emptied, new_maps

@@ -13,6 +13,7 @@ import os
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ...picklerunner import owned, recipes
@@ -176,6 +177,8 @@ def differences(ours: Outline, fresh: Outline, place: Place) -> Iterator[Change]
         yield from inside
     elif recipes.is_dispatcher(value):
         yield Change(*place, {cls: f for cls, f in value.registry.items() if cls is not object}, "register")
+    elif type(value) is ContextVar:
+        yield Change(*place, value.get(None), "bind")
     else:
         yield place.change("fill" if is_same_object and ours.holders else "put")
 
@@ -200,6 +203,20 @@ def _differences_inside(ours: Outline, fresh: Outline, place: Place) -> list[Cha
         if (replaced and kind in (tuple, *_FIXED_PARTS)) or (is_reordered and kind in _DICTS)
         else changes
     )
+
+
+def kept_in_place(
+    ours: Outline, fresh: Outline, place: Place, changes: Mapping[Place, Change]
+) -> Iterator[Place]:
+    """The places whose object on the node stays the one that its import has made, if with another state."""
+    change, has_kept_holders = changes.get(place), set(fresh.holders or ()) <= set(ours.holders or ())
+    if not has_kept_holders or (ours.parts and ours.digest != fresh.digest):
+        return
+    if ours.holders and (not change or (change.how == "fill" and is_tensor(change.value))):
+        yield place
+    for step, part in (ours.parts or {}).items() if not change else ():
+        if fresh.parts and step in fresh.parts:
+            yield from kept_in_place(part, fresh.parts[step], place.inside(step), changes)
 
 
 def _is_in_place(change: Change) -> bool:

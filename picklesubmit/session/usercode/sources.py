@@ -67,7 +67,8 @@ class Source:
         functions = [node for node in ast.walk(self.tree) if isinstance(node, _DEFERRED)]
         deferred = {node for function in functions for node in ast.walk(function)}
         certain, found = set(self.tree.body), []
-        for node in ast.walk(self.tree):
+        for statement in ast.walk(self.tree):
+            node = _without_setattr(statement)
             if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign):
                 is_constant = isinstance(node.value, ast.Constant) and not isinstance(node, ast.AugAssign)
                 constant = getattr(node.value, "value", None) if is_constant else NOT_CONSTANT
@@ -75,7 +76,9 @@ class Source:
                     for part in target.elts if isinstance(target, ast.Tuple) else [target]:
                         if (place := _path_of(part)) and not isinstance(part, ast.Name):
                             found.append(
-                                Assignment(*place, constant, node.lineno, node in certain, node in deferred)
+                                Assignment(
+                                    *place, constant, node.lineno, statement in certain, statement in deferred
+                                )
                             )
         return found
 
@@ -133,6 +136,14 @@ def nodes_outside_definitions(node: ast.AST) -> tuple[ast.AST, ...]:
 
 def _is_main_guard(test: ast.expr) -> bool:
     return isinstance(test, ast.Compare) and ast.unparse(test) == "__name__ == '__main__'"
+
+
+def _without_setattr(node: ast.AST) -> ast.AST:
+    """``setattr(knobs, "RATE", 1)`` gives the assignment that it stands for."""
+    match node:
+        case ast.Expr(ast.Call(ast.Name("setattr"), [holder, ast.Constant(str(name)), value])):
+            return ast.Assign([ast.Attribute(holder, name)], value, lineno=node.lineno)
+    return node
 
 
 def _path_of(node: ast.expr) -> tuple[str, tuple[Step, ...], bool] | None:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ...errors import SerializationError
 from ...picklerunner import events, owned, pickling, records
-from ...picklerunner.changes import Change, LeftBehind
+from ...picklerunner.changes import Change, LeftBehind, is_tensor, value_at
 from ...picklerunner.cloudpickle_internals import Recipe
 from ...picklerunner.modules import namespace_of, user_modules
 from ...picklerunner.records import Chunks
@@ -28,6 +28,7 @@ _MOST_NAMES = 2000
 class StateRecords:
     def __init__(self, sharing: Sharing) -> None:
         self._sharing = sharing
+        self._kept_in_place: dict[int, Place] = {}
         self.surroundings = Surroundings(sharing.names, sharing.source_files)
 
     def encode(self, stale_files: Collection[str]) -> Chunks:
@@ -37,6 +38,7 @@ class StateRecords:
             while True:
                 changes = self.surroundings.changes(stale_files)
                 objects.left_out = {(change.module, str(change.path[0])) for change in changes}
+                self._kept_in_place = self.surroundings.kept_in_place(changes)
                 payloads = dict(self._pickled(changes))
                 # The changes may hold code that leads to further modules, whose state must then travel too.
                 if not self._leads_further():
@@ -96,12 +98,14 @@ class StateRecords:
         pickler, in_studies = pickling.Pickler(), studies.Studies()
 
         def special_recipe(obj: object) -> Recipe | None:
+            if place := self._kept_in_place.get(id(obj)):  # As an optimiser's state has the model's weights.
+                return value_at, tuple(place)
             is_samplers = id(obj) in in_studies.in_samplers
             return in_studies.reduce(obj) or (None if is_samplers else seeds.current().reduce_common(obj))
 
         pickler.special_recipe = special_recipe
         pickler.impostors = _impostors(changes)
-        chunks = pickler.dump_chunks(list(map(tuple, changes)))
+        chunks = pickler.dump_chunks([tuple(_with_own_state(change)) for change in changes])
         self._sharing.names |= pickler.names
         self._sharing.source_files |= pickler.source_files
         return chunks, pickler.has_script_definitions
@@ -153,6 +157,7 @@ class StateRecords:
             after=after,
             has_subclasses=any(change.module == "__main__" for change in changes),
             edited=sorted({(p.module, ".".join(map(str, p.path[:n]))) for p in in_functions for n in (1, 2)}),
+            spared_files=state.fresh.emptied,
             seeds=drawn.of_modules,
             earlier_sweeps=drawn.earlier_sweeps,
             script_names=list(_script_names())[:_MOST_NAMES],
@@ -161,6 +166,12 @@ class StateRecords:
             disabled_level=logging.root.manager.disable,
             handled_level=_handled_level(),
         )
+
+
+def _with_own_state(change: Change) -> Change:
+    """The tensor that is to be filled is pickled as a reference, so its state must be another object."""
+    is_filled = change.how == "fill" and is_tensor(change.value)
+    return change._replace(value=owned.StandIn(change.value.__reduce_ex__(5))) if is_filled else change
 
 
 def _impostors(changes: Sequence[Change]) -> set[int]:

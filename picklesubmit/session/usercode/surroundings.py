@@ -99,8 +99,21 @@ class Surroundings:
     def studies(self) -> dict[Place, list[object]]:
         return dict(studies.in_modules([name for name in self.modules if name in self.reached]))
 
+    @functools.cached_property
+    def _outlines(self) -> dict[str, Outline]:
+        return outlines.of_modules(self.modules)
+
+    def kept_in_place(self, changes: Collection[Change]) -> dict[int, Place]:
+        """By id, the objects that the node has already, and to which the changes must refer."""
+        by_place = {Place.of(change): change for change in changes if change.module in self.modules}
+        return {
+            id(place.value()): place
+            for name, fresh in (self.fresh.modules.items() if by_place else ())
+            for place in outlines.kept_in_place(self._outlines[name], fresh, Place(name, ()), by_place)
+        }
+
     def _in_modules(self, stale_files: Collection[str]) -> Iterator[Change]:
-        for name, ours in outlines.of_modules(self.modules).items():
+        for name, ours in self._outlines.items():
             if user_modules()[name] in stale_files:
                 continue
             if name in self.fresh.modules:

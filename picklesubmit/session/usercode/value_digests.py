@@ -12,6 +12,7 @@ import io
 import pickle
 import sys
 import types
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ...picklerunner import recipes
@@ -148,6 +149,8 @@ def _content_of(obj: Any) -> list[object] | None:
     if (whole := whole_map_of(obj)) is not None and whole.mode != "c":  # Its content is the file's.
         start = obj.ctypes.data - whole.ctypes.data + whole.offset
         return [str(whole.filename), start, obj.shape, obj.strides, str(obj.dtype), obj.flags.writeable]
+    if kind is ContextVar:
+        return [obj.name, obj.get(None)]
     if kind in (staticmethod, classmethod, property):
         return [obj.fget if kind is property else obj.__func__]
     return [dict(obj)] if kind is types.MappingProxyType else None
