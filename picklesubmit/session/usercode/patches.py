@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import types
 from collections.abc import Iterator
 
 from ...picklerunner import pickling
@@ -12,7 +13,10 @@ from .places import Place
 
 # sys holds the last error and the hooks of this terminal, and "_" the last value that was shown.
 _NOT_PATCHED = ("sys", "__mp_main__", "picklesubmit", "cloudpickle")
-_PLAIN = frozenset({str, int, float, bool, tuple, list, dict, type(None), type(len), type(sys)})
+# Every submission looks at some 100,000 values, and most are of these classes.
+_PLAIN = {str, int, float, bool, tuple, list, dict, type(None), types.BuiltinFunctionType, types.ModuleType}
+_PLAIN |= {types.MethodDescriptorType, types.WrapperDescriptorType}
+_PLAIN |= {types.GetSetDescriptorType, types.MemberDescriptorType}
 
 
 def can_be_patched(module: str) -> bool:
