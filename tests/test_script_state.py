@@ -50,7 +50,8 @@ SEEDED = """
 
 
 def test_a_seeded_script_repeats_itself_however_it_is_packed_or_resumed():
-    script = SEEDED if hasattr(numpy.random.Generator, "spawn") else SEEDED.replace(".spawn(1)[0]", "")
+    # NumPy 1 leaves what a generator spawns from out of its pickle.
+    script = SEEDED if int(numpy.__version__.split(".")[0]) > 1 else SEEDED.replace(".spawn(1)[0]", "")
     lone = ast.literal_eval(run_script(script, "{}", "3"))
     assert len({number for sweep in lone for task in sweep for number in task}) == 30
     run_script(script, '{"workers": 1, "folder": "other"}', "2")

@@ -366,7 +366,7 @@ class _Unpickler(pickle.Unpickler):
             return recipes._import(module, name)
         found = super().find_class(module, name)
         if found is streams.shared:
-            return self._loader.note_generator
+            return functools.wraps(found)(functools.partial(self._loader.note_generator))
         return self._loader.adapt(name, found) if internals.is_own_module(module) else found
 
 
