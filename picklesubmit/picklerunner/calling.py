@@ -19,7 +19,6 @@ from . import (
     events,
     imported,
     importing,
-    left_behind,
     pickling,
     records,
     shared_disk,
@@ -208,6 +207,8 @@ class Caller:
         """The exact fault, and the facts that name the object to blame."""
         if fault is Fault.UNPICKLABLE_VALUE:
             return fault, context.locate_unpicklable("result", value)
+        from . import left_behind  # Only a failure needs it.
+
         facts_of_script = self._surroundings.facts if self._surroundings and fault is Fault.RAISED else None
         if facts_of_script and (missing := left_behind.what_is_missing(error, facts_of_script)):
             return Fault.LEFT_BEHIND, missing

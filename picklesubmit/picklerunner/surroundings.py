@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
-from . import frozen, importing, library_settings, owned, spared_files
+from . import frozen, importing, library_settings, owned
 from .changes import Change
 from .dependencies.command_line import set_argv
 from .pickling import Loader
@@ -154,6 +154,8 @@ class Surroundings:
             }
 
     def _sparing_files(self, module: str) -> contextlib.AbstractContextManager[None]:
+        from . import spared_files  # Few modules need it.
+
         is_needed = module in self.facts.needed
         return spared_files.sparing(self.facts.spared_files) if is_needed else contextlib.nullcontext()
 

@@ -78,5 +78,6 @@ def _archive() -> bytes:
                 archive.writestr(name, path.read_bytes())
                 if name.startswith(_COMPILED):
                     code = SourceFileLoader(name, str(path)).get_code(name)
-                    archive.writestr(f"{name}c", _BYTECODE_HEADER + marshal.dumps(code))
+                    # Every task would spend some milliseconds on inflating it.
+                    archive.writestr(f"{name}c", _BYTECODE_HEADER + marshal.dumps(code), zipfile.ZIP_STORED)
     return content.getvalue()
