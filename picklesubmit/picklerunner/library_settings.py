@@ -235,7 +235,8 @@ def _get_torch(torch: Any) -> Values:
     values = {}
     for name in (*_TORCH, *_TORCH_BACKENDS):
         # A release has the older way to set the precision or both, and reading the one not in use raises.
-        with contextlib.suppress(AttributeError, RuntimeError):
+        # Reading the device imports a module, and we may have been called for that very import.
+        with contextlib.suppress(AttributeError, RuntimeError, ImportError):
             is_plain = name in _TORCH
             values[name] = _TORCH[name][0](torch) if is_plain else getattr(*_backend_of(torch, name))
     return values

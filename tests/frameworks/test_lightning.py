@@ -46,8 +46,9 @@ def test_lightnings_own_signal_requeues_that_element_once_from_its_own_checkpoin
 
 
 def test_a_trainer_outlasts_its_time_limit_with_the_callback(local):
-    (task,) = local(fit, [{"signal_at": 1, "send": None}], time="90s", signal_delay=70)
-    assert (task.result(PATIENCE)["end"], task.attempts > 1) == (WHOLE, True)
+    """On a busy machine the imports outlast the 20 s until the warning, and each attempt makes one step."""
+    (task,) = local(fit, [{"signal_at": 1, "send": None}], time="90s", signal_delay=70, max_requeues=20)
+    assert (task.result(4 * PATIENCE)["end"], task.attempts > 1) == (WHOLE, True)
 
 
 def test_wherever_a_fit_is_interrupted_it_ends_as_a_whole_one_would(local):
