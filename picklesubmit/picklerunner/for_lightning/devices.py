@@ -50,11 +50,8 @@ def patches(package: Any, connector_class: Any, settings: RunnerSettings) -> Ite
 
     def spawn_all(launcher: Any, *args: Any, **kwargs: Any) -> Any:
         strategy, trainer = launcher._strategy, kwargs.get("trainer")
-        is_slurms = isinstance(strategy.cluster_environment, environments.SLURMEnvironment)
         if strategy.num_nodes > 1 or settings.ranks > 1:
             obstacle = "over several ranks or nodes"
-        elif is_slurms and strategy.num_processes > 1:
-            obstacle = "under a SLURMEnvironment"
         elif any(getattr(each, "requeues_at_warning", False) for each in getattr(trainer, "callbacks", ())):
             obstacle = "with a SweepCallback"
         else:
