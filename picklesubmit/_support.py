@@ -72,25 +72,31 @@ class CallTaker:
 
     def take(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionCall:
         states = self._states
-        call = items.Call(*(states.copy(states.take(part)) for part in (args, kwargs)))
-        return self._with(fn, [call], states)[0]
+        function, arguments = states.take(fn), states.take((args, kwargs))
+        if isinstance(function, State) and isinstance(arguments, State) and function.overlaps(arguments):
+            # As in submit(model.fit, optimiser). Copied apart, the two would lose what they have in common.
+            fn, args, kwargs = states.copy(states.take((fn, args, kwargs)))
+        else:
+            fn, (args, kwargs) = self._copy_of_function(function, states), states.copy(arguments)
+        return self._with(fn, [items.Call(args, kwargs)], states)[0]
 
     def take_all(self, fn: Callable[..., Any], args_list: Iterable[Any]) -> list[FunctionCall]:
         """It reads the items as ``submit_array`` does, but without checking that they fit ``fn``."""
         states = ItemStates(may_skip_checks=True)
-        return self._with(fn, items.copied_calls(args_list, states), states)
+        calls = items.copied_calls(args_list, states)
+        return self._with(self._copy_of_function(states.take(fn), states), calls, states)
 
     def _with(
         self, fn: Callable[..., Any], calls: list[items.Call], states: ItemStates
     ) -> list[FunctionCall]:
         items.check_function(fn)
         self._seeds = self._seeds or seeds.Seeds()
-        fn, settings = self._as_it_is(fn, states), surroundings.current_settings()
+        settings = surroundings.current_settings()
         return [FunctionCall(fn, call.args, call.kwargs, settings, states) for call in calls]
 
-    def _as_it_is(self, fn: Callable[..., Any], states: ItemStates) -> Callable[..., Any]:
+    def _copy_of_function(self, taken: object, states: ItemStates) -> Callable[..., Any]:
         """A partial or a method holds arguments too. While it stays the same, the calls share one copy."""
-        taken, last = states.take(fn), self._last_function
+        last = self._last_function
         if not (last and isinstance(taken, State) and isinstance(last[0], State) and taken.is_like(last[0])):
             last = self._last_function = taken, states.copy(taken)
         return last[1]

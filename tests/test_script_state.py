@@ -269,6 +269,19 @@ def test_an_executor_takes_arguments_and_settings_as_they_are_at_the_call():
     assert size_of(executor.sweep) < 4.5 * (4 << 20)
 
 
+def test_an_executor_keeps_an_object_one_that_a_call_has_in_several_places():
+    def are_same(one, other):
+        return one is other
+
+    weights = [0.0]
+    with ps.Executor(backend="local", workers=1) as executor, executor.batch():
+        futures = [
+            executor.submit(are_same, weights, other=weights),
+            executor.submit(functools.partial(are_same, weights), weights),
+        ]
+    assert [future.result() for future in futures] == [True, True]
+
+
 def test_the_copy_of_an_item_keeps_the_links_between_its_large_parts():
     weights = [numpy.zeros(size) for size in [1000, *[1] * 100]]
     model, optimiser = dict(enumerate(weights)), types.SimpleNamespace(weights=list(weights))

@@ -42,6 +42,18 @@ class State:
     # Once it is loaded: the copy, and the unpickler's memo.
     loaded: tuple[object, dict[int, object]] | None = None
 
+    def overlaps(self, other: State) -> bool:
+        """Whether the two have an object in common that separate copies of them would not share."""
+        return any(
+            not mine.members.keys().isdisjoint(theirs.members.keys())
+            for mine in self._with_parts()
+            for theirs in other._with_parts()
+            if mine is not theirs
+        )
+
+    def _with_parts(self) -> list[State]:
+        return [self, *(part for part in self.held if isinstance(part, State) and part.members)]
+
     def is_like(self, other: State) -> bool:
         if (len(self.chunks), len(self.held)) != (len(other.chunks), len(other.held)):
             return False
