@@ -72,19 +72,30 @@ class CallTaker:
 
     def take(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionCall:
         states = self._states
-        function, arguments = states.take(fn), states.take((args, kwargs))
-        if isinstance(function, State) and isinstance(arguments, State) and function.overlaps(arguments):
+        function = states.take(fn)
+        if _overlap(function, (args, kwargs), states):
             # As in submit(model.fit, optimiser). Copied apart, the two would lose what they have in common.
             fn, args, kwargs = states.copy(states.take((fn, args, kwargs)))
         else:
-            fn, (args, kwargs) = self._copy_of_function(function, states), states.copy(arguments)
+            fn, (args, kwargs) = (
+                self._copy_of_function(function, states),
+                states.copy(states.take((args, kwargs))),
+            )
         return self._with(fn, [items.Call(args, kwargs)], states)[0]
 
-    def take_all(self, fn: Callable[..., Any], args_list: Iterable[Any]) -> list[FunctionCall]:
-        """It reads the items as ``submit_array`` does, but without checking that they fit ``fn``."""
+    def take_all(self, fn: Callable[..., Any], rows: Iterable[tuple[Any, ...]]) -> list[FunctionCall]:
+        """Each row has a call's positional arguments, which are not checked against ``fn``."""
         states = ItemStates(may_skip_checks=True)
-        calls = items.copied_calls(args_list, states)
-        return self._with(self._copy_of_function(states.take(fn), states), calls, states)
+        function = states.take(fn)
+        # A row that has something in common with the function brings its own copy of it.
+        marked = ((fn if _overlap(function, row, states) else None, *row) for row in rows)
+        copies = [call.args for call in items.copied_calls(marked, states)]
+        plain = [items.Call(row[1:], {}) for row in copies]
+        calls = self._with(self._copy_of_function(function, states), plain, states)
+        return [
+            call if row[0] is None else call._replace(fn=row[0])
+            for call, row in zip(calls, copies, strict=True)
+        ]
 
     def _with(
         self, fn: Callable[..., Any], calls: list[items.Call], states: ItemStates
@@ -113,6 +124,12 @@ class CallTaker:
             owned.with_originals(dict(originals)),
         ):
             yield
+
+
+def _overlap(function: object, arguments: object, states: ItemStates) -> bool:
+    if not (isinstance(function, State) and function.has_members):  # A plain function has none.
+        return False
+    return isinstance(taken := states.take(arguments), State) and function.overlaps(taken)
 
 
 def have_same_settings(one: FunctionCall, other: FunctionCall) -> bool:

@@ -279,7 +279,9 @@ def test_an_executor_keeps_an_object_one_that_a_call_has_in_several_places():
             executor.submit(are_same, weights, other=weights),
             executor.submit(functools.partial(are_same, weights), weights),
         ]
+        mapped = executor.map(functools.partial(are_same, weights), [weights, [0.0]])
     assert [future.result() for future in futures] == [True, True]
+    assert list(mapped) == [True, False]
 
 
 def test_the_copy_of_an_item_keeps_the_links_between_its_large_parts():

@@ -42,6 +42,10 @@ class State:
     # Once it is loaded: the copy, and the unpickler's memo.
     loaded: tuple[object, dict[int, object]] | None = None
 
+    @property
+    def has_members(self) -> bool:
+        return any(part.members for part in self._with_parts())
+
     def overlaps(self, other: State) -> bool:
         """Whether the two have an object in common that separate copies of them would not share."""
         return any(
