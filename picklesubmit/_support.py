@@ -189,6 +189,12 @@ def is_unused_since(sweep: Sweep[Any], moment: float) -> bool:
     return report.is_unused_since(sweep._tracker.refresh(), moment)
 
 
+def only_looking(sweep: Sweep[Any]) -> Sweep[Any]:
+    """The handle then never queues a job, as it would for a fed sweep that has lost its keeper."""
+    sweep._tracker.may_feed = False
+    return sweep
+
+
 def host_with_more(sweep: Sweep[Any]) -> str | None:
     """The host, if the sweep was retried or added to there."""
     return sweep._tracker.host_with_more()

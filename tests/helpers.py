@@ -12,6 +12,8 @@ REPOSITORY = Path(__file__).parents[1]
 PATIENCE = 120
 # For the `wrap` fixture: the command keeps its header, but its rows get another separator.
 GARBLE_ROWS = '"$REAL" "$@" | sed "/^[0-9]/s/|/;/g"'
+# For the `wrap` fixture: whether a batch job has called the command. A keeper hides its job's variables.
+ON_A_NODE = 'grep -qz ^SLURM_JOB_ID= "/proc/$PPID/environ"'
 
 
 def until(condition, timeout=PATIENCE):
@@ -88,6 +90,27 @@ def run_python(*arguments, status=0):
 def only_file(sweep, pattern):
     (path,) = sweep.folder.glob(f"submissions/*/{pattern}")
     return path
+
+
+def queued(slurm):
+    """The ids of the elements in the queue, and of the keepers."""
+    ids = slurm.live_jobs()
+    return [job for job in ids if "_" in job], [job for job in ids if "_" not in job]
+
+
+def unattended(slurm, sweep):
+    """Waits without a look at the sweep. Returns its results, and the most elements that were queued."""
+    import picklesubmit as ps
+
+    counts = []
+
+    def is_empty():
+        elements, keepers = queued(slurm)
+        counts.append(len(elements))
+        return not (elements or keepers)
+
+    until(is_empty, timeout=240)
+    return ps.load(sweep.folder).results(0, return_exceptions=True), max(counts)
 
 
 def most_at_once(intervals):

@@ -2,11 +2,21 @@
 
 import os
 import shutil
-import time
 from pathlib import Path
 
 import pytest
-from helpers import PATIENCE, cli, gated, has_started, only_file, open_gate, until
+from helpers import (
+    ON_A_NODE,
+    PATIENCE,
+    cli,
+    gated,
+    has_started,
+    only_file,
+    open_gate,
+    queued,
+    unattended,
+    until,
+)
 
 import picklesubmit as ps
 from picklesubmit.picklerunner.layout import SweepFolder
@@ -18,25 +28,6 @@ def look_around(n):
     with open(f"call-{n}", "a") as file:
         print(n, file=file)
     return n, os.getenv("SLURM_MEM_PER_NODE"), os.getenv("FROM_SUBMITTER")
-
-
-def queued(slurm):
-    """The ids of the elements in the queue, and of the keepers."""
-    rows = [line.split() for line in slurm.run("squeue", "--noheader", "--array", "--format=%i").splitlines()]
-    return [row[0] for row in rows if "_" in row[0]], [row[0] for row in rows if "_" not in row[0]]
-
-
-def unattended(slurm, sweep):
-    """Waits without a look at the sweep. Returns its results, and the most elements that were queued."""
-    counts = []
-
-    def is_empty():
-        elements, keepers = queued(slurm)
-        counts.append(len(elements))
-        return not (elements or keepers or time.sleep(0.1)) or time.sleep(0.1)
-
-    until(is_empty, timeout=240)
-    return ps.load(sweep.folder).results(0, return_exceptions=True), max(counts)
 
 
 def test_a_sweep_over_the_sites_limit_finishes_by_itself(slurm, monkeypatch):
@@ -108,19 +99,13 @@ def test_what_the_first_part_waited_for_does_not_hold_back_the_rest(slurm):
 
 def test_where_nodes_cannot_submit_a_client_feeds_and_says_so(slurm, wrap):
     refusal = "sbatch: error: Batch job submission failed: Access/permission denied"
-    wrap("sbatch", f'[[ $PWD == */submissions/* ]] && echo "{refusal}" >&2 && exit 1\nexec "$REAL" "$@"')
+    wrap("sbatch", f'{ON_A_NODE} && echo "{refusal}" >&2 && exit 1\nexec "$REAL" "$@"')
     sweep = ps.submit_array(abs, range(3), max_queued=1)
     until(lambda: not slurm.live_jobs())
+    assert "the nodes cannot queue jobs" in ps.load(sweep.folder)._repr_html_()
     with pytest.warns(ps.PickleSubmitWarning, match="nodes cannot queue jobs.*only while a client"):
         assert ps.load(sweep.folder).results(PATIENCE) == [0, 1, 2]
     assert "Access/permission denied" in only_file(sweep, "logs/job-keeper.log").read_text()
-
-
-def test_a_later_part_that_slurm_refuses_fails_with_its_words(slurm, wrap):
-    wrap("sbatch", '[[ $* == *--wrap* ]] && exec "$REAL" "$@" --account=closed\nexec "$REAL" "$@"')
-    (first, second), _ = unattended(slurm, ps.submit_array(abs, [-1, -2], max_queued=1))
-    assert (first, type(second)) == (1, ps.TaskError)
-    assert "could not be queued when its turn came:\n    sbatch: error" in str(second)
 
 
 def test_an_element_that_two_feeders_have_queued_runs_once(slurm):

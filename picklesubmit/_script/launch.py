@@ -40,6 +40,9 @@ first_attempt=${2-}
 export @@may_grow_variable=${3-}
 stopped="" given_up=""
 trap 'stopped=yes' TERM
+# The submitter's variables are handed to this job in case it must queue later ones. The task needs no copy.
+# shellcheck disable=SC2163
+export -n "${!@@{submitter_prefix}@}" PICKLESUBMIT_ELEMENT
 @@own_cluster
 @@guards@@rendezvous
 start_step() {
@@ -190,13 +193,16 @@ is_duplicate() {
     [[ $other != "$job" && ($other || ! ${SLURM_RESTART_COUNT-}) ]]
 }
 
-# The keeper is the job that queues the rest of the sweep. If it has gone, this one does its work.
+# The keeper is the job that queues the rest of the sweep. If it is gone or stuck, this job does its work.
 stand_in_for_keeper() {
     [[ $first_attempt && ! $stopped && ! -e @@stranded && ! -e @@all_queued ]] || return
     local found
     unset "${!SQUEUE_@}"
-    found=$(timeout 20 squeue --noheader --all --me --name=@@keeper_name --format=%i) || return
-    [[ $found ]] || PICKLESUBMIT_ELEMENT=$element bash @@keeper_script stand-in
+    found=$(timeout 20 squeue --noheader --all --me --name=@@keeper_name --format=%i:%r) || return
+    [[ ! $found || $found =~ @@never_starts ]] || return
+    # shellcheck disable=SC2163
+    export "${!@@{submitter_prefix}@}" PICKLESUBMIT_ELEMENT=$element
+    bash @@keeper_script stand-in
 }
 
 attempt=${first_attempt:-0}
@@ -347,7 +353,7 @@ dismiss_spare_elements() {
 
 
 def launch_script(
-    request: Request, folder: SubmissionFolder, flags: Iterable[Flag], has_end_flags: bool
+    request: Request, folder: SubmissionFolder, flags: Iterable[Flag], has_end_flags: bool, keeper_name: str
 ) -> str:
     shape, component = request.shape, request.component
     srun = ["srun", f"--ntasks={shape.ranks}", "--export=ALL", "--kill-on-bad-exit=1"]
@@ -394,7 +400,9 @@ def launch_script(
         first_marker=f'"{names.marker("$element", "$first_attempt")}"',
         stranded=f'"{names.stranded}"',
         all_queued=f'"{names.all_queued}"',
-        keeper_name=quote(folder.sweep.keeper_name),
+        keeper_name=quote(keeper_name),
+        never_starts=protocol.UNFIT_REQUEST,
+        submitter_prefix=protocol.SUBMITTER_PREFIX,
         keeper_script=f'"{names.keeper_script}"',
         leave="dismiss_spare_elements\n" if request.workers else "",
         own_cluster=OWN_CLUSTER,

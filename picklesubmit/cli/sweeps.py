@@ -24,6 +24,7 @@ from .._support import (
     is_unused_since,
     latest_metrics,
     needed_by_live,
+    only_looking,
     parse_duration,
     printable,
 )
@@ -55,7 +56,7 @@ from .logs import logs
 def list_sweeps(folder: Path | None, as_json: bool) -> None:
     """List the sweeps, oldest first."""
     rows: list[Any] = []
-    for sweep in ps.sweeps(folder):
+    for sweep in map(only_looking, ps.sweeps(folder)):
         with _skipping_on_error(sweep):
             rows.append(_describe(sweep) if as_json else _row(sweep))
     if as_json:
@@ -110,7 +111,7 @@ def status(name: str, watch: bool, folder: Path | None, trust: bool, as_json: bo
 @trust_option
 def cancel(name: str, indices: tuple[str, ...], folder: Path | None, trust: bool) -> None:
     """Stop tasks that have not ended. Stored results stay."""
-    sweep = ps.load(name, folder=folder, trust=trust)
+    sweep = only_looking(ps.load(name, folder=folder, trust=trust))
     before, was_live = sweep.status()["cancelled"], sweep.is_live()
     sweep.cancel([task_named(sweep, index).index for index in indices] if indices else None)
     count = sweep.status()["cancelled"] - before
@@ -198,7 +199,7 @@ def clean(names: tuple[str, ...], older_than: str | None, yes: bool, folder: Pat
                     found += [] if why else [sweep]
         return found
 
-    if not (doomed := deletable(ps.sweeps(folder), announce=True)):
+    if not (doomed := deletable(list(map(only_looking, ps.sweeps(folder))), announce=True)):
         print("Nothing to delete.")
         sys.exit(EXIT_NEGATIVE if names else 0)
     if not yes:

@@ -42,6 +42,7 @@ CHECKS: dict[str, values.Check] = {
     "gres": values.gres,
     "host": values.host,
     "job_index_variable": values.variable_name,
+    "keeper_flags": lambda value: [str(flag) for flag in sbatch_flags.parse(value)],
     "kill_on_invalid_dep": values.one_of(True, False, "yes", "no"),
     "mail_type": values.mail_type,
     "max_time": values.time_limit,

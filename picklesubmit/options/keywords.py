@@ -182,6 +182,7 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     # Array
     array_parallelism: Count
     max_queued: Count
+    keeper_flags: Words
     workers: Count
     tasks_at_once: Count
     fresh_process: Switch

@@ -49,4 +49,9 @@ DAMAGED = "damaged"
 FED = "fed"
 GROWTH = "growth"
 REFUSAL = "refusal"
+TROUBLE = "trouble"
+# What feeders find out about the site: that the nodes cannot queue jobs, or that they have; and that a
+# keeper must ask for as much as a task.
 STRANDED = "stranded"
+NODES_SUBMIT = "nodessubmit"
+FULL_KEEPER = "fullkeeper"

@@ -97,6 +97,8 @@ class SubmissionFolder:
         self.logs = path / "logs"
         self.stranded = self.notes / "once-stranded.rec"
         self.all_queued = path / "all-queued"
+        self.backoff = path / "backoff.json"
+        self.succeeded = path / "succeeded.json"
         self.keeper_log = self.logs / "job-keeper.log"
         # Only a packed submission has these.
         self.claims = path / "claims"

@@ -25,6 +25,13 @@ TURN_VARIABLE = "PICKLESUBMIT_TURN"
 NO_REQUEUE_VARIABLE = "PICKLESUBMIT_NO_REQUEUE"
 # The launcher sets this if a task that runs out of memory will be queued again with more.
 MAY_GROW_VARIABLE = "PICKLESUBMIT_MAY_GROW"
+# Variables with this prefix hold the submitter's environment, for a job that queues later jobs.
+SUBMITTER_PREFIX = "PICKLESUBMIT_SUBMITTER_"
+# Slurm's reasons for a pending job that never starts as it stands. Both Python and bash read the pattern.
+UNFIT_REQUEST = (
+    "Partition(Config|TimeLimit|NodeLimit)|BadConstraints|Invalid|NotAllowed|PerJob|PerNode|QOSMin"
+    "|MaxMemPerLimit|not.permitted"
+)
 # In a group, these have a word for each role: its list of nodes, and its first node's address.
 ROLE_NODES_VARIABLE = "PICKLESUBMIT_ROLE_NODES"
 ROLE_ADDRESSES_VARIABLE = "PICKLESUBMIT_ROLE_ADDRESSES"

@@ -105,7 +105,9 @@ def needed_by_live(root: Path) -> dict[str, str]:
 
 def _may_be_live(folder: SweepFolder) -> bool:
     try:
-        return Sweep[Any](SweepTracker(folder, trusted=False)).is_live()
+        tracker = SweepTracker(folder, trusted=False)
+        tracker.may_feed = False
+        return Sweep[Any](tracker).is_live()
     except (PickleSubmitError, OSError):
         return True
 

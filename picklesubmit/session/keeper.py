@@ -2,61 +2,62 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import sys
 import time
 from pathlib import Path
 
-from ..errors import FolderUnreadable
+from ..errors import PickleSubmitError
 from ..picklerunner import events, protocol, records
 from ..picklerunner.layout import SweepFolder
-from ..picklerunner.shared_disk import may_pass
-from .feeding.feeder import Stranded
+from ..picklerunner.shared_disk import log
+from .backends.slurm import later_parts
+from .feeding.feeder import OwnJob, Stranded
+from .store import succeeded
 from .tracking.sweep_tracker import SweepTracker
 
-_SECONDS_TO_TRY = 45.0
-_PAUSE_SECONDS = 3.0
-_MOST_REQUEUES = 20
+_SECONDS_FOR_LOCK = 45.0
 
 
 def main() -> None:
     """The exit status is ``EXIT_REQUEUE`` if there is work left and no other keeper to do it."""
-    path, role = sys.argv[1:]
+    path, keeper_name, role = sys.argv[1:]
     array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-    own_job = f"{array}_{index}" if array else os.environ.get("SLURM_JOB_ID", "")
-    # An element that stands in holds the tasks' resources, so it does not wait.
-    deadline = time.monotonic() + (_SECONDS_TO_TRY if role == "keeper" else 0)
+    job_id = f"{array}_{index}" if array else os.environ.get("SLURM_JOB_ID", "")
     try:
-        tracker = SweepTracker(SweepFolder(Path(path)), trusted=True)
+        _feed(SweepFolder(Path(path)), keeper_name, OwnJob(job_id, is_keeper=role == "keeper"))
+    except (PickleSubmitError, OSError) as trouble:
+        log(f"picklesubmit: {time.ctime()}: feeding is put off: {trouble}")
+        sys.exit(protocol.EXIT_REQUEUE)
+
+
+def _feed(sweep: SweepFolder, keeper_name: str, own_job: OwnJob) -> None:
+    tracker = SweepTracker(sweep, trusted=True, is_keeper=True)
+    try:
         if missing := [name for name in ("sbatch", "squeue", "scontrol") if not shutil.which(name)]:
             raise Stranded(f"{missing[0]} is not on this node's PATH")
-        while not tracker.feed(patience=max(0.0, deadline - time.monotonic()), own_job=own_job):
-            # If there is no room, it waits for some in the queue and not on a node.
-            if tracker.feeder.has_had_reply or time.monotonic() > deadline:
-                if (
-                    int(os.environ.get("SLURM_RESTART_COUNT", 0)) > _MOST_REQUEUES
-                    and not tracker.feeder.has_had_reply
-                ):
-                    raise Stranded("squeue gives no reply that can be read")
-                sys.exit(protocol.EXIT_REQUEUE)
-            time.sleep(_PAUSE_SECONDS)
-        _spare_stand_ins(tracker)
-    except (FolderUnreadable, OSError) as trouble:
-        if isinstance(trouble, OSError) and not may_pass(trouble, Path(path)):
-            raise
-        sys.exit(protocol.EXIT_REQUEUE)
+        later_parts.receive_environment(keeper_name)
+        # An element that stands in holds the tasks' resources, so it does not wait.
+        patience = _SECONDS_FOR_LOCK if own_job.is_keeper else 0.0
+        tracker.feed_from_job(keeper_name, own_job, patience)
     except Stranded as reason:
-        for each in tracker.snapshot.submissions.values():
-            if each.is_fed:
-                with each.submission.folder.keeper_log.open("a") as log:
-                    print(f"picklesubmit: cannot queue jobs from {os.uname().nodename}: {reason}", file=log)
-                records.publish(each.submission.folder.stranded, records.encode(events.STRANDED))
+        log(f"picklesubmit: cannot queue jobs from {os.uname().nodename}: {reason}")
+        for backlog in tracker.backlogs():
+            records.publish(backlog.submission.folder.stranded, records.encode(events.STRANDED))
+    else:
+        with contextlib.suppress(OSError):
+            _save_later_work(tracker)
 
 
-def _spare_stand_ins(tracker: SweepTracker) -> None:
-    """Tell the elements that are yet to end that they need not miss the keeper."""
-    unfinished = {each.submission.number for each in tracker.backlogs()}
-    for number, each in tracker.snapshot.submissions.items():
-        if each.is_fed and number not in unfinished:
-            each.submission.folder.all_queued.touch()
+def _save_later_work(tracker: SweepTracker) -> None:
+    """Note which elements the next keeper need not read, and whether an element need look for a keeper."""
+    unfinished = {backlog.submission.number for backlog in tracker.backlogs()}
+    for number, snapshot in tracker.snapshot.submissions.items():
+        submission = snapshot.submission
+        if snapshot.is_fed and number not in unfinished:
+            submission.folder.all_queued.touch()
+        if not submission.packed:
+            done = [snapshot.tasks.element_of(task) for task, own in snapshot.tasks.items() if own.values]
+            succeeded.add(submission.folder, done)

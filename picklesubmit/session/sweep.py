@@ -112,7 +112,8 @@ class Sweep(Sequence[Task[R]]):
     def __repr__(self) -> str:
         if not surely_exists(self.folder):
             return f"<Sweep {self.name!r}: deleted>"
-        counts = ", ".join(f"{count} {state}" for state, count in self.status().items()) or "no tasks"
+        by_state = self._counts(self._tracker.refresh())
+        counts = ", ".join(f"{count} {state}" for state, count in by_state.items()) or "no tasks"
         return f"<Sweep {self.name!r}{' (dry run)' if self.dry_run else ''}: {counts}>"
 
     def _repr_html_(self) -> str | None:
@@ -163,7 +164,11 @@ class Sweep(Sequence[Task[R]]):
 
     def status(self) -> Counter[str]:
         """How many tasks are in each state. A state that has none is left out, and reads as 0."""
-        counts = Overview.of(self._tracker.refresh()).counts
+        return self._counts(self._tracker.refresh_and_feed())
+
+    @staticmethod
+    def _counts(snapshot: SweepSnapshot) -> Counter[str]:
+        counts = Overview.of(snapshot).counts
         return Counter({state.value: counts[state] for state in State if counts[state]})
 
     def finishing(self) -> dict[int, str]:
@@ -174,7 +179,7 @@ class Sweep(Sequence[Task[R]]):
 
     def is_live(self) -> bool:
         """Whether any task is pending or running, even one that a resume has hidden."""
-        snapshot = self._tracker.refresh()
+        snapshot = self._tracker.refresh_and_feed()
         return not all(snapshot.verdict(task).final for task in snapshot.owners)
 
     def wait(self, timeout: float | None = None, *, progress: bool = True) -> Self:

@@ -51,7 +51,8 @@ class Task(Generic[R]):
         return self._sweep_tracker
 
     def __repr__(self) -> str:
-        return f"<Task {self.index} of {self._tracker.manifest.name!r}: {self.state}>"
+        state = self._tracker.refresh().verdict(self._id).state
+        return f"<Task {self.index} of {self._tracker.manifest.name!r}: {state}>"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Task) and self._key == other._key
@@ -237,7 +238,7 @@ class Task(Generic[R]):
         return sweep.rows.index(task)
 
     def _verdict(self) -> Verdict:
-        return self._tracker.refresh().verdict(self._id)
+        return self._tracker.refresh_and_feed().verdict(self._id)
 
     def _wait(self, timeout: float | None) -> SweepSnapshot:
         """Returns a snapshot in which the task has ended."""

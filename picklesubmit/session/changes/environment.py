@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...picklerunner.dependencies import disk, entries, named
+from ...picklerunner.dependencies import entries, named
 from ...picklerunner.dependencies.entries import Entry
 from ...picklerunner.modules import user_modules
-from ...picklerunner.rank_info import GPU_VARIABLES
+from ..hosts import inherited
 from ..hosts.connection import host_for
 from ..store.descriptions import PYTHON_VERSION, Submission
 from ..tracking.snapshots import SweepSnapshot
@@ -26,12 +26,6 @@ from .used import Used
 _OF_THE_PROGRAM = (
     *("setup_commands", "container", "container_mounts"),
     *("python", "python_command_prefix", "command_prefix"),
-)
-_SET_ANEW = re.compile(
-    r"(SSH|XDG_SESSION|DBUS|TERM|TMUX|VSCODE|JPY|KRB5|ITERM|GNOME|KONSOLE|SLURM|PBS|PICKLESUBMIT)(_.*)?"
-    r"|_|PATH|PWD|OLDPWD|SHLVL|HOST|HOSTNAME|DISPLAY|XAUTHORITY|XDG_RUNTIME_DIR|KRB5CCNAME|GPG_TTY|STY"
-    r"|WINDOW(ID)?|COLORTERM|COLUMNS|LINES|TMPDIR|TMP|TEMP|MASTER_ADDR|MASTER_PORT|(LOCAL_)?RANK|WORLD_SIZE|"
-    + "|".join(GPU_VARIABLES)
 )
 # These -X options concern the start of this very process, or this machine.
 _OWN_OPTIONS = ("importtime", "frozen_modules", "presite", "pycache_prefix", "showrefcount", "cpu_count")
@@ -52,11 +46,7 @@ class Environment(NamedTuple):
     def of(cls, options: Mapping[str, Any], working_directory: str, salt: str) -> Environment:
         host = host_for(options)
         facts = host.facts()
-        variables = {
-            name: disk.digest(os.fsencode(f"{salt} {name}={value}"))
-            for name, value in facts.environment.items()
-            if not _SET_ANEW.fullmatch(name)
-        }
+        variables = inherited.digests(facts.environment, salt)
         words, _ = named.words_of_command("\n".join(options.get("setup_commands", ())))
         expanded = (re.sub(r"^(~|\$HOME|\$\{HOME\})(?=/)", lambda _: facts.home, word) for word in words)
         paths = sorted(

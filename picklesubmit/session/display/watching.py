@@ -73,7 +73,7 @@ def watch(tracker: SweepTracker, metric: str | None, mode: Mode | None) -> None:
         """Returns the note for the last frame."""
         while not stop.is_set():
             began = time.thread_time()
-            overview = Overview.of(sweep := tracker.refresh(0.0, may_skip=True))
+            overview = Overview.of(sweep := tracker.refresh_and_feed(0.0, may_skip=True))
             screen.show(overview, "watching", last=False)
             pause = max(_SECONDS_BETWEEN_FRAMES, (time.thread_time() - began) / _WORKING_SHARE)
             if picture and isinstance(screen, Notebook):

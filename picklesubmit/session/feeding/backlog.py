@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from ...options.allowances import Allowance
+from ...picklerunner import records
 from ..backends.slurm.backend import SlurmBackend
+from ..backends.slurm.later_parts import SoFar
 from ..store.descriptions import Submission
-from ..store.scheduler_log import SchedulerLog
+from ..store.scheduler_log import SchedulerLog, Trouble, trouble_note
 
 
 class Backlog(NamedTuple):
@@ -22,7 +24,7 @@ class Backlog(NamedTuple):
     # Elements that are to be allowed more, and then queued.
     growing: dict[int, Allowance]
     may_yet_grow: bool
-    has_started: bool
+    so_far: SoFar
     # The names of the folders of sweeps that have to succeed first, and have yet to.
     awaited: tuple[str, ...] = ()
 
@@ -32,6 +34,17 @@ class Backlog(NamedTuple):
         # Slurm throttles each array alone, so between arrays a throttle has to be a limit on the queue.
         options = self.submission.options
         return min(filter(None, map(options.get, ("max_queued", "array_parallelism"))), default=None)
+
+    def note_finding(self, event: str) -> bool:
+        """Tell all later feeders. Returns whether it is news."""
+        if is_new := event not in self.notes.findings:
+            self.backend.share(records.encode(event))
+        return is_new
+
+    def note_trouble(self, words: str) -> None:
+        """The tasks that are not queued yet give it as their reason."""
+        if (words := " ".join(words.split())) != self.notes.trouble.words:
+            self.backend.share(trouble_note(Trouble(self.notes.trouble.serial + 1, words)))
 
     def parts(self) -> Iterator[tuple[list[int], Allowance | None]]:
         """Elements that one array can take. A job stands for all that lie between its first and its last."""
@@ -48,3 +61,17 @@ class Backlog(NamedTuple):
 
         for (*_, allowance), run in itertools.groupby(enumerate(waiting), neighbourhood):
             yield [element for _, element in run], allowance
+
+
+def served_by(keeper_name: str, backlogs: Iterable[Backlog]) -> list[Backlog]:
+    """An earlier release's keeper gives way to any other, so every keeper serves its submissions."""
+    return [
+        backlog
+        for backlog in backlogs
+        if backlog.submission.keeper_name == keeper_name or backlog.submission.environment_digest is None
+    ]
+
+
+def by_keeper(backlogs: Collection[Backlog]) -> dict[str, list[Backlog]]:
+    names = dict.fromkeys(backlog.submission.keeper_name for backlog in backlogs)
+    return {name: served_by(name, backlogs) for name in names}

@@ -1,142 +1,221 @@
-"""Feeding a sweep once: queue what there is room for, and leave a keeper that will do so again.
+"""Feeding once: queue what there is room for, and leave a keeper that will do so again.
 
 The keeper, an element that stands in for it, and a client all do the same.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from ...errors import SubmitError, warn
+from ...errors import PickleSubmitError, SubmitError
+from ...picklerunner import events
 from ...picklerunner.layout import SweepFolder
 from ..backends.slurm.room import Room
 from ..store.scheduler_log import growth_note, refusal_note
-from .backlog import Backlog
-from .keeper_job import KeeperJob, on_any
-from .turn import taking_turn
+from .backlog import Backlog, served_by
+from .backoff import SHORTEST_GAP, Backoff
+from .keeper_job import KeeperJob, Wake, on_any
+from .lock import feeding_lock
 
-# A keeper reads every element's files, so that of a large sweep pauses in order to stay below this rate.
-_ELEMENTS_READ_A_SECOND, _LONGEST_PAUSE = 100, 120
+# Slurm's words where a partition's AllocNodes bars the node on which sbatch runs.
+_NODE_IS_BARRED = "Access/permission denied"
+
+
+class Postponed(PickleSubmitError):
+    """No keeper is left to feed the sweep, for a reason that may pass."""
 
 
 class Stranded(Exception):
-    """Jobs cannot be queued from this node."""
+    """The nodes cannot feed the sweep, so only a client can."""
+
+
+class OwnJob(NamedTuple):
+    """The job in which a feeder runs: a keeper, or an element that stands in for it."""
+
+    id: str
+    is_keeper: bool
 
 
 class Feeder:
     def __init__(self, sweep: SweepFolder, survey: Callable[[], list[Backlog]]) -> None:
         """``survey`` reads the folder and asks Slurm anew."""
         self._sweep, self._survey = sweep, survey
-        self.has_had_reply = False
-        # Why Slurm did not take the last keeper.
-        self.keeper_refusal: SubmitError | None = None
-        self._has_warned = False
 
-    def feed(self, *, patience: float, own_job: str | None = None) -> bool:
-        """Returns whether the sweep is seen to. ``own_job`` is the id of the job in which this runs.
+    def feed(self, keeper_name: str, *, patience: float, own_job: OwnJob | None = None) -> FeedingPass | None:
+        """Feed the submissions that the keeper of that name serves. Returns None if they need nothing.
 
         Raises:
+            Postponed, OSError: The caller must see to another try.
             Stranded: Only in a job.
         """
-        with taking_turn(self._sweep, patience) as heartbeat:
+        with feeding_lock(self._sweep, patience) as heartbeat:
+            if not heartbeat:
+                raise Postponed("another process is feeding the sweep")
             began = time.monotonic()
-            if not (heartbeat and (backlogs := self._survey())):
-                return heartbeat is not None
+            if not (backlogs := served_by(keeper_name, self._survey())):
+                return None
             if (rows := backlogs[-1].backend.rows_since(began)) is None:
-                return False
-            self.has_had_reply = True
-            return self._feed(backlogs, Room(rows, self._sweep), heartbeat, own_job)
+                raise Postponed("squeue gives no reply that can be read")
+            feeding = FeedingPass(backlogs, Room(rows, self._sweep), heartbeat, own_job)
+            feeding.run()
+            return feeding
 
-    def _feed(self, backlogs: list[Backlog], room: Room, heartbeat: Path, own_job: str | None) -> bool:
-        for backlog in (each for each in backlogs if each.growing):
+
+class FeedingPass:
+    """What a feeder does while it holds the lock."""
+
+    def __init__(self, backlogs: list[Backlog], room: Room, heartbeat: Path, own_job: OwnJob | None) -> None:
+        self.room = room
+        self.keeper: KeeperJob | None = None
+        # Why Slurm did not take a keeper.
+        self.keeper_refusal: SubmitError | None = None
+        self.has_queued_keeper = False
+        self._backlogs, self._latest = backlogs, backlogs[-1]
+        self._heartbeat, self._own_job = heartbeat, own_job
+        # The first refusal that a lack of room does not explain, and what Slurm refused outright.
+        self._trouble: Exception | None = None
+        self._refused: list[tuple[Backlog, str]] = []
+
+    def run(self) -> None:
+        for backlog in (backlog for backlog in self._backlogs if backlog.growing):
             backlog.backend.share(growth_note(backlog.growing))
-        submission = backlogs[-1].submission
-        others = [row for row in room.keepers if row.array != own_job]
-        running = [row.array for row in others if row.state == "RUNNING"]
-        pending = [KeeperJob(row.array, submission) for row in others if row.state == "PENDING"]
-        for extra in pending[1:]:
-            extra.dismiss()
-        keeper = pending[0] if pending else None
         # The next keeper is queued first, so that it has a place and outlives this process.
-        is_stranded = own_job is None and any(each.notes.is_stranded for each in backlogs)
-        if not keeper and not is_stranded:
-            keeper = self._queue_keeper(backlogs[-1], room, is_client=own_job is None)
-        if running and submission.node_root:  # That one cannot see this client's turn.
-            if keeper:
-                keeper.wake_on(on_any("afterany", running), not_within=0)
-            return keeper is not None
-        if not keeper and own_job in room.elements:
-            room.elements.remove(own_job)  # It is about to end, and nobody else will fill its place.
-        # On a node, a refusal may be of the node and not of the job, unless a keeper has just been taken.
-        is_refusal_final = own_job is None or (keeper is not None and not pending)
-        is_full = self._queue_parts(backlogs, room, heartbeat, is_refusal_final=is_refusal_final)
-        if is_full and keeper and not room.elements:  # The keeper has taken the last place.
-            keeper.dismiss()
-            keeper, room.keeper_count = None, room.keeper_count - 1
-            is_full = self._queue_parts(backlogs, room, heartbeat, is_refusal_final=is_refusal_final)
-        if not (is_full or any(each.may_yet_grow or each.awaited for each in backlogs)):
-            if keeper:
-                keeper.dismiss()
-            return True
-        if keeper:
-            elements = sum(len(each.submission.tasks_by_element) for each in backlogs)
-            pause = min(_LONGEST_PAUSE, elements / _ELEMENTS_READ_A_SECOND)
-            keeper.wake_on(_conditions(backlogs, room, is_full), not_within=pause)
-        return keeper is not None
+        self._find_or_queue_keeper()
+        if self._defer_to_running_keeper():
+            return
+        if not self.keeper and self._own_job and self._own_job.id in self.room.elements:
+            self.room.elements.remove(self._own_job.id)  # It is about to end, and nobody else will refill.
+        is_full = self._queue_parts()
+        if is_full and self.keeper and not (self.room.elements or self._trouble):
+            self._dismiss_keeper()  # It has taken the last place.
+            is_full = self._queue_parts()
+        if is_full or any(backlog.may_yet_grow or backlog.awaited for backlog in self._backlogs):
+            self._arrange_next_pass(_conditions(self._backlogs, self.room, is_full))
+        else:
+            self._dismiss_keeper()
 
-    def _queue_keeper(self, backlog: Backlog, room: Room, *, is_client: bool) -> KeeperJob | None:
+    def _find_or_queue_keeper(self) -> None:
+        latest, own_id = self._latest, self._own_job and self._own_job.id
+        for row in self.room.keepers_of(latest.submission):
+            if row.state == "PENDING" and row.array != own_id:
+                keeper = KeeperJob(row.array, latest.submission)
+                if self.keeper or (row.can_never_start and latest.note_finding(events.FULL_KEEPER)):
+                    keeper.dismiss()
+                    self.room.keeper_count -= 1
+                else:
+                    self.keeper = keeper
+        if self.keeper or (latest.notes.is_stranded and not self._own_job):
+            return
         try:
-            keeper = KeeperJob.queue(backlog.submission)
+            self.keeper, self.has_queued_keeper = KeeperJob.queue(latest), True
         except SubmitError as refusal:
             self.keeper_refusal = refusal
-            # At the limit, the next element to end leaves a place, which the one after it gives to a keeper.
-            will_mend = refusal._reason == "submit-limit" and len(room.elements) > 1
-            if is_client and not (will_mend or self._has_warned):
-                self._has_warned = True
-                effect = (
-                    "Unless your other jobs free a place first, it goes on only while a client waits for it."
-                    if refusal._reason == "submit-limit"
-                    else "Its elements do that work as they end, and so does a client that waits for it."
-                )
-                warn(f"Slurm did not take the job that queues the rest of this sweep: {refusal}\n{effect}")
-            return None
-        self.keeper_refusal, room.keeper_count = None, room.keeper_count + 1
-        return keeper
+            is_barred = _NODE_IS_BARRED in str(refusal) and events.NODES_SUBMIT not in latest.notes.findings
+            if is_barred and self._own_job and self._own_job.is_keeper:
+                raise Stranded(refusal) from None
+            return
+        self.room.keeper_count += 1
+        if self._own_job:
+            with contextlib.suppress(OSError):
+                latest.note_finding(events.NODES_SUBMIT)
 
-    def _queue_parts(
-        self, backlogs: list[Backlog], room: Room, heartbeat: Path, *, is_refusal_final: bool
-    ) -> bool:
+    def _defer_to_running_keeper(self) -> bool:
+        """A client that reaches the cluster by SSH has its lock on another disk than the keeper."""
+        submission = self._latest.submission
+        running = [row.array for row in self.room.keepers_of(submission) if row.state == "RUNNING"]
+        if self._own_job or not (running and submission.node_root):
+            return False
+        if self.keeper:
+            self.keeper.wake_on(Wake(on_any("afterany", running), 0))
+        return True
+
+    def _queue_parts(self) -> bool:
         """Returns whether some elements are left."""
         is_full = False
-        for backlog in (each for each in backlogs if not each.awaited):
-            for part, allowance in backlog.parts():
-                elements = [element for element in part if not backlog.notes.job_of(element)]
-                most = backlog.most_elements
-                wanted = elements[: max(0, most - len(room.elements))] if most else elements
-                os.utime(heartbeat)
-                try:
-                    backlog.backend.queue_more(wanted, allowance, room, has_started=backlog.has_started)
-                except SubmitError as refusal:
-                    if refusal._reason == "refused" and is_refusal_final:
-                        backlog.backend.share(refusal_note(elements, str(refusal)))
-                        continue
-                    if refusal._reason == "refused" == getattr(self.keeper_refusal, "_reason", None):
-                        raise Stranded(refusal) from None
-                if not all(map(backlog.notes.job_of, elements)):
-                    is_full = True
-                    break
+        for backlog in (backlog for backlog in self._backlogs if not backlog.awaited):
+            try:
+                is_full |= not self._queue_parts_of(backlog)
+            except (SubmitError, OSError) as trouble:
+                is_full, self._trouble = True, self._trouble or trouble
+                if isinstance(trouble, SubmitError) and trouble._reason == "refused":
+                    self._refused.append((backlog, str(trouble)))
         return is_full
 
+    def _queue_parts_of(self, backlog: Backlog) -> bool:
+        """Returns whether all of its elements are queued."""
+        for part, allowance in backlog.parts():
+            elements = [element for element in part if not backlog.notes.job_of(element)]
+            most = backlog.most_elements
+            wanted = elements[: max(0, most - len(self.room.elements))] if most else elements
+            os.utime(self._heartbeat)
+            backlog.backend.queue_more(wanted, allowance, self.room, backlog.so_far)
+            if not all(map(backlog.notes.job_of, elements)):
+                return False
+        return True
 
-def _conditions(backlogs: list[Backlog], room: Room, is_full: bool) -> list[str]:
-    awaited = [name for each in backlogs for name in each.awaited]
+    def _arrange_next_pass(self, conditions: list[str]) -> None:
+        trouble = self._describe_trouble(conditions)
+        folder = self._latest.submission.folder
+        situation = self.room.elements, conditions, [len(backlog.unqueued) for backlog in self._backlogs]
+        backoff = Backoff.read(folder).after(situation, has_failed=bool(trouble))
+        with contextlib.suppress(OSError):  # If the disk stays full, the next feeder fails to take the lock.
+            backoff.write(folder)
+            for backlog in self._backlogs:
+                backlog.note_trouble(trouble)
+        if (self._trouble or not conditions) and backoff.is_exhausted:
+            self._give_up(trouble)
+        elif self.keeper:
+            self._tell_keeper(Wake(() if self._trouble else conditions, backoff.gap))
+        elif self._own_job and self._own_job.is_keeper:
+            own = KeeperJob(self._own_job.id, self._latest.submission)
+            # Without a place for a successor, this keeper goes back to the queue itself.
+            if trouble or not own.requeue_self(Wake(conditions, backoff.gap)):
+                raise Postponed(trouble or "Slurm does not requeue the keeper")
+
+    def _describe_trouble(self, conditions: list[str]) -> str:
+        if self._trouble:
+            return f"the last try to queue it failed: {self._trouble}"
+        if self.keeper_refusal and not (self.keeper_refusal._reason == "submit-limit" and conditions):
+            return f"it may need a client, since Slurm refuses the sweep's keeper: {self.keeper_refusal}"
+        return "" if conditions else "it waits, but for no job that is in the queue"
+
+    def _tell_keeper(self, wake: Wake) -> None:
+        if self.keeper and not self.keeper.wake_on(wake):
+            # A site may forbid changes to a job. If a new one is refused too, the old one starts by itself.
+            with contextlib.suppress(SubmitError):
+                old, self.keeper = self.keeper, KeeperJob.queue(self._latest, wake)
+                old.dismiss()
+
+    def _give_up(self, trouble: str) -> None:
+        # If a node's keeper is refused too, the refusal may be of the node and not of the tasks.
+        if self._refused and (self.keeper or not self._own_job):
+            for backlog, words in self._refused:
+                left = [e for e in (*backlog.unqueued, *backlog.growing) if not backlog.notes.job_of(e)]
+                backlog.backend.share(refusal_note(left, words))
+            self._tell_keeper(Wake((), SHORTEST_GAP))  # It sees to what is left, or else leaves.
+            return
+        self._dismiss_keeper()
+        if self._own_job:
+            raise Stranded(trouble)
+
+    def _dismiss_keeper(self) -> None:
+        if self.keeper:
+            self.keeper.dismiss()
+            self.keeper, self.room.keeper_count = None, self.room.keeper_count - 1
+
+
+def _conditions(backlogs: Sequence[Backlog], room: Room, is_full: bool) -> list[str]:
+    """Slurm's conditions, any of which means that there may be something to feed."""
+    awaited = [name for backlog in backlogs for name in backlog.awaited]
     arrays = [row.array for row in room.live_rows if any(name in row.origin for name in awaited)]
     if is_full:
-        return on_any("afterany", arrays) + on_any("afterany", room.elements)
-    if not any(each.may_yet_grow for each in backlogs):
+        return on_any("afterany", arrays) + on_any("afterany", room.elements or room.other_jobs)
+    if not any(backlog.may_yet_grow for backlog in backlogs):
         return on_any("afterany", arrays)
     arrays += (element.partition("_")[0] for element in room.elements)
     return on_any("afterany", arrays) + on_any("afternotok", room.elements)

@@ -1,27 +1,46 @@
-"""The keeper: a small job that waits in the queue until there is something to feed, and then feeds it."""
+"""The keeper: a job that waits in the queue until there is something to feed, and then feeds it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+import signal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from ...errors import SubmitError
-from ...options import units
-from ...options.keywords import MEMORY_OPTIONS
+from ...options import sbatch_flags, sbatch_names, units
+from ...options.request import Request
 from ...options.sbatch_flags import Flag
+from ...picklerunner import events
+from ..backends.slurm import later_parts
 from ..backends.slurm.submit import reason_for
 from ..scheduler import replies
 from ..scheduler.controller import Controller
 from ..store.descriptions import Submission
+from .backlog import Backlog
 
 MOST_SECONDS = 300
-# A keeper starts after this long unless it is told what to wait for, so it outlives a feeder that is killed.
-_SECONDS_AS_BACKSTOP = 120
-_SECONDS_WITH_NOTHING_TO_AWAIT = 30
 _MOST_CONDITIONS = 100
-# It is charged and placed as the tasks are, but takes none of their resources.
-_INHERITED = ("account", "partition", "qos", "reservation", "wckey", "clusters")
-_INHERITED_VARIABLES = "ACCOUNT|PARTITION|QOS|RESERVATION|WCKEY|CLUSTERS"
+# A small keeper is charged as the tasks are. It is also placed as they are, unless keeper_flags moves it.
+_BILLING = ("account", "wckey", "clusters", "cluster-constraint", "gid", "mcs-label", "extra")
+_PLACEMENT = ("partition", "qos", "reservation", "constraint", "exclude", "nice")
+_MEMORY = {"mem": "mem", "mem-per-cpu": "mem-per-cpu", "mem-per-gpu": "mem"}
+# No keeper takes these from the tasks, whatever its size.
+_OF_THE_TASKS_ALONE = (
+    *("job-name", "mail-type", "signal", "deadline", "input", "kill-on-invalid-dep"),
+    *("export", "export-file", "get-user-env", "requeue", "no-requeue"),
+)
+
+
+class Wake(NamedTuple):
+    """A keeper starts once any of the conditions holds, but not within so many seconds."""
+
+    conditions: Sequence[str]
+    seconds: int
+
+
+# Until a new keeper is told what to wait for. So it starts even if the feeder that queued it is killed.
+_BACKSTOP = Wake((), 120)
 
 
 class KeeperJob:
@@ -30,37 +49,32 @@ class KeeperJob:
         self._controller = Controller.of(submission.options)
 
     @classmethod
-    def queue(cls, submission: Submission) -> KeeperJob:
-        """Raises ``SubmitError`` if Slurm does not take it."""
-        options, folder = submission.options, submission.node_folder
-        seconds = min(MOST_SECONDS, options.get("time") or math.inf)
-        flags = [
-            *(Flag(name, str(options[name])) for name in _INHERITED if name in options),
-            *([Flag("mem", "1G")] if any(name in options for name in MEMORY_OPTIONS) else []),
-            Flag("job-name", folder.sweep.keeper_name),
-            Flag("comment", folder.sweep.keeper_name),
-            Flag("time", units.slurm_duration(int(seconds))),
-            Flag("begin", f"now+{_SECONDS_AS_BACKSTOP}"),
-            Flag("chdir", str(folder.path)),
-            Flag("output", str(folder.keeper_log).replace("%", "%%")),
-            Flag("open-mode", "append"),
-            Flag("requeue", None),
-        ]
-        reply = Controller.of(options).host.run(
-            ["sbatch", "--parsable", *map(str, flags), str(folder.keeper_script)],
-            without=f"SBATCH_(?!({_INHERITED_VARIABLES})$).*",
-        )
-        if not (reply.ok and (parsed := replies.parse_sbatch(reply.stdout))):
-            raise SubmitError(reply.words)._because(reason_for(reply))
-        return cls(parsed[0], submission)
+    def queue(cls, backlog: Backlog, wake: Wake = _BACKSTOP) -> KeeperJob:
+        """Queue the smallest keeper that Slurm takes. Raises ``SubmitError`` if it takes none."""
+        submission = backlog.submission
+        request = later_parts.request_for(submission, allowance=None, has_started=True)
+        common = list(_common_flags(submission, request, wake))
+        for flags, unwanted in _sizes(backlog, request):
+            words = ["sbatch", "--parsable", *map(str, [*flags, *common])]
+            words.append(str(submission.node_folder.keeper_script))
+            reply = later_parts.sbatch(words, submission, backlog.notes.feeding, unwanted)
+            if reply.ok and (parsed := replies.parse_sbatch(reply.stdout)):
+                return cls(parsed[0], submission)
+            if reason_for(reply) != "refused":
+                break
+        raise SubmitError(reply.words)._because(reason_for(reply))
 
-    def wake_on(self, conditions: Sequence[str], *, not_within: float) -> None:
-        """It starts once any of the conditions holds."""
-        for dependency in dict.fromkeys(["?".join(conditions), ""]):  # Slurm may have forgotten a job since.
-            seconds = int(not_within) if dependency else _SECONDS_WITH_NOTHING_TO_AWAIT
-            changes = f"Dependency={dependency}", f"StartTime=now+{seconds}"
-            if self._controller.run("scontrol", "update", f"JobId={self.id}", *changes).ok:
-                return
+    def wake_on(self, wake: Wake) -> bool:
+        """Returns whether Slurm took the change."""
+        changes = f"Dependency={'?'.join(wake.conditions)}", f"StartTime=now+{wake.seconds}"
+        return self._controller.run("scontrol", "update", f"JobId={self.id}", *changes).ok
+
+    def requeue_self(self, wake: Wake) -> bool:
+        """For the keeper in which this process runs. Returns whether Slurm has requeued it."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A requeue sends TERM at once, and KILL later.
+        if is_requeued := self._controller.run("scontrol", "requeue", self.id).ok:
+            self.wake_on(wake)
+        return is_requeued
 
     def dismiss(self) -> None:
         self._controller.run("scancel", self.id)
@@ -68,8 +82,7 @@ class KeeperJob:
 
 def dismiss_all(submission: Submission) -> None:
     """A keeper would leave by itself, but only once it has had its turn on a node."""
-    name = submission.node_folder.sweep.keeper_name
-    Controller.of(submission.options).run("scancel", f"--name={name}")
+    Controller.of(submission.options).run("scancel", f"--name={submission.keeper_name}")
 
 
 def on_any(kind: str, job_ids: Iterable[str]) -> list[str]:
@@ -78,3 +91,53 @@ def on_any(kind: str, job_ids: Iterable[str]) -> list[str]:
     if len(ids) > _MOST_CONDITIONS:
         ids = ids[len(ids) // 2 :: math.ceil(len(ids) / 2 / _MOST_CONDITIONS)]
     return [f"{kind}:{job_id}" for job_id in ids]
+
+
+def is_placed_apart(submission: Submission) -> bool:
+    """Whether ``keeper_flags`` gives the keeper a partition of its own."""
+    return any(flag.name == "partition" for flag in _own_flags(submission))
+
+
+def _own_flags(submission: Submission) -> list[Flag]:
+    return sbatch_flags.parse(submission.options.get("keeper_flags", []))
+
+
+def _sizes(backlog: Backlog, request: Request) -> Iterator[tuple[list[Flag], str]]:
+    """Each has its flags, and a pattern for the submitter's SBATCH_* variables that it must not get.
+
+    The last size is the tasks' own request, which the site has accepted before.
+    """
+    seconds = min(MOST_SECONDS, request.time_limit or MOST_SECONDS)
+    short = [Flag("time", units.slurm_duration(seconds)), Flag("requeue")]
+    if events.FULL_KEEPER not in backlog.notes.findings:
+        inherited = (*_BILLING, *(() if is_placed_apart(backlog.submission) else _PLACEMENT))
+        own = _own_flags(backlog.submission)
+        small = [*_small_flags(request, inherited, own), *short, *own]
+        variables = "|".join(name.upper().replace("-", "_") for name in inherited)
+        yield sbatch_flags.without_repeats(small), f"SBATCH_(?!({variables})$).*"
+    full = [flag for flag in request.flags if flag.name not in _OF_THE_TASKS_ALONE]
+    unwanted = "SBATCH_(ARRAY_INX|EXPORT|SIGNAL|NO_REQUEUE|WAIT)"
+    yield [*(flag for flag in full if flag.name not in ("time", "time-min")), *short], unwanted
+    yield full, unwanted
+
+
+def _small_flags(request: Request, inherited: Sequence[str], own: Sequence[Flag]) -> Iterator[Flag]:
+    yield from (Flag(name, "1") for name in ("nodes", "ntasks", "cpus-per-task"))
+    has_own_memory = any(flag.name in _MEMORY for flag in own)
+    for flag in request.flags:
+        if flag.name in inherited or flag.name not in sbatch_names.NAMES:  # A site may demand its own flags.
+            yield flag
+        elif flag.name in _MEMORY and not has_own_memory:  # A site may allow only one kind of memory flag.
+            yield Flag(_MEMORY[flag.name], "1G")
+
+
+def _common_flags(submission: Submission, request: Request, wake: Wake) -> Iterator[Flag]:
+    yield Flag("job-name", submission.keeper_name)
+    yield Flag("comment", " ".join(filter(None, [request.comment, submission.keeper_name])))
+    yield Flag("begin", f"now+{wake.seconds}")
+    if wake.conditions:
+        yield Flag("dependency", "?".join(wake.conditions))
+    yield Flag("chdir", str(submission.node_folder.path))
+    # Slurm ends a job whose log it cannot open, as on a full disk. So keeper.sh opens the log itself.
+    yield Flag("output", "/dev/null")
+    yield Flag("error", "/dev/null")

@@ -76,10 +76,13 @@ class Host:
         without: str = "",
         adding: Mapping[str, str] | None = None,
         timeout: float | None = None,
+        directory: Path | None = None,
         once: Path | None = None,
         in_background: bool = False,
     ) -> Reply:
         """Run a command in the user's environment, ``without`` the variables that match that pattern.
+
+        It runs in ``directory`` if that exists. Over SSH it always runs in the home directory.
 
         ``once`` and ``in_background`` matter only over SSH, where a command is sent again if the connection
         drops. ``once`` names a file on the host that records the reply, so that the command never runs twice.
@@ -88,14 +91,19 @@ class Host:
         kept = {
             name: text for name, text in inherited.environment().items() if not re.fullmatch(without, name)
         }
-        return run(command, {**kept, **(adding or {})}, timeout=timeout)
+        directory = directory if directory and os.path.isdir(directory) else None
+        return run(command, {**kept, **(adding or {})}, timeout=timeout, directory=directory)
 
 
 THIS_HOST = Host()
 
 
 def run(
-    command: Sequence[str], environment: Mapping[str, str], stdin: str = "", timeout: float | None = None
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    stdin: str = "",
+    timeout: float | None = None,
+    directory: Path | None = None,
 ) -> Reply:
     """Run a command to its end, or to the time-out. Failure is part of the reply and is never raised."""
     pipe, timeout = subprocess.PIPE, timeout or settings.command_timeout
@@ -106,7 +114,13 @@ def run(
             source.seek(0)
             # In a session of its own, Ctrl-C does not reach it, and it can be killed along with its children.
             process = forks.start_process(
-                command, env=environment, stdin=source, stdout=pipe, stderr=pipe, start_new_session=True
+                command,
+                cwd=directory,
+                env=environment,
+                stdin=source,
+                stdout=pipe,
+                stderr=pipe,
+                start_new_session=True,
             )
     except OSError as error:
         return Reply(127, "", f"cannot run {command[0]}: {error.strerror}")

@@ -77,6 +77,7 @@ class Connection(Host):
         without: str = "",
         adding: Mapping[str, str] | None = None,
         timeout: float | None = None,
+        directory: Path | None = None,
         once: Path | None = None,
         in_background: bool = False,
     ) -> Reply:

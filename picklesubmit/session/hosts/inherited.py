@@ -8,10 +8,12 @@ import stat
 from collections.abc import Iterator, Mapping
 
 from ...picklerunner import protocol
+from ...picklerunner.dependencies.disk import digest
+from ...picklerunner.rank_info import GPU_VARIABLES
 from . import notebook
 
 # A job's variables would be read as options by the srun of a job that is submitted from inside it.
-_OF_A_JOB = re.compile(r"(SLURM|SLURMD|SRUN)_.*|PMI_(RANK|SIZE|FD|JOBID).*")
+_OF_A_JOB = re.compile(rf"(SLURM|SLURMD|SRUN)_.*|PMI_(RANK|SIZE|FD|JOBID).*|{protocol.SUBMITTER_PREFIX}.*")
 _CLIENT_SETTINGS = {
     *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_SOCKET"),
     *("SLURM_HINT", "SLURM_MPI_TYPE", "SLURM_UMASK", "SLURM_HOME", "SLURM_ROOT"),
@@ -48,6 +50,13 @@ _NAMES_A_CACHE = re.compile(r"CACHE|CONFIGDIR|(^|_)TE?MP(_?DIR|_FOLDER|_|$)")
 _PATH_IN_VALUE = re.compile(r"/[^/,:;][^,:;]*")
 # wandb's service ends with the process that started it, and may listen on a port, which no path shows.
 _SERVICES = ("WANDB_SERVICE",)
+# Every login or job sets these anew, so a difference in them says nothing.
+_SET_ANEW = re.compile(
+    r"(SSH|XDG_SESSION|DBUS|TERM|TMUX|VSCODE|JPY|KRB5|ITERM|GNOME|KONSOLE|SLURM|PBS|PICKLESUBMIT)(_.*)?"
+    r"|_|PATH|PWD|OLDPWD|SHLVL|HOST|HOSTNAME|DISPLAY|XAUTHORITY|XDG_RUNTIME_DIR|KRB5CCNAME|GPG_TTY|STY"
+    r"|WINDOW(ID)?|COLORTERM|COLUMNS|LINES|TMPDIR|TMP|TEMP|MASTER_ADDR|MASTER_PORT|(LOCAL_)?RANK|WORLD_SIZE|"
+    + "|".join(GPU_VARIABLES)
+)
 
 
 def environment(*, stays_here: bool = False) -> dict[str, str]:
@@ -58,6 +67,15 @@ def environment(*, stays_here: bool = False) -> dict[str, str]:
         name: value
         for name, value in given.items()
         if name in _CLIENT_SETTINGS or not (name in own or _OF_A_JOB.fullmatch(name))
+    }
+
+
+def digests(variables: Mapping[str, str], salt: str) -> dict[str, str]:
+    """They tell whether a variable has changed, without storing a value that may be secret."""
+    return {
+        name: digest(os.fsencode(f"{salt} {name}={value}"))
+        for name, value in variables.items()
+        if not _SET_ANEW.fullmatch(name)
     }
 
 

@@ -106,6 +106,16 @@ def max_queued(inventory: Inventory, partition: Partition, options: Layer) -> in
     return min((most for most in found if most is not None), default=None)
 
 
+def has_minimum(inventory: Inventory, partition: Partition, options: Layer) -> bool:
+    """Whether a job must have more than one CPU and one GiB on one node."""
+    least = {"cpu": 1, "node": 1, "mem": 1024}
+    route = routes(inventory, partition, options)[0]
+    ranked = _ranked_qos(inventory.accounting, partition, route) if inventory.accounting else []
+    return partition.min_nodes > 1 or any(
+        amount > least.get(name, 0) for qos in ranked for name, amount in qos.min_per_job.items()
+    )
+
+
 def _ranked_qos(accounting: Accounting, partition: Partition, route: Route) -> list[Qos]:
     """The partition's QOS and the job's. The one that overrules the other comes first."""
     ranked = [accounting.qos[name] for name in (partition.qos, route.qos) if name and name in accounting.qos]

@@ -66,6 +66,9 @@ class Partition:
     denied_qos: list[str]
     # The resources of all its nodes together.
     totals: Amounts
+    # Both are Slurm's host lists. The second is None if any host may submit.
+    node_names: str
+    submit_hosts: str | None
 
     @property
     def tracks_memory(self) -> bool:
@@ -181,6 +184,8 @@ def parse_partitions(
             denied_accounts=fields.names(accounts(pairs.get("DenyAccounts", ""))),
             denied_qos=fields.names(pairs.get("DenyQos", "")),
             totals=fields.amounts(pairs.get("TRES", "")),
+            node_names=pairs.get("Nodes", ""),
+            submit_hosts=None if pairs.get("AllocNodes", "ALL") == "ALL" else pairs["AllocNodes"],
         )
     return partitions
 

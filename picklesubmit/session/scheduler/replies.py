@@ -10,9 +10,11 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from ...picklerunner.protocol import UNFIT_REQUEST
+
 SQUEUE_FORMAT = (
     "ArrayJobID:|,ArrayTaskID:|,HetJobID:|,HetJobOffset:|,State:|,exit_code:|,Reason:|"
-    ",Comment:|,Command:|,StdOut:|"
+    ",Comment:|,Command:|,StdOut:|,Name:|"
 )
 SACCT_FORMAT = "JobID,State,ExitCode,SubmitLine"
 
@@ -38,8 +40,12 @@ class Row(NamedTuple):
     state: str
     exit_code: str
     reason: str | None
-    # Free text in which a job's tag, script or log can be looked for.
+    # Free text in which a job's tag, script, log or name can be looked for.
     origin: str
+
+    @property
+    def can_never_start(self) -> bool:
+        return self.state == "PENDING" and bool(re.search(UNFIT_REQUEST, self.reason or ""))
 
 
 class ArrayLimits(NamedTuple):

@@ -106,6 +106,16 @@ class Submission:
     # Changes to the program, and the earlier tasks whose results the user has kept in spite of them.
     accepted_changes: Sequence[Sequence[str]] = ()
     accepted_for: Sequence[int] = ()
+    # The number of the first submission that the same call has made.
+    first_of_call: int | None = None
+    # A keeper holds one submitter's variables. So it serves only the submissions with the same digest of
+    # them, and its name has a suffix unless they are those of the sweep's first submission.
+    environment_digest: str | None = None
+    keeper_suffix: str = ""
+
+    @property
+    def keeper_name(self) -> str:
+        return self.folder.sweep.keeper_name + self.keeper_suffix
 
     @property
     def has_records_of_use(self) -> bool:

@@ -22,6 +22,9 @@ _JOB_ID = re.compile(r"\d+|local-\w+", re.ASCII)
 # A file whose name begins so appears whole, and never grows.
 _WRITTEN_ONCE = "once-"
 _NOTE = re.compile(r"[^.].*\.rec")
+# A fed sweep can have thousands of jobs. Their notes' names say it all, so that no keeper has to open them.
+_JOB_IN_NAME = re.compile(rf"{_WRITTEN_ONCE}job-(\d+)-(\d+)-(\d+)-(\d+)\.rec", re.ASCII)
+_FINDINGS = (events.STRANDED, events.NODES_SUBMIT, events.FULL_KEEPER)
 _FEW_FILES, _OPENS_A_SECOND = 2, 8
 _ELEMENTS_IN_A_BUCKET = 256
 _LARGEST_ARRAY = 4_000_001
@@ -69,6 +72,15 @@ class Feeding(NamedTuple):
     defaults: dict[str, str]
     # How many jobs the user may have in the queue, if that was found to matter and Slurm told.
     site_limit: int | None = None
+    # Where the submitter ran sbatch.
+    directory: str | None = None
+
+
+class Trouble(NamedTuple):
+    """Why feeding is held up, or nothing if it no longer is. The highest ``serial`` counts."""
+
+    serial: int = 0
+    words: str = ""
 
 
 class SchedulerLog:
@@ -82,8 +94,9 @@ class SchedulerLog:
         # Tasks whose large value some client has found to fail its checksum.
         self.damaged: set[int] = set()
         self.feeding: Feeding | None = None
-        # A keeper has found that it cannot feed the sweep from a node.
-        self.is_stranded = False
+        # Those of ``_FINDINGS`` that a feeder has noted.
+        self.findings: set[str] = set()
+        self.trouble = Trouble()
         # By element: what it has been allowed since it ran out, and why Slurm would not queue it.
         self.allowances: dict[int, Allowance] = {}
         self.refusals: dict[int, str] = {}
@@ -94,9 +107,15 @@ class SchedulerLog:
         self._buckets: dict[int, list[Job]] = {}
         self._local_job: Job | None = None
         self._writer = os.urandom(4).hex()
+        self._names: set[str] = set()
         self._readers: dict[str, records.RecordReader] = {}
         self._appended_files: Rota[str] = Rota(_FEW_FILES, _OPENS_A_SECOND)
         self._lock = threading.Lock()
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether a keeper has found that it cannot feed the sweep from a node."""
+        return events.STRANDED in self.findings
 
     def job_of(self, element: int) -> Job | None:
         near = self._buckets.get(element // _ELEMENTS_IN_A_BUCKET, ())
@@ -110,7 +129,11 @@ class SchedulerLog:
     def add_job(self, job: Job) -> None:
         if self._keep(job):
             with contextlib.suppress(OSError):  # The job can be found again by its tag.
-                self._append(job_note(job))
+                if self.feeding and not job.cluster:
+                    name = f"{_WRITTEN_ONCE}job-{job.id}-{job.offset}-{job.last_element}-{job.first_attempt}"
+                    records.publish(self._folder.notes_of(name), job_note(job))
+                else:
+                    self._append(job_note(job))
 
     def add_ends(self, ends: Mapping[int, End], *, urgent: bool = False) -> None:
         """Raises ``OSError`` if they could not be written. This process knows them all the same."""
@@ -139,11 +162,16 @@ class SchedulerLog:
 
     def read_new(self, *, every_file: bool = True) -> bool:
         """Take in what others have written. Returns whether any of it was news."""
-        for name in filter(_NOTE.fullmatch, set(os.listdir(self._folder.notes)) - self._readers.keys()):
-            self._readers[name] = records.RecordReader(self._folder.notes / name)
-            self._appended_files.add(name)
+        news, names = False, set(os.listdir(self._folder.notes))
+        for name in names - self._names:
+            if named := _JOB_IN_NAME.fullmatch(name):
+                offset, last, first_attempt = map(int, named.groups()[1:])
+                news |= self._keep(Job(named[1], None, offset, last, first_attempt=first_attempt))
+            elif _NOTE.fullmatch(name):
+                self._readers[name] = records.RecordReader(self._folder.notes / name)
+                self._appended_files.add(name)
+        self._names |= names
         unread = [name for name in self._appended_files if every_file or not self._readers[name].offset]
-        news = False
         for name in dict.fromkeys([*unread, *self._appended_files.due()]):
             reader = self._readers[name]
             for record in reader.read_new():
@@ -187,8 +215,10 @@ class SchedulerLog:
     def _take_in_of_feeding(self, record: records.Record) -> bool:
         if record.event == events.FED:
             self.feeding = Feeding(**known_fields(Feeding, record.facts))
-        elif record.event == events.STRANDED:
-            self.is_stranded = True
+        elif record.event in _FINDINGS:
+            self.findings.add(record.event)
+        elif record.event == events.TROUBLE:
+            self.trouble = max(self.trouble, Trouble(**known_fields(Trouble, record.facts)))
         elif record.event == events.GROWTH:
             new = Allowance(**known_fields(Allowance, record.facts))
             old = self.allowances.get(record.number, new)
@@ -234,6 +264,10 @@ def prune_note(tasks: list[int]) -> records.Chunks:
 
 def feeding_note(feeding: Feeding) -> records.Chunks:
     return records.encode(events.FED, 0, (), **feeding._asdict())
+
+
+def trouble_note(trouble: Trouble) -> records.Chunks:
+    return records.encode(events.TROUBLE, 0, (), **trouble._asdict())
 
 
 def growth_note(allowances: Mapping[int, Allowance]) -> records.Chunks:

@@ -37,6 +37,8 @@ class EarlierTasks:
         """``submitted`` are the tasks of the whole transaction, and ``rows`` the sweep's rows after it."""
         self._sweep, self._rows, self.rerun = sweep, rows, rerun
         self.hash_seed = sweep.latest.hash_seed
+        self.next_number = sweep.next_number
+        self.first_environment = sweep.submissions[0].submission.environment_digest
         # For each task that has reported, the submission that has it from now on.
         self._owners = {
             task: sweep.owners[task] for each in sweep.submissions.values() for task in each.reports.tasks()

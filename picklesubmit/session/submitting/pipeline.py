@@ -13,11 +13,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import MaybeQueued, PickleSubmitError, SubmitError
+from ...errors import MaybeQueued, SubmitError
 from ...picklerunner.layout import SweepFolder
 from ...picklerunner.shared_disk import surely_exists
 from ..backends.base import Backend, StagedSubmission
-from ..settings import settings
 from ..state import State, Verdict
 from ..store import transactions
 from ..store.descriptions import Manifest, Submission, is_copy
@@ -214,10 +213,7 @@ def _one_task_at_a_time(staged: StagedSubmission) -> StagedSubmission:
 def _look_for_trouble(tracker: SweepTracker, number: int) -> None:
     """A refresh warns of a job that can never start, if Slurm's reason shows that."""
     snapshot = tracker.refresh_anew(may_skip=True)
-    if any(each.is_fed for each in snapshot.submissions.values() if each.submission.number >= number):
-        # A keeper that is in the queue already knows nothing of the new jobs.
-        with contextlib.suppress(OSError, PickleSubmitError):  # Any later look at the sweep tries again.
-            tracker.feed(patience=settings.command_timeout)
+    tracker.begin_feeding(number)
     new = snapshot.submissions[number]
     if new.submission.backend == "slurm" and not new.submission.options.get("check", True):
         # With the check skipped only that reason can warn, and from Slurm 24.11 on there is none at first.

@@ -20,6 +20,7 @@ from ...errors import SubmitError
 from ...options import allowances
 from ...options.request import Request
 from ...picklerunner import claims, owned, protocol, records
+from ...picklerunner.dependencies.disk import digest
 from ...picklerunner.layout import DEFAULT_FOLDER, DELETED_PREFIX, SubmissionFolder, SweepFolder
 from ...picklerunner.protocol import RunnerSettings
 from ...picklerunner.shared_disk import exists, is_there, patiently
@@ -193,6 +194,9 @@ def _fill(
         may_replace_python = False
     environment = Environment.of(spec.asked, request.working_directory, folder.sweep.path.name)
     rerun = earlier_tasks.rerun if earlier_tasks else Rerun()
+    search_path = host_for(spec.options).facts().environment.get("PATH")
+    environment_digest = digest(repr((sorted(environment.variables.items()), search_path)).encode())
+    needs_own_keeper = earlier_tasks and earlier_tasks.first_environment != environment_digest
     submission = Submission(
         folder=folder,
         tag=tag,
@@ -219,6 +223,9 @@ def _fill(
         hash_seed=hash_seed,
         accepted_changes=rerun.accepted_changes,
         accepted_for=rerun.accepted_for,
+        first_of_call=earlier_tasks.next_number if earlier_tasks else 0,
+        environment_digest=environment_digest,
+        keeper_suffix=f".{environment_digest}" if needs_own_keeper else "",
         **origin._asdict(),
     )
     runner_settings = _runner_settings(request, code, may_replace_python)._replace(
@@ -239,11 +246,13 @@ def _fill(
             origin.python_version, origin.python_flags or (), hash_seed, may_replace_python
         )
         helper = _script.helper_script(request, there, runner, submission.local_job, interpreter)
-        _write_script(
-            folder.launch_script, _script.launch_script(request, there, flags, submission.has_end_flags)
+        launch = _script.launch_script(
+            request, there, flags, submission.has_end_flags, submission.keeper_name
         )
+        _write_script(folder.launch_script, launch)
         if spec.backend == "slurm" and not (spec.by_hand or request.roles):
-            _write_script(folder.keeper_script, _script.keeper_script(request, there, runner))
+            keeper = _script.keeper_script(request, there, runner, submission.keeper_name)
+            _write_script(folder.keeper_script, keeper)
         _write_script(folder.helper_script, helper)
     return submission
 

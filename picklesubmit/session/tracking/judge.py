@@ -16,7 +16,9 @@ from ...picklerunner.records import Record
 from ..backends.base import Answer
 from ..state import (
     GETS_MORE,
+    NOT_QUEUED_YET,
     NOT_SUBMITTED,
+    WAITS_FOR_CLIENT,
     WAITS_FOR_ROOM,
     WAITS_FOR_SWEEP,
     WAITS_ITS_TURN,
@@ -189,6 +191,10 @@ class Judge:
             return Verdict(State.FAILED, Cause.REFUSED)
         if held and held <= self._notes.cancelled:
             return _CANCELLED
+        if self._notes.is_stranded:
+            return Verdict(State.PENDING, reason=WAITS_FOR_CLIENT)
+        if trouble := self._notes.trouble.words:
+            return Verdict(State.PENDING, reason=NOT_QUEUED_YET + trouble)
         is_gated = self._submission.awaited_sweeps and not self._notes.jobs
         return Verdict(State.PENDING, reason=WAITS_FOR_SWEEP if is_gated else WAITS_FOR_ROOM)
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...errors import warn
+from ...picklerunner.protocol import UNFIT_REQUEST
 
 _NEVER_STARTS = re.compile(
-    r"Partition(Config|TimeLimit|NodeLimit|Inactive|Down)|DependencyNeverSatisfied|BadConstraints|Invalid"
-    r"|NotAllowed|PerJob|PerNode|QOSMin|MaxMemPerLimit|launch.failed|JobHeldAdmin|not.permitted"
+    f"{UNFIT_REQUEST}|Partition(Inactive|Down)|DependencyNeverSatisfied|launch.failed|JobHeldAdmin"
 )
 # Under PrivateData a parent account's limits are hidden, so the check cannot refuse a task that exceeds one.
 _ACCOUNT_LIMIT = re.compile(r"AssocGrp(CpuLimit|MemLimit|NodeLimit|GRES)$")

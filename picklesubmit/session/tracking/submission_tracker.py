@@ -19,12 +19,13 @@ from ...picklerunner.records import Record
 from ..backends.base import Answer, Backend
 from ..backends.local.backend import LocalBackend
 from ..backends.slurm.backend import SlurmBackend
+from ..backends.slurm.later_parts import SoFar
 from ..backends.ssh.backend import SshBackend
 from ..backends.ssh.untrusted import UntrustedBackend
 from ..feeding.backlog import Backlog
 from ..settings import settings
-from ..state import NOT_SUBMITTED, WAITS_FOR_ROOM, WAITS_FOR_SWEEP, ElementStatus, State
-from ..store import transactions
+from ..state import NOT_QUEUED_YET, NOT_SUBMITTED, ElementStatus, State
+from ..store import succeeded, transactions
 from ..store.attempt_log import Attempt, AttemptLog, is_damaged, latest_of
 from ..store.descriptions import Submission, is_copy
 from ..store.inputs import Inputs
@@ -47,14 +48,15 @@ def backend_for(submission: Submission, scheduler_log: SchedulerLog) -> Backend:
 class SubmissionTracker:
     """Only its ``SweepTracker`` calls it, and holds a lock meanwhile."""
 
-    def __init__(self, submission: Submission, require_trust: Callable[[], None]) -> None:
+    def __init__(self, submission: Submission, require_trust: Callable[[], None], *, is_keeper: bool) -> None:
         self.submission = submission
+        followed = succeeded.without_succeeded(submission) if is_keeper else submission
         # The scheduler is asked at once about what happened before this, then less and less often.
         self.answer_needed_after = time.monotonic()
         self._require_trust = require_trust
         self._scheduler_log = SchedulerLog(submission.folder)
-        self._attempt_log = AttemptLog(submission)
-        self._judge = Judge(submission, self._attempt_log, self._scheduler_log)
+        self._attempt_log = AttemptLog(followed)
+        self._judge = Judge(followed, self._attempt_log, self._scheduler_log)
         self.backend = self._guarded_backend()
         self.canceller = Canceller(
             submission, self._judge, self._scheduler_log, self.backend, require_trust, self.judge_all
@@ -84,6 +86,13 @@ class SubmissionTracker:
         return self._asked_once and self._judge.has_every_value
 
     @property
+    def has_started(self) -> bool:
+        elements = self._judge.elements
+        # A keeper leaves out the elements that have succeeded.
+        is_shortened = len(elements) < len(self.submission.tasks_by_element)
+        return is_shortened or any(element.attempts for element in elements.values())
+
+    @property
     def has_ended(self) -> bool:
         """News can then come only from a late file, or from a script that is queued again by hand."""
         return self._asked_once and not (self._open or self._judge.growing or self._was_interrupted)
@@ -109,13 +118,13 @@ class SubmissionTracker:
         )
         return self._published
 
-    def backlog(self) -> Backlog | None:
+    def backlog(self, has_call_started: bool) -> Backlog | None:
         """What a feeder has to see to, if the submission is fed and may need more jobs."""
         judge, notes = self._judge, self._scheduler_log
         if not notes.feeding or self.has_ended or not isinstance(self.backend, SlurmBackend):
             return None
         unqueued = [
-            e for e in sorted(self._open) if judge.verdicts[e].reason in (WAITS_FOR_ROOM, WAITS_FOR_SWEEP)
+            e for e in sorted(self._open) if (judge.verdicts[e].reason or "").startswith(NOT_QUEUED_YET)
         ]
         if unqueued and self.submission.shares_tasks and not judge.has_unstarted_tasks:
             unqueued = list(filter(judge.solo_of, unqueued))
@@ -128,7 +137,10 @@ class SubmissionTracker:
             unqueued,
             growing=dict(judge.growing.values()),
             may_yet_grow=allowances.may_grow(self.submission.options),
-            has_started=any(element.attempts for element in judge.elements.values()),
+            so_far=SoFar(
+                has_call_started or self.has_started,
+                any(verdict.cause for verdict in judge.verdicts.values()),
+            ),
         )
 
     def refresh(self, patience: float, wanted: Collection[int] | None = None) -> None:

@@ -15,11 +15,12 @@ from ...picklerunner.layout import SweepFolder
 from ...picklerunner.protocol import ELEMENT_VARIABLE
 from ...picklerunner.records import SMALL_PAYLOAD, Record
 from ...picklerunner.shared_disk import is_there, patiently, surely_exists
-from ..feeding.backlog import Backlog
-from ..feeding.feeder import Feeder
-from ..feeding.stepping_in import SteppingIn
+from ..feeding.backlog import Backlog, by_keeper
+from ..feeding.client_feeding import ClientFeeding
+from ..feeding.feeder import Feeder, OwnJob
 from ..hosts import forks
 from ..hosts.connection import connection_for, host_for
+from ..settings import settings
 from ..state import Cause, State
 from ..store import links, output
 from ..store.attempt_log import Attempt, is_damaged
@@ -51,7 +52,8 @@ class SweepTracker:
 
     snapshot: SweepSnapshot
 
-    def __init__(self, folder: SweepFolder, *, trusted: bool) -> None:
+    def __init__(self, folder: SweepFolder, *, trusted: bool, is_keeper: bool = False) -> None:
+        """A keeper's tracker leaves out the elements that an earlier keeper has seen succeed."""
         self.folder = folder
         self.manifest = Manifest.read(folder)
         self.outages = Outages(folder.path)
@@ -59,7 +61,9 @@ class SweepTracker:
         # client's resume cannot make `submit_array(...).results()` give the values of other items.
         self.submitted_rows: Sequence[int] | None = None
         self.cautions = Cautions()
-        self._trusted = trusted
+        # It is turned off for a handle that must only look, as in a listing.
+        self.may_feed = not is_keeper
+        self._trusted, self._is_keeper = trusted, is_keeper
         self._next_note_of_use = 0.0
         self._lock = threading.RLock()
         self._forget()
@@ -84,8 +88,8 @@ class SweepTracker:
         self._trackers: dict[int, SubmissionTracker] = {}
         # Submissions that have ended with a failure. Those that have succeeded are not looked at again.
         self._ended: Rota[int] = Rota(few=0, opens_a_second=1)
-        self.feeder = Feeder(self.folder, self._survey)
-        self._stepping_in = SteppingIn(self.folder)
+        self._feeder = Feeder(self.folder, self._survey)
+        self._client_feedings: dict[str, ClientFeeding] = {}
         self._refreshed = False
         self._fresh_until = self._rows_fresh_until = 0.0
 
@@ -139,9 +143,22 @@ class SweepTracker:
         """
         self.submitted_rows = None
         self.outages.outlast(lambda: self._refresh(patience, tasks), may_skip=may_skip)
-        if self._may_need_feeding():
-            with contextlib.suppress(OSError, PickleSubmitError):  # The next look tries again.
-                self.feed(patience=0)
+        return self.snapshot
+
+    def refresh_and_feed(
+        self, patience: float = _PATIENCE, *, may_skip: bool = False, tasks: Collection[int] = ()
+    ) -> SweepSnapshot:
+        """For a caller that waits for the sweep, and so must do the keeper's work if nobody else does."""
+        snapshot = self.refresh(patience, may_skip=may_skip, tasks=tasks)
+        if self.may_feed and any(submission.is_fed for submission in snapshot.submissions.values()):
+            with contextlib.suppress(OSError, PickleSubmitError), self._lock:  # The next look tries again.
+                needed = by_keeper(self.backlogs())
+                for name, backlogs in needed.items():
+                    if self._client_feeding(name).is_needed(backlogs):
+                        with self._feeding():
+                            self._client_feeding(name).feed(backlogs, patience=0)
+                for name in self._client_feedings.keys() - needed.keys():
+                    self._dismiss_keeper(name)
         return self.snapshot
 
     def refresh_anew(self, patience: float = _PATIENCE, *, may_skip: bool = False) -> SweepSnapshot:
@@ -172,13 +189,13 @@ class SweepTracker:
 
     def lets_followers_start(self) -> bool | None:
         """``None`` until a task fails, or all have succeeded and their processes have ended."""
-        has_succeeded = self.refresh().has_succeeded()
+        has_succeeded = self.refresh_and_feed().has_succeeded()
         return None if has_succeeded and self.finishing() else has_succeeded
 
     def begin_wait(self, timeout: float, tasks: Collection[int]) -> SweepSnapshot:
         patience = 0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout))
         self._distrust_recent_reading()
-        return self.refresh(patience, may_skip=True, tasks=tasks)
+        return self.refresh_and_feed(patience, may_skip=True, tasks=tasks)
 
     def _distrust_recent_reading(self) -> None:
         with self._lock:
@@ -186,28 +203,45 @@ class SweepTracker:
             for tracker in self._trackers.values():
                 tracker.recheck_unqueued()
 
-    def feed(self, *, patience: float, own_job: str | None = None) -> bool:
-        """See ``Feeder.feed``. Only a sweep's own user feeds it, and not from a copy."""
+    def begin_feeding(self, first_number: int) -> None:
+        """For the client that has just added the submissions from that number on."""
+        with contextlib.suppress(OSError, PickleSubmitError), self._lock:  # A later look tries again.
+            for name, backlogs in by_keeper(self.backlogs()).items():
+                # A keeper that is in the queue already knows nothing of the new jobs.
+                if any(backlog.submission.number >= first_number for backlog in backlogs):
+                    with self._feeding():
+                        self._client_feeding(name).begin(backlogs, settings.command_timeout)
+
+    def feed_from_job(self, keeper_name: str, own_job: OwnJob, patience: float) -> None:
+        """See ``Feeder.feed``."""
+        with self._lock, self._feeding():
+            self._feeder.feed(keeper_name, patience=patience, own_job=own_job)
+
+    @contextlib.contextmanager
+    def _feeding(self) -> Iterator[None]:
         self.require_trust()
-        with self._lock:
-            try:
-                return self.feeder.feed(patience=patience, own_job=own_job)
-            finally:
-                for each in (backlogs := list(self.backlogs())):
-                    self._trackers[each.submission.number].judge_all()
-                self._stepping_in.note_feeding(backlogs)
-                self._publish()
+        try:
+            yield
+        finally:
+            for backlog in self.backlogs():
+                self._trackers[backlog.submission.number].judge_all()
+            self._publish()
 
-    def _may_need_feeding(self) -> bool:
-        if not any(each.is_fed for each in self.snapshot.submissions.values()):
-            return False
-        with self._lock:
-            return self._stepping_in.is_needed(
-                list(self.backlogs()), can_have_keeper=not self.feeder.keeper_refusal
-            )
+    def _client_feeding(self, keeper_name: str) -> ClientFeeding:
+        return self._client_feedings.setdefault(keeper_name, ClientFeeding(self._feeder, keeper_name))
 
-    def backlogs(self) -> Iterator[Backlog]:
-        return filter(None, (tracker.backlog() for tracker in self._trackers.values()))
+    def _dismiss_keeper(self, name: str) -> None:
+        self._client_feedings.pop(name, None)
+        self.require_trust()
+        served = [tracker for tracker in self._trackers.values() if tracker.submission.keeper_name == name]
+        served[-1].canceller.dismiss_keeper()
+
+    def backlogs(self) -> list[Backlog]:
+        trackers = self._trackers.values()
+        # What one call has waited for, such as a dependency, has come for all of its submissions.
+        started = {tracker.submission.first_of_call for tracker in trackers if tracker.has_started} - {None}
+        found = (tracker.backlog(tracker.submission.first_of_call in started) for tracker in trackers)
+        return [backlog for backlog in found if backlog]
 
     def _survey(self) -> list[Backlog]:
         self.find_submissions()
@@ -225,7 +259,7 @@ class SweepTracker:
         """Returns None, and cancels the tasks, if a sweep that they depend on cannot succeed any more."""
         awaited = []
         for paths in () if backlog.notes.jobs else backlog.submission.awaited_sweeps:
-            if (outcome := _has_succeeded(paths)) is False:
+            if (outcome := _has_succeeded(paths, may_feed=self.may_feed)) is False:
                 tracker = self._trackers[backlog.submission.number]
                 tracker.canceller.cancel(list(tracker.snapshot().tasks))
                 return None
@@ -286,9 +320,9 @@ class SweepTracker:
                 self._publish()
             if count:
                 self.note_use()
-            fed = [self._trackers[number] for number, each in snapshot.submissions.items() if each.is_fed]
-            if fed and count and not any(self.backlogs()):
-                fed[-1].canceller.dismiss_keeper()
+                fed = {own.submission.keeper_name for own in snapshot.submissions.values() if own.is_fed}
+                for name in fed - by_keeper(self.backlogs()).keys():
+                    self._dismiss_keeper(name)
             return count
 
     def prune(self, tasks: Iterable[int]) -> int:
@@ -375,7 +409,10 @@ class SweepTracker:
         with self._lock:
             (history := self._history).read_new()
             new = [each for number, each in history.submissions.items() if number not in self._trackers]
-            self._trackers |= {each.number: SubmissionTracker(each, self.require_trust) for each in new}
+            self._trackers |= {
+                own.number: SubmissionTracker(own, self.require_trust, is_keeper=self._is_keeper)
+                for own in new
+            }
             if not new and history.next_number == self.snapshot.next_number:
                 return
             self._fresh_until = 0.0
@@ -404,7 +441,8 @@ class SweepTracker:
             self._publish()
             self._refreshed = True
             self._fresh_until = _fresh_until(time.thread_time() - started)
-            self.cautions.check(self.snapshot)
+            if not self._is_keeper:
+                self.cautions.check(self.snapshot)
 
     def _due(
         self, tasks: Collection[int] | None
@@ -425,11 +463,14 @@ class SweepTracker:
         self.snapshot = self.snapshot._replace(submissions=submissions)
 
 
-def _has_succeeded(paths: Sequence[str]) -> bool | None:
+def _has_succeeded(paths: Sequence[str], *, may_feed: bool) -> bool | None:
     """``None`` until a task of that sweep fails or all succeed."""
     try:
-        is_there = any(surely_exists(Path(path)) for path in paths)
-        return is_there and SweepTracker.at_any_of(paths).lets_followers_start()
+        if not any(surely_exists(Path(path)) for path in paths):
+            return False
+        tracker = SweepTracker.at_any_of(paths)
+        tracker.may_feed = may_feed
+        return tracker.lets_followers_start()
     except FolderUnreadable:
         return None
     except PickleSubmitError:  # It was deleted.

@@ -84,7 +84,7 @@ class Wait:
             snapshot, news = self._tracker.begin_wait(self._timeout, lone), sorted(self._remaining)
         else:
             snapshot, earlier = (
-                self._tracker.refresh(0.0, may_skip=True, tasks=lone),
+                self._tracker.refresh_and_feed(0.0, may_skip=True, tasks=lone),
                 self._previous.submissions,
             )
             by_submission = (each.ended_since(earlier.get(n)) for n, each in snapshot.submissions.items())

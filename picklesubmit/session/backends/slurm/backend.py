@@ -19,6 +19,7 @@ from ...store.descriptions import Submission
 from ...store.scheduler_log import Job, SchedulerLog, feeding_note, job_note
 from ..base import Answer, Backend, StagedSubmission
 from . import arrays
+from .later_parts import SoFar
 from .room import Room
 from .submit import Submitter
 
@@ -44,15 +45,13 @@ class SlurmBackend(Backend):
         if feeding := Submitter(parts, self._scheduler_log).submit():
             self.share([*self._job_notes(self._scheduler_log.jobs), *feeding_note(feeding)])
 
-    def queue_more(
-        self, elements: list[int], allowance: Allowance | None, room: Room, *, has_started: bool
-    ) -> None:
+    def queue_more(self, elements: list[int], allowance: Allowance | None, room: Room, so_far: SoFar) -> None:
         """Queue as many of the elements as the site takes, as a later part of a submission that is fed."""
         notes = self._scheduler_log
         earlier = set(notes.jobs)
         try:
             if elements and notes.feeding:
-                submitter = Submitter.of_later_part(self._submission, notes, allowance, has_started)
+                submitter = Submitter.of_later_part(self._submission, notes, allowance, so_far)
                 submitter.queue_what_fits(elements, room, notes.feeding.site_limit)
         finally:
             if new := notes.jobs.keys() - earlier:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from ....picklerunner.layout import SweepFolder
 from ...scheduler.replies import Row, expand_indices
 from ...state import ElementStatus
+from ...store.descriptions import Submission
+
+_KEEPER_SCRIPT = "/keeper.sh"
 
 
 class Room:
@@ -15,7 +19,8 @@ class Room:
     def __init__(self, rows: list[Row], sweep: SweepFolder) -> None:
         self.live_rows = [row for row in rows if not ElementStatus(row.state).ended]
         own = [row for row in self.live_rows if sweep.path.name in row.origin]
-        self.keepers = [row for row in own if sweep.keeper_name in row.origin]
+        # A site may replace a job's name, its comment or its script, but hardly all three.
+        self.keepers = [row for row in own if sweep.keeper_name in row.origin or _KEEPER_SCRIPT in row.origin]
         # The sweep's elements, each as Slurm's commands take it.
         self.elements = [
             f"{row.array}_{index}"
@@ -24,8 +29,16 @@ class Room:
             for index in expand_indices(row.indices)
         ]
         self.keeper_count = len(self.keepers)
-        self._others = sum(len(expand_indices(row.indices)) for row in self.live_rows)
-        self._others -= len(self.elements) + self.keeper_count
+        others = [row for row in self.live_rows if sweep.path.name not in row.origin]
+        self._others = sum(len(expand_indices(row.indices)) for row in others)
+        # The end of any of these frees a place. Another sweep's keeper gives its place to its successor.
+        self.other_jobs = sorted({row.array for row in others if _KEEPER_SCRIPT not in row.origin}, key=int)
+        self._keeper_name = re.compile(rf"{re.escape(sweep.keeper_name)}(\.[0-9a-f]{{16}})?")
+
+    def keepers_of(self, submission: Submission) -> list[Row]:
+        """A keeper whose name does not show counts for every submission."""
+        named = ((row, self._keeper_name.search(row.origin)) for row in self.keepers)
+        return [row for row, name in named if not name or name[0] == submission.keeper_name]
 
     def sizes_to_try(self, wanted: int, site_limit: int | None) -> Iterator[int]:
         """Each is smaller than the last. The user's other jobs may or may not count towards the limit."""

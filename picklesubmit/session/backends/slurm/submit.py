@@ -8,11 +8,10 @@ import shlex
 import time
 from collections.abc import Sequence
 
-from ....errors import MaybeQueued, Reason, SubmitError, collecting_warnings, warn
-from ....options import layers
-from ....options import request as requests
+from ....errors import MaybeQueued, Reason, SubmitError, warn
 from ....options.allowances import Allowance
 from ....options.keywords import FEEDING_OPTIONS
+from ....options.sbatch_flags import Flag
 from ....picklerunner.rank_info import GPU_VARIABLES
 from ...hosts import commands
 from ...placement import placer
@@ -22,7 +21,8 @@ from ...settings import settings
 from ...store.descriptions import Submission
 from ...store.scheduler_log import Feeding, Job, SchedulerLog
 from ..base import StagedSubmission
-from . import arrays
+from . import arrays, later_parts
+from .later_parts import SoFar
 from .room import Room
 
 # sbatch's flags beat its variables, but these have no opposite flag or act beside ours.
@@ -50,7 +50,7 @@ class Submitter:
         self._elements = sorted(self._submission.tasks_by_element)
         self._controller = Controller.of(options := self._submission.options)
         self._is_fed = bool(self._submission.awaited_sweeps or any(map(options.get, FEEDING_OPTIONS)))
-        self._is_later_part = False
+        self._is_later_part, self._so_far = False, SoFar()
         self._allowance = Allowance.at_first(options)
 
     @classmethod
@@ -59,16 +59,12 @@ class Submitter:
         submission: Submission,
         scheduler_log: SchedulerLog,
         allowance: Allowance | None,
-        has_started: bool,
+        so_far: SoFar,
     ) -> Submitter:
-        # Once an element has started, whatever the first ones had to wait for has come.
-        changes: layers.Layer = dict.fromkeys(("hold", "begin", "dependency") if has_started else ())
-        changes |= allowance.as_changes(submission.options) if allowance else {}
-        where = {"chdir": submission.runner_settings().working_directory}
-        with collecting_warnings():  # The user has had them at submission.
-            request = requests.build(layers.merge(where | submission.options, changes))
+        request = later_parts.request_for(submission, allowance=allowance, has_started=so_far.has_started)
         submitter = cls([StagedSubmission(submission, request)], scheduler_log)
         submitter._is_fed = submitter._is_later_part = True
+        submitter._so_far = so_far
         submitter._allowance = allowance or submitter._allowance
         return submitter
 
@@ -91,8 +87,14 @@ class Submitter:
             self.queue_what_fits(left[: self._request.array_parallelism], room, limit)
             if not (room.elements or room.keepers):
                 self._queue(left[:1])  # If not even this fits, no job could ever feed the rest.
-            return Feeding(self._controller.host.facts().defaults, limit)
-        return Feeding(self._controller.host.facts().defaults) if self._is_fed else None
+            return self._feeding(limit)
+        return self._feeding(None) if self._is_fed else None
+
+    def _feeding(self, site_limit: int | None) -> Feeding:
+        later_parts.remember_environment(self._submission)
+        facts = self._controller.host.facts()
+        directory = facts.home if "host" in self._submission.options else _current_directory()
+        return Feeding(facts.defaults, site_limit, directory)
 
     def queue_what_fits(self, elements: list[int], room: Room, site_limit: int | None) -> None:
         """Queue the first of the elements, and add them to ``room``."""
@@ -141,23 +143,26 @@ class Submitter:
         folder, is_group = self._parts[-1].submission.node_folder, self._submission.is_component
         # The script has these as directives too, but SBATCH_* variables would beat those.
         words, first_attempt = ["sbatch", "--parsable"], self._allowance.first_attempt
+        # Some of the script's directives hold for the first part alone, and no flag can take them back.
+        may_use_directives = not self._is_later_part
         for submission, request in self._parts:
             if submission is not self._submission:
                 words.append(":")
-            words += map(str, arrays.flags(request, submission, elements, offset, after, first_attempt))
-        words += [str(folder.group_script)] if is_group else self._launch_command(offset)
+            flags = arrays.flags(request, submission, elements, offset, after, first_attempt)
+            own_flags = self._with_own_mail(flags, elements) if self._is_fed else flags
+            may_use_directives &= own_flags == flags
+            words += map(str, own_flags)
+        command = [str(folder.group_script)] if is_group else self._launch_command(offset)
+        words += command if may_use_directives else [f"--wrap=exec bash {shlex.join(command)}"]
         harmful = [*_HARMFUL_VARIABLES, *(["SBATCH_ARRAY_INX"] if is_group else [])]
         if any(part.request.shape.gpus_per_node for part in self._parts):
             harmful += _GPU_DEFAULTS
-        # A later part gets the submitter's defaults, whoever queues it.
-        feeding = self._scheduler_logs[0].feeding if self._is_later_part else None
-        defaults = feeding.defaults.items() if feeding else ()
-        reply = self._controller.host.run(
-            words,
-            without="|".join([*harmful, *(["SBATCH_.*"] if feeding else [])]),
-            adding={name: value for name, value in defaults if not re.fullmatch("|".join(harmful), name)},
-            once=folder.sbatch_reply(os.urandom(4).hex()),
-        )
+        if self._is_fed:
+            feeding = self._scheduler_logs[0].feeding
+            reply = later_parts.sbatch(words, self._submission, feeding, "|".join(harmful))
+        else:
+            once = folder.sbatch_reply(os.urandom(4).hex())
+            reply = self._controller.host.run(words, without="|".join(harmful), once=once)
         parsed = replies.parse_sbatch(reply.stdout) if reply.ok else None
         last = len(self._parts) - 1 if is_group else elements[-1]
         job = Job(*parsed, offset, last, is_group, first_attempt) if parsed else self._find(offset, reply)
@@ -176,8 +181,14 @@ class Submitter:
         if self._is_fed:
             may_grow = self._allowance.doubled("mem", self._submission.options)
             words += [str(self._allowance.first_attempt), *(["more"] if may_grow else [])]
-        # A later part must not get the script's directives, some of which no flag can take back.
-        return [f"--wrap=exec bash {shlex.join(words)}"] if self._is_later_part else words
+        return words
+
+    def _with_own_mail(self, flags: list[Flag], elements: list[int]) -> list[Flag]:
+        is_new = self._allowance == Allowance.at_first(self._submission.options)
+        is_first = is_new and elements[0] == self._elements[0]
+        # A packed element works until no task is left, and the last ones may never be needed.
+        is_last = is_first if self._submission.shares_tasks else is_new and elements[-1] == self._elements[-1]
+        return list(later_parts.with_own_mail(flags, is_first=is_first, is_last=is_last, so_far=self._so_far))
 
     def _find(self, offset: int, reply: commands.Reply) -> Job | None:
         """sbatch gave no id, but the job may be there all the same. Submitting again could double it."""
@@ -228,6 +239,13 @@ class Submitter:
                 " or in the call."
             )
         return f"Slurm did not take the job:\n{words}\n{advice}"
+
+
+def _current_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # With chdir= given, a submission needs none.
+        return None
 
 
 def reason_for(reply: commands.Reply) -> Reason | None:

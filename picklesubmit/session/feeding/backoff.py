@@ -1,0 +1,48 @@
+"""How long feeding has made no progress. That decides the gap before the next try, and when to give up."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from typing import NamedTuple
+
+from ...picklerunner import records
+from ...picklerunner.dependencies.disk import digest
+from ...picklerunner.layout import SubmissionFolder
+
+SHORTEST_GAP, LONGEST_GAP = 5, 900
+SECONDS_TO_KEEP_TRYING = 90 * 60
+
+
+class Backoff(NamedTuple):
+    """It is stored in the folder, because each keeper is a new process."""
+
+    # A digest of all that the last feeder saw, and since when every feeder has seen the same.
+    situation: str = ""
+    since: float | None = None
+
+    @classmethod
+    def read(cls, folder: SubmissionFolder) -> Backoff:
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+            return cls(**json.loads(folder.backoff.read_bytes()))
+        return cls()
+
+    def write(self, folder: SubmissionFolder) -> None:
+        records.publish_json(folder.backoff, self._asdict())
+
+    def after(self, situation: object, *, has_failed: bool) -> Backoff:
+        """The clock starts at a failure, or at the first feeder that finds nothing changed."""
+        seen = digest(repr((situation, has_failed)).encode())
+        if seen == self.situation:
+            return Backoff(seen, self.since or time.time())
+        return Backoff(seen, time.time() if has_failed else None)
+
+    @property
+    def gap(self) -> int:
+        """Each gap is as long as all the earlier ones together, so the gaps double."""
+        return int(min(max(time.time() - self.since, SHORTEST_GAP), LONGEST_GAP)) if self.since else 0
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.since is not None and time.time() - self.since > SECONDS_TO_KEEP_TRYING
