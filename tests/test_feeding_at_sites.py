@@ -114,7 +114,7 @@ def test_a_site_that_forbids_changes_to_jobs_still_wakes_the_keeper_by_a_depende
 
 def test_a_partition_that_takes_no_jobs_from_its_nodes_is_warned_of_at_submission(slurm, monkeypatch):
     monkeypatch.setattr(discovery, "_kept", {})
-    slurm.run("scontrol", "update", "PartitionName=cpu", f"AllocNodes={os.uname().nodename.split('.')[0]}")
+    slurm.run("scontrol", "update", "PartitionName=cpu", f"AllocNodes=localhost,{os.uname().nodename}")
     try:
         with pytest.warns(ps.PickleSubmitWarning, match=r"AllocNodes\), so .* only while a client"):
             ps.submit_array(abs, range(2), max_queued=1, hold=True)
@@ -123,8 +123,9 @@ def test_a_partition_that_takes_no_jobs_from_its_nodes_is_warned_of_at_submissio
 
 
 def surroundings(_):
-    names = ("SLURM_SUBMIT_DIR", "FROM_PROLOG", "SECRET")
-    return [os.getenv(name) for name in names], [name for name in os.environ if "SUBMITTER" in name]
+    """The secret is reversed, so that the result does not put it in the folder."""
+    found = [os.getenv(name) for name in ("SLURM_SUBMIT_DIR", "FROM_PROLOG")]
+    return found, os.environ["SECRET"][::-1], [name for name in os.environ if "SUBMITTER" in name]
 
 
 @pytest.mark.parametrize("feeder", ["keeper", "element"])
@@ -136,8 +137,7 @@ def test_later_parts_get_the_submitters_directory_and_variables(custom_slurm, mo
     monkeypatch.setenv("SECRET", secret := secrets.token_hex(8))
     monkeypatch.setenv("LARGE_1", secrets.token_urlsafe(90_000))  # Together they do not fit in one variable.
     monkeypatch.setenv("LARGE_2", secrets.token_urlsafe(90_000))
-    task = lambda n: (surroundings(n)[0][:2], surroundings(n)[0][2][::-1], surroundings(n)[1])  # noqa: E731
-    sweep = ps.submit_array(task, range(3), max_queued=1, cpus_per_task=2, hold=True)
+    sweep = ps.submit_array(surroundings, range(3), max_queued=1, cpus_per_task=2, hold=True)
     if feeder == "element":
         slurm.run("scancel", *queued(slurm)[1])
     slurm.run("scontrol", "release", *queued(slurm)[0])
@@ -161,7 +161,8 @@ def test_each_call_keeps_its_own_variables(slurm, monkeypatch):
 
 
 def test_a_client_that_replaces_a_lost_keeper_names_the_variables_that_differ(slurm, monkeypatch):
-    sweep = ps.submit_array(abs, range(2), max_queued=1, hold=True)
+    sweep = ps.submit_array(lambda n: n or gated(n), range(2), max_queued=1)
+    has_started(0)
     slurm.drain_queue()
     monkeypatch.setenv("DATA", "other")
     command = [sys.executable, "-c", f"import picklesubmit as ps; ps.load({str(sweep.folder)!r}).wait()"]
@@ -194,7 +195,8 @@ def test_listing_and_showing_a_sweep_queue_no_job(slurm, wrap):
     slurm.drain_queue()
     calls = record_sbatch(wrap)
     Path("calls").touch()
-    assert "2 pending" in cli("list") and "fed" in cli("list", "--json")
+    assert "2 pending" in cli("list")
+    assert "fed" in cli("list", "--json")
     assert "keep (live)" in cli("clean", "--yes")
     completing = {"_PICKLESUBMIT_COMPLETE": "bash_complete", "COMP_WORDS": "picklesubmit status f"}
     assert "fed" in cli(env=os.environ | completing | {"COMP_CWORD": "2"})
@@ -224,7 +226,8 @@ def test_a_keeper_opens_no_file_of_the_parts_that_have_succeeded(slurm, monkeypa
         from picklesubmit.picklerunner.layout import SweepFolder
         from picklesubmit.session.tracking.sweep_tracker import SweepTracker
         sys.addaudithook(lambda event, args: event == "open" and print(args[0]))
-        SweepTracker(SweepFolder(pathlib.Path({str(sweep.folder)!r})), trusted=True, is_keeper=True).refresh_anew()
+        folder = SweepFolder(pathlib.Path({str(sweep.folder)!r}))
+        SweepTracker(folder, trusted=True, is_keeper=True).refresh_anew()
     """
     opened = [Path(line) for line in run_script(watching).splitlines()]
     assert {path.name[0] for path in opened if path.parent.name == "attempts"} == {"3"}

@@ -104,7 +104,8 @@ def test_it_outlasts_a_controller_that_is_away(slurm, wrap):
 
 @pytest.mark.long
 def test_a_keeper_without_its_folder_goes_back_to_the_queue_for_longer_each_time(slurm):
-    sweep = ps.submit_array(abs, range(2), max_queued=1, hold=True, folder="mount/sweeps")
+    sweep = ps.submit_array(lambda n: n or gated(n), range(2), max_queued=1, folder="mount/sweeps")
+    has_started(0)
     os.rename("mount", "away")
     slurm.run("scancel", *queued(slurm)[0])
     for restarts, gap in ((1, 60), (2, 120)):
