@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...options.allowances import Allowance
@@ -63,15 +63,9 @@ class Backlog(NamedTuple):
             yield [element for _, element in run], allowance
 
 
-def served_by(keeper_name: str, backlogs: Iterable[Backlog]) -> list[Backlog]:
-    """An earlier release's keeper gives way to any other, so every keeper serves its submissions."""
-    return [
-        backlog
-        for backlog in backlogs
-        if backlog.submission.keeper_name == keeper_name or backlog.submission.environment_digest is None
-    ]
-
-
-def by_keeper(backlogs: Collection[Backlog]) -> dict[str, list[Backlog]]:
-    names = dict.fromkeys(backlog.submission.keeper_name for backlog in backlogs)
-    return {name: served_by(name, backlogs) for name in names}
+def by_keeper(backlogs: Iterable[Backlog]) -> dict[str, list[Backlog]]:
+    """By the name of the keeper that serves them."""
+    served: dict[str, list[Backlog]] = {}
+    for backlog in backlogs:
+        served.setdefault(backlog.submission.keeper_name, []).append(backlog)
+    return served

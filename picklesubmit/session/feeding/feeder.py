@@ -17,7 +17,7 @@ from ...picklerunner import events
 from ...picklerunner.layout import SweepFolder
 from ..backends.slurm.room import Room
 from ..store.scheduler_log import growth_note, refusal_note
-from .backlog import Backlog, served_by
+from .backlog import Backlog, by_keeper
 from .backoff import SHORTEST_GAP, Backoff
 from .keeper_job import KeeperJob, Wake, on_any
 from .lock import feeding_lock
@@ -57,7 +57,7 @@ class Feeder:
             if not heartbeat:
                 raise Postponed("another process is feeding the sweep")
             began = time.monotonic()
-            if not (backlogs := served_by(keeper_name, self._survey())):
+            if not (backlogs := by_keeper(self._survey()).get(keeper_name)):
                 return None
             if (rows := backlogs[-1].backend.rows_since(began)) is None:
                 raise Postponed("squeue gives no reply that can be read")

@@ -196,7 +196,8 @@ def _fill(
     rerun = earlier_tasks.rerun if earlier_tasks else Rerun()
     search_path = host_for(spec.options).facts().environment.get("PATH")
     environment_digest = digest(repr((sorted(environment.variables.items()), search_path)).encode())
-    needs_own_keeper = earlier_tasks and earlier_tasks.first_environment != environment_digest
+    # A sweep that an earlier release began has no digest, and its keeper would dismiss any other.
+    needs_own_keeper = earlier_tasks and earlier_tasks.first_environment not in (None, environment_digest)
     submission = Submission(
         folder=folder,
         tag=tag,
