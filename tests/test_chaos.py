@@ -46,11 +46,17 @@ def read_calls():
     return [(int(index), job, int(pid)) for index, job, pid in lines]
 
 
-def is_working_for(sweep, pid):
+def is_working_for(sweep, pid, program=""):
     try:
-        return str(sweep.folder) in Path(f"/proc/{pid}/cmdline").read_text()
+        command = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
     except OSError:
         return False
+    return str(sweep.folder) in command and program in command
+
+
+def kill(pid):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
 
 
 @pytest.mark.filterwarnings("ignore:Slurm is not answering")
@@ -88,8 +94,7 @@ def test_every_task_ends_and_no_value_is_wrong_or_lost(slurm, options):
         running = sorted({pid for _, _, pid in read_calls() if is_working_for(sweep, pid)})
         if event == "kill" and running:
             killed_pids.add(pid := dice.choice(running))
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+            kill(pid)
         elif event in ("requeue", "hold") and job not in cancelled:
             slurm.run("scontrol", "requeue" if event == "requeue" else "requeuehold", job, check=False)
             requeued[job] += 1
@@ -125,3 +130,54 @@ def test_every_task_ends_and_no_value_is_wrong_or_lost(slurm, options):
         assert outcomes[index] == value
     assert any(task.attempts > 1 for task in sweep)
     assert sweep.retry(lambda index, _: index * index).results(240) == [n * n for n in range(TASKS)]
+
+
+REFUSALS = (
+    "Batch job submission failed: Job violates accounting/QOS policy",
+    "Batch job submission failed: Unable to contact slurm controller (connect failure)",
+    "QOSMaxSubmitJobPerUserLimit",
+)
+
+
+def keeper_processes(sweep):
+    pids = (int(path.name) for path in Path("/proc").iterdir() if path.name.isdecimal())
+    return [pid for pid in pids if is_working_for(sweep, pid, "session.keeper")]
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 3}], ids=["one an element", "packed"])
+@pytest.mark.long
+def test_a_sweep_that_is_left_alone_ends_with_every_value_right(slurm, wrap, small_disk, options):
+    """Tasks and keepers are killed, sbatch refuses and the disk fills, while no client is alive."""
+    dice, refusal, filler = random.Random(SEED), Path("refusal").absolute(), small_disk / "filler"
+    slurm.run("mount", "-o", f"remount,size={8 + TASKS // 10}m", small_disk)
+    wrap(
+        "sbatch",
+        f'words=$(cat {refusal} 2>&-) && echo "sbatch: error: $words" >&2 && exit 1\nexec "$REAL" "$@"',
+    )
+    Path("calls").touch()
+    indices = [index for index in range(TASKS if options else TASKS // 3) if index % 20 != 11]
+    items = [(index, dice.uniform(0.2, 1.0)) for index in indices]
+    limits = {"mem": "200M", "max_mem": "400M", "max_queued": 2 if options else 4, "retries": 10}
+    sweep = ps.submit_array(work, items, folder=small_disk, **limits, **options)
+
+    for event in dice.sample(["task", "keeper", "refusal", "disk"] * (TASKS // 20), 4 * (TASKS // 20)):
+        if event == "refusal":
+            refusal.write_text(dice.choice(REFUSALS))
+        elif event == "disk":
+            with contextlib.suppress(OSError), filler.open("wb", buffering=0) as file:
+                while True:
+                    file.write(bytes(4096))
+        elif event == "task" and (running := [pid for *_, pid in read_calls() if is_working_for(sweep, pid)]):
+            kill(running[-1])
+        ends_at = time.monotonic() + dice.uniform(2, 4)
+        while time.monotonic() < ends_at:
+            for pid in keeper_processes(sweep) if event == "keeper" else ():
+                kill(pid)
+            time.sleep(0.2)
+        refusal.unlink(missing_ok=True)
+        filler.unlink(missing_ok=True)
+
+    until(lambda: not slurm.live_jobs(), timeout=300 + 2 * TASKS)
+    sweep = ps.load(sweep.folder)
+    assert sweep.results(0) == [index * index for index in indices]
+    assert sweep[7].attempts > 1  # It needed more memory.
