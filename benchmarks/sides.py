@@ -7,6 +7,7 @@ import json
 import sys
 
 import client
+import feeding
 import floors
 import opens
 import ours
@@ -23,6 +24,7 @@ SIDES = {
     name: function
     for module in (
         client,
+        feeding,
         floors,
         opens,
         ours,

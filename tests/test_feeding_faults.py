@@ -56,7 +56,8 @@ def pretend_it_has_lasted(sweep, seconds):
 def test_the_gaps_double_and_go_on_for_over_an_hour(monkeypatch):
     now, state, gaps = [1000.0], backoff.Backoff(), []
     monkeypatch.setattr(time, "time", lambda: now[0])
-    while not (state := state.after("the same", has_failed=True)).is_exhausted:
+    while state.seconds_without_progress <= backoff.SECONDS_FOR_REFUSAL:
+        state = state.after("the same", has_failed=True)
         gaps.append(state.gap)
         now[0] += state.gap
     assert (gaps[:5], max(gaps), len(gaps), sum(gaps) > 3600) == ([5, 5, 10, 20, 40], 900, 14, True)
@@ -82,7 +83,7 @@ def test_a_refusal_that_lasts_is_tried_less_often_and_then_fails_with_slurms_wor
         return seconds_until_start(waiting_keeper(slurm)) > 600
 
     until(has_long_gap)
-    pretend_it_has_lasted(sweep, backoff.SECONDS_TO_KEEP_TRYING + 1)
+    pretend_it_has_lasted(sweep, backoff.SECONDS_FOR_REFUSAL + 1)
     slurm.run("scontrol", "update", f"JobId={waiting_keeper(slurm)['JobId']}", "StartTime=now")
     (first, second), _ = unattended(slurm, sweep)
     assert (first, type(second)) == (1, ps.TaskError)

@@ -7,6 +7,7 @@ import sys
 from ..options.request import Request
 from ..picklerunner import events, protocol, records
 from ..picklerunner.layout import RunnerFolder, SubmissionFolder
+from ..picklerunner.shared_disk import SECONDS_FOR_MISSING
 from .conda import with_activation
 from .launch import OWN_CLUSTER
 from .quoting import QUOTED_TEXT_CHECKS, Script, join, quote
@@ -41,7 +42,6 @@ leave_to_clients() {
 # The keeper goes back to the queue, for longer each time. This returns only while the controller is away.
 come_back_later() {
     local trouble gap=$((restarts < 4 ? 60 << restarts : 900))
-    [[ -d $sweep || ! -d ${sweep%/*} ]] || ((restarts == 0)) || exit 0 # The sweep has been deleted.
     ((restarts < @@most_restarts)) || leave_to_clients "$restarts tries have failed"
     if trouble=$(trap '' TERM && scontrol requeue "$SLURM_JOB_ID" 2>&1); then
         (trap '' TERM && scontrol update "JobId=$SLURM_JOB_ID" "StartTime=now+$gap")
@@ -59,6 +59,10 @@ feed_with() {
         ((status == 0)) && exit 0
         [[ $status == @@try_again || $status -gt 128 || ! -r @@archive ]] || return
         [[ $role == keeper ]] || exit 0
+        if [[ -d ${sweep%/*} && ! -d $sweep ]]; then
+            sleep @@seconds_for_missing
+            [[ -d $sweep ]] || exit 0 # The sweep has been deleted.
+        fi
         if [[ $stopped ]]; then
             # A requeue would revive a keeper that was cancelled.
             [[ $(scontrol show job "$SLURM_JOB_ID") == *Reason=TimeLimit* ]] && come_back_later
@@ -108,6 +112,7 @@ def keeper_script(request: Request, folder: SubmissionFolder, runner: RunnerFold
         keeper_name=quote(name),
         log=quote(str(folder.keeper_log)),
         try_again=protocol.EXIT_REQUEUE,
+        seconds_for_missing=int(SECONDS_FOR_MISSING),
         most_restarts=_MOST_RESTARTS,
         no_contact="contact|timed\\ out|Zero\\ Bytes|Connection",
         pythons=join(dict.fromkeys([*own, sys.executable, *KEEPER_PYTHONS])),

@@ -12,7 +12,8 @@ from ...picklerunner.dependencies.disk import digest
 from ...picklerunner.layout import SubmissionFolder
 
 SHORTEST_GAP, LONGEST_GAP = 5, 900
-SECONDS_TO_KEEP_TRYING = 90 * 60
+# Slurm's outright refusal is believed sooner than a full queue or an outage.
+SECONDS_FOR_REFUSAL, SECONDS_FOR_ANY_TROUBLE = 90 * 60, 12 * 3600
 
 
 class Backoff(NamedTuple):
@@ -41,8 +42,8 @@ class Backoff(NamedTuple):
     @property
     def gap(self) -> int:
         """Each gap is as long as all the earlier ones together, so the gaps double."""
-        return int(min(max(time.time() - self.since, SHORTEST_GAP), LONGEST_GAP)) if self.since else 0
+        return int(min(max(self.seconds_without_progress, SHORTEST_GAP), LONGEST_GAP)) if self.since else 0
 
     @property
-    def is_exhausted(self) -> bool:
-        return self.since is not None and time.time() - self.since > SECONDS_TO_KEEP_TRYING
+    def seconds_without_progress(self) -> float:
+        return time.time() - self.since if self.since else 0.0

@@ -114,7 +114,7 @@ class ClientFeeding:
             shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + (", ..." if names[_MOST_NAMES_SHOWN:] else "")
             self._warn_once(
                 "variables",
-                "The sweep's keeper is gone, so this process queues the rest. Those tasks get its variables, "
+                "No keeper feeds the sweep, so this process queues the rest. Those tasks get its variables, "
                 f"and these differ from the submitter's: {shown}. If the tasks read any of them, cancel the "
                 "sweep, set them as they were, and retry it.",
             )

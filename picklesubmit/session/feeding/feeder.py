@@ -18,7 +18,7 @@ from ...picklerunner.layout import SweepFolder
 from ..backends.slurm.room import Room
 from ..store.scheduler_log import growth_note, refusal_note
 from .backlog import Backlog, by_keeper
-from .backoff import SHORTEST_GAP, Backoff
+from .backoff import SECONDS_FOR_ANY_TROUBLE, SECONDS_FOR_REFUSAL, SHORTEST_GAP, Backoff
 from .keeper_job import KeeperJob, Wake, on_any
 from .lock import feeding_lock
 
@@ -167,7 +167,8 @@ class FeedingPass:
             backoff.write(folder)
             for backlog in self._backlogs:
                 backlog.note_trouble(trouble)
-        if (self._trouble or not conditions) and backoff.is_exhausted:
+        patience = SECONDS_FOR_REFUSAL if self._refused else SECONDS_FOR_ANY_TROUBLE
+        if (self._trouble or not conditions) and backoff.seconds_without_progress > patience:
             self._give_up(trouble)
         elif self.keeper:
             self._tell_keeper(Wake(() if self._trouble else conditions, backoff.gap))

@@ -81,8 +81,8 @@ class KeeperJob:
 
 
 def dismiss_all(submission: Submission) -> None:
-    """A keeper would leave by itself, but only once it has had its turn on a node."""
-    Controller.of(submission.options).run("scancel", f"--name={submission.keeper_name}")
+    """A pending keeper would leave by itself, but only once it has had its turn on a node."""
+    Controller.of(submission.options).run("scancel", "--state=PENDING", f"--name={submission.keeper_name}")
 
 
 def on_any(kind: str, job_ids: Iterable[str]) -> list[str]:
