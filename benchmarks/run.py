@@ -35,6 +35,7 @@ RATIOS = [
     ("outcomes_failing: seconds with every outcome", "outcomes_succeeding: seconds with every outcome"),
     ("packed_100000", "packed_ours"),
     ("fed_5000", "fed_50"),
+    ("asha_30000: CPU seconds", "asha_3000: CPU seconds"),
     ("shared_submitit", "shared_ours"),
     ("local_submitit", "local_ours"),
     *((name, name + RELEASED) for name in SIDES if name.startswith(BESIDE_RELEASE)),

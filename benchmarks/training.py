@@ -1,6 +1,7 @@
 """What a report costs the task and the client, and what pruning saves in the tutorial's sweep."""
 
 import json
+import random
 import statistics
 import subprocess
 import sys
@@ -63,6 +64,33 @@ def reports_of_500_tasks_with_asha() -> Figures:
 @side
 def reports_of_10000_tasks() -> Figures:
     return million_reports(10_000)
+
+
+def asha(trials: int) -> Figures:
+    """The CPU time of the process that runs the trials, which other work on the machine hardly changes."""
+
+    def trial(seed: int) -> float:
+        context, level = ps.context(), random.Random(seed).random()
+        for step in range(1, 28):
+            context.report(loss=level + 1 / step)
+            if context.pruned:
+                break
+        return time.process_time()
+
+    times = ps.submit_array(trial, range(scaled(trials)), workers=1, prune=ps.ASHA("loss")).results(
+        progress=False
+    )
+    return {"CPU seconds": max(times) - min(times)}
+
+
+@side
+def asha_3000() -> Figures:
+    return asha(3000)
+
+
+@side
+def asha_30000() -> Figures:
+    return asha(30_000)
 
 
 @side

@@ -14,7 +14,7 @@ import pytest
 from helpers import PATIENCE, cli, gated, open_gate, until
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import rungs
+from picklesubmit.picklerunner import records, rungs
 from picklesubmit.picklerunner.layout import SweepFolder
 
 ASHA = ps.ASHA("loss")
@@ -99,8 +99,30 @@ def test_tasks_that_enter_a_rung_at_once_lose_no_entry(tmp_path):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(must_stop, range(118), values))
     # Of 119, the best 39 go on.
-    assert [must_stop(118, 37.5), must_stop(118, 38.5), len(os.listdir("rungs"))] == [False, True, 1]
-    assert len(rungs._read(folder, "")[1]) == 119
+    assert [must_stop(118, 37.5), must_stop(118, 38.5), len(os.listdir("rungs")) <= 4] == [False, True, True]
+    stored = [records.read_all(path)[0].facts["entries"] for path in Path("rungs").iterdir()]
+    assert {entry[0] for entries in stored for entry in entries} == set(range(119))
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_many_tasks_are_judged_exactly_and_each_reads_few_entries(tmp_path, monkeypatch, mode):
+    """Two lanes take turns. Some tasks are hidden, some values tie or are NaN, and some are corrected."""
+    folder, draw, count = SweepFolder(tmp_path), random.Random(0), 1500
+    folder.submissions.mkdir()
+    rule, hidden = dataclasses.asdict(ps.ASHA("loss", mode=mode)), range(0, count, 7)
+    settings = SimpleNamespace(prune=rule, earlier_rungs=None, retried_in=None, hidden=hidden)
+    read, make = [], rungs.Entry._make
+    monkeypatch.setattr(rungs.Entry, "_make", lambda fields: read.append(1) or make(fields))
+    lanes, values, sign = [{}, {}], {}, 1 if mode == "min" else -1
+    for turn in range(count):
+        monkeypatch.setattr(rungs, "_known_rungs", draw.choice(lanes))
+        task = draw.randrange(turn) if turn % 10 == 9 else turn
+        value = values[task] = draw.choice([math.nan, math.inf, 0.5, draw.random(), draw.random()])
+        rivals = [other for key, other in values.items() if key != task and key not in hidden]
+        better = sum(sign * other < sign * value for other in rivals)
+        must_stop = math.isnan(value) or better >= max(1, (len(rivals) + 1) // 3)
+        assert rungs.Climber(folder.submission(0), settings, task).must_stop(1, {"loss": value}) == must_stop
+    assert count < len(read) < 30 * count
 
 
 def test_a_rung_that_cannot_be_read_only_delays_the_pruning(local):
