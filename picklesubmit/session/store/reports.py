@@ -5,17 +5,29 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
+from typing import NamedTuple
 
 from ...picklerunner import events, report_format
 from ...picklerunner.records import Record
-from ...picklerunner.report_format import STEP, TIME, Columns
+from ...picklerunner.report_format import STEP, TIME
 from ...picklerunner.shared_disk import patiently
 
 EVENTS = (events.REPORT, events.OUTRANKED)
+
+
+class Series(NamedTuple):
+    """The values that were reported under one name, in the order of the reports, and the step of each."""
+
+    steps: Sequence[int]
+    values: Sequence[float]
+
+
+# By name, with STEP and TIME among them. A table would be mostly gaps if each step brought a new name.
+Reported = dict[str, Series]
 
 
 @dataclass(slots=True, eq=False)
@@ -24,10 +36,10 @@ class _OfOneStart:
     path: Path
     element: int
     attempt: int
-    # The runs of reports that are not in ``columns`` yet.
+    # The runs of reports that are not in ``reported`` yet.
     unread: list[Record] = field(default_factory=list)
     # Callers keep these, so new reports make new lists.
-    columns: Columns = field(default_factory=dict)
+    reported: Reported = field(default_factory=dict)
 
     def add(self, run: Record) -> None:
         last = self.unread[-1] if self.unread else None
@@ -42,8 +54,7 @@ class _OfOneStart:
         runs = [os.pread(descriptor, run.payload_size, run.payload_offset) for run in self.unread]
         if sum(map(len, runs)) < sum(run.payload_size for run in self.unread):
             return  # The file is being fetched anew over SSH.
-        parts = [*filter(None, [self.columns]), *map(report_format.decode, runs)]
-        self.columns, self.unread = _joined(parts) if len(parts) > 1 else parts[0], []
+        self.reported, self.unread = _joined(chain(self.reported.items(), *map(_series_in, runs))), []
 
 
 class Reports:
@@ -77,28 +88,43 @@ class Reports:
     def note_start(self, record: Record) -> None:
         self._latest.pop(record.path, None)
 
-    def of(self, tasks: Collection[int]) -> dict[int, list[Columns]]:
+    def of(self, tasks: Collection[int]) -> dict[int, list[Reported]]:
         """For each of the tasks that has reported, the reports of each of its starts, oldest first."""
         chosen = {task: list(self._by_task[task]) for task in tasks if task in self._by_task}
         with self._lock:
             _read_new(chain.from_iterable(chosen.values()))
         found = {
-            task: [each.columns for each in sorted((each for each in starts if each.columns), key=_order)]
+            task: [start.reported for start in sorted((s for s in starts if s.reported), key=_order)]
             for task, starts in chosen.items()
         }
         return {task: starts for task, starts in found.items() if starts}
 
 
-def _order(start: _OfOneStart) -> tuple[int, int, int]:
+def _order(start: _OfOneStart) -> tuple[int, int, float]:
     """Within one attempt of a packed element, only the time tells the order of a task's starts."""
-    return start.element, start.attempt, start.columns[TIME][0]
+    return start.element, start.attempt, start.reported[TIME].values[0]
 
 
-def _joined(parts: list[Columns]) -> Columns:
-    return {
-        name: list(chain.from_iterable(part.get(name) or [None] * len(part[STEP]) for part in parts))
-        for name in dict.fromkeys(chain.from_iterable(parts))
-    }
+def _series_in(run: bytes) -> Iterator[tuple[str, Series]]:
+    columns = report_format.decode(run)
+    for name, values in columns.items():
+        if isinstance(values, list):  # Only a column with gaps is one.
+            given = [value is not None for value in values]
+            yield name, Series(list(compress(columns[STEP], given)), list(compress(values, given)))
+        else:
+            yield name, Series(columns[STEP], values)
+
+
+def _joined(pieces: Iterable[tuple[str, Series]]) -> Reported:
+    by_name: dict[str, list[Series]] = {}
+    for name, series in pieces:
+        by_name.setdefault(name, []).append(series)
+    return {name: parts[0] if len(parts) == 1 else _end_to_end(parts) for name, parts in by_name.items()}
+
+
+def _end_to_end(parts: list[Series]) -> Series:
+    steps, values = zip(*parts, strict=True)
+    return Series(list(chain.from_iterable(steps)), list(chain.from_iterable(values)))
 
 
 def _read_new(starts: Iterable[_OfOneStart]) -> None:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from ...picklerunner import rungs
 from ...picklerunner.earlier_runs import MOST_SECONDS_TO_DIE, Run
 from ...picklerunner.protocol import RunnerSettings
-from ...picklerunner.report_format import STEP
 from ..changes.change import Change
 from ..state import Cause
 from ..store.attempt_log import starts_until
@@ -59,7 +58,7 @@ class EarlierTasks:
         by_task = curves.of(self._sweep, [task for task in tasks if task not in self.rerun.afresh])
         runs = ((task, self._dying_run(self.rerun.replaced.get(task, task))) for task in tasks)
         settings = settings._replace(
-            last_steps={str(task): curve.by_step()[STEP][-1] for task, curve in by_task.items()},
+            last_steps={str(task): curve.highest_step() for task, curve in by_task.items()},
             earlier_spans={str(task): span for task in by_task if (span := self._span_of(task))},
             dying_runs={str(task): list(run) for task, run in runs if run},
         )
@@ -114,11 +113,11 @@ class EarlierTasks:
                 continue
             owned = [task for task in each.reports.tasks() if self._owners.get(task) == number]
             for task, starts in each.reports.of(owned).items():
-                for columns in starts:  # A later start's entries replace those of an earlier one.
+                for reported in starts:  # A later start's entries replace those of an earlier one.
                     first_at: dict[str, rungs.Entry] = {}
                     fold = rungs.Fold()
-                    for step, value in zip(columns[STEP], columns.get(rule.metric, ()), strict=False):
-                        if value is not None and (fold := fold.after(step)) and (rung := rule.rung_of(step)):
+                    for step, value in zip(*reported.get(rule.metric, ((), ())), strict=True):
+                        if (fold := fold.after(step)) and (rung := rule.rung_of(step)):
                             first_at.setdefault(fold.name_of(rung), rungs.Entry(task, number, step, 0, value))
                     for name, entry in first_at.items():
                         if entries.setdefault(name, {}).get(task, entry).step >= entry.step:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ...options.pruning import Mode
 from ...picklerunner.report_format import STEP, TIME, Columns
+from ..store.reports import Reported
 from .snapshots import SweepSnapshot
 
 
@@ -19,29 +20,30 @@ class Latest(NamedTuple):
 class Curves:
     """One task's reports. ``starts`` has those of each of its starts, oldest first."""
 
-    def __init__(self, starts: list[Columns]) -> None:
+    def __init__(self, starts: list[Reported]) -> None:
         self._starts = starts
 
     def by_step(self) -> Columns:
-        """One report for each step, in their order. A value that was reported again replaces the earlier."""
-        steps = self._starts[0][STEP]
-        if len(self._starts) == 1 and all(map(operator.lt, steps, steps[1:])):
-            return self._starts[0]
-        by_name: dict[str, dict[int, float]] = {}
-        for columns in self._starts:
-            for name, values in columns.items():
-                pairs = zip(columns[STEP], values, strict=True)
-                by_name.setdefault(name, {}).update(pair for pair in pairs if pair[1] is not None)
-        steps = sorted(by_name[STEP])
-        return {name: list(map(values.get, steps)) for name, values in by_name.items()}
+        """One report for each step, in their order."""
+        first = self._starts[0]
+        steps = first[STEP].steps
+        has_gaps = any(len(series.steps) < len(steps) for series in first.values())
+        if len(self._starts) == 1 and not has_gaps and all(map(operator.lt, steps, steps[1:])):
+            return {name: series.values for name, series in first.items()}
+        steps = sorted(self._value_by_step(STEP))
+        names = dict.fromkeys(name for start in self._starts for name in start)
+        return {name: list(map(self._value_by_step(name).get, steps)) for name in names}
+
+    def highest_step(self) -> int:
+        return max(max(start[STEP].steps) for start in self._starts)
 
     def points(self, metric: str) -> list[tuple[int, float]]:
         """They end at the latest value, so a task that has started over has no tail from before."""
         last = next((start for start in reversed(self._starts) if metric in start), None)
         if last is None:
             return []
-        end = max(step for step, _ in _given(last, metric))
-        return [(step, value) for step, value in _given(self.by_step(), metric) if step <= end]
+        end = max(last[metric].steps)
+        return sorted(point for point in self._value_by_step(metric).items() if point[0] <= end)
 
     def latest(self) -> Latest:
         """Each metric's value at its highest step, in the last start that has reported it.
@@ -50,19 +52,23 @@ class Curves:
         """
         values: dict[str, float] = {}
         for start in self._starts:
-            for name, column in Curves([start]).by_step().items():
-                values[name] = next(value for value in reversed(column) if value is not None)
+            for name, (steps, numbers) in start.items():
+                values[name] = numbers[-1 - steps[::-1].index(max(steps))]
         del values[TIME]
         return Latest(int(values.pop(STEP)), values)
 
-
-def _given(columns: Columns, metric: str) -> Iterator[tuple[int, float]]:
-    return (pair for pair in zip(columns[STEP], columns[metric], strict=True) if pair[1] is not None)
+    def _value_by_step(self, name: str) -> dict[int, float]:
+        """A value that was reported again replaces the earlier."""
+        values: dict[int, float] = {}
+        for start in self._starts:
+            if name in start:
+                values.update(zip(*start[name], strict=True))
+        return values
 
 
 def of(sweep: SweepSnapshot, tasks: Collection[int]) -> dict[int, Curves]:
     """By id, for those of the tasks that have reported."""
-    starts: dict[int, list[Columns]] = {}
+    starts: dict[int, list[Reported]] = {}
     for submission in sweep.submissions.values():
         for task, own in submission.reports.of(tasks).items():
             if submission.submission.number >= sweep.afresh_since(task):  # Other code's numbers do not count.
