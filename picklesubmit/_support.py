@@ -26,7 +26,9 @@ from .session.display.overview import COLOURS as COLOURS
 from .session.hosts.posix import require_posix
 from .session.scheduler import queue
 from .session.scheduler.controller import Controller
+from .session.store import output
 from .session.sweep import Sweep
+from .session.task import Task
 from .session.text import printable as printable
 from .session.usercode import seeds, surroundings, unpicklable
 from .session.usercode.pinning import PinnedSources
@@ -183,6 +185,12 @@ def latest_metrics(sweep: Sweep[Any]) -> list[dict[str, Any]]:
 
 def brief_metrics(sweep: Sweep[Any]) -> standings.Brief | None:
     return standings.brief(sweep._tracker.refresh())
+
+
+def output_reader(task: Task[Any], stream: output.Stream) -> Callable[[], Iterator[bytes]]:
+    """Each call of the result gives, block by block, what the task has printed since the last."""
+    cursor = output.Cursor()
+    return lambda: cursor.new_blocks(task._tracker.output(task.id, stream, 0))
 
 
 def is_unused_since(sweep: Sweep[Any], moment: float) -> bool:

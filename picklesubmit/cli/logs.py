@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import collections
 import contextlib
 import re
 import sys
@@ -17,10 +19,12 @@ from rich.text import Text
 
 import picklesubmit as ps
 
-from .._support import printable
+from .._support import output_reader, printable
 from .common import ABOUT_NAME, EXIT_NEGATIVE, folder_option, name_argument, task_named, trust_option
 
 _SECONDS_BETWEEN_LOOKS = 0.5
+# A longer line is handled in pieces, so that memory stays small.
+_LONGEST_LINE = 4_000_000
 _COLOUR = re.compile(r"\x1b\[[\d;]*m|\x1b\[[012]?K")
 # tqdm draws an inner bar on the next line, and then moves the cursor up again with this.
 _CURSOR_UP = "\x1b[A"
@@ -52,15 +56,21 @@ def logs(
     matched, is_terminal = False, sys.stdout.isatty()
     tasks = list(sweep) if index is None else [task_named(sweep, index)]
     unfinished = [_Log(task, stderr, f"[{task.index}] " if index is None else "") for task in tasks]
+    # Pieces of a long line are put together again, unless each is searched or drawn by itself.
+    writer = _LineWriter(joins_pieces=not (grep or is_terminal))
     with _live_bars() if follow and is_terminal else contextlib.nullcontext() as live:
         while unfinished:
             for log in unfinished:
-                for line in filter(pattern.search, log.new_lines(follow)):
+                for line, is_ended in log.new_lines(follow):
+                    if not pattern.search(line):
+                        continue
                     matched = True
-                    if live and not line.endswith(_CURSOR_UP):
+                    if not live:
+                        writer.write(log.prefix, _for_terminal(line) if is_terminal else line, is_ended)
+                    elif not line.endswith(_CURSOR_UP):
                         live.console.out(log.prefix + _for_terminal(line), highlight=False)
-                    elif not live:
-                        print(log.prefix + (_for_terminal(line) if is_terminal else line), flush=follow)
+                if follow:
+                    sys.stdout.flush()
             unfinished = [log for log in unfinished if not log.is_whole]
             if live:
                 bars = (log.prefix + bar for log in unfinished for bar in log.bars() if pattern.search(bar))
@@ -77,27 +87,52 @@ class _Log:
     def __init__(self, task: ps.Task[Any], stderr: bool, prefix: str) -> None:
         self.prefix = prefix
         self.is_whole = False
-        self._task, self._stderr = task, stderr
-        self._printed = 0
-        # What follows the last line break, or None while the task is pending.
-        self._open_line: str | None = None
+        self._task = task
+        self._new_blocks = output_reader(task, "stderr" if stderr else "stdout")
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._is_pending = False
+        # What follows the last line break.
+        self._open_line = ""
+        self._errors = None if stderr else _Log(task, True, prefix)
 
-    def new_lines(self, follow: bool) -> list[str]:
-        if follow and self._task.state == "pending":
-            self._open_line = None
-            return []
+    def new_lines(self, follow: bool) -> Iterator[tuple[str, bool]]:
+        """Each comes with ``True``, or with ``False`` if it is a piece of a long line that goes on."""
+        self._is_pending = follow and self._task.state == "pending"
+        if self._is_pending:
+            return
         self.is_whole = not follow or self._task.done()
-        text = (self._task.stderr() if self._stderr else self._task.stdout())[self._printed :]
-        end = len(text) if self.is_whole else text.rfind("\n") + 1
-        self._printed, self._open_line = self._printed + end, text[end:]
-        return text[:end].removesuffix("\n").split("\n") if end else []
+        for block in self._new_blocks():
+            *lines, self._open_line = (self._open_line + self._decoder.decode(block)).split("\n")
+            yield from ((line, True) for line in lines)
+            while len(self._open_line) > _LONGEST_LINE:
+                piece, self._open_line = self._open_line[:_LONGEST_LINE], self._open_line[_LONGEST_LINE:]
+                yield piece, False
+        if self.is_whole and (rest := self._open_line + self._decoder.decode(b"", final=True)):
+            self._open_line = ""
+            yield rest, True
 
     def bars(self) -> Iterator[str]:
         """The lines that are still being redrawn. tqdm writes to the error stream, so that always counts."""
-        if self._open_line is not None:
-            errors = [] if self._stderr else [self._task.stderr().rpartition("\n")[2]]
-            drawings = (_for_terminal(line) for line in (self._open_line, *errors) if "\r" in line)
-            yield from filter(str.strip, drawings)
+        if self._is_pending:
+            return
+        if "\r" in self._open_line and (drawing := _for_terminal(self._open_line)).strip():
+            yield drawing
+        if self._errors:
+            collections.deque(self._errors.new_lines(follow=True), maxlen=0)
+            yield from self._errors.bars()
+
+
+class _LineWriter:
+    def __init__(self, *, joins_pieces: bool) -> None:
+        self._joins_pieces = joins_pieces
+        # The prefix of the line that has been begun and not ended.
+        self._begun: str | None = None
+
+    def write(self, prefix: str, text: str, is_ended: bool) -> None:
+        is_ended = is_ended or not self._joins_pieces
+        start = prefix if self._begun is None else "" if self._begun == prefix else f"\n{prefix}"
+        sys.stdout.write(f"{start}{text}\n" if is_ended else start + text)
+        self._begun = None if is_ended else prefix
 
 
 def _live_bars() -> Live:

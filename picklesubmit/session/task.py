@@ -19,6 +19,7 @@ from .items import Call
 from .settings import settings
 from .state import State, Verdict
 from .store.attempt_log import may_be_arriving
+from .store.output import Stream
 from .text import printable
 from .tracking import outcome_reads
 from .tracking.explain import Failure, version_advice
@@ -166,11 +167,11 @@ class Task(Generic[R]):
 
     def stdout(self, rank: int = 0) -> str:
         """What the task has printed so far."""
-        return self._tracker.output(self._id, "stdout", rank).decode(errors="replace")
+        return self._printed("stdout", rank)
 
     def stderr(self, rank: int = 0) -> str:
         """What the task has written to its error stream so far."""
-        return self._tracker.output(self._id, "stderr", rank).decode(errors="replace")
+        return self._printed("stderr", rank)
 
     def debug(self, fn: Callable[..., R] | None = None) -> R:
         """Make the task's call here and now, so that ``%debug`` and pdb work. Nothing is stored.
@@ -236,6 +237,10 @@ class Task(Generic[R]):
                 f"{self._title} was left out by a resume. Resume with its item to bring it back."
             )
         return sweep.rows.index(task)
+
+    def _printed(self, stream: Stream, rank: int) -> str:
+        stretches = self._tracker.output(self._id, stream, rank)
+        return b"".join(stretch.read() for stretch in stretches).decode(errors="replace")
 
     def _verdict(self) -> Verdict:
         return self._tracker.refresh_and_feed().verdict(self._id)

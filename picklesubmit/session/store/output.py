@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -14,26 +14,59 @@ from .descriptions import Submission
 
 Stream = Literal["stdout", "stderr"]
 
+_BLOCK = 1 << 20
+
 
 class Stretch(NamedTuple):
     path: Path
     start: int = 0
     end: int | None = None
 
+    def closed(self) -> Stretch:
+        """An open end becomes the log's present end."""
+
+        def size() -> int:
+            if not self._has_log():
+                return 0
+            with self.path.open("rb") as file:  # Opening makes NFS fetch the true size.
+                return os.fstat(file.fileno()).st_size
+
+        return self if self.end is not None else self._replace(end=patiently(size, self.path))
+
     def read(self, most: int | None = None) -> bytes:
         """With ``most``, only that many bytes from the end."""
+        end = self.closed().end or 0
+        start = self.start if most is None else max(self.start, end - most)
 
         def read_once() -> bytes:
-            # A log with a name of the user's is a link, and either end may have been looked for too early.
-            if not (exists(self.path) or (is_there(self.path) and is_there(self.path.resolve()))):
+            if not self._has_log():
                 return b""
             with self.path.open("rb") as file:
-                end = os.fstat(file.fileno()).st_size if self.end is None else self.end
-                start = self.start if most is None else max(self.start, end - most)
                 file.seek(start)
-                return file.read(max(0, end - start))
+                return file.read(end - start)
 
-        return patiently(read_once, self.path)
+        return patiently(read_once, self.path) if start < end else b""
+
+    def _has_log(self) -> bool:
+        """A log with a name of the user's is a link, and either end may have been looked for too early."""
+        return exists(self.path) or (is_there(self.path) and is_there(self.path.resolve()))
+
+
+class Cursor:
+    """How far the stretches of one stream of one task have been read."""
+
+    def __init__(self) -> None:
+        self._reached: dict[tuple[Path, int], int] = {}
+
+    def new_blocks(self, closed: list[Stretch]) -> Iterator[bytes]:
+        for path, start, end in closed:
+            assert end is not None
+            reached = self._reached.get((path, start), start)
+            if reached > end and 0 < (Stretch(path).closed().end or 0) < reached:  # It was begun anew.
+                reached = start
+            while block := Stretch(path, reached, min(end, reached + _BLOCK)).read():
+                reached = self._reached[path, start] = reached + len(block)
+                yield block
 
 
 def stretches(

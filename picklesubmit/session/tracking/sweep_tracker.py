@@ -273,7 +273,8 @@ class SweepTracker:
                 (each.answer_needed_after for each in self._trackers.values()), default=0
             )
 
-    def output(self, task: int, stream: output.Stream, rank: int) -> bytes:
+    def output(self, task: int, stream: output.Stream, rank: int) -> list[output.Stretch]:
+        """Where that which the task has printed so far lies. No stretch has an open end."""
         if rank not in range(ranks := self.snapshot.owner(task).submission.ranks):
             raise OptionError(f"rank={rank!r} is not valid. Expected a rank from 0 to {ranks - 1}.")
 
@@ -290,13 +291,13 @@ class SweepTracker:
         if owner.tasks.verdict(task).state is State.DONE and not owner.submission.node_root:
             stretches = owner.stretches(task, stream, rank)
             if all(stretch.end is not None for stretch in stretches):
-                return b"".join(stretch.read() for stretch in stretches)
-        # An open stretch takes in the next task's output if that task starts while it is being read.
+                return stretches
+        # An open stretch takes in the next task's output if that task starts just before it is closed.
         while True:
             before = (owner := owner_now()).stretches(task, stream, rank)
-            printed = b"".join(stretch.read() for stretch in before)
+            closed = [stretch.closed() for stretch in before]
             if not owner.submission.packed or owner_now().stretches(task, stream, rank) == before:
-                return printed
+                return closed
 
     def cancel(self, tasks: Iterable[int] | None = None) -> int:
         """The default is every task. Returns how many of them had not ended yet."""
