@@ -25,7 +25,7 @@ from . import context, events, importing, leftovers, processes, protocol, record
 from .assignment import Assignment
 from .calling import Caller
 from .hands import Hands, Place
-from .rank_info import gpu_variable, share_of
+from .rank_info import share_of, showing_only
 from .records import Record
 from .shared_disk import log, patiently
 from .variables import Variables
@@ -315,7 +315,7 @@ class Lane:
                 if os.environ.get(name, str(cpus)) == str(cpus):  # Any other number is the user's choice.
                     os.environ[name] = str(max(1, cpus // lanes))
             if gpus:
-                os.environ[gpu_variable(os.environ)] = ",".join(gpus)
+                os.environ.update(showing_only(gpus, os.environ))
             # We know which CPUs are the element's only if Slurm has bound it to them.
             if hasattr(os, "sched_getaffinity") and len(allowed := sorted(os.sched_getaffinity(0))) == cpus:
                 os.sched_setaffinity(0, share_of(allowed, self.number, lanes))

@@ -13,8 +13,10 @@ from .protocol import MASTER_PORTS, ROLE_ADDRESSES_VARIABLE, ROLE_NODES_VARIABLE
 
 T = TypeVar("T")
 
-# Slurm sets all of these, or only that of the GPUs' maker: NVIDIA, AMD, Intel, or any through OpenCL.
-GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL")
+# AMD's HIP reads the first of these two that is set, and NVIDIA's CUDA reads only the second.
+_SYNONYMS = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+# Slurm sets all but HIP's, or only that of the GPUs' maker: NVIDIA, AMD, Intel, or any through OpenCL.
+GPU_VARIABLES = (*_SYNONYMS, "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "GPU_DEVICE_ORDINAL")
 
 
 class RankInfo(NamedTuple):
@@ -93,8 +95,18 @@ def free_port() -> int:
 
 
 def gpu_variable(environment: Mapping[str, str]) -> str:
-    """The variable that lists this process's GPUs. Narrow only this one, as AMD's drivers combine them."""
-    return next((name for name in GPU_VARIABLES if name in environment), GPU_VARIABLES[0])
+    """The variable that lists this process's GPUs. One that a set-up has copied from nothing is empty."""
+    names = [name for name in GPU_VARIABLES if name in environment]
+    if len(names) > 1 and names[0] == "HIP_VISIBLE_DEVICES" and not environment[names[0]]:
+        return names[1]
+    return names[0] if names else "CUDA_VISIBLE_DEVICES"
+
+
+def showing_only(gpus: list[str], environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables to set. The others must stay as they are, since AMD's drivers combine them."""
+    own = gpu_variable(environment)
+    synonyms = [name for name in _SYNONYMS if own in _SYNONYMS and environment.get(name)]
+    return dict.fromkeys([own, *synonyms], ",".join(gpus))
 
 
 def visible_gpus(environment: Mapping[str, str]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from ..assignment import Assignment
 from ..context import context
 from ..protocol import BY_HAND, Marker
-from ..rank_info import expand_counts, free_port, gpu_variable
+from ..rank_info import expand_counts, free_port, showing_only
 from ..shared_disk import is_there, patiently
 
 
@@ -21,7 +21,8 @@ def adapt(submitit: Any, assignment: Assignment, writer: int) -> None:
     """
     environment = _environment_class(submitit, assignment, writer)
     submitit.core.plugins.get_job_environment = environment
-    _adapt_torch_environment(submitit.helpers.TorchDistributedEnvironment)
+    if hasattr(submitit.helpers, "TorchDistributedEnvironment"):  # Early releases have none.
+        _adapt_torch_environment(submitit.helpers.TorchDistributedEnvironment)
 
 
 def _environment_class(submitit: Any, assignment: Assignment, writer: int) -> type:
@@ -112,7 +113,7 @@ def _adapt_torch_environment(cls: Any) -> None:
     def export_over_ours(self: Any, set_cuda_visible_devices: bool = True, overwrite: bool = False) -> Any:
         """submitit refuses variables that are set, and picks a GPU by local rank, maybe another task's."""
         if set_cuda_visible_devices and (gpus := context().gpus):
-            os.environ[gpu_variable(os.environ)] = gpus[0]
+            os.environ.update(showing_only(gpus[:1], os.environ))
         return export(self, set_cuda_visible_devices=False, overwrite=True)
 
     cls.__init__, cls.export = init_with_our_values, export_over_ours

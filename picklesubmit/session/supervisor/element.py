@@ -11,7 +11,7 @@ import time
 from ...picklerunner import processes, protocol, restart
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.protocol import Ending, Marker
-from ...picklerunner.rank_info import free_port, gpu_variable, share_of
+from ...picklerunner.rank_info import free_port, share_of, showing_only
 from ..backends.local.config import SupervisorConfig
 from ..backends.local.gpu_locks import SCOPE_VARIABLE
 from ..tracking.joblog import RankExit
@@ -132,7 +132,7 @@ class RunningElement:
         if self.time_limit:
             variables[protocol.DEADLINE_VARIABLE] = time.time() + self.time_limit
         if self.gpus:
-            variables[gpu_variable(os.environ)] = ",".join(share_of(self.gpus, node, config.nodes))
+            variables.update(showing_only(share_of(self.gpus, node, config.nodes), os.environ))
             variables[SCOPE_VARIABLE] = self.job
         return {name: str(value) for name, value in variables.items()}
 
