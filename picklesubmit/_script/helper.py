@@ -41,6 +41,11 @@ fi
 
 cd @@working_directory || exit @@setup_failed
 export PYTHONHASHSEED=@@hash_seed
+# macOS takes the DYLD_ variables from bash, so a local run hands them over under these names.
+for _name in "${!PICKLESUBMIT_DYLD_@}"; do
+    export "${_name#PICKLESUBMIT_}=${!_name}"
+    unset "$_name"
+done
 @@exports@@setup
 trap - ERR
 @@run""")

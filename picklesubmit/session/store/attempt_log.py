@@ -16,6 +16,7 @@ from ...picklerunner.records import DamagedRecord, Record, RecordReader
 from ..settings import settings
 from . import reports
 from .descriptions import Submission
+from .heartbeats import age_of
 from .rota import Rota
 from .spans import Span, SpanReader, Spans
 
@@ -126,7 +127,7 @@ def count_of(attempts: Sequence[Attempt]) -> int:
 def may_be_arriving(record: Record) -> bool:
     """Whether a large value that has failed its checksum may only lack a part that is on its way."""
     try:
-        return time.time() - record.path.stat().st_mtime < settings.grace and record.has_gap()
+        return record.has_gap() and age_of(record.path.stat().st_mtime, record.path.parent) < settings.grace
     except OSError:
         return False
 
@@ -213,6 +214,10 @@ class AttemptLog:
         tasks: set[int] = set()
         for rank, reader in files.readers.items():
             tasks.update(record.number for record in reader.read_new() if self._take_in(files, rank, record))
+        # The grace for late files counts from the marker's time, so only now must that be by our own clock.
+        if marker and marker.ending and marker != before[0] and self._lacks_outcomes(files, marker):
+            files.marker_time = time.time() - max(0.0, age_of(path.stat().st_mtime, path.parent))
+        for rank, reader in files.readers.items():
             may_mend = reader.at_gap and time.time() - files.marker_time <= settings.grace
             if reader.corrupt and marker and marker.ending and not may_mend:
                 beyond = reader.read_new(past_damage=True)
@@ -227,6 +232,12 @@ class AttemptLog:
                 self._growing.discard(files)
                 self._urgent.discard(files)
         return tasks if tasks or before != (files.marker, files.bytes_seen) else None
+
+    def _lacks_outcomes(self, files: _AttemptFiles, marker: Marker) -> bool:
+        if files.bytes_seen < marker.written or any(reader.cut_short for reader in files.readers.values()):
+            return True
+        is_lone_success = marker.ending is Ending.DONE and not self._submission.packed
+        return is_lone_success and len(files.values) < self._submission.ranks
 
     def _take_in(self, files: _AttemptFiles, rank: int, record: Record) -> bool:
         if record.event in reports.EVENTS:

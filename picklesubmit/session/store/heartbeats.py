@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 SECONDS_BETWEEN_BEATS = 2.0
+_SECONDS_TO_WAKE = 5 * SECONDS_BETWEEN_BEATS
 
 
 class Heartbeat(NamedTuple):
@@ -28,20 +29,48 @@ class Heartbeat(NamedTuple):
                 return cls(path, {}, last_beat)
 
     def is_silent_for(self, seconds: float) -> bool:
-        limit = self.last_beat + SECONDS_BETWEEN_BEATS + seconds
-        if time.time() < limit:
+        allowed = SECONDS_BETWEEN_BEATS + seconds
+        if time.time() - self.last_beat < allowed or age_of(self.last_beat, self.path.parent) < allowed:
             return False
-        # This host's clock may be ahead of the file server's, so the folder is touched to read that one.
-        with contextlib.suppress(OSError):
-            os.utime(self.path.parent)
-            return self.path.parent.stat().st_mtime >= limit
-        return True
+        # A laptop that has slept has a later clock, and its processes have had no chance to beat.
+        return not (self._is_here() and self.is_running() is None and self._beats_again())
 
     def is_running(self) -> bool | None:
         """``None`` where that cannot be seen from here, as for a process on another host."""
-        if self.facts.get("host") != os.uname().nodename or not self.facts.get("started"):
+        if not self._is_here():
             return None
-        return bool(self.facts["started"] == _start_time(self.facts["pid"]))
+        if self.facts.get("started"):
+            return bool(self.facts["started"] == _start_time(self.facts["pid"]))
+        try:
+            os.kill(self.facts["pid"], 0)
+        except ProcessLookupError:
+            return False
+        except PermissionError:
+            pass
+        return None  # The id may be a later process's.
+
+    def _is_here(self) -> bool:
+        return self.facts.get("host") == os.uname().nodename
+
+    def _beats_again(self) -> bool:
+        deadline = time.monotonic() + _SECONDS_TO_WAKE
+        with contextlib.suppress(FileNotFoundError):  # Its owner has finished, which the next look will show.
+            while self.path.stat().st_mtime == self.last_beat:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.05)
+        return True
+
+
+def age_of(file_time: float, folder: Path) -> float:
+    """Seconds since a file's time, by the file server's clock, which may differ from this host's.
+
+    That clock is read by touching the folder. One who may not write there has only this host's.
+    """
+    with contextlib.suppress(OSError):
+        os.utime(folder)
+        return folder.stat().st_mtime - file_time
+    return time.time() - file_time
 
 
 def this_process() -> dict[str, Any]:

@@ -50,6 +50,8 @@ class LocalBackend(Backend):
         group = [str(part.submission.folder.path) for part in parts if part.submission.roles]
         nodes = (",".join([os.uname().nodename] * (part.request.shape.nodes or 1)) for part in parts)
         variables = {protocol.ROLE_NODES_VARIABLE: " ".join(nodes)} if group else {}
+        if slurm_job := os.environ.get("SLURM_JOB_ID"):  # Slurm may number each job's GPUs from 0.
+            variables[SCOPE_VARIABLE] = slurm_job
         # Roles must run at the same time, so they share GPUs that do not go round.
         must_share = len(parts) > 1 and not machine.has_gpus_for([part.request for part in parts])
         for place, part in enumerate(parts):
@@ -109,6 +111,8 @@ def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, st
     )
     cores = str(shape.cpus_per_rank or 1)
     environment = inherited.environment(stays_here=True) | {"SLURM_CPUS_PER_TASK": cores, **variables}
+    # macOS takes these from bash, so helper.sh gets them under other names, and puts them back.
+    environment |= {f"PICKLESUBMIT_{name}": text for name, text in environment.items() if name[:5] == "DYLD_"}
     if (
         "OMP_NUM_THREADS" not in environment
     ):  # Programs in the set-up would start a thread for every core too.
