@@ -402,3 +402,21 @@ def test_no_option_of_ours_weakens_the_check_of_host_keys(ssh):
 
     ours = connection.connection_for(ssh.options)._command
     assert checks(ours) == checks(["ssh", *ssh.options["ssh_options"]])
+
+
+def test_a_host_that_is_set_up_for_tunnels_only_still_runs_the_agent(ssh, remote):
+    with ssh.config.open("a") as file:
+        file.write("SessionType none\nStdinNull yes\nForkAfterAuthentication yes\n")
+    assert remote(abs, [-1]).results(PATIENCE) == [1]
+
+
+def test_a_file_is_fetched_anew_though_its_size_and_its_time_in_whole_seconds_are_the_same(ssh, remote):
+    (task,) = remote(lambda: (ps.context().workdir / "state").write_text("0"), [()]).wait(PATIENCE)
+    (far,) = ssh.home.glob(".picklesubmit/**/state")
+    # Long ago it is replaced, which gives it another inode. Then it is rewritten within the present second.
+    for text, second in [("1", 1000), ("2", 1000), ("3", soon := int(time.time()) + 3), ("4", soon)]:
+        written = far.with_name("draft") if second == 1000 else far
+        written.write_text(text)
+        os.utime(written, (second, second))
+        written.replace(far)
+        assert (task.workdir / "state").read_text() == text

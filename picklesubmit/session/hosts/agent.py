@@ -25,6 +25,8 @@ MIRRORED = ("attempts", "notes", "logs")
 _TAIL_BYTES = 256
 _IDLE_SECONDS = 600
 _SECONDS_FOR_LOGIN = 20
+# Lustre and others keep times in whole seconds. The rest is a margin for the file server's clock.
+_SECONDS_OF_A_COARSE_TIME = 5
 _PRINT_ENVIRONMENT = "import json, os; print('\\npicklesubmit-environment', json.dumps(dict(os.environ)))"
 
 
@@ -155,7 +157,7 @@ class Agent:
                 self._send({"name": name, "offset": 0}, content)
 
     def get(self, root: str, have: Dict[str, List[int]], only: Optional[str]) -> List[str]:
-        """Send the files under ``root`` whose size or time differs from ``have``. Returns every name."""
+        """Send the files under ``root`` whose stamp differs from ``have``. Returns every name."""
         os.stat(os.path.dirname(os.path.dirname(root)))  # A sweep that is away must not look empty.
         names = []
         for name in _files_under(root, only):
@@ -165,8 +167,8 @@ class Agent:
                 continue
             with file:
                 details = os.fstat(file.fileno())
-                stamp, size = [details.st_size, details.st_mtime_ns], details.st_size
-                for offset in range(0, max(size, 1), BLOCK) if stamp != have.get(name) else ():
+                stamp, size = _stamp(details), details.st_size
+                for offset in range(0, max(size, 1), BLOCK) if not stamp or stamp != have.get(name) else ():
                     header = {"name": name, "offset": offset, "last": offset + BLOCK >= size, "stamp": stamp}
                     self._send(header, file.read(BLOCK))
             names.append(name)
@@ -253,6 +255,13 @@ def _store(root: str, header: Dict[str, Any], data: bytes) -> None:
     if header["last"]:
         os.chmod(draft, header["mode"])
         os.replace(draft, path)
+
+
+def _stamp(details: os.stat_result) -> List[int]:
+    """What tells a file from its next version. It is empty if the file may yet change under the same time."""
+    if details.st_mtime_ns % 10**9 == 0 and abs(time.time() - details.st_mtime) < _SECONDS_OF_A_COARSE_TIME:
+        return []
+    return [details.st_size, details.st_mtime_ns, details.st_ino]
 
 
 def _files_under(root: str, only: Optional[str]) -> Iterator[str]:

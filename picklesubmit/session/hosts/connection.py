@@ -35,6 +35,8 @@ _REQUIRED = (
     "ClearAllForwardings=yes",
     "ForwardX11=no",
 )
+# These are required too, but ssh before 8.7 refuses them. So each is given only if ssh reports it.
+_REQUIRED_IF_KNOWN = {"SessionType": "default", "StdinNull": "no", "ForkAfterAuthentication": "no"}
 # For each option: the value that ssh reports if the user has not set it, and the value that we then use.
 _DEFAULTS = {
     "ControlMaster": ("false", "auto"),
@@ -209,6 +211,7 @@ class Connection(Host):
         }
         if configured.get("controlpath", "none") == "none" and (folder := private_folder()):
             ours["ControlPath"] = f"{folder}/ssh-{hashlib.sha256(printed.encode()).hexdigest()[:24]}"
+        ours |= {name: value for name, value in _REQUIRED_IF_KNOWN.items() if name.lower() in configured}
         return [*command, *(f"-o{name}={value}" for name, value in ours.items())]
 
 

@@ -21,7 +21,7 @@ def fetch(submission: Submission, task: int, only: str | None) -> None:
     workdir, fetched_list = here.path, here.fetched_list
     workdir.parent.mkdir(exist_ok=True)
     workdir.mkdir(exist_ok=True)
-    # By name, the size and the time that each copied file had on the far side.
+    # By name, the stamp that each copied file had on the far side.
     fetched = json.loads(fetched_list.read_bytes()) if fetched_list.exists() else {}
     draft = fetched_list.with_name(f".{fetched_list.name}.{os.urandom(4).hex()}")
 
