@@ -87,7 +87,7 @@ class Multirun:
     def _load(self, number: int, overrides: Sequence[str]) -> DictConfig:
         config = self._hydra_context.config_loader.load_sweep_config(self._config, list(overrides))
         with open_dict(config):
-            config.hydra.job.id = config.hydra.job.num = number
+            config.hydra.job.id, config.hydra.job.num = str(number), number
         return config
 
     def _submit(
