@@ -25,7 +25,6 @@ FIXED_IN_A_GROUP: Layer = {
 
 # These decide where and how the alternatives are compared, so they cannot differ between them.
 _NOT_IN_AN_ALTERNATIVE = (
-    "alternatives",
     "profile",
     "host",
     "ssh_options",
@@ -170,6 +169,8 @@ def _alternatives(value: object, false_removes: bool) -> list[Layer] | None:
         return None
     if not isinstance(value, list | tuple) or not all(isinstance(entry, Mapping) for entry in value):
         raise values.Expected("a list of mappings, such as [{'gpus': 'a100:1'}, {'gpus': 'v100:2'}]")
+    if any("alternatives" in entry for entry in value):  # It comes first, as they could nest without end.
+        raise values.Expected("no alternatives inside them: give it beside alternatives")
     try:
         entries = [normalise(entry, false_removes=false_removes) for entry in value]
     except OptionError as error:
@@ -211,4 +212,7 @@ def _shown(keyword: str, value: object) -> str:
         return "..."  # Showing a sweep would ask the scheduler.
     brief = reprlib.Repr()
     brief.maxstring = brief.maxother = 120
-    return brief.repr(value)
+    try:
+        return brief.repr(value)
+    except ValueError:  # Python refuses to write an integer of thousands of digits.
+        return "..."

@@ -5,8 +5,10 @@ defaults < user's file < project's file < user's profile < project's profile < t
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import difflib
+import io
 import json
 import os
 import re
@@ -27,6 +29,13 @@ else:
 FILE_NAME = "picklesubmit.toml"
 PROFILE_VARIABLE = "PICKLESUBMIT_PROFILE"
 FROM_CALL, FROM_DEFAULTS = "call", "default"
+
+_MOST_BYTES = 256 << 10
+_DEEPEST = 32
+# The parser's time and memory grow with the square of a dotted key's length, so such a key never reaches it.
+_TOO_MANY_DOTS = re.compile(
+    rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{_DEEPEST}}}[.=\]]"""
+)
 
 
 class Merged(NamedTuple):
@@ -133,19 +142,43 @@ def _is_usable(path: Path) -> bool:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        # Bad bytes do no harm in a comment. In a value, the option's check refuses their replacement.
-        text = path.read_text(json.detect_encoding(path.read_bytes()), errors="replace")
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > _MOST_BYTES:
+        raise OptionError(
+            f"{path} is larger than {_MOST_BYTES >> 10} KiB. Keep only options in it, "
+            "and move long commands to a script."
+        )
+    # Bad bytes do no harm in a comment. In a value, the option's check refuses their replacement.
+    text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), errors="replace").read()
+    with contextlib.suppress(RecursionError):
+        if not _TOO_MANY_DOTS.search(text) and _depth(tables := _parse(path, text)) <= _DEEPEST:
+            return tables
+    raise OptionError(
+        f"{path} nests its lists or tables more than {_DEEPEST} deep. Look for brackets that are not closed."
+    )
+
+
+def _depth(value: object) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         number = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
         raise OptionError(
-            f"{path} is not valid TOML: {error}: {line.strip()!r}. "
+            f"{path} is not valid TOML: {error}: {line.strip()[:200]!r}. "
             'Each key stands once, and text needs plain quotes, as in mem = "4G".'
         ) from None
+    except ValueError:
+        raise OptionError(f"{path} has a number of thousands of digits. Correct or remove it.") from None
 
 
 def _split(path: Path, content: dict[str, Any]) -> Iterator[_Table]:

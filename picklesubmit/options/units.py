@@ -10,6 +10,8 @@ from fractions import Fraction
 MINUTE, HOUR, DAY = 60, 3600, 86400
 
 _EARLIEST_MOMENT = 1_000_000  # Slurm refuses fewer seconds since 1970.
+# Python cannot read a number of thousands of digits, and no size or duration needs this many characters.
+_LONGEST_TEXT = 100
 _NUMBER = r"(\d+\.?\d*|\.\d+)"
 _SECONDS_IN = {"d": DAY, "h": HOUR, "m": MINUTE, "s": 1}
 _DURATION = (
@@ -32,7 +34,7 @@ def parse_duration(text: str) -> int | None:
     """Seconds in ``"1d12h"`` or ``"1-12:00"``. A bare number gives None, as the caller knows its unit."""
     text = text.strip().lower()
     for pattern, units in [*_SLURM_FORMS.items(), (_DURATION, "dhms")]:
-        if text and (match := re.fullmatch(pattern, text, re.ASCII)):
+        if 0 < len(text) <= _LONGEST_TEXT and (match := re.fullmatch(pattern, text, re.ASCII)):
             amounts = zip(match.groups("0"), units, strict=True)
             return math.ceil(sum(Fraction(amount) * _SECONDS_IN[unit] for amount, unit in amounts))
     return None
@@ -40,7 +42,7 @@ def parse_duration(text: str) -> int | None:
 
 def parse_size(text: str) -> int | None:
     """MiB in ``"1.5G"``. Every unit is binary, as in Slurm."""
-    match = _SIZE.fullmatch(text.strip().lower())
+    match = _SIZE.fullmatch(text.strip().lower()) if len(text) <= _LONGEST_TEXT else None
     return math.ceil(Fraction(match[1]) * _MIB_IN[match[2]]) if match else None
 
 

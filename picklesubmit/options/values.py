@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -35,18 +35,26 @@ _MAIL_EVENTS = (
 )
 _CONDITION = r"(?:singleton|after(?:any|burstbuffer|corr|notok|ok)?(?::\d+(?:_(?:\d+|\*))?(?:\+\d+)?)+)"
 _DEPENDENCY = re.compile(rf"{_CONDITION}(?:(?:,{_CONDITION})*|(?:\?{_CONDITION})*)")
-_GPUS = re.compile(r"(?:gpu:)?(?:([\w.+-]+):)?(\d+)", re.ASCII)
+_GPUS = re.compile(r"(?:gpu:)?(?:([\w.+-]+):)?(\d{1,18})", re.ASCII)
 _LONGEST_LIMIT = 36500 * units.DAY
+_MOST_DIGITS = 100
+_MOST_ENTRIES, _MOST_CHARACTERS = 100_000, 10_000_000
 
 
 class Expected(Exception):
     """The value is not what the option takes. The argument says what it does take."""
 
 
+class TooLong(Expected):
+    """A list is past the limits."""
+
+
 def as_integer(value: object) -> int | None:
     if isinstance(value, str):
         return int(value) if re.fullmatch(r" *-?[0-9]{1,18} *", value) else None
-    return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else None
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        return None
+    return int(value) if abs(int(value)) < 10**_MOST_DIGITS else None
 
 
 def integer(least: int, most: int | None = None) -> Check:
@@ -106,7 +114,19 @@ def label(value: object) -> str:
 def _each(value: object, check: Callable[[object], str]) -> list[str]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         return [check(value)]
-    return [check(item) for item in value]
+    return list(map(check, _entries(value)))
+
+
+def _entries(value: Iterable[Any]) -> Iterator[Any]:
+    """Every list in an option is read through this, since an iterable may never end."""
+    characters = 0
+    for count, entry in enumerate(value, 1):
+        characters += len(entry) if isinstance(entry, str) else 0
+        if count > _MOST_ENTRIES or characters > _MOST_CHARACTERS:
+            raise TooLong(
+                f"a list that ends, of at most {_MOST_ENTRIES:,} entries and {_MOST_CHARACTERS:,} characters"
+            )
+        yield entry
 
 
 def commands(value: object) -> list[str]:
@@ -171,6 +191,8 @@ def snapshot(value: object) -> bool | list[str]:
         if isinstance(value, bool):
             return value
         return [os.path.abspath(os.path.expanduser(path)) for path in lines(value)]
+    except TooLong:
+        raise
     except Expected:
         raise Expected("True, False, or the files and folders to freeze") from None
 
@@ -188,9 +210,10 @@ def container_runtime(value: object) -> str:
 
 
 def mounts(value: object) -> list[str]:
-    if not all(re.fullmatch(r"[^:,]+(:/[^:,]*)?(:r[ow])?", mount) for mount in lines(value)):
+    given = lines(value)
+    if not all(re.fullmatch(r"[^:,]+(:/[^:,]*)?(:r[ow])?", mount) for mount in given):
         raise Expected("mounts such as '/data', '/data:ro' or '/data:/inside:ro', with no comma")
-    return lines(value)
+    return given
 
 
 def _seconds(value: object, bare_unit: int) -> int | None:
@@ -265,7 +288,8 @@ def pattern_with_a_group(value: object) -> str:
 
 def gpus(value: object) -> tuple[str | None, int]:
     """The type, if one is named, and the count."""
-    match = _GPUS.fullmatch(str(value).strip()) if isinstance(value, str | numbers.Integral) else None
+    is_readable = isinstance(value, str) or as_integer(value) is not None
+    match = _GPUS.fullmatch(str(value).strip()) if is_readable else None
     if not match:
         raise Expected("a count such as 2, or a type and a count such as 'a100:2'")
     return match[1], int(match[2])
@@ -275,7 +299,7 @@ def gres(value: object) -> list[str]:
     entries = [entry.strip() for entry in (comma_list(value) or "").split(",") if entry]
     entries = [re.sub("^gres[:/]", "", entry) for entry in entries if entry.lower() != "none"]
     entries = [f"gpu:{entry}" if entry.isdecimal() else entry for entry in entries]
-    if not all(re.fullmatch(r"[A-Za-z][\w./+-]*(:[\w.+-]+){0,2}", entry) for entry in entries):
+    if not all(re.fullmatch(r"[A-Za-z][\w./+-]*(:[\w.+-]{1,100}){0,2}", entry) for entry in entries):
         raise Expected("resources as name[:type][:count], such as 'gpu:a100:2' or ['gpu:1', 'nvme:100G']")
     return entries
 
@@ -318,7 +342,7 @@ def constraint(value: object) -> str | None:
 def dependency(value: object) -> list[str] | None:
     """Slurm's conditions, and the folders of sweeps, which alone begin with a slash."""
     is_one = _is_sweep(value) or isinstance(value, str) or not isinstance(value, Iterable)
-    parts: list[Any] = [value] if is_one else list(value)  # type: ignore[call-overload]
+    parts: list[Any] = [value] if is_one else list(_entries(value))  # type: ignore[arg-type]
     folders = [str(part.folder) for part in parts if _is_sweep(part)]
     others = [part for part in parts if not _is_sweep(part)]
     text = comma_list(others) if all(isinstance(part, str) for part in others) else "not text"

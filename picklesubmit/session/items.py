@@ -19,6 +19,8 @@ from .arguments.item_states import ItemStates
 MOST_TASKS = 2_000_000
 # A grid may be larger than a sweep, since it can be sampled or submitted in parts.
 MOST_POINTS = 5_000_000
+# Each point is a dict with a value for every axis. So many take about 1 GB.
+MOST_GRID_VALUES = 25_000_000
 
 _HOLD_THEIR_ITEMS = (list, tuple, range, Set, ValuesView)
 
@@ -64,12 +66,14 @@ def grid(**axes: Any) -> list[dict[str, Any]]:
     A string, a mapping or anything that is not iterable is one fixed value.
 
     Raises:
-        OptionError: There are more than 5,000,000 combinations.
+        OptionError: There are too many combinations: docs/limits.md has the figures.
     """
     values = [_axis(name, axis) for name, axis in axes.items()]
-    if (points := math.prod(map(len, values))) > MOST_POINTS:
+    most = min(MOST_POINTS, MOST_GRID_VALUES // max(1, len(axes)))
+    if (points := math.prod(map(len, values))) > most:
+        count = f"{points:,}" if points < 10**30 else "over 10**30"
         raise OptionError(
-            f"The grid has {points:,} points, and the limit is {MOST_POINTS:,}. "
+            f"The grid has {count} points, and the limit is {most:,} for {len(axes):,} axes. "
             "Use fewer values, or draw a sample from each axis."
         )
     return [dict(zip(axes, combination, strict=True)) for combination in itertools.product(*values)]
@@ -78,6 +82,15 @@ def grid(**axes: Any) -> list[dict[str, Any]]:
 def copied_calls(args_list: Iterable[Any], states: ItemStates) -> list[Call]:
     """The calls as they are now, whatever becomes of their objects."""
     return list(Calls(_items(args_list, states)).values())
+
+
+def selectors(only: Any) -> list[Any]:
+    """What was given as ``only=``, which is one task or the like, or several."""
+    # Iterating over a data frame would give the names of its columns.
+    if not isinstance(only, Iterable) or isinstance(only, str) or frames.is_frame(only):
+        return [only]
+    too_many = f"only= has more than {MOST_TASKS:,} entries, or never ends. Give a list of the tasks."
+    return _drawn(only, "only=", MOST_TASKS, too_many)
 
 
 def _items(args_list: Iterable[Any], states: ItemStates | None = None) -> list[Any]:

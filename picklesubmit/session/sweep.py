@@ -17,11 +17,10 @@ from ..errors import OptionError, TaskCancelled, warn
 from ..options.keywords import SlurmJobKwargs
 from ..options.pruning import Mode, check_mode
 from ..picklerunner.shared_disk import patiently, surely_exists
-from . import report
+from . import items, report
 from .display import best, curve_plot, frame, html, plot, table, watching
 from .display.overview import Overview
 from .display.progress import Progress
-from .frames import is_frame
 from .state import State
 from .store import links
 from .store.descriptions import is_copy
@@ -313,10 +312,8 @@ class Sweep(Sequence[Task[R]]):
             self._warn_if_copy("prune")
 
     def _ids(self, only: Choice | Iterable[Choice]) -> list[int]:
-        # Iterating over a data frame would give the names of its columns.
-        is_several = isinstance(only, Iterable) and not (isinstance(only, str) or is_frame(only))
         self._tracker.find_submissions()
-        return [self._id_of(each) for each in (cast("Iterable[Choice]", only) if is_several else [only])]
+        return list(map(self._id_of, items.selectors(only)))
 
     def _id_of(self, choice: object) -> int:
         if isinstance(choice, Task):

@@ -47,9 +47,8 @@ def retry(
     if not isinstance(keep_checkpoint, bool):
         raise OptionError(f"keep_checkpoint={keep_checkpoint!r} is not valid. Expected True or False.")
     changes = profiles.with_profile(layers.normalise(options))
-    is_several = isinstance(only, Iterable) and not isinstance(only, str)
     # They go into a list, since an iterator would be spent if the plan had to be made again.
-    selectors: Any = None if only is None else list(only) if is_several else [only]  # type: ignore[arg-type]
+    selectors = None if only is None else items.selectors(only)
     tracker.check_large_values()
     planned_from: list[SweepSnapshot] = []
 
