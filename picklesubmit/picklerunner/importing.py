@@ -72,8 +72,8 @@ def _adapt(module: ModuleType, adapters: Sequence[Adapter] | None = None) -> Non
             adapter(module)
         except AttributeError as error:
             log(
-                f"picklesubmit: cannot adapt this release of {module.__name__} ({error}), so it may misread "
-                "its job and miss the warning before the time limit. The manual names the tested release."
+                f"picklesubmit: cannot adapt this release of {module.__name__} ({error}), so what the "
+                "manual says of that library does not hold. Install a release that it names."
             )
 
 

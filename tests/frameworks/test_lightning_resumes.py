@@ -113,3 +113,14 @@ def test_a_release_that_lacks_one_name_gets_no_patch(monkeypatch):
     with pytest.raises(AttributeError, match="_slurm_sigusr_handler_fn"):
         adapting.adapt(package, SimpleNamespace(ranks=2))
     assert [dict(vars(cls)) for cls in classes] == before
+
+
+def test_a_fit_that_resumes_under_an_old_release_says_so(monkeypatch, capfd):
+    import lightning.pytorch
+
+    from picklesubmit.picklerunner.for_lightning import resuming
+
+    for release, is_old in ((lightning.__version__, False), ("2.10.0rc1", False), ("2.5.0.post0", True)):
+        monkeypatch.setattr(lightning, "__version__", release)
+        resuming.warn_of_old_release(lightning.pytorch)
+        assert ("Install 2.6 or later" in capfd.readouterr().err) == is_old

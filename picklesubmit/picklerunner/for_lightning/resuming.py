@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -23,6 +25,8 @@ from .patches import Patch
 
 # In our checkpoints, it has each rank's position, pickled.
 _POSITIONS = "picklesubmit_positions"
+# Earlier releases have the names that we patch, but their loops go on from a checkpoint in other ways.
+_OLDEST_RELEASE = (2, 6)
 
 # It is None for a fit that cannot be told from an earlier one of the same attempt.
 checkpoint_by_trainer: weakref.WeakKeyDictionary[Any, Path | None] = weakref.WeakKeyDictionary()
@@ -67,6 +71,7 @@ def patches(package: Any, settings: RunnerSettings) -> Iterator[Patch]:
             kwargs["weights_only"] = False
         load(connector, path, **kwargs)
         if is_own:
+            warn_of_old_release(package)
             position.go_to(
                 trainer, pickle.loads(connector._loaded_checkpoint[_POSITIONS][trainer.global_rank])
             )
@@ -89,6 +94,15 @@ def patches(package: Any, settings: RunnerSettings) -> Iterator[Patch]:
     yield Patch(connector_class, "dump_checkpoint", dump_with_positions)
     # Every task would resume from an hpc_ckpt file that some other job has left in the working directory.
     yield Patch(connector_class, "_hpc_resume_path", None)
+
+
+def warn_of_old_release(package: Any) -> None:
+    release = sys.modules[package.__name__.partition(".")[0]].__version__
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_RELEASE:
+        log(
+            f"picklesubmit: with Lightning {release}, this resumed fit may not take the very steps of an "
+            f"uninterrupted one. Install {'.'.join(map(str, _OLDEST_RELEASE))} or later."
+        )
 
 
 def save(trainer: Any, path: Path, own_position: position.Position) -> None:
