@@ -16,7 +16,7 @@ from picklesubmit.session import items, memory_watch
 from picklesubmit.session.display import nested, standings, table
 from picklesubmit.session.store import folder_names
 from picklesubmit.session.submitting import resources
-from picklesubmit.session.usercode import freezing
+from picklesubmit.session.usercode import freezing, memmaps
 
 pytestmark = pytest.mark.quick
 UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "days": units.DAY}
@@ -41,6 +41,7 @@ def test_the_table_has_the_figures_of_the_code():
         "Points of `ps.grid`": items.MOST_POINTS,
         "Points times axes of `ps.grid`": items.MOST_GRID_VALUES,
         "Different sets of options from `resources=`": resources.MOST_SETS,
+        "Size of a read-only mapped file in a temporary folder": memmaps.MOST_BYTES_READ,
         "Entries in an option's list": values._MOST_ENTRIES,
         "Characters in an option's list": values._MOST_CHARACTERS,
         "Digits of a whole number": values._MOST_DIGITS,
