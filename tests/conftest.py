@@ -5,6 +5,7 @@ import gc
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -257,6 +258,18 @@ def wrap(monkeypatch):
             draft.rename(Path(folder, name))
 
         yield install
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=3m", "none", disk], capture_output=True
+    ).returncode:
+        pytest.skip("cannot mount a small file system")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ from ..options.request import Request
 from ..options.sbatch_flags import Flag
 from ..picklerunner import protocol
 from ..picklerunner.layout import SubmissionFolder
-from ..picklerunner.shared_disk import SECONDS_FOR_ERRORS, SECONDS_FOR_MISSING
+from ..picklerunner.shared_disk import SECONDS_FOR_ERRORS, SECONDS_FOR_MISSING, SECONDS_FOR_ROOM
+from .guards import failure_limit, line_of, node_guard
 from .helper import helper_command
 from .quoting import QUOTED_TEXT_CHECKS, Script, directive, join, quote
 from .rendezvous import rendezvous
@@ -38,6 +39,7 @@ job=@@job
 # A job that a sweep feeds to the queue is also given its first attempt, and whether more memory can follow.
 first_attempt=${2-}
 export @@may_grow_variable=${3-}
+export @@node_variable=${SLURMD_NODENAME-}
 stopped="" given_up=""
 trap 'stopped=yes' TERM
 # The submitter's variables are handed to this job in case it must queue later ones. The task needs no copy.
@@ -78,9 +80,17 @@ all_ranks_finished() {
 attempts_that_ended() { tail -q -n 1 @@all_markers | grep -c " $1 "; }
 
 end_as() {
-    local line="exit $status $1 $((written))"
-    echo "$line" >>"$marker" || { await_path "$marker" && echo "$line" >>"$marker"; }
+    add_line "exit $status $1 $((written))" "$marker"
 @@flag_end}
+
+# The folder may be away for a moment, or the disk full.
+add_line() {
+    local began=$SECONDS
+    until echo "$1" >>"$2"; do
+        await_path "${2%/*}" && [[ ! $stopped ]] && ((SECONDS - began < @@seconds_for_room)) || return
+        sleep 1
+    done
+}
 
 # A shared folder may be away for a while. Opening asks the server, where a test may be answered from a cache.
 await_path() {
@@ -141,17 +151,22 @@ requeue_as() {
     [[ $details || ! $job ]] || echo @@scontrol_notice "$trouble"
     [[ $details == *" Requeue=1 "* ]] || return 1
     end_as "$1" # This comes first, because the requeue kills this script.
-    trouble=$(timeout 60 scontrol requeue "$job" 2>&1) && return
+    local refused=""
+    trouble=$(timeout 60 scontrol requeue "$job" 2>&1) || refused=yes
+    avoid_bad_nodes
+    [[ $refused ]] || return 0
     echo @@scontrol_notice "$trouble"
     ! still_running
 }
 
+@@node_guard@@failure_limit
 @@policy
 # Records how the attempt ended. Fails if the next attempt is to start right here.
 record_ending() {
     if all_ranks_finished; then
         status=0
         end_as "done"
+        note_node ok
         return 0
     fi
     local details="" wants
@@ -162,26 +177,37 @@ record_ending() {
         echo @@preemption_notice
         requeue_as preempted || end_as stopped
     elif [[ $wants == failed ]]; then
+        note_failure_on_node
+        gets_more_memory || count_failure
         end_as failed
     elif [[ $wants == retry ]]; then
+        note_failure_on_node
         # After a quick failure this allocation will do. A late one needs a whole time limit again.
-        ((SECONDS > @@retry_in_place)) && requeue_as retry && return 0
+        { ((SECONDS > @@retry_in_place)) || is_bad_node; } && requeue_as retry && return 0
         end_as retry
         return 1
     elif [[ $wants == requeue ]] && (($(attempts_that_ended requeue) >= max_requeues)); then
+        count_failure
         end_as out-of-requeues
     else
-        requeue_as "$wants" || end_as requeue-refused
+        requeue_as "$wants" || { count_failure; end_as requeue-refused; }
     fi
     ((status != 0)) || status=1
 }
 
 claim_marker() {
-    local failed=0
-    set -o noclobber
-    echo "start ${job:-@@by_hand}" >"$marker" || failed=1
-    set +o noclobber
-    return "$failed"
+    local began=$SECONDS failed
+    while true; do
+        set -o noclobber
+        true >"$marker"
+        failed=$?
+        set +o noclobber
+        ((failed)) || break
+        [[ ! -e $marker && ! $stopped ]] && ((SECONDS - began < @@seconds_for_room)) || return
+        await_path @@attempts || return
+        sleep 1
+    done
+    add_line "start ${job:-@@by_hand}" "$marker" || exit @@cannot_write
 }
 
 # Two feeders that cannot see each other may both queue an element. The job that starts first has it.
@@ -205,6 +231,7 @@ stand_in_for_keeper() {
     bash @@keeper_script stand-in
 }
 
+leave_bad_node
 attempt=${first_attempt:-0}
 while true; do
     await_path @@attempts
@@ -213,10 +240,17 @@ while true; do
     marker=@@marker
     outcomes=(@@outcomes)
     if ! claim_marker; then
-        [[ -s $marker ]] && continue # The script was queued twice, and the other took this number.
+        [[ -e $marker ]] && continue # The script was queued twice, and the other took this number.
         exit @@cannot_write
     fi
+    # The marker comes first. A client that finds none after the limit was reached knows that no task starts.
+    if ((attempt == 0)) && is_halted; then
+        status=1 written=0
+        end_as halted
+        break
+    fi
     echo "@@heading $attempt"
+    note_start_on_node
     run_ranks
     sizes=$(exec wc -c "${outcomes[@]}" 2>/dev/null)
     [[ ${sizes##*$'\n'} =~ ^\ *([0-9]*) ]] && written=${BASH_REMATCH[1]}
@@ -273,11 +307,13 @@ _LONE_POLICY = Script(r"""next_step() {
     fi
 }
 
-gets_more_memory() {
-    [[ $@@may_grow_variable ]] && sed -n "/^@@heading $attempt\$/,\$p" @@job_log | grep -qE @@memory_kill
-}
+was_logged() { sed -n "/^@@heading $attempt\$/,\$p" @@job_log | grep -qE "$1"; }
+gets_more_memory() { [[ $@@may_grow_variable ]] && was_logged @@memory_kill; }
 
-end_as_stopped() { end_as stopped; }
+end_as_stopped() {
+    end_as stopped
+    was_logged @@fatal_stops && ! gets_more_memory && count_failure
+}
 """)
 
 _PACKED_POLICY = Script(r"""read_deadline() {
@@ -324,6 +360,8 @@ next_step() {
         echo failed
     fi
 }
+
+gets_more_memory() { false; }
 
 # A shortened time limit stops the runner before it can ask for a requeue, so ask here for the tasks left.
 end_as_stopped() {
@@ -374,9 +412,9 @@ def launch_script(
     policy = (_PACKED_POLICY if request.workers else _LONE_POLICY).substitute(
         retries=request.retries,
         exit_means_requeue=f"status == {code} || " if code else "",
-        wants_requeue=_line(protocol.WANTS_REQUEUE),
-        wants_to_continue=_line(protocol.WANTS_TO_CONTINUE),
-        concluded=_line(protocol.CONCLUDED),
+        wants_requeue=line_of(protocol.WANTS_REQUEUE),
+        wants_to_continue=line_of(protocol.WANTS_TO_CONTINUE),
+        concluded=line_of(protocol.CONCLUDED),
         cannot_write=protocol.EXIT_CANNOT_WRITE,
         margin=_SECONDS_TO_REQUEUE,
         lead=_LEAD_OF_EARLY_LOOK,
@@ -387,6 +425,7 @@ def launch_script(
         heading=protocol.ATTEMPT_HEADING,
         job_log=job_log,
         memory_kill=quote(protocol.MEMORY_KILL),
+        fatal_stops=quote(protocol.MEMORY_KILL + ("" if request.may_get_more_time else "|DUE TO TIME LIMIT")),
         claims=f'"{names.claims}"',
         drained=f'"{names.drained}"',
     )
@@ -404,7 +443,12 @@ def launch_script(
         never_starts=protocol.UNFIT_REQUEST,
         submitter_prefix=protocol.SUBMITTER_PREFIX,
         keeper_script=f'"{names.keeper_script}"',
-        leave="dismiss_spare_elements\n" if request.workers else "",
+        leave="dismiss_spare_elements\n" * bool(request.workers)
+        + "dismiss_unstarted_elements\n" * bool(request.max_failures),
+        node_variable=protocol.NODE_VARIABLE,
+        node_guard=node_guard(request),
+        failure_limit=failure_limit(request, folder),
+        seconds_for_room=int(SECONDS_FOR_ROOM),
         own_cluster=OWN_CLUSTER,
         attempts=f'"{names.attempts}"',
         seconds_for_missing=int(SECONDS_FOR_MISSING),
@@ -423,7 +467,7 @@ def launch_script(
         all_markers=f'''"{names.marker("$element", '"*"')}"''',
         outcomes=f'"{names.outcomes("$element", "$attempt", every_rank)}"',
         first_outcomes=f'"{names.outcomes("$element", "$attempt", 0)}"',
-        finished=_line(protocol.FINISHED),
+        finished=line_of(protocol.FINISHED),
         retry_in_place=request.time_limit // 10 if request.time_limit else _SECONDS_FOR_RETRY_IN_PLACE,
         preemption_notice=quote(protocol.PREEMPTION_NOTICE),
         heading=protocol.ATTEMPT_HEADING,
@@ -440,7 +484,3 @@ def _guards(request: Request) -> str:
             _TALLY_GUARD.substitute(tallies=f"{quote(claims)}/tally.*", needed=needed, patience=patience)
         )
     return "".join(guards)
-
-
-def _line(record: bytes) -> str:
-    return quote(record.decode().strip())

@@ -33,7 +33,14 @@ _FOLDER, _PYTHON, _SIGNAL = "the node sees the folder", "the same Python", "the 
 _QUEUE, _CANCEL = "the queue shows the job", "the job can be cancelled"
 # The probe sends itself the warning signal with scancel. Where it cannot, as in a container, it waits for
 # the signal that Slurm sends before the time limit.
-_PROBE = {"name": "doctor", "time": "2m", "signal_delay": 75, "workers": None, "retries": 0}
+_PROBE = {
+    "name": "doctor",
+    "time": "2m",
+    "signal_delay": 75,
+    "workers": None,
+    "task_time": None,
+    "retries": 0,
+}
 _SECONDS_FOR_SIGNAL = 90
 _SECONDS_FOR_QUEUE = 10
 _MARKS = {True: ("ok     ", "green"), False: ("FAILED ", "bold red"), None: ("unknown", "yellow")}

@@ -21,7 +21,7 @@ CHECKS: dict[str, values.Check] = {
     **dict.fromkeys(("begin", "deadline"), values.moment),
     **dict.fromkeys((*MEMORY_OPTIONS, "max_mem"), values.size),
     **dict.fromkeys(GPU_OPTIONS, values.gpus),
-    **dict.fromkeys(("array_parallelism", "max_queued", "workers"), values.integer(1)),
+    **dict.fromkeys(("array_parallelism", "max_queued", "workers", "max_failures"), values.integer(1)),
     # Each is a process on one node, with files of its own that every client looks for.
     "tasks_at_once": values.integer(1, 10_000),
     **dict.fromkeys(("chdir", "python", "remote_folder", "container"), values.line),
@@ -56,6 +56,7 @@ CHECKS: dict[str, values.Check] = {
     "signal": values.warning_signal,
     "signal_delay": values.signal_delay,
     "snapshot": values.snapshot,
+    "task_time": values.time_limit,
     "time": values.time_limit,
     "time_min": lambda value: units.slurm_duration(values.time_limit(value)),
     "tmp": values.size,

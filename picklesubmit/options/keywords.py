@@ -135,6 +135,7 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
 
     time: Duration
     max_time: Duration
+    task_time: Duration
 
     # Memory
     mem: Size
@@ -178,6 +179,7 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     max_requeues: Count
     requeue_on_exit_code: Count
     retries: Count
+    max_failures: Count
 
     # Array
     array_parallelism: Count

@@ -21,6 +21,7 @@ DEFAULTS: Layer = {"signal": "URG", "max_requeues": 5, "requeue_on_exit_code": 4
 FIXED_IN_A_GROUP: Layer = {
     "requeue": False,
     **dict.fromkeys(("workers", "tasks_at_once", "array_parallelism", "prune", *FEEDING_OPTIONS)),
+    **dict.fromkeys(("max_failures", "task_time")),
 }
 
 # These decide where and how the alternatives are compared, so they cannot differ between them.
@@ -153,7 +154,7 @@ def readable(options: Layer) -> Layer:
     """Values in the forms that a user would write, where the normal form is not one of them."""
     shown = copy.deepcopy(options)
     for name, value in options.items():
-        if name in ("time", "max_time"):
+        if name in ("time", "max_time", "task_time"):
             shown[name] = units.human_duration(value) if value else "UNLIMITED"
         elif name in (*MEMORY_OPTIONS, "max_mem", "gpu_memory"):
             shown[name] = units.slurm_size(value)

@@ -43,6 +43,7 @@ class Request:
     workers: int | None
     tasks_at_once: int | None
     fresh_process: bool
+    task_time: int | None
     # Every directive that is the same for each array of the submission and holds no path of ours.
     flags: tuple[Flag, ...]
 
@@ -52,6 +53,8 @@ class Request:
     max_requeues: int
     requeue_exit_code: int | None
     retries: int
+    max_failures: int | None
+    may_get_more_time: bool
     # The fields of ``ASHA``.
     prune: Layer | None
 
@@ -78,6 +81,8 @@ class Request:
     # The same for packed submissions: the folder of their claims, and how many tasks must have succeeded.
     awaited_tallies: tuple[tuple[str, int], ...] = ()
     patience_for_awaited: int = 0
+    # The submissions that share ``max_failures``, since one call makes them.
+    counted_together: tuple[int, ...] = ()
 
     @property
     def component(self) -> int | None:
@@ -122,6 +127,7 @@ def build(options: Layer, home: str | None = None) -> Request:
         workers=options.get("workers"),
         tasks_at_once=options.get("tasks_at_once", 1) if "workers" in options else None,
         fresh_process=options.get("fresh_process", False),
+        task_time=options.get("task_time") or None,
         flags=tuple(_flags(options, layout, delay)),
         signal=options.get("signal"),
         signal_delay=delay,
@@ -129,6 +135,8 @@ def build(options: Layer, home: str | None = None) -> Request:
         max_requeues=options.get("max_requeues", 0),
         requeue_exit_code=options.get("requeue_on_exit_code"),
         retries=options.get("retries", 0),
+        max_failures=options.get("max_failures"),
+        may_get_more_time="max_time" in options,
         prune=options.get("prune"),
         stdout=log_name("output_file"),
         stderr=log_name("error_file"),
@@ -157,6 +165,10 @@ def _check_packing(options: Layer, layout: Shape) -> None:
     if "workers" not in options:
         if options.get("tasks_at_once", 1) > 1:
             raise OptionError(f"tasks_at_once={options['tasks_at_once']} needs packed tasks. Add workers=.")
+        if options.get("task_time"):
+            raise OptionError(
+                "task_time= needs packed tasks. Add workers=, or limit each lone task with time=."
+            )
         return
     packed = f"workers={options['workers']}"
     if layout.ranks > 1:

@@ -90,7 +90,9 @@ class NotedTasks:
         """Waits if the folder is unreachable, because a cancelled task may belong to another job now."""
         self._event = event
         self.tasks: set[int] = set()
-        self._notes = folder.notes
+        # Whether ``max_failures`` has been reached, which the same listing shows.
+        self.is_halted = False
+        self._folder, self._notes = folder, folder.notes
         self._read: set[str] = set()
         self._changed_at, self._listed_at = 0, 0.0
         patiently(self._read_new, folder.path)
@@ -108,6 +110,9 @@ class NotedTasks:
             for record in RecordReader(self._notes / name).read_new():
                 if record.event == self._event:
                     self.tasks.update(record.facts["tasks"])
+            if self._event == events.CANCEL:
+                self.tasks.update(self._folder.cancelled_by(name, "tasks"))
+            self.is_halted |= name == self._folder.halted.name
             self._read.add(name)
         self._changed_at, self._listed_at = changed_at, time.monotonic()
 

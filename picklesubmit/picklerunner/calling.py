@@ -9,6 +9,7 @@ import resource
 import sys
 import time
 import traceback
+import zlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -27,7 +28,7 @@ from . import (
 from .assignment import Assignment, PruneNotes
 from .dependencies import callers, hooks, loky, recorder
 from .for_submitit import checkpoints
-from .protocol import Fault
+from .protocol import Fault, node_name
 from .records import Chunks, Record
 from .reporter import Reporter
 from .shared_disk import log
@@ -53,7 +54,9 @@ class Caller:
         self._loader = self._new_loader()
         self.script = vars(sys.modules["__main__"])
         self._defined: set[str] = set()
-        self._pid, self._host = os.getpid(), os.uname().nodename
+        self._pid, self._host = os.getpid(), node_name()
+        # A number for the type of the last error, and for the place where it was raised.
+        self.kind_of_error = 0
         self._imports = imported.Watch()
         self._prune_notes = PruneNotes(assignment)
         used = self._folder.used_by(assignment.element, assignment.attempt, writer)
@@ -240,6 +243,8 @@ class Caller:
         self._recorder.is_recording = False
         below_runner = error.__traceback__ and error.__traceback__.tb_next
         text, summary = tracebacks.describe(error, below_runner)
+        places = [(frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        self.kind_of_error = zlib.crc32(ascii((type(error).__name__, places[-1:])).encode())
         text = _shorten(text)
         log(text.rstrip("\n"))
         facts: dict[str, object] = {

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from .layout import SubmissionFolder
-from .shared_disk import patiently
+from .shared_disk import patiently, with_room
 
 _MOST_RUNS_FOR_A_LANE = 7
 _TASKS_FOR_ANOTHER_RUN = 32
@@ -84,7 +84,7 @@ def change(folder: SubmissionFolder, old: Claim, new: Claim) -> bool:
             return new.name in names  # NFS reports a failure for a rename that it has carried out twice.
         return True
 
-    return old == new or patiently(change_once, folder.path)
+    return old == new or patiently(lambda: with_room(change_once), folder.path)
 
 
 class Tally:
@@ -107,7 +107,7 @@ class Tally:
                 path.touch()
 
         if path.name != self._name:
-            patiently(write_once, self._folder.path)
+            patiently(lambda: with_room(write_once), self._folder.path)
             self._name = path.name
 
 

@@ -55,3 +55,7 @@ TROUBLE = "trouble"
 STRANDED = "stranded"
 NODES_SUBMIT = "nodessubmit"
 FULL_KEEPER = "fullkeeper"
+
+# What the nodes write in notes/.
+HALTED = "halted"
+BAD_NODE = "badnode"

@@ -35,8 +35,9 @@ SUCCEEDED, FAILED, PAUSED = b"s", b"f", b"p"
 # This many turns fit in 512 bytes, which every system's pipes deliver in one piece.
 MOST_TURNS = 60
 
-# A message has the time and the hand, and then a position in that hand and an attempt for each turn.
-_HEAD = struct.Struct("dI")
+# A message has the time, the routine kind of error and the hand. Then it has a position in that hand and an
+# attempt for each turn.
+_HEAD = struct.Struct("dqI")
 _TURN = struct.Struct("II")
 _SECONDS_ON_ITS_OWN = 0.02
 # After this long a lane has surely begun the last of the turns that it will take.
@@ -44,9 +45,11 @@ SECONDS_TO_SETTLE = 2 * _SECONDS_ON_ITS_OWN
 # A signal for the whole job may reach a lane this long before it reaches the packer.
 SECONDS_FOR_OWN_SIGNAL = 0.3
 # The child writes these bytes for the packer: which turn it has reached, for how many it has recorded a
-# start, the reply with which it has ended itself, and from there on one for each turn, which is set if that
-# task has failed.
-_REACHED, _STARTED, _LAST_REPLY, _FAILURES = range(4)
+# start, the reply with which it has ended itself, the kind of its last error, and from there on one for each
+# turn, which is set if that task has failed.
+_REACHED, _STARTED, _LAST_REPLY, _KIND_OF_ERROR = range(4)
+_KIND = struct.Struct("I")
+_FAILURES = _KIND_OF_ERROR + _KIND.size
 _THREAD_VARIABLES = ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS")
 # The next task waits this long for a process that is finishing a save, and then starts beside it.
 _SECONDS_TO_MAKE_WAY = 10.0
@@ -87,6 +90,8 @@ class Lane:
         self.replies = self._requests = -1
         self._assignment = assignment
         self.began = 0.0
+        # The lane may call an error of this kind final by itself, since the packer would do no more.
+        self.routine_kind = -1
         # Its process was started for the present turns.
         self.is_new = True
         self._hands = hands
@@ -113,6 +118,10 @@ class Lane:
         """How its last task has ended, if the process has then ended itself instead of replying."""
         return self._progress[_LAST_REPLY : _LAST_REPLY + 1].strip(b"\0")
 
+    @property
+    def kind_of_error(self) -> int:
+        return int(_KIND.unpack_from(self._progress, _KIND_OF_ERROR)[0])
+
     def settled_count(self) -> int | None:
         """How many of its turns the lane will take, once that is certain and their starts are recorded."""
         if not self._turns or self.may_move_on:
@@ -128,7 +137,7 @@ class Lane:
         self._turns, self.began, self._progress[:] = turns, time.monotonic(), bytes(len(self._progress))
         with contextlib.suppress(BrokenPipeError):  # It has just died, which the packer will notice.
             body = b"".join(_TURN.pack(place.position, attempt) for place, attempt in turns)
-            os.write(self._requests, _HEAD.pack(self.began, turns[0].place.hand) + body)
+            os.write(self._requests, _HEAD.pack(self.began, self.routine_kind, turns[0].place.hand) + body)
 
     def take_back(self) -> tuple[list[tuple[Turn, bool]], Turn, bool]:
         """Returns the earlier turns and whether each succeeded; then the last, and whether it has started.
@@ -136,8 +145,8 @@ class Lane:
         Call this once the lane has replied or died.
         """
         turns, self._turns = self._turns, []
-        reached, started, _, *failures = self._progress[:]
-        earlier = [(turn, not failures[n]) for n, turn in enumerate(turns[:reached])]
+        reached, started = self._progress[_REACHED:_LAST_REPLY]
+        earlier = [(turn, not self._progress[_FAILURES + n]) for n, turn in enumerate(turns[:reached])]
         return earlier, turns[reached], started > reached
 
     def warn(self, number: int) -> None:
@@ -243,7 +252,7 @@ class Lane:
         variables, own_exit, task = Variables(), self._exits[-1], 0
         importing.around_imports(lambda _: variables.importing())
         while message := os.read(requests, _HEAD.size + MOST_TURNS * _TURN.size):
-            began, hand = _HEAD.unpack_from(message)
+            began, routine_kind, hand = _HEAD.unpack_from(message)
             turns = list(_TURN.iter_unpack(message[_HEAD.size :]))
             for number, (position, attempt) in enumerate(turns):
                 variables.put_back()
@@ -251,6 +260,7 @@ class Lane:
                 task = self._hands[hand][position].number
                 reply = self._take_turn(caller, hand, position, attempt)
                 self._progress[_FAILURES + number] = reply == FAILED
+                _KIND.pack_into(self._progress, _KIND_OF_ERROR, caller.kind_of_error)
                 if assignment.settings.fresh_process or leftovers.has_work_under_way():
                     self._progress[_LAST_REPLY] = reply[0]
                     if reply == FAILED:
@@ -258,6 +268,8 @@ class Lane:
                     if not assignment.settings.fresh_process:
                         gc.collect()  # The next task may start before this process has ended.
                     shutdown.leave(0, functools.partial(own_exit.tell, task), has_returned=reply == SUCCEEDED)
+                if reply == FAILED and caller.kind_of_error != routine_kind:
+                    break
                 if number + 1 == len(turns) or not self._move_on(number + 1, reply, began):
                     break
                 if reply == FAILED:
@@ -273,11 +285,9 @@ class Lane:
 
     def _move_on(self, following: int, reply: bytes, began: float) -> bool:
         """Returns whether the lane goes on to that turn without a word from the packer."""
-        # An error can be called final here if no retry follows it, and no handler can have raised it.
+        # An error can be called final here if no handler can have raised it.
         is_final = reply == SUCCEEDED or (
-            reply == FAILED
-            and not self._assignment.settings.retries
-            and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+            reply == FAILED and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         )
         if not is_final or context.has_been_warned():
             return False

@@ -11,6 +11,8 @@ DEFAULT_FOLDER = ".picklesubmit"
 # A sweep's folder is renamed with this prefix while it is being deleted.
 DELETED_PREFIX = ".deleted-"
 
+# It is above the number of tasks that a sweep can have.
+_LONGEST_RUN = 4_000_000
 _THAWED = re.compile(r".*/submissions/\d+/thawed/[^/]+(?=/)")
 _ATTEMPT_FILE = re.compile(r"(\d+)\.(\d+)\.(?:marker|over|(\d+)\.rec)")
 
@@ -40,6 +42,10 @@ class SweepFolder:
         That gives it a new folder, so the paths in earlier results hold, and a dying run cannot reach it.
         """
         return WorkFolder(self.path / "work" / (f"{task}.{since}" if since else str(task)))
+
+    def failures(self, first_submission: int) -> Path:
+        """With ``max_failures``, it has a file for each failed task of that submission's transaction."""
+        return self.path / "failures" / str(first_submission)
 
     def agreement(self, task: int, submission: int, attempt: int) -> Path:
         return self.workdir(task).path / f".agreement.{submission}.{attempt}.rec"
@@ -95,6 +101,8 @@ class SubmissionFolder:
         self.used = path / "used"
         self.notes = path / "notes"
         self.logs = path / "logs"
+        self.nodes = path / "nodes"
+        self.halted = self.notes / "once-halted.rec"
         self.stranded = self.notes / "once-stranded.rec"
         self.all_queued = path / "all-queued"
         self.backoff = path / "backoff.json"
@@ -114,7 +122,7 @@ class SubmissionFolder:
 
     @property
     def subfolders(self) -> tuple[Path, ...]:
-        return self.inputs, self.attempts, self.notes, self.logs
+        return self.inputs, self.attempts, self.notes, self.logs, self.nodes
 
     def transaction(self, phase: str) -> Path:
         return self.path / f"transaction.{phase}"
@@ -150,6 +158,23 @@ class SubmissionFolder:
 
     def notes_of(self, writer: str) -> Path:
         return self.notes / f"{writer}.rec"
+
+    def bad_node(self, node: str) -> Path:
+        return self.notes / f"once-bad-node-{node}.rec"
+
+    def bad_nodes(self) -> list[str]:
+        before, after = self.bad_node("*").name.split("*")
+        return [path.name[len(before) : -len(after)] for path in self.notes.glob(f"{before}*{after}")]
+
+    def cancel_flag(self, what: str, first: int, last: int) -> Path:
+        """An empty file, for which even a full disk has room. ``what`` is "tasks" or "elements"."""
+        return self.notes / f"cancel.{what}.{first}-{last}"
+
+    @staticmethod
+    def cancelled_by(name: str, what: str) -> range:
+        """It is empty unless the file is a flag for ``what``."""
+        match = re.fullmatch(rf"cancel\.{what}\.(\d+)-(\d+)", name)
+        return range(int(match[1]), int(match[2]) + 1)[:_LONGEST_RUN] if match else range(0)
 
     def stdout(self, element: int | str, rank: int | str) -> Path:
         return self.logs / f"{element}.{rank}.out"

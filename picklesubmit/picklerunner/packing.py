@@ -16,7 +16,7 @@ import signal
 import time
 from collections import deque
 
-from . import context, events, processes, protocol, records
+from . import context, events, failure_limit, processes, protocol, records
 from .assignment import Assignment, NotedTasks
 from .claims import Claim, Tally
 from .deadline import Deadline
@@ -25,6 +25,7 @@ from .hands import Hands, Place, Solo
 from .lane import FAILED, MOST_TURNS, PAUSED, SECONDS_FOR_OWN_SIGNAL, SECONDS_TO_SETTLE, SUCCEEDED, Lane, Turn
 from .ledger import Ledger, is_late
 from .memory_kills import MemoryKills
+from .node_watch import NodeWatch, Seat, Standing
 from .pool import Pool
 from .protocol import Ending
 
@@ -50,6 +51,13 @@ class Packer:
         self._paused: list[int] = []
         self._cancelled = NotedTasks(assignment.folder, events.CANCEL)
         self._kill_at: dict[Lane, float] = {}
+        # The task that each of these lanes was killed for, as it had passed ``task_time``.
+        self._overdue: dict[Lane, int] = {}
+        self._watch = NodeWatch(assignment)
+        # The paused element whose next task a lane is trying.
+        self._tries_for: dict[Lane, Seat] = {}
+        # The facts of failures that are not final yet, since the node may be to blame.
+        self._in_doubt: dict[int, dict[str, int | None]] = {}
         self._deadline = Deadline(assignment.folder.deadline(assignment.element))
         self._may_requeue = settings.may_requeue and protocol.NO_REQUEUE_VARIABLE not in os.environ
         self._may_grow = bool(os.environ.get(protocol.MAY_GROW_VARIABLE))
@@ -72,7 +80,7 @@ class Packer:
                 self._pool.pause() if self._pool and len(busy) < len(self._lanes) and self._may_take else None
             )
             if not busy:
-                if pause is None:
+                if pause is None and not self._awaits_word:
                     break
                 self._tally.write(self._ledger.succeeded, is_needed=True)
             longest = SECONDS_TO_SETTLE if self._claims else _TICK_SECONDS
@@ -147,6 +155,9 @@ class Packer:
         self._next_look = now + _TICK_SECONDS
         with contextlib.suppress(OSError):  # The notes will still be there at the next look.
             self._cancelled.read_if_due(_SECONDS_BETWEEN_LISTINGS)
+        if self._pool and self._watch.standing is Standing.PAUSED:
+            self._pool.look_if_due()
+        self._watch.look(is_drained=bool(self._pool and self._pool.is_drained))
         for lane in self._lanes:
             if lane.turn and self._out_of_time():
                 lane.send(signal.SIGKILL)
@@ -156,6 +167,15 @@ class Packer:
             elif not lane.may_move_on and (turn := lane.turn) and self._is_cancelled(turn.place):
                 self._kill_at[lane] = now + _SECONDS_BEFORE_KILL
                 lane.send(signal.SIGTERM)
+            elif (turn := lane.turn) and self._is_overdue(lane):
+                self._kill_at[lane], self._overdue[lane] = now, self._task_at(turn.place)
+                lane.send(signal.SIGKILL)  # No other signal ends a task that is stuck in C code.
+
+    def _is_overdue(self, lane: Lane) -> bool:
+        limit = self._settings.task_time
+        if not limit or lane.last_reply:  # A process may go on saving after its task has ended.
+            return False
+        return time.monotonic() > lane.began + SECONDS_TO_SETTLE + limit
 
     def _is_cancelled(self, place: Place) -> bool:
         return self._task_at(place) in self._cancelled.tasks
@@ -172,25 +192,50 @@ class Packer:
     def _may_take(self) -> bool:
         """Another's task is left alone if it would probably run into this element's time limit."""
         has_time = self._deadline.seconds_left() > self._longest_turn
-        return has_time and not (self._is_winding_down or self._assignment.by_hand)
+        return has_time and self._may_start_new and not (self._is_winding_down or self._assignment.by_hand)
+
+    @property
+    def _may_start_new(self) -> bool:
+        return self._watch.standing is Standing.WORKS and not self._cancelled.is_halted
+
+    @property
+    def _may_move(self) -> bool:
+        """Whether a requeue can take this element's tasks to another node."""
+        return self._may_requeue and not self._watch.has_come_back
+
+    @property
+    def _is_leaving(self) -> bool:
+        return self._watch.standing is Standing.BLAMED and self._may_move
+
+    @property
+    def _awaits_word(self) -> bool:
+        """Whether it is paused, and will have something to do once it is known who is to blame."""
+        if self._watch.standing is not Standing.PAUSED or self._is_winding_down:
+            return False
+        has_new = self._pool and self._pool.pause() is not None and not self._cancelled.is_halted
+        return bool(has_new or self._left_to_run())
 
     def _hand_out(self) -> None:
+        is_held_up = self._is_winding_down or self._is_leaving or self._watch.standing is Standing.PAUSED
         for lane in self._lanes:
             if lane.turn:
                 continue
-            if self._is_winding_down:
+            while self._in_doubt and not is_held_up:
+                task, facts = self._in_doubt.popitem()
+                self._fail(lane, task, **facts)
+            if is_held_up or self._urgent or not self._may_start_new:
                 self._advance(lane, 0, keep=False)
-            elif turns := self._next_turns(lane):
+            if not is_held_up and (turns := self._next_turns(lane)):
                 lane.begin(turns, self._lanes)
                 self._first_began = self._first_began or lane.began
 
     def _next_turns(self, lane: Lane) -> list[Turn]:
-        pool = self._pool
+        pool = self._pool if self._may_start_new else None
         while True:
             if claim := self._claims.get(lane):
                 if turns := self._turns_of(lane, claim):
                     return turns
-            elif not self._urgent and pool and (claim := pool.take_own()):
+            elif not self._urgent and pool and (claim := self._take_next(pool, lane)):
                 self._claims[lane] = claim
             elif waiting := self._urgent or self._again:
                 if self._other_attempts.have_value(task := waiting.popleft()):
@@ -203,16 +248,26 @@ class Packer:
             else:
                 return []
 
+    def _take_next(self, pool: Pool, lane: Lane) -> Claim | None:
+        """The next task of a paused element goes ahead of this one's own."""
+        if not self._tries_for and (hands := self._watch.hands_to_try()) and self._may_take:
+            pool.look_if_due()
+            for hand, seat in hands.items():
+                if claim := pool.take_from(hand):
+                    self._tries_for[lane] = seat
+                    return claim
+        return pool.take_from(self._assignment.element)
+
     def _turns_of(self, lane: Lane, claim: Claim) -> list[Turn]:
         """The run's tasks up to the next that must not start. If that is the very next, it is passed over."""
         assert self._pool
-        places = self._pool.places(claim, MOST_TURNS)
+        places = self._pool.places(claim, 1 if lane in self._tries_for else MOST_TURNS)
         done, cancelled = self._other_attempts.tasks_with_values(), self._cancelled.tasks
         tasks = list(map(self._task_at, places))
         count = next((n for n, task in enumerate(tasks) if task in done or task in cancelled), len(tasks))
         if not count:
             self._has_skipped |= tasks[0] not in done
-            self._advance(lane, 1, keep=True)
+            self._advance(lane, 1, keep=not self._tries_for.pop(lane, None))
         return [Turn(place, 0) for place in places[:count]]
 
     def _advance(self, lane: Lane, count: int, *, keep: bool) -> None:
@@ -234,8 +289,8 @@ class Packer:
         with contextlib.suppress(OSError):  # The next task must not start if it has been cancelled.
             self._cancelled.read_if_due(_TICK_SECONDS)
         ended, (place, _), has_started = lane.take_back()
-        for each, has_succeeded in ended:
-            self._note_quick_end(each.place, has_succeeded)
+        for turn, has_succeeded in ended:
+            self._note_quick_end(turn.place, has_succeeded)
         task = self._task_at(place)
         if status is not None:
             self._kill_at.pop(lane, None)
@@ -256,12 +311,14 @@ class Packer:
             self._ledger.starts[task] += has_started
             crash = {"status": status, "out_of_memory": pid in self._memory_kills.victims}
             self._judge(lane, task, reply, crash, was_signalled=was_signalled)
-        self._advance(lane, len(ended) + is_taken, keep=True)
+        self._overdue.pop(lane, None)
+        self._advance(lane, len(ended) + is_taken, keep=not self._tries_for.pop(lane, None))
 
     def _note_quick_end(self, place: Place, has_succeeded: bool) -> None:
         self._has_progressed = True
         if has_succeeded:
             self._ledger.succeeded += 1
+            self._watch.note_success()
         else:
             self._ledger.unfinished[task := self._task_at(place)] = place.hand
             self._ledger.failed.add(task)
@@ -273,11 +330,14 @@ class Packer:
         if reply == SUCCEEDED:
             self._ledger.note_success(task)
             self._has_progressed = True
+            self._watch.note_success(self._tries_for.get(lane), task)
         elif task in self._cancelled.tasks:
             with contextlib.suppress(OSError):  # Its retry waits for this, but not for ever.
                 self._note(lane, events.STOPPED, task)
         elif self._stopping:
             return
+        elif self._overdue.get(lane) == task:
+            self._judge_failure(lane, task, 0, {"timed_out": True, "task_time": self._settings.task_time})
         elif was_signalled:  # The signal was meant for the lane's previous task, so this one runs again.
             self._again.appendleft(task)
         elif reply == PAUSED or (crash["status"] or 0) == self._settings.requeue_exit_code:
@@ -290,8 +350,28 @@ class Packer:
                 self._note(lane, events.PAUSED, task, cut_short=True)
             else:
                 self._fail(lane, task, timed_out=True)
-        elif self._fail_or_retry(lane, task, **({} if reply == FAILED else crash)):
-            self._again.append(task)
+        elif reply == FAILED:
+            self._judge_failure(lane, task, lane.kind_of_error, {})
+        else:
+            self._judge_failure(lane, task, crash["status"] or 0, crash)
+
+    def _judge_failure(self, lane: Lane, task: int, kind: int, facts: dict[str, int | None]) -> None:
+        hand, tried_for = self._ledger.unfinished[task], self._tries_for.get(lane)
+        # Memory is the same on every node.
+        is_spared = not facts.get("out_of_memory") and self._watch.note_failure(task, hand, kind, tried_for)
+        if not (facts or self._settings.retries or self._settings.max_failures) and self._watch.is_routine(
+            kind
+        ):
+            lane.routine_kind = kind
+        is_last_try = "task_time" in facts or self._ledger.setbacks[task] >= self._settings.retries
+        if is_last_try and is_spared and self._may_move:
+            self._in_doubt[task] = facts
+            self._note(lane, events.PAUSED, task)
+        elif is_last_try:
+            self._fail(lane, task, **facts)
+        elif self._fail_or_retry(lane, task, **facts):
+            # Were it to wait for all the others, none would have failed for good before all had started.
+            (self._urgent if self._settings.max_failures else self._again).append(task)
 
     def _fail_or_retry(self, lane: Lane, task: int, **facts: object) -> bool:
         """Returns whether the task is to be retried. One that will get more memory keeps its retries."""
@@ -308,6 +388,14 @@ class Packer:
         self._ledger.failed.add(task)
         self._has_progressed = True
         self._note(lane, events.FAILED, task, **{"attempt": self._assignment.attempt, **facts})
+        settings = self._settings
+        may_go_again = (self._may_grow and facts.get("out_of_memory")) or (
+            settings.may_get_more_time and facts.get("timed_out") and "task_time" not in facts
+        )
+        if settings.max_failures and settings.counted_together and not may_go_again:
+            self._cancelled.is_halted |= failure_limit.count_failure(
+                self._assignment.folder.sweep, settings.counted_together, task, settings.max_failures
+            )
 
     def _note(self, lane: Lane, event: str, task: int, **facts: object) -> None:
         """Call this only while the lane is idle, so that its file has one writer at a time."""
@@ -322,16 +410,19 @@ class Packer:
                 self._note(self._lanes[0], events.CHARGED, task)
 
     def _sign_off(self) -> int:
-        has_progressed = self._has_progressed
+        has_progressed = self._has_progressed or self._is_leaving
         if not has_progressed and self._may_requeue:
             self._charge_requeues()
         # It comes back for the tasks that it had no time to take, since the others may all end as it does.
         has_left_some = self._pool and self._pool.pause() is not None and not self._assignment.by_hand
-        if self._left_to_run() or (has_left_some and self._may_requeue):
+        is_dismissed = self._cancelled.is_halted or (
+            self._watch.standing is Standing.BLAMED and not self._may_move
+        )
+        if self._left_to_run() or (has_left_some and self._may_requeue and not is_dismissed):
             # Only an attempt in which no task ended or paused counts towards the launcher's max_requeues.
             line = protocol.WANTS_TO_CONTINUE if has_progressed or self._paused else protocol.WANTS_REQUEUE
             status = protocol.EXIT_REQUEUE
-        elif self._ledger.unfinished or self._has_skipped:
+        elif self._ledger.unfinished or self._has_skipped or (has_left_some and is_dismissed):
             line, status = protocol.CONCLUDED, 1  # A job that depends on this one must not start.
         else:
             line, status = protocol.FINISHED, 0

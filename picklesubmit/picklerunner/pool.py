@@ -13,7 +13,7 @@ from .claims import Claim, Holder
 from .hands import Hands, Place
 from .protocol import Marker
 from .records import DamagedRecord
-from .shared_disk import is_there, patiently
+from .shared_disk import is_there, patiently, with_room
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 2.5
 # A holder renames its claim this often, so that those who wait for it can see that it is at work.
@@ -45,17 +45,17 @@ class Pool:
         positions = self._runs(claim.hand)[claim.run][-claim.left :]
         return [Place(claim.hand, position) for position in positions[:most]]
 
-    def take_own(self) -> Claim | None:
-        """The run with the earliest task that is left of this element's hand."""
-        own = [claim for claim in self._free() if claim.hand == self._me.element]
+    def take_from(self, hand: int) -> Claim | None:
+        """The run with the earliest task that is left of that hand."""
+        own = [claim for claim in self._free() if claim.hand == hand and self._is_readable(hand)]
         for claim in sorted(own, key=lambda claim: self.places(claim, 1)):
             if taken := self._take(claim):
                 return taken
         return None
 
     def take_any(self) -> Claim | None:
-        if not (self._free() or self.is_drained) and time.monotonic() >= self._next_listing:
-            self._list()
+        if not self._free():
+            self.look_if_due()
         for _ in range(_TRIES_FOR_A_LISTING):
             if not (free := self._free()):
                 return None
@@ -92,6 +92,10 @@ class Pool:
     def look_again(self) -> None:
         if not self.is_drained:
             self._list()
+
+    def look_if_due(self) -> None:
+        if time.monotonic() >= self._next_listing:
+            self.look_again()
 
     def _free(self) -> list[Claim]:
         return [
@@ -136,7 +140,7 @@ class Pool:
         self._next_listing = now + min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, (now - self._idle_since) / 4))
         ended = sum(not claim.left for claim, _ in self._claims.values())
         if ended == self._assignment.settings.run_count:
-            patiently(self._folder.drained.touch, self._folder.path)
+            patiently(lambda: with_room(self._folder.drained.touch), self._folder.path)
             self.is_drained = True
 
     def _is_over(self, claim: Claim, holder: Holder, seconds_unchanged: float, *, is_new: bool) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from enum import Enum
 from pathlib import Path
@@ -32,6 +33,8 @@ UNFIT_REQUEST = (
     "Partition(Config|TimeLimit|NodeLimit)|BadConstraints|Invalid|NotAllowed|PerJob|PerNode|QOSMin"
     "|MaxMemPerLimit|not.permitted"
 )
+# The launcher sets this to Slurm's name for the element's first node.
+NODE_VARIABLE = "PICKLESUBMIT_NODE"
 # In a group, these have a word for each role: its list of nodes, and its first node's address.
 ROLE_NODES_VARIABLE = "PICKLESUBMIT_ROLE_NODES"
 ROLE_ADDRESSES_VARIABLE = "PICKLESUBMIT_ROLE_ADDRESSES"
@@ -51,6 +54,11 @@ WANTS_REQUEUE = bytes(records.encode(events.REQUEUE)[0])
 # A packer writes the first if all tasks have ended but some failed, and the second if some need a new job.
 CONCLUDED = bytes(records.encode(events.CONCLUDED)[0])
 WANTS_TO_CONTINUE = bytes(records.encode(events.CONTINUE)[0])
+# These two are all that their notes hold, so the batch script can write them.
+HALTED = bytes(records.encode(events.HALTED)[0])
+BAD_NODE = bytes(records.encode(events.BAD_NODE)[0])
+# A node is suspected once so many tasks in a row have failed on it.
+FAILURES_OF_A_BAD_NODE = 3
 
 # This opens each attempt's part of the job log.
 ATTEMPT_HEADING = "picklesubmit: attempt"
@@ -64,6 +72,10 @@ BY_HAND = "by-hand"
 MEMORY_KILL = "Exceeded job memory limit|oom[-_]kill event|: Out Of Memory"
 # A submission with more elements than this has end flags.
 MOST_ELEMENTS_WITHOUT_FLAGS = 16
+
+
+def node_name() -> str:
+    return os.environ.get(NODE_VARIABLE) or os.uname().nodename
 
 
 class Fault(str, Enum):
@@ -94,6 +106,7 @@ class Ending(str, Enum):
     STOPPED = "stopped"  # It was ended from outside, and only the scheduler knows why.
     OUT_OF_REQUEUES = "out-of-requeues"
     REQUEUE_REFUSED = "requeue-refused"
+    HALTED = "halted"  # Nothing was started, since ``max_failures`` had been reached.
 
     @classmethod
     def _missing_(cls, value: object) -> Ending:
@@ -179,6 +192,13 @@ class RunnerSettings(NamedTuple):
     dying_runs: dict[str, list[int]] | None = None
     # Each packed task gets a process of its own.
     fresh_process: bool = False
+    # In seconds, for each packed task.
+    task_time: int | None = None
+    max_failures: int | None = None
+    # The submissions that share that limit, since one call made them.
+    counted_together: list[int] | None = None
+    # A task that reaches its element's time limit may go again with more.
+    may_get_more_time: bool = False
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from . import events
-from .shared_disk import patiently
+from .shared_disk import patiently, with_room
 
 Chunks = Sequence[bytes | memoryview]
 
@@ -276,7 +276,7 @@ def append(path: Path, chunks: Chunks, *, patient: bool = True) -> int:
             os.close(descriptor)  # This sends the bytes to an NFS server, which may then report a full quota.
 
     try:
-        patiently(write_once, path) if patient else write_once()
+        patiently(lambda: with_room(write_once), path) if patient else write_once()
     except OSError as error:
         error.filename = str(path)
         raise

@@ -15,12 +15,14 @@ T = TypeVar("T")
 SECONDS_FOR_ERRORS = 60.0
 # What is missing may really have been deleted, and nobody should wait long to hear that.
 SECONDS_FOR_MISSING = 10.0
+SECONDS_FOR_ROOM = 30.0
 PAUSE_SECONDS = 0.2
 
 # NFS, Lustre and FUSE give these errors while a server restarts or fails over.
 _PASSING = {errno.ESTALE, errno.EIO, errno.ESHUTDOWN}
 # The user's own code can cause these too, so they count as temporary only for our own files.
 _PASSING_FOR_OUR_FILES = {errno.ENOENT, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN}
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # When we last gave up on each file, so that later tasks do not all wait for one that is gone for good.
 _given_up_at: dict[object, float] = {}
 
@@ -51,6 +53,24 @@ def patiently(action: Callable[[], T], within: Path) -> T:
                 _given_up_at[error.filename] = now
                 raise
         time.sleep(PAUSE_SECONDS)
+
+
+def with_room(write: Callable[[], T]) -> T:
+    """Repeat ``write`` while the disk or the quota is full, as it often is only for a moment."""
+    began = None
+    while True:
+        try:
+            return write()
+        except OSError as error:
+            now = time.monotonic()
+            began = began or now
+            if error.errno not in NO_ROOM or now < _given_up_at.get(NO_ROOM, -1e9) + SECONDS_FOR_ERRORS:
+                raise
+            if now > began + SECONDS_FOR_ROOM:
+                _given_up_at[NO_ROOM] = now
+                raise
+        # A large write fills the disk anew with each try, so the tries grow rarer.
+        time.sleep(max(PAUSE_SECONDS, (now - began) / 4))
 
 
 def exists(path: Path) -> bool:

@@ -61,7 +61,8 @@ class Worker:
             export_ranks_per_node()
         faulthandler.enable()
         if settings.print_environment_info:
-            self._print_environment_info()
+            with contextlib.suppress(OSError):  # The disk may be full for a moment.
+                self._print_environment_info()
         try:
             hands = self._read_tasks_and_code()
         except DamagedRecord as error:

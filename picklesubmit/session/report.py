@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import html
 import itertools
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .state import State
+from ..picklerunner.protocol import FAILURES_OF_A_BAD_NODE
+from .state import Cause, State
+from .text import printable
 from .tracking.explain import Failure
 from .tracking.snapshots import SweepSnapshot
 
 _MOST_INDICES_SHOWN = 12
+_MOST_NODES_SHOWN = 3
 
 
 class Timing(NamedTuple):
@@ -33,19 +37,22 @@ class FailureGroup:
         cause: One line about the first of them.
         indices: The tasks.
         traceback: The first one's traceback, or its whole error message where it has none.
+        nodes: The nodes that they failed on, if those are few and the sweep has used others too.
     """
 
     type: str
     cause: str
     indices: list[int]
     traceback: str
+    nodes: list[str] = field(default_factory=list)
 
     @property
     def heading(self) -> str:
         shown = ", ".join(map(str, self.indices[:_MOST_INDICES_SHOWN]))
         more = ", ..." if len(self.indices) > _MOST_INDICES_SHOWN else ""
         noun = "task" if len(self.indices) == 1 else "tasks"
-        return f"{len(self.indices)} {noun} ({shown}{more}): {self.cause}"
+        where = f" on {', '.join(self.nodes)}" if self.nodes else ""
+        return f"{len(self.indices)} {noun} ({shown}{more}){where}: {self.cause}"
 
     def __repr__(self) -> str:
         return f"{self.heading}\n{self.traceback}"
@@ -68,12 +75,50 @@ class Failures(list[FailureGroup]):
 
 def failures(sweep: SweepSnapshot) -> Failures:
     groups: dict[tuple[str, str], FailureGroup] = {}
+    nodes: dict[tuple[str, str], set[str | None]] = {}
     for index, task in enumerate(sweep.rows):
         if sweep.verdict(task).cause:
-            summary = Failure(sweep, task, index).summary()
+            summary = (failure := Failure(sweep, task, index)).summary()
             group = FailureGroup(summary.type, summary.line, [], summary.detail)
-            groups.setdefault((summary.type, summary.origin), group).indices.append(index)
+            groups.setdefault(key := (summary.type, summary.origin), group).indices.append(index)
+            nodes.setdefault(key, set()).add(failure.node)
+    used = _nodes_used(sweep) if groups else set()
+    for key, group in groups.items():
+        own = sorted(filter(None, nodes[key]))
+        # Tasks that have each failed on a node of their own say nothing about those nodes.
+        if len(own) < min(_MOST_NODES_SHOWN + 1, len(group.indices)) and used.difference(own):
+            group.nodes.extend(map(printable, own))
     return Failures(sorted(groups.values(), key=lambda group: -len(group.indices)))
+
+
+def bad_nodes(sweep: SweepSnapshot) -> list[str]:
+    """Those that the sweep has left, and those where several tasks have failed and none has succeeded."""
+    failed = Counter(
+        Failure(sweep, task, index).node
+        for index, task in enumerate(sweep.rows)
+        if sweep.verdict(task).cause in (Cause.OWN, Cause.SETUP)
+    )
+    suspects = {node for node, count in failed.items() if node and count >= FAILURES_OF_A_BAD_NODE}
+    noted = {node for owner in sweep.submissions.values() for node in owner.submission.folder.bad_nodes()}
+    if not (suspects or noted):
+        return []
+    sound: set[str | None] = set()
+    for task in sweep.rows:
+        if sweep.verdict(task).state is State.DONE:
+            sound.add(timing(sweep, task).node)
+            if suspects <= sound and sound - noted:  # A large sweep need not be read to its end.
+                break
+    return sorted(noted | (suspects - sound)) if sound - noted else []
+
+
+def _nodes_used(sweep: SweepSnapshot) -> set[str]:
+    return {
+        start.facts["host"]
+        for owner in sweep.submissions.values()
+        for element in owner.elements.values()
+        for attempt in element.attempts
+        for start in itertools.islice(attempt.first_starts.values(), 1)
+    }
 
 
 def is_unused_since(sweep: SweepSnapshot, moment: float) -> bool:

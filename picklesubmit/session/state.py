@@ -49,6 +49,7 @@ class Cause(Enum):
     PREEMPTED = auto()
     NODE_FAILURE = auto()
     CANCELLED = auto()
+    HALTED = auto()  # It was cancelled, since ``max_failures`` had been reached.
     OUT_OF_REQUEUES = auto()
     REQUEUE_REFUSED = auto()
     FOLDER_UNUSABLE = auto()
@@ -124,6 +125,7 @@ _CAUSE_BY_END = {
 _CAUSE_BY_ENDING = {
     Ending.OUT_OF_REQUEUES: Cause.OUT_OF_REQUEUES,
     Ending.REQUEUE_REFUSED: Cause.REQUEUE_REFUSED,
+    Ending.HALTED: Cause.HALTED,
 }
 _CAUSE_BY_TURN = {
     PackedTaskState.FAILED: Cause.OWN,
@@ -227,4 +229,4 @@ def _lost_once_overdue(evidence: Evidence) -> Verdict:
 
 
 def _failure(cause: Cause) -> Verdict:
-    return Verdict(State.CANCELLED if cause is Cause.CANCELLED else State.FAILED, cause)
+    return Verdict(State.CANCELLED if cause in (Cause.CANCELLED, Cause.HALTED) else State.FAILED, cause)

@@ -234,18 +234,6 @@ def test_a_value_over_quota_is_explained_and_mended_by_retry(submit):
     assert sweep.retry().results(PATIENCE) == [bytes(100_000)]
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=3m", "none", disk], capture_output=True
-    ).returncode:
-        pytest.skip("cannot mount a small file system")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
-
-
 def test_a_full_disk_at_submission_leaves_nothing(local, small_disk):
     with pytest.raises(ps.SubmitError, match="No space left"):
         local(len, [os.urandom(4 << 20)], folder=small_disk)
@@ -253,6 +241,7 @@ def test_a_full_disk_at_submission_leaves_nothing(local, small_disk):
 
 
 @pytest.mark.one_release
+@pytest.mark.long
 def test_a_disk_that_fills_up_is_named(submit, small_disk):
     sweep = submit(lambda name: gated(name) * 10_000, ["a", "b"], folder=small_disk, array_parallelism=1)
     until(lambda: starts("a"))

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from .. import records
-from ..shared_disk import patiently
+from ..shared_disk import patiently, with_room
 from . import entries
 from .entries import Entry
 
@@ -40,7 +40,7 @@ class EntryLog:
     def flush(self) -> None:
         """Raises ``OSError`` if an entry cannot be written, as a resume would trust the result blindly."""
         if self._unwritten:
-            patiently(self._write, self._path)
+            patiently(lambda: with_room(self._write), self._path)
 
     def server_time(self) -> int:
         """Files get their times from the server's clock, which may differ from the node's."""

@@ -53,6 +53,10 @@ class Backend(Protocol):
         """Put a copy of a note where the runners and the keeper find it."""
         return
 
+    def send_flags(self, flags: Sequence[Path]) -> None:
+        """The same for empty files of the submission's folder."""
+        return
+
     def discard(self, parts: Sequence[StagedSubmission]) -> None:
         """Remove the nodes' copy of submissions that were refused."""
         return

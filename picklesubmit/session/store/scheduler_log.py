@@ -90,6 +90,10 @@ class SchedulerLog:
         self.jobs: dict[str, Job] = {}
         self.ends: dict[int, End] = {}
         self.cancelled: set[int] = set()
+        # Elements that were cancelled while the disk had no room for a note of their end.
+        self.cancelled_elements: set[int] = set()
+        # ``max_failures`` has been reached.
+        self.is_halted = False
         self.pruned_by_hand: frozenset[int] = frozenset()
         # Tasks whose large value some client has found to fail its checksum.
         self.damaged: set[int] = set()
@@ -170,6 +174,8 @@ class SchedulerLog:
             elif _NOTE.fullmatch(name):
                 self._readers[name] = records.RecordReader(self._folder.notes / name)
                 self._appended_files.add(name)
+            else:
+                news |= self._take_in_flag(name)
         self._names |= names
         unread = [name for name in self._appended_files if every_file or not self._readers[name].offset]
         for name in dict.fromkeys([*unread, *self._appended_files.due()]):
@@ -179,6 +185,12 @@ class SchedulerLog:
             if name.startswith(_WRITTEN_ONCE) and reader.offset and not reader.cut_short:
                 self._appended_files.discard(name)
         return news
+
+    def _take_in_flag(self, name: str) -> bool:
+        tasks, elements = (self._folder.cancelled_by(name, what) for what in ("tasks", "elements"))
+        self.cancelled.update(tasks)
+        self.cancelled_elements.update(elements)
+        return bool(tasks or elements)
 
     def _keep(self, job: Job) -> bool:
         """Returns whether it is new."""
@@ -205,6 +217,9 @@ class SchedulerLog:
                 return True
         elif record.event == events.CANCEL and not record.facts.get("superseded"):
             self.cancelled.update(record.facts["tasks"])
+            return True
+        elif record.event == events.HALTED:
+            self.is_halted = True
             return True
         elif record.event == events.PRUNE:
             self.pruned_by_hand = self.pruned_by_hand.union(record.facts["tasks"])

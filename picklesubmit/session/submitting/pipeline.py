@@ -28,6 +28,7 @@ from ..tracking.sweep_tracker import SweepTracker
 from ..usercode import fresh_import
 from . import staging
 from .earlier_tasks import EarlierTasks
+from .spec import SubmissionSpec
 from .staging import PlannedJob
 
 # By default Slurm may put off its first look at a new job for three seconds.
@@ -104,7 +105,7 @@ def delete(tracker: SweepTracker) -> None:
         with contextlib.suppress(Overtaken), Transaction(tracker.folder, number, 1, 0) as transaction:
             with contextlib.suppress(OSError):
                 transaction.begin()
-            tracker.cancel()
+            tracker.cancel(must_note=False)
             tracker.delete_elsewhere()
             staging.remove(tracker.folder)
             tracker.outages.is_deleted = True
@@ -131,11 +132,19 @@ def _write_all(
 ) -> list[_StagedJob]:
     transaction.begin()
     folders = iter(transaction.folders)
+    # A retry may bring together tasks of which only some have a limit.
+    specs = zip(transaction.folders, (spec for job in jobs for spec in job.specs), strict=True)
+    if limited := tuple(folder.number for folder, spec in specs if spec.request.max_failures):
+        jobs = [job._replace(specs=[_counted_with(spec, limited) for spec in job.specs]) for job in jobs]
     try:
         return [staging.stage([next(folders) for _ in job.specs], job, earlier_tasks) for job in jobs]
     except OSError:
         transaction.raise_if_overtaken()
         raise
+
+
+def _counted_with(spec: SubmissionSpec, submissions: tuple[int, ...]) -> SubmissionSpec:
+    return spec._replace(request=dataclasses.replace(spec.request, counted_together=submissions))
 
 
 def _bar_earlier_jobs(sweep: SweepSnapshot, tasks: Sequence[int]) -> None:

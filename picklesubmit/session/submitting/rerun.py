@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import numbers
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ...errors import OptionError, SerializationError, warn
+from ...errors import OptionError, SerializationError, collecting_warnings, warn
 from ...options import layers, profiles, retrying
 from ...picklerunner import context, events, pickling, records
 from ...picklerunner.pickling import find_in_script
 from ...picklerunner.records import DamagedRecord, Record
-from .. import items
+from .. import items, report
 from ..items import Call
 from ..store.descriptions import PYTHON_VERSION, Submission
 from ..task import Task
@@ -108,7 +109,8 @@ def _plan_retry(
     # Tasks from different submissions keep their own function and options.
     owned = sweep.by_owner(index_of)
     earlier = [sweep.submissions[number].submission for number in owned]
-    planners = [_planner(sweep, each, changes, resources, same_code=fn is None) for each in earlier]
+    avoided = [] if sweep.roles or changes.keys() & {"exclude", "nodelist"} else report.bad_nodes(sweep)
+    planners = [_planner(sweep, each, changes, resources, avoided, same_code=fn is None) for each in earlier]
     try:
         inputs = {task: sweep.owner(task).input(task) for task in index_of}
         calls = _stored_calls(sweep, inputs, earlier) if fn is None else _todays_calls(sweep, inputs, fn)
@@ -153,6 +155,7 @@ def _planner(
     earlier: Submission,
     changes: layers.Layer,
     resources: Resources | None,
+    avoided: Sequence[str] = (),
     *,
     same_code: bool,
 ) -> Planner:
@@ -172,7 +175,22 @@ def _planner(
     options = retrying.changed(where | earlier.asked, lapsed | changes | fixed)
     options.setdefault("name", sweep.manifest.name)
     by_call = earlier.asked_by_call and retrying.changed(earlier.asked_by_call, changes)
-    return Planner(options, lambda each: _spec(sweep, earlier, each, same_code=same_code), resources, by_call)
+    spec_of = functools.partial(_spec, sweep, earlier, same_code=same_code)
+    return Planner(options, functools.partial(_avoiding, avoided, spec_of), resources, by_call)
+
+
+def _avoiding(
+    nodes: Sequence[str], spec_of: Callable[[layers.Layer], SubmissionSpec], options: layers.Layer
+) -> SubmissionSpec:
+    """Bad nodes are excluded if the check finds that others will do. A later retry judges them anew."""
+    spec, own = spec_of(options), options.get("exclude", "")
+    is_free = not ({"nodelist", "nodefile"} & options.keys() or "/" in own)  # A slash names a file.
+    if nodes and is_free and spec.backend == "slurm" and options.get("check", True):
+        with contextlib.suppress(OptionError), collecting_warnings():  # They have just been given.
+            return spec_of(options | {"exclude": ",".join(filter(None, [own, *nodes]))})._replace(
+                asked=spec.asked
+            )
+    return spec
 
 
 def _spec(

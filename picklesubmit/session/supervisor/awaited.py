@@ -2,29 +2,57 @@
 
 from __future__ import annotations
 
+import os
+import time
 from pathlib import Path
 from typing import Any
 
-from ...errors import PickleSubmitError
+from ...errors import FolderUnreadable, PickleSubmitError
 from ...picklerunner.layout import SweepFolder
+
+# A file system that has been away for this long is not waited for any longer.
+_SECONDS_FOR_AN_OUTAGE = 3600.0
 
 
 class Awaited:
     def __init__(self, folders: list[str]) -> None:
         self._trackers: dict[str, Any] = dict.fromkeys(folders)
+        self._away_since: float | None = None
 
     def have_succeeded(self) -> bool | None:
         """``None`` until a task of theirs fails or all succeed."""
         for folder in list(self._trackers):
-            # Few runs need the tracker, and every run would pay for importing it.
-            from ..tracking.sweep_tracker import SweepTracker
-
             try:
-                tracker = self._trackers[folder] or SweepTracker(SweepFolder(Path(folder)), trusted=False)
-                self._trackers[folder] = tracker
-                if not (outcome := tracker.lets_followers_start()):
-                    return outcome
-            except PickleSubmitError:  # It was deleted.
-                return False
+                outcome = self._outcome_of(folder)
+            except (OSError, PickleSubmitError) as error:
+                is_passing = isinstance(error, FolderUnreadable) or isinstance(
+                    error.__cause__ or error, OSError
+                )
+                if _is_deleted(folder) or (os.path.isdir(folder) and not is_passing):
+                    return False
+                self._trackers[folder] = None
+                self._away_since = self._away_since or time.monotonic()
+                return None if time.monotonic() < self._away_since + _SECONDS_FOR_AN_OUTAGE else False
+            self._away_since = None
+            if not outcome:
+                return outcome
             del self._trackers[folder]
         return True
+
+    def _outcome_of(self, folder: str) -> bool | None:
+        # Few runs need the tracker, and every run would pay for importing it.
+        from ..tracking.sweep_tracker import SweepTracker
+
+        # A tracker would wait for the folder, and meanwhile this process would heed no cancellation.
+        os.stat(os.path.dirname(folder))
+        tracker = self._trackers[folder] or SweepTracker(SweepFolder(Path(folder)), trusted=False)
+        self._trackers[folder] = tracker
+        return tracker.lets_followers_start()
+
+
+def _is_deleted(folder: str) -> bool:
+    """A sweep is missing from its place. If that place is gone too, it may be on a lost mount."""
+    try:
+        return os.path.basename(folder) not in os.listdir(os.path.dirname(folder))
+    except OSError:
+        return False

@@ -46,9 +46,14 @@ class RunningElement:
         self._warned = False
         self._kill_at: float | None = None
 
-    def start(self) -> None:
-        """Raises ``OSError`` if the folder cannot be written."""
-        Marker(self.job).write(self._folder.marker(self.element, self.attempt))
+    def start(self) -> bool:
+        """Returns ``False`` if ``max_failures`` forbids it. Raises ``OSError`` if nothing can be written."""
+        marker = self._folder.marker(self.element, self.attempt)
+        Marker(self.job).write(marker)
+        # The marker comes first, as in launch.sh. Another supervisor may have just reached the limit.
+        if not self.attempt and self._config.max_failures and self._folder.halted.exists():
+            Marker(self.job, 1, Ending.HALTED).write(marker)
+            return False
         self._log(f"{protocol.ATTEMPT_HEADING} {self.attempt}")
         directory = self._config.working_directory
         with self._folder.job_log(self.job).open("ab") as log:
@@ -67,6 +72,7 @@ class RunningElement:
                     self._log(f"picklesubmit: cannot start the task: {error}")
                     self._fail(RankExit(rank, 127))
                     break
+        return True
 
     def stop(self, state: str) -> None:
         self.stopped_as = self.stopped_as or state

@@ -8,6 +8,7 @@ A client cancels by leaving a note, which works from any machine that sees the f
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import select
@@ -17,10 +18,17 @@ import time
 from collections import defaultdict, deque
 from pathlib import Path
 
-from ...picklerunner import claims, processes
+from ...picklerunner import claims, failure_limit, processes
 from ...picklerunner.layout import DELETED_PREFIX, SubmissionFolder
 from ...picklerunner.protocol import EXIT_CANNOT_WRITE, GROUP_NOTICE, RUNS_AGAIN, Ending
-from ...picklerunner.shared_disk import SECONDS_FOR_ERRORS, may_pass, patiently
+from ...picklerunner.shared_disk import (
+    NO_ROOM,
+    SECONDS_FOR_ERRORS,
+    SECONDS_FOR_ROOM,
+    may_pass,
+    patiently,
+    with_room,
+)
 from ..backends.local.config import SupervisorConfig, announce
 from ..backends.local.gpu_locks import GpuPool
 from ..store.heartbeats import SECONDS_BETWEEN_BEATS
@@ -47,6 +55,7 @@ class Supervisor:
         self._endings: defaultdict[int, list[Ending]] = defaultdict(list)
         self._last_heartbeat = time.monotonic()
         self._quitting = False
+        self._full_since: float | None = None
         self._awaited = Awaited(config.after_sweeps)
 
     def handle_signals(self) -> None:
@@ -91,7 +100,11 @@ class Supervisor:
 
     def _is_cancelled(self, element: int) -> bool:
         end = self._scheduler_log.ends.get(element)
-        return self._quitting or (end is not None and end.state == "CANCELLED")
+        is_flagged = element in self._scheduler_log.cancelled_elements
+        return self._quitting or is_flagged or (end is not None and end.state == "CANCELLED")
+
+    def _is_halted(self, element: int) -> bool:
+        return self._scheduler_log.is_halted and not self._folder.next_attempt(element)
 
     def _is_spare(self, element: int) -> bool:
         """Whether it is a packed element for which the others have left nothing to do."""
@@ -117,18 +130,38 @@ class Supervisor:
         self._pending.extend(more)
         # The marker comes before an end is noted, or the note would tell of what the files do not explain.
         with contextlib.suppress(OSError):
-            self._scheduler_log.add_allowances(more)
-            marker.write(self._folder.marker(element, running.attempt))
+            if marker.ending not in (Ending.DONE, *RUNS_AGAIN) and not (more or self._is_cancelled(element)):
+                self._count_failure(element)
+        with contextlib.suppress(OSError):
+            with_room(lambda: self._scheduler_log.add_allowances(more))
+            write = functools.partial(marker.write, self._folder.marker(element, running.attempt))
+            write() if self._is_cancelled(element) else with_room(write)
         if marker.ending and marker.ending in RUNS_AGAIN:
             self._endings[element].append(marker.ending)
-            self._pending.append(element)
+            # Were it to wait for all the others, none would have failed for good before all had started.
+            goes_first = self._config.max_failures and marker.ending is Ending.RETRY
+            self._pending.insert(0 if goes_first else len(self._pending), element)
         elif marker.ending is not Ending.DONE and element not in more:
             self._note_end(element, running.stopped_as or "FAILED", f"{marker.status}:0")
+
+    def _count_failure(self, element: int) -> None:
+        """A packed element counts its own tasks."""
+        config = self._config
+        if config.max_failures and not config.tasks_at_once:
+            self._scheduler_log.is_halted |= failure_limit.count_failure(
+                self._folder.sweep, config.counted_together, element, config.max_failures
+            )
 
     def _start_what_fits(self) -> None:
         may_start = self._awaited.have_succeeded()
         while self._pending:
-            if may_start is False or self._is_cancelled(self._pending[0]) or self._is_spare(self._pending[0]):
+            first = self._pending[0]
+            if (
+                may_start is False
+                or self._is_cancelled(first)
+                or self._is_spare(first)
+                or self._is_halted(first)
+            ):
                 self._note_end(self._pending.popleft(), "CANCELLED")
                 continue
             if not may_start or (slot := self._slots.take()) is None:
@@ -139,13 +172,27 @@ class Supervisor:
             allowance = self._scheduler_log.allowances.get(element := self._pending.popleft())
             time_limit = allowance.time if allowance else self._config.time_limit
             running = RunningElement(self._config, self._folder, element, gpus, time_limit)
-            try:
-                running.start()
+            if self._start(running):
                 self._running[running] = slot
-            except OSError:
-                self._slots.give_back(slot)
-                self._gpus.give_back(gpus)
+                continue
+            self._slots.give_back(slot)
+            self._gpus.give_back(gpus)
+            if self._full_since:
+                return
+
+    def _start(self, running: RunningElement) -> bool:
+        """On a full disk, the element is pending again. To wait here would leave the others unwatched."""
+        full_since, self._full_since = self._full_since, None
+        try:
+            return running.start()
+        except OSError as error:
+            if error.errno in NO_ROOM:
+                self._full_since = full_since or time.monotonic()
+            if self._full_since and time.monotonic() < self._full_since + SECONDS_FOR_ROOM:
+                self._pending.appendleft(running.element)
+            else:
                 self._note_end(running.element, "FAILED", f"{EXIT_CANNOT_WRITE}:0")
+            return False
 
     def _note_end(self, element: int, state: str, exit_code: str = "") -> None:
         end = end_now(state, f"{self._config.job}_{element}", self._folder.next_attempt(element), exit_code)

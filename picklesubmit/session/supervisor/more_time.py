@@ -35,6 +35,10 @@ def _timed_out(ended: RunningElement, folder: SubmissionFolder, lanes: int) -> l
     return [
         task
         for task, record in latest.items()
-        if (record.event == events.FAILED and record.facts.get("timed_out"))
+        if (
+            record.event == events.FAILED
+            and record.facts.get("timed_out")
+            and "task_time" not in record.facts
+        )
         or (record.event == events.START and ended.stopped_as == "TIMEOUT")
     ]

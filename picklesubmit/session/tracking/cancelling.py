@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from ...errors import PickleSubmitError, warn
+from ...errors import PickleSubmitError, SubmitError, Unreachable, warn
 from ...picklerunner.records import Chunks
 from ..backends.base import Backend
 from ..backends.slurm.backend import SlurmBackend
 from ..feeding import keeper_job
+from ..scheduler.replies import runs_of
 from ..state import NOT_SUBMITTED, Cause, State
 from ..store.attempt_log import count_of, latest_of
 from ..store.descriptions import Submission, is_copy
@@ -26,8 +27,11 @@ class Canceller:
     _require_trust: Callable[[], None]
     _judge_all: Callable[[], None]
 
-    def cancel(self, tasks: list[int]) -> None:
-        """For tasks that have not ended. An element goes only when nothing is left for it to run."""
+    def cancel(self, tasks: list[int], *, must_note: bool = True) -> None:
+        """For tasks that have not ended. An element goes only when nothing is left for it to run.
+
+        A sweep that is about to be deleted can do without a note that cannot be written.
+        """
         whole = self._left_with_nothing(set(tasks))
         # The runner is told of a task whose element goes on, or whose job may yet arrive.
         reached = set() if self._scheduler_log.feeding else whole - self._may_arrive_late(whole)
@@ -47,11 +51,14 @@ class Canceller:
         try:
             self._scheduler_log.add_ends(ends, urgent=True)
         except OSError as error:
-            trouble = error
+            if not (self._write_flags("tasks", tasks) and self._write_flags("elements", whole)):
+                trouble = error
         if trouble := trouble or (self._write_cancel_note(barred) if barred and not is_first else None):
-            raise PickleSubmitError(
-                f"Could not note the cancellation: {trouble}\nSome tasks may still run. Try again."
-            )
+            if must_note:
+                raise PickleSubmitError(
+                    f"Could not note the cancellation: {trouble}\nSome tasks may still run. Try again."
+                )
+            self._scheduler_log.cancelled.update(tasks)
         if tasks or whole:
             self._judge_all()
 
@@ -126,14 +133,31 @@ class Canceller:
         if not is_copy(self._submission):
             self._backend.cancel(elements)
 
-    def _write_cancel_note(self, tasks: list[int]) -> OSError | None:
-        return self._write_note(cancel_note(tasks))
+    def _write_cancel_note(self, tasks: list[int]) -> Exception | None:
+        trouble = self._write_note(cancel_note(tasks))
+        return None if trouble and self._write_flags("tasks", tasks) else trouble
 
-    def _write_note(self, note: Chunks) -> OSError | None:
+    def _write_flags(self, what: str, numbers: Iterable[int]) -> bool:
+        """Empty files take the place of a note for which the disk has no room. Returns whether they do."""
+        flags = [self._submission.folder.cancel_flag(what, first, last) for first, last in runs_of(numbers)]
+        try:
+            self._submission.folder.nodes.stat()  # A release that made no such folder heeds no flags.
+            if not is_copy(self._submission):
+                self._backend.send_flags(flags)
+            for flag in flags:
+                flag.touch()
+            self._scheduler_log.read_new()
+        except (OSError, SubmitError):
+            return False
+        return True
+
+    def _write_note(self, note: Chunks) -> Exception | None:
         try:
             if not is_copy(self._submission):
                 self._backend.send_note(note)
             self._scheduler_log.publish(note)
-        except OSError as error:
+        except Unreachable:
+            raise
+        except (OSError, SubmitError) as error:
             return error
         return None

@@ -92,7 +92,7 @@ def lacking(
 ) -> Resource | None:
     """What a failed task has run out of. It may have raised only because a child was killed for memory."""
     if verdict.cause is Cause.TIME_LIMIT:
-        return "time"
+        return None if failure and "task_time" in failure.facts else "time"
     may_be_hidden = verdict.cause is Cause.OWN and attempt and not failure
     if may_be_hidden and attempt and re.search(MEMORY_KILL, job_log(submission, attempt)):
         return "mem"

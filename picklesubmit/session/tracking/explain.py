@@ -22,7 +22,7 @@ from ...picklerunner.protocol import BY_HAND, EXIT_CANNOT_WRITE, SCONTROL_NOTICE
 from ...picklerunner.records import Record
 from ...picklerunner.shared_disk import is_there, patiently
 from ..settings import settings
-from ..state import ABSENT, DROPPED, Cause, signal_in
+from ..state import ABSENT, DROPPED, Cause, State, signal_in
 from ..store.attempt_log import latest_of
 from ..store.output import Stretch
 from ..text import printable
@@ -76,7 +76,7 @@ class Failure:
 
     def __init__(self, sweep: SweepSnapshot, task: int, index: int) -> None:
         self._owner = owner = sweep.owner(task)
-        self._sweep_folder = sweep.folder
+        self._sweep, self._sweep_folder = sweep, sweep.folder
         self._task_id, self._index, self._title = task, index, sweep.title(task, index)
         self._submission, self._options = owner.submission, owner.submission.options
         self._task, self._element = owner.tasks[task], owner.element(task)
@@ -136,6 +136,29 @@ class Failure:
             line = f"{line[: _LONGEST_LINE - _END_OF_LINE]} [...] {line[-_END_OF_LINE:]}"
         return Summary(printable(kind), printable(line), origin, printable(detail))
 
+    @property
+    def node(self) -> str | None:
+        """Where the task failed. It is None for a task that was cancelled, or that no node has taken."""
+        start = self._task.start
+        if self._task.verdict.state is not State.FAILED or (self._submission.packed and not start):
+            return None
+        if start and (self._submission.packed or (self._attempt and start.attempt == self._attempt.number)):
+            return str(start.record.facts["host"]) if not self._rank else None
+        return joblog.node_of_first_exit(self._job_log)
+
+    @property
+    def _has_started(self) -> bool:
+        """In any attempt or submission. A lone task may have, even if its record of that has been lost."""
+        for owner in self._sweep.submissions.values():
+            if self._task_id in owner.tasks:
+                attempts = () if owner.submission.packed else owner.element(self._task_id).attempts
+                if owner.tasks[self._task_id].start or any(
+                    attempt.damaged_files or (attempt.marker and attempt.marker.written)
+                    for attempt in attempts
+                ):
+                    return True
+        return False
+
     @functools.cached_property
     def _job_log(self) -> str:
         return job_log(self._submission, self._attempt) if self._attempt else ""
@@ -156,6 +179,7 @@ class Failure:
             Cause.PREEMPTED: self._preempted,
             Cause.NODE_FAILURE: self._node_failure,
             Cause.CANCELLED: self._cancelled,
+            Cause.HALTED: self._halted,
             Cause.OUT_OF_REQUEUES: self._out_of_requeues,
             Cause.REQUEUE_REFUSED: self._requeue_refused,
             Cause.FOLDER_UNUSABLE: self._folder_unusable,
@@ -251,6 +275,10 @@ class Failure:
         return _Explanation(errors.TaskCrashed, f"crashed: it {_how_it_exited(self._status())}", advice)
 
     def _setup(self) -> _Explanation:
+        if self._attempt and self._attempt.first_starts and not self._submission.packed:
+            # The launcher saw no outcomes only because the folder was away.
+            what = f"was lost: it {_how_it_exited(self._status())} while its node could not reach the folder"
+            return _Explanation(errors.TaskLost, what, _RETRY)
         advice = "Mend the step that is named above: a set-up command, python=, chdir=, a log or a flag."
         stderr = self._stderr().read(joblog.TAIL_BYTES)
         if _CANNOT_ACTIVATE.search(stderr) and b"this set-up command failed" in stderr:
@@ -261,7 +289,8 @@ class Failure:
             )
         elif self._status() == 127:
             advice = "A program is missing on the node. Check python=, command_prefix= and command_template=."
-        what = f"never started: its set-up {_how_it_exited(self._status())}"
+        what = "could not start again" if self._has_started else "never started"
+        what += f": its set-up {_how_it_exited(self._status())}"
         lacks_python = self._status() == 127 or _WRONG_PYTHON in stderr
         return _Explanation(
             errors.SetupFailed, what, advice, reason="no-fitting-python" if lacks_python else None
@@ -281,6 +310,9 @@ class Failure:
         )
 
     def _time_limit(self) -> _Explanation:
+        if seconds := self._failure_facts.get("task_time"):
+            what = f"reached its time limit (task_time={units.human_duration(seconds)})"
+            return _Explanation(errors.TaskTimedOut, what, "Ask for more with sweep.retry(task_time=...).")
         seconds = self._options.get("time")
         limit = (
             f"time={units.human_duration(seconds)}" if seconds else "the partition's, as no time was given"
@@ -300,17 +332,31 @@ class Failure:
 
     def _preempted(self) -> _Explanation:
         advice = "With requeue=True, Slurm would have run it again, where the site allows that."
-        return _Explanation(errors.TaskPreempted, "was preempted and not requeued", f"{advice} {_RETRY}")
+        return _Explanation(errors.TaskPreempted, f"was preempted and {self._sequel}", f"{advice} {_RETRY}")
 
     def _node_failure(self) -> _Explanation:
-        return _Explanation(errors.TaskLost, "was lost when its node failed, and was not requeued", _RETRY)
+        return _Explanation(errors.TaskLost, f"was lost when its node failed, and {self._sequel}", _RETRY)
+
+    @property
+    def _sequel(self) -> str:
+        """A job that is requeued and then cancelled may leave no trace of either."""
+        return "was not requeued" if self._options.get("requeue") is False else "did not run again"
+
+    def _halted(self) -> _Explanation:
+        what = f"was cancelled, because max_failures={self._options.get('max_failures')} had been reached"
+        advice = (
+            "See sweep.failures(), and go on with sweep.retry(). Add max_failures=None to lift the limit."
+        )
+        return _Explanation(errors.TaskCancelled, what, advice, quotes_output=False)
 
     def _cancelled(self) -> _Explanation:
         submission = self._submission
-        what = "was cancelled" if self._marker else "was cancelled before it started"
+        # A job that was cancelled as it began may have had no time, or no room, to write its marker.
+        has_begun = bool(self._element.attempts) or self._has_started
+        what = "was cancelled" if has_begun else "was cancelled before it started"
         if (role := joblog.role_that_ended_the_group(self._job_log)) is not None:
             what += f", because role {submission.roles[role]!r} failed or was cancelled"
-        elif "dependency" in submission.options and not self._marker:
+        elif "dependency" in submission.options and not self._element.attempts:
             named = ",".join(map(os.path.basename, submission.asked["dependency"]))
             what += f", by someone or because dependency={named!r} could no longer be met"
         return _Explanation(errors.TaskCancelled, what, _RETRY, quotes_output=False)

@@ -65,6 +65,11 @@ def role_that_ended_the_group(log: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def node_of_first_exit(log: str) -> str | None:
+    match = re.search(r"srun: error: (\S+): tasks? \d", log)
+    return match[1] if match else None
+
+
 def first_exit(log: str) -> RankExit | None:
     """The rank that failed first. srun's own status may be that of a neighbour which it then killed."""
     for rank, how in _RANK_EXIT.findall(log):

@@ -13,6 +13,7 @@ from ...options.allowances import Allowance, Resource
 from ...picklerunner.hands import Solo
 from ...picklerunner.protocol import BY_HAND
 from ...picklerunner.records import Record
+from ...picklerunner.shared_disk import is_there
 from ..backends.base import Answer
 from ..state import (
     GETS_MORE,
@@ -36,6 +37,7 @@ from .snapshots import ElementSnapshot
 from .task_table import DAMAGED, DONE, Deal, TaskSnapshot, TaskTable
 
 _CANCELLED = Verdict(State.CANCELLED, Cause.CANCELLED)
+_HALTED = Verdict(State.CANCELLED, Cause.HALTED)
 _LOST = Verdict(State.FAILED, Cause.LOST)
 _PENDING = Verdict(State.PENDING)
 
@@ -155,6 +157,10 @@ class Judge:
         verdict = decide(evidence)
         if verdict.reason == NOT_SUBMITTED and self._notes.feeding:
             verdict = self._while_unqueued(held, described)
+        if self._notes.is_halted and not described.attempts and not (held and held <= self._notes.cancelled):
+            verdict = _HALTED  # Should its job still start, the launcher finds the limit reached.
+        if element in self._notes.cancelled_elements and not verdict.final:
+            verdict = _CANCELLED
         if new_end:
             self.new_ends[element], self.elements[element] = new_end, described._replace(end=new_end)
         is_new = (verdict, forgiven) != self._last_judged.get(element)
@@ -252,11 +258,18 @@ class Judge:
         unstarted = (
             _pooled(own) if self._submission.shares_tasks else {h: _pooled({h: own[h]})[h] for h in own}
         )
+        if any(verdict.final for verdict in unstarted.values()) and self._is_halted_by_now():
+            unstarted = {hand: _HALTED if own.final else own for hand, own in unstarted.items()}
         if self.has_unstarted_tasks:
             for hand, verdict in unstarted.items():
                 if verdict.final and verdict != self._unstarted.get(hand):
                     self.ended.extend(self._deal.hands[hand])
         self._unstarted = unstarted
+
+    def _is_halted_by_now(self) -> bool:
+        """The note may have come after the notes were read, and before the ends that it explains."""
+        is_limited = "max_failures" in self._submission.options
+        return self._notes.is_halted or (is_limited and is_there(self._submission.folder.halted))
 
 
 def _pooled(elements: Mapping[int, Verdict]) -> dict[int, Verdict]:

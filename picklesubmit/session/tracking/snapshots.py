@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...options.allowances import Allowance
 from ...picklerunner.layout import SweepFolder
 from ...picklerunner.records import Record
-from ..state import State, Verdict
+from ..state import Cause, State, Verdict
 from ..store import output
 from ..store.attempt_log import Attempt, count_of, starts_until
 from ..store.descriptions import Manifest, Submission
@@ -75,7 +75,7 @@ class SubmissionSnapshot(NamedTuple):
             return len(starts_until(own.start))
         if own.values and own.start:  # Later attempts only skipped it.
             return own.start.attempt + 1
-        return count_of(self.element(task).attempts)
+        return 0 if own.verdict.cause is Cause.HALTED else count_of(self.element(task).attempts)
 
     def has_told_imports(self, task: int) -> bool:
         """A task tells with its value or its error. The runners of earlier releases never do."""

@@ -299,7 +299,7 @@ class SweepTracker:
             if not owner.submission.packed or owner_now().stretches(task, stream, rank) == before:
                 return closed
 
-    def cancel(self, tasks: Iterable[int] | None = None) -> int:
+    def cancel(self, tasks: Iterable[int] | None = None, *, must_note: bool = True) -> int:
         """The default is every task. Returns how many of them had not ended yet."""
         if tasks is None:
             with contextlib.suppress(OSError):  # The tasks that another client is adding are meant too.
@@ -315,7 +315,7 @@ class SweepTracker:
                     doubted = [*owned.get(number, ()), *(t for t in chosen if not each.element(t).job)]
                     tracker = self._trackers[number]
                     tracker.canceller.cancel_presumed_ended(doubted, (Cause.LOST, Cause.CANCELLED))
-                    tracker.canceller.cancel(unfinished)
+                    tracker.canceller.cancel(unfinished, must_note=must_note)
                     count += len(unfinished)
             finally:
                 self._publish()

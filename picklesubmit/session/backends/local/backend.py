@@ -103,6 +103,8 @@ def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, st
         max_requeues=request.max_requeues,
         requeue_exit_code=request.requeue_exit_code,
         retries=request.retries,
+        max_failures=request.max_failures,
+        counted_together=list(request.counted_together),
         working_directory=request.working_directory,
         after_sweeps=list(request.after_sweeps),
         group=group,

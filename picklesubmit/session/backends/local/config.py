@@ -33,6 +33,8 @@ class SupervisorConfig(NamedTuple):
     max_requeues: int
     requeue_exit_code: int | None
     retries: int
+    max_failures: int | None
+    counted_together: list[int]
     working_directory: str
     after_sweeps: list[str]
     # In a group, the folder of each role's submission.

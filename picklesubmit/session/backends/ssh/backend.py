@@ -78,6 +78,9 @@ class SshBackend(SlurmBackend):
     def send_note(self, note: Chunks) -> None:
         self._mirror.send_note(note)
 
+    def send_flags(self, flags: Sequence[Path]) -> None:
+        self._mirror.send_flags(flags)
+
     def delete(self) -> None:
         self._mirror.remove_sweep()
 

@@ -29,7 +29,7 @@ from ...store.transactions import Phase, facts_of, submission_numbers
 
 # Nothing else is written, whatever the far side sends.
 _ACCEPTED = re.compile(
-    r"attempts/\d+\.\d+\.(marker|over|\d+\.rec)|logs/(\d+\.\d+\.(out|err)|job-[\w+]+\.log)|notes/[\w-]+\.rec",
+    r"attempts/\d+\.\d+\.(marker|over|\d+\.rec)|logs/(\d+\.\d+\.(out|err)|job-[\w+]+\.log)|notes/\w[\w.-]*\.rec",
     re.ASCII,
 )
 
@@ -128,6 +128,10 @@ class Mirror:
         if self._existing([folder.description]):  # A client that was killed may never have uploaded it.
             note = _whole(self._name_of(folder.notes_of(name_for_one_note())), b"".join(chunks))
             self._connection.request("put", upload=lambda: [note], root=self._root, folders=[])
+
+    def send_flags(self, flags: Sequence[Path]) -> None:
+        empty = [_whole(self._name_of(flag), b"") for flag in flags]
+        self._connection.request("put", upload=lambda: empty, root=self._root, folders=[])
 
     def mark_for_refetch(self, outcomes: Path) -> None:
         self._to_refetch.add(str(outcomes.relative_to(self._submission.folder.path)))

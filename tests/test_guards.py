@@ -1,0 +1,165 @@
+"""A bad node, ``max_failures`` and ``task_time``."""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+import pytest
+from helpers import PATIENCE, gated, has_started, is_there, open_gate, shellcheck, until
+
+import picklesubmit as ps
+
+BAD = "cpu1"
+
+
+def is_on_bad_node():
+    return os.environ["SLURMD_NODENAME"] == BAD
+
+
+def slow_unless_on_bad_node(x):
+    if is_on_bad_node():
+        raise RuntimeError("no device")
+    return gated(x)
+
+
+def bad_node_is_known(sweep):
+    return list(sweep.folder.glob(f"submissions/0/notes/*-{BAD}.rec"))
+
+
+@pytest.mark.parametrize(
+    ("options", "most_failed"),
+    [
+        ({"workers": 2, "exclusive": True, "retries": 1}, 0),
+        ({"workers": 2, "exclusive": True, "tasks_at_once": 5}, 3),
+        ({"workers": 2, "exclusive": True, "requeue": False}, 3),
+    ],
+    ids=["retries", "lanes", "no requeue"],
+)
+def test_a_bad_node_costs_at_most_three_packed_tasks(slurm, options, most_failed):
+    sweep = ps.submit_array(slow_unless_on_bad_node, range(30), **options)
+    # No task has succeeded yet when the bad node has had its three.
+    until(lambda: len(list(sweep.folder.glob("submissions/0/nodes/failed,*"))) >= 3)
+    open_gate()
+    assert sweep.wait(PATIENCE).status()["done"] == 30 - most_failed
+    if most_failed:
+        (group,) = sweep.failures()
+        assert f" on {BAD}: RuntimeError" in group.heading
+        assert sweep.retry().results(PATIENCE) == list(range(30))
+
+
+@pytest.mark.one_release
+@pytest.mark.parametrize("fails", [lambda x: True, lambda x: 10 <= x < 30], ids=["all", "range"])
+def test_bad_arguments_are_not_taken_for_a_bad_node(slurm, fails):
+    def task(x):
+        Path(os.environ["SLURMD_NODENAME"]).touch()
+        until(lambda: is_there("cpu1") and is_there("cpu2"))
+        assert not fails(x)
+        time.sleep(0.05)
+
+    sweep = ps.submit_array(task, range(40), workers=2, exclusive=True).wait(PATIENCE)
+    assert [group.indices for group in sweep.failures()] == [list(filter(fails, range(40)))]
+    assert {task.attempts for task in sweep} == {1}
+    assert not list(sweep.folder.glob("submissions/0/notes/*bad-node*"))
+
+
+def test_lone_tasks_and_their_retries_leave_a_bad_node(slurm):
+    sweep = ps.submit_array(slow_unless_on_bad_node, range(7), exclusive=True, retries=1, hold=True)
+    slurm.run("scontrol", "update", f"JobId={sweep.job_ids[0]}_0", f"ExcNodeList={BAD}")
+    slurm.run("scontrol", "release", f"{sweep.job_ids[0]}_0")
+    has_started(0)
+    slurm.run("scontrol", "release", f"{sweep.job_ids[0]}_[1-6]")
+    until(lambda: bad_node_is_known(sweep))
+    open_gate()
+    assert sweep.wait(PATIENCE).status() == {"done": 5, "failed": 2}
+    assert sweep.failures()[0].nodes == [BAD]
+    assert sweep.retry().results(PATIENCE) == list(range(7))
+
+
+@pytest.mark.one_release
+def test_a_retry_avoids_a_node_where_the_set_up_has_failed(slurm):
+    sweep = ps.submit_array(
+        abs, range(5), exclusive=True, hold=True, setup_commands=f'test "$SLURMD_NODENAME" != {BAD}'
+    )
+    array = sweep.job_ids[0]
+    for elements, other in (("[0-2]", "cpu2"), ("[3-4]", BAD)):
+        slurm.run("scontrol", "update", f"JobId={array}_{elements}", f"ExcNodeList={other}")
+        slurm.run("scontrol", "release", f"{array}_{elements}")
+        sweep[int(elements[1])].exception(PATIENCE)
+        until(lambda: not sweep.status()["running"] and sweep.status()["pending"] in (0, 2))
+    assert [(group.indices, group.nodes) for group in sweep.wait(PATIENCE).failures()] == [([0, 1, 2], [BAD])]
+    assert sweep.retry().results(PATIENCE) == list(range(5))
+
+
+def fails_until_mended(x):
+    with open("calls", "a") as file:
+        print(x, file=file)
+    assert x == 0 or is_there("mended")
+    return x
+
+
+def check_halted(sweep, count, calls):
+    assert sweep.wait(PATIENCE).status() == {"done": 1, "failed": 2, "cancelled": count - 3}
+    with pytest.raises(ps.TaskCancelled, match="max_failures=2"):
+        sweep[-1].result()
+    assert sweep[-1].attempts == 0
+    assert len(Path("calls").read_text().split()) == calls
+    Path("mended").touch()
+    assert sweep.retry().results(PATIENCE) == list(range(count))
+
+
+@pytest.mark.parametrize("options", [{"array_parallelism": 1}, {"workers": 1}], ids=["lone", "packed"])
+def test_max_failures_counts_a_task_once_its_retries_are_spent(submit, options):
+    sweep = submit(fails_until_mended, range(5), max_failures=2, retries=1, **options)
+    check_halted(sweep, 5, calls=5)
+
+
+@pytest.mark.one_release
+def test_max_failures_needs_no_client_and_ends_the_feeding(slurm):
+    sweep = ps.submit_array(fails_until_mended, range(5), max_failures=2, max_queued=1)
+    until(lambda: not slurm.live_jobs())
+    check_halted(sweep, 5, calls=3)
+
+
+def test_max_failures_holds_across_the_sets_of_resources(local):
+    def task(x):
+        until(lambda: x < 2 or list(Path().glob(".picklesubmit/*/submissions/1/notes/once-halted.rec")))
+        assert x >= 2
+
+    sweep = local(task, range(9), max_failures=2, workers=1, resources=lambda x: {"retries": int(x >= 2)})
+    counts = sweep.wait(PATIENCE).status()
+    assert counts["failed"] == 2
+    assert counts["cancelled"] >= 6
+
+
+@pytest.mark.parametrize("options", [{"retries": 1}, {"time": "10m", "max_time": "20m"}], ids=str)
+def test_task_time_ends_a_task_that_is_stuck_in_c_code(local, options):
+    def task(x):
+        while x == 1:
+            ctypes.PyDLL(None).pause()  # It keeps the GIL.
+        return x
+
+    sweep = local(task, range(3), workers=1, task_time="3s", **options)
+    first, error, last = sweep.results(PATIENCE, return_exceptions=True)
+    assert (first, last, sweep[1].attempts) == (0, 2, 1)
+    assert isinstance(error, ps.TaskTimedOut)
+    assert "task_time=3s" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"task_time": "1m"}, "Add workers="),
+        ({"max_failures": 0}, "max_failures=0 is not valid"),
+        ({"resources": lambda _: {"max_failures": 1}}, "for the whole sweep"),
+    ],
+)
+def test_refusals(local, options, advice):
+    with pytest.raises(ps.OptionError, match=advice):
+        local(abs, [1], **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2}, {"nodelist": BAD}], ids=str)
+def test_the_scripts_pass_shellcheck(options):
+    script = ps.to_array_batch_script("dest", abs, [1, 2], max_failures=1, check=False, **options)
+    assert shellcheck(*Path("dest").glob("**/launch.sh")) == "", script
