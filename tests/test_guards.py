@@ -76,6 +76,15 @@ def test_lone_tasks_and_their_retries_leave_a_bad_node(slurm):
     assert sweep.retry().results(PATIENCE) == list(range(7))
 
 
+def test_later_parts_are_kept_off_a_bad_node(slurm):
+    sweep = ps.submit_array(slow_unless_on_bad_node, range(3), max_queued=1, exclude="gpu1", hold=True)
+    (sweep.folder / f"submissions/0/notes/once-bad-node-{BAD}.rec").touch()
+    sweep[0].cancel()
+    until(lambda: sweep.status() and len(sweep.job_ids) > 1)
+    assert f"ExcNodeList={BAD},gpu1" in slurm.run("scontrol", "show", "job", sweep.job_ids[1])
+    sweep.cancel()
+
+
 @pytest.mark.one_release
 def test_a_retry_avoids_a_node_where_the_set_up_has_failed(slurm):
     sweep = ps.submit_array(

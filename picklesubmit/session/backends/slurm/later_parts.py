@@ -49,10 +49,17 @@ class SoFar(NamedTuple):
 def request_for(submission: Submission, *, allowance: Allowance | None, has_started: bool) -> Request:
     # Once an element has started, whatever the first ones had to wait for has come.
     changes: layers.Layer = dict.fromkeys(("hold", "begin", "dependency") if has_started else ())
-    changes |= allowance.as_changes(submission.options) if allowance else {}
+    # With more memory or time, a bad node may be the only one that fits.
+    changes |= allowance.as_changes(submission.options) if allowance else _without_bad_nodes(submission)
     where = {"chdir": submission.runner_settings().working_directory}
     with collecting_warnings():  # The user has had them at submission.
         return requests.build(layers.merge(where | submission.options, changes))
+
+
+def _without_bad_nodes(submission: Submission) -> layers.Layer:
+    excluded, bad = submission.options.get("exclude", ""), submission.folder.bad_nodes()
+    is_file = "/" in excluded
+    return {"exclude": ",".join(filter(None, [excluded, *bad]))} if bad and not is_file else {}
 
 
 def with_own_mail(flags: Iterable[Flag], *, is_first: bool, is_last: bool, so_far: SoFar) -> Iterator[Flag]:
