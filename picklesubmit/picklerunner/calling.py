@@ -24,6 +24,7 @@ from . import (
     records,
     shared_disk,
     tracebacks,
+    unloadable,
 )
 from .assignment import Assignment, PruneNotes
 from .dependencies import callers, hooks, loky, recorder
@@ -217,9 +218,9 @@ class Caller:
             return Fault.LEFT_BEHIND, missing
         if fault is not Fault.UNLOADABLE_INPUT:
             return context.mark_of(error) or (fault, {})
-        self._loader.forget()
-        payloads = [("function", self._function), ("arguments", task)] if self._function else []
-        facts = context.locate_unloadable(error, self._sweep, self._loader, payloads)
+        facts = unloadable.locate(error, "arguments" if self._loader.failed is task else "function")
+        if self._loader.failed is None:  # It failed before any pickle was read.
+            del facts["where"]
         return Fault.MISSING_MODULE if isinstance(error, ImportError) else fault, facts
 
     def _end_if_forked(self) -> None:

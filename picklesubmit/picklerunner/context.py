@@ -10,8 +10,8 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from . import events, pickling, records
-from .layout import SubmissionFolder, SweepFolder, WorkFolder
+from . import events, pickling, records, unloadable
+from .layout import SubmissionFolder, WorkFolder
 from .metrics import checked_step, checked_values
 from .protocol import WARNED_VARIABLE, Fault, RunnerSettings
 from .rank_info import RankInfo, find_roles, visible_gpus
@@ -201,8 +201,7 @@ class TaskContext(Context):
         except records.DamagedRecord:
             raise
         except Exception as error:
-            facts = locate_unloadable(error, self._sweep, loader, [("checkpoint", record)])
-            _mark(error, Fault.UNLOADABLE_CHECKPOINT, facts)
+            _mark(error, Fault.UNLOADABLE_CHECKPOINT, unloadable.locate(error, "checkpoint"))
             raise
 
     def resubmission_path(self, code_from: int) -> Path:
@@ -254,20 +253,6 @@ def locate_unpicklable(name: str, value: object) -> dict[str, str]:
         if culprit := parts.find_unpicklable({name: value}):
             return {"where": str(culprit)}
     return {"where": name}
-
-
-def locate_unloadable(
-    error: BaseException,
-    sweep: SweepFolder,
-    loader: pickling.Loader,
-    payloads: list[tuple[str, records.Record]],
-) -> dict[str, str]:
-    """The same for the first of the named ``payloads`` that cannot be loaded."""
-    with contextlib.suppress(Exception):
-        from . import unloadable
-
-        return unloadable.diagnose(error, sweep, loader, payloads)
-    return {}
 
 
 def _mark(error: Exception, fault: Fault, facts: dict[str, str]) -> None:

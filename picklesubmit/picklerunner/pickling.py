@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
-from . import changes, hints, owned, recipes, streams
+from . import changes, hints, owned, recipes, streams, unloadable
 from . import cloudpickle_internals as internals
 from .layout import SweepFolder
 from .modules import home_of
@@ -90,6 +90,8 @@ class Loader:
         self._sweep = sweep
         # The random generators that have been loaded, and that several tasks refer to.
         self.generators: list[streams.Shared] = []
+        # The record whose payload has failed to load, if one has.
+        self.failed: Record | None = None
         self._checked: dict[Key, Record] = {}
         self._loaded: dict[Key, Parts] = {}
 
@@ -97,6 +99,7 @@ class Loader:
         """Give the next payloads new copies of shared objects and of classes."""
         self._loaded.clear()
         self.generators.clear()
+        self.failed = None
         _forget_classes()
 
     def load(self, record: Record) -> Any:
@@ -105,7 +108,11 @@ class Loader:
             with record.payload() if record.kept is None else io.BytesIO(record.kept) as file:
                 return _Unpickler(file, self).load()
 
-        return patiently(load_once, self._sweep.submissions)
+        try:
+            return patiently(load_once, self._sweep.submissions)
+        except BaseException:
+            self.failed = record
+            raise
 
     def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
         """What to call in place of one of cloudpickle's helpers. Their names are fixed by stored pickles."""
@@ -364,7 +371,11 @@ class _Unpickler(pickle.Unpickler):
             module = "picklesubmit.errors"
         if recipes.is_orphan(module):
             return recipes._import(module, name)
-        found = super().find_class(module, name)
+        try:
+            found = super().find_class(module, name)
+        except (ImportError, AttributeError) as error:
+            unloadable.note_missing(error, module, name)
+            raise
         if found is streams.shared:
             return functools.wraps(found)(functools.partial(self._loader.note_generator))
         return self._loader.adapt(name, found) if internals.is_own_module(module) else found

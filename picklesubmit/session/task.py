@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from ..errors import OptionError, SerializationError
-from ..picklerunner import context, events, exits, frozen, pickling, records
+from ..picklerunner import context, events, exits, frozen, pickling, records, unloadable
 from ..picklerunner.layout import WorkFolder
 from ..picklerunner.records import DamagedRecord, Record
 from ..picklerunner.shared_disk import PAUSE_SECONDS, is_there, patiently
@@ -311,14 +311,13 @@ class Task(Generic[R]):
         except DamagedRecord:
             raise
         except (Exception, SystemExit) as error:
-            name = "result" if what == "value" else what
-            facts = context.locate_unloadable(error, self._tracker.folder, loader, [(name, record)])
-            where = f", at {facts['where']}" if "where" in facts else ""
+            facts = unloadable.locate(error, "result" if what == "value" else what)
             advice = "That object pickles, but cannot be rebuilt here: use plain data in its place."
             if isinstance(error, ImportError | AttributeError):
                 advice = "Load the sweep where the task's modules can be imported, as the task had them."
             message = (
-                f"{self._title}: its {what} cannot be loaded here{where}: {type(error).__name__}: {error}\n"
+                f"{self._title}: its {what} cannot be loaded here, at {facts['where']}: "
+                f"{type(error).__name__}: {error}\n"
                 f"The pickle is kept in {record.path}. {version_advice(facts) or advice}"
             )
             raise SerializationError(printable(message)) from error

@@ -138,20 +138,19 @@ def test_failures_on_the_node_and_on_the_way_back_are_located(local):
         "import sys, types; sys.modules['gone'] = gone = types.ModuleType('gone')\n"
         "gone.Net = type('Net', (), {'__module__': 'gone'}); made = gone.Net()"
     )
-    broken = ", which is a Fragile: ValueError: no device"
+    broken = ", while loading Fragile: ValueError: no device"
     cases = [
-        (s.train, f"on the node, at args[0] -> global helper -> global TABLE['bad']{broken}"),
-        ({"job": [0, fragile()]}, f"on the node, at kwargs['job'][1]{broken}"),
-        (lambda: large, f"at args[0] -> closure variable large.part{broken}"),
-        ([{unhashable(): 1}], "on the node, at args[0][0]: AttributeError"),
+        (s.train, f"on the node, at arguments{broken}"),
+        ({"job": [0, fragile()]}, f"on the node, at arguments{broken}"),
+        ([{unhashable(): 1}], "on the node, at arguments, while loading Unhashable: AttributeError"),
         (lambda: {"model": SimpleNamespace(lock=threading.Lock())}, f"at result['model'].lock{LOCK}"),
-        (lambda: {"a": (1, fragile())}, f"loaded here, at result['a'][1]{broken}"),
-        (hidden, "at result['model'][0], which is a gone.Net: ModuleNotFoundError"),
+        (lambda: {"a": (1, fragile())}, f"loaded here, at result{broken}"),
+        (hidden, "at result, while loading gone.Net: ModuleNotFoundError"),
         (lambda: fail(threading.Lock()), "could not be pickled, at exception."),
-        (lambda: fail(fragile()), "which is a Fragile: ValueError('no device')"),
+        (lambda: fail(fragile()), "at exception, while loading Fragile: ValueError('no device')"),
         (lambda: checkpoint(threading.Lock), f"at checkpoint['model']{LOCK}"),
-        (lambda: checkpoint(fragile), f"at checkpoint['model']{broken}"),
-        (SimpleNamespace(data=large), f"at args[0].data.part{broken}"),
+        (lambda: checkpoint(fragile), f"at checkpoint{broken}"),
+        (SimpleNamespace(data=large), f"at arguments{broken}"),
         ([Lacking()], "The installed _pytest lacks that name: use the version"),
     ]
     sweep = local(lambda job: job(), [job for job, _ in cases], workers=1)
@@ -163,7 +162,7 @@ def test_failures_on_the_node_and_on_the_way_back_are_located(local):
 
 def test_a_global_that_cannot_be_loaded_is_named_there_and_here(local):
     (task,) = local(script().train, [()])
-    path = "at train -> global helper -> global TABLE['bad'], which is a Fragile"
+    path = "at function, while loading Fragile"
     assert path in str(task.exception(PATIENCE))
     with pytest.raises(ps.SerializationError) as caught:
         task.debug()
@@ -173,6 +172,6 @@ def test_a_global_that_cannot_be_loaded_is_named_there_and_here(local):
 def test_a_table_and_a_retry_name_it_too(local):
     fragile = script().Fragile
     sweep = local(lambda _: {"a": fragile()}, [0, [fragile()]], workers=1).wait(PATIENCE)
-    assert "at result['a'], which is a Fragile" in sweep.to_frame()["error"][0]
-    with pytest.raises(ps.SerializationError, match=r"Cannot retry.* at args\[0\]\[0\], which is a Fragile"):
+    assert "at result, while loading Fragile" in sweep.to_frame()["error"][0]
+    with pytest.raises(ps.SerializationError, match=r"Cannot retry.* at arguments, while loading Fragile"):
         sweep.retry(id)

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ...picklerunner.context import locate_unloadable
+from ...picklerunner import unloadable
 from ...picklerunner.records import DamagedRecord
 from ..report import timing
 from ..store.attempt_log import may_be_arriving
@@ -97,10 +97,8 @@ def _results(
         except DamagedRecord:
             sweep = sweep if may_be_arriving(stored[0]) else tracker.reject(sweep, task, stored[0])
         except (Exception, SystemExit) as trouble:
-            where = locate_unloadable(trouble, sweep.folder, loader, [("result", stored[0])]).get("where")
-            errors[index] = (
-                f"SerializationError: its value cannot be loaded here, at {where or 'result'}: {trouble!r}"
-            )
+            where = unloadable.locate(trouble, "result")["where"]
+            errors[index] = f"SerializationError: its value cannot be loaded here, at {where}: {trouble!r}"
             with contextlib.suppress(Exception):
                 row = _kept(_spread(loader.salvage(stored[0])), keep)
         results.append(row)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...errors import OptionError, SerializationError, collecting_warnings, warn
 from ...options import layers, profiles, retrying
-from ...picklerunner import context, events, pickling, records
+from ...picklerunner import events, pickling, records, unloadable
 from ...picklerunner.pickling import find_in_script
 from ...picklerunner.records import DamagedRecord, Record
 from .. import items, report
@@ -221,8 +221,7 @@ def _todays_calls(
     except DamagedRecord:
         raise
     except Exception as error:
-        payloads = [("arguments", record) for record in inputs.values()]
-        where = context.locate_unloadable(error, sweep.folder, loader, payloads).get("where", "args")
+        where = unloadable.locate(error, "arguments")["where"]
         raise SerializationError(
             f"Cannot retry: the stored arguments do not load with today's code, at {where}: {error!r}. "
             "Submit the list again, with the sweep's name and resume='anyway'."

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ... import errors
 from ...options import allowances, units
 from ...options.keywords import MEMORY_OPTIONS
-from ...picklerunner import context, pickling
+from ...picklerunner import pickling, unloadable
 from ...picklerunner.layout import SubmissionFolder
 from ...picklerunner.protocol import BY_HAND, EXIT_CANNOT_WRITE, SCONTROL_NOTICE, Fault
 from ...picklerunner.records import Record
@@ -210,7 +210,7 @@ class Failure:
                     return error
                 problem = f"was loaded as a {type(error).__name__}"
             except Exception as trouble:
-                facts = context.locate_unloadable(trouble, sweep, loader, [("exception", record)])
+                facts = unloadable.locate(trouble, "exception")
                 problem = f"cannot be loaded here from {record.path}{_at(facts)}: {trouble!r}"
         what = f"raised {record.facts['summary']}\nThat exception {problem}"
         advice = f"Its traceback is this error's cause. {version_advice(facts)}".rstrip()
