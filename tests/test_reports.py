@@ -77,7 +77,13 @@ def test_failures_are_grouped_by_cause(local):
     ]
     assert 'raise ValueError(f"<b>bad {x}")' in failures[0].traceback
     assert repr(failures).startswith("3 tasks (0, 3, 6): ValueError: <b>bad 0\nTraceback")
+    assert "&lt;b&gt;bad 0" in failures._repr_html_()
     assert "<b>bad" not in failures._repr_html_()
+
+
+def test_a_syntax_error_is_summed_up_with_its_message_and_place(local):
+    (group,) = local(compile, [("x = (", "mine.py", "exec")]).wait(PATIENCE).failures()
+    assert group.cause == "SyntaxError: '(' was never closed (mine.py, line 1)"
 
 
 def test_the_plot_has_a_wait_a_run_and_memory_for_each_task(local):

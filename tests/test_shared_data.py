@@ -4,7 +4,6 @@ import gc
 import mmap
 import os
 import sys
-import traceback
 import tracemalloc
 import types
 import weakref
@@ -16,7 +15,6 @@ import pytest
 from helpers import PATIENCE, only_file, run_script
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import tracebacks
 from picklesubmit.session import items
 from picklesubmit.session.submitting.batch import Input, NewInputs
 
@@ -279,33 +277,3 @@ def test_new_inputs_are_those_that_a_list_would_hold():
     expected = [Input(10 + place, 7 + place, call) for place, call in calls.items()]
     inputs = NewInputs(calls, first_task=10, first_row=7)
     assert (list(inputs), inputs[1:], inputs[-1]) == (expected, expected[1:], expected[-1])
-
-
-def test_errors_from_one_place_have_the_usual_text_and_are_formatted_once(monkeypatch):
-    def fail(kind, message, link):
-        try:
-            {}[message]
-        except KeyError as cause:
-            error = kind(message)
-            if link == "context":
-                raise error  # noqa: B904
-            if link == "note" and sys.version_info >= (3, 11):
-                error.add_note(message)
-            raise error from cause if link == "cause" else None
-
-    def caught(*args):
-        try:
-            fail(*args)
-        except Exception as error:
-            return error
-
-    for kind in (ValueError, ps.OptionError, SyntaxError, NameError):
-        for link in ("cause", "none", "context", "note"):
-            for message in ("first", "", "two\nlines"):
-                error = caught(kind, message, link)
-                usual = traceback.format_exception(error), traceback.format_exception_only(error)
-                assert tracebacks.describe(error, error.__traceback__) == tuple(map("".join, usual))
-    error = caught(ValueError, "last", "cause")
-    with monkeypatch.context() as patch:
-        patch.setattr(traceback, "format_exception", None)
-        assert tracebacks.describe(error, error.__traceback__)[1] == "ValueError: last\n"

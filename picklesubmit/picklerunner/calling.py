@@ -23,7 +23,6 @@ from . import (
     pickling,
     records,
     shared_disk,
-    tracebacks,
     unloadable,
 )
 from .assignment import Assignment, PruneNotes
@@ -243,15 +242,14 @@ class Caller:
     def _store_error(self, task: int, fault: Fault, error: BaseException, **known: str) -> None:
         self._recorder.is_recording = False
         below_runner = error.__traceback__ and error.__traceback__.tb_next
-        text, summary = tracebacks.describe(error, below_runner)
         places = [(frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         self.kind_of_error = zlib.crc32(ascii((type(error).__name__, places[-1:])).encode())
-        text = _shorten(text)
+        text = _shorten("".join(traceback.format_exception(type(error), error, below_runner)))
         log(text.rstrip("\n"))
         facts: dict[str, object] = {
             "fault": fault.value,
             "type": type(error).__name__,
-            "summary": _shorten(summary.strip()),
+            "summary": _shorten(_summary(error)),
             "traceback": text,
             "peak_memory": _peak_memory(),
             **{name: _shorten(fact) for name, fact in known.items()},
@@ -265,6 +263,12 @@ class Caller:
                 facts["where"] = _shorten(context.locate_unpicklable("exception", error)["where"])
         shared_disk.flush_logs()
         self._store(events.ERROR, task, payload, **facts)
+
+
+def _summary(error: BaseException) -> str:
+    if isinstance(error, SyntaxError):  # Its usual text begins with the place, over several lines.
+        return f"{type(error).__name__}: {error}"
+    return "".join(traceback.format_exception_only(error)).strip()
 
 
 def _exit_status(error: BaseException) -> int:

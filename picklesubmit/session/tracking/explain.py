@@ -121,8 +121,7 @@ class Failure:
         facts, traceback = self._facts, self._facts.get("traceback", "").rstrip()
         if self._has_raised:
             places = re.findall(r'^  File ".*', traceback, re.MULTILINE) or [facts["summary"]]
-            # A syntax error is preceded by the place where it is.
-            line = next(line for line in facts["summary"].split("\n") if not line.startswith(" "))
+            line = facts["summary"].partition("\n")[0]
             # Programs that end in different ways raise at one place, and that error may be only the cause.
             messages = "\n".join(re.findall(r"^\S.*", traceback, re.MULTILINE))
             ending = _PROGRAM_ENDING.findall(messages)[-1:]
