@@ -120,8 +120,6 @@ class Diverged(SubmitError):
 class NewerFormat(PickleSubmitError):
     """A later release wrote the sweep, with something that this one cannot do without."""
 
-    name = ""
-
 
 class TooFewNodes(OptionError):
     """The roles of a group cannot each have nodes of their own."""

@@ -55,11 +55,7 @@ def normalise(keywords: Mapping[str, object], *, false_removes: bool = False) ->
 
     def add(options: Layer, value: object, spelling: str, *, is_flag: bool = False) -> None:
         for name in options:
-            differs = name in spellings and not (is_flag and layer[name] == options[name])
-            if differs and is_flag and name == "signal_delay":
-                if layer[name] is not None:
-                    warn(f"{spelling} has a delay of its own, so {spellings[name]} is ignored.")
-            elif differs:
+            if name in spellings and not (is_flag and layer[name] == options[name]):
                 raise OptionError(f"{spellings[name]} and {spelling} are the same option. Give only one.")
             spellings[name] = spelling
             if 0 < (values.as_integer(value) or 0) < _SUSPICIOUS_MEBIBYTES.get(name, 0):

@@ -70,8 +70,6 @@ LETTERS = {
     "W": "wait",
     "x": "exclude",
 }
-# An ambiguous abbreviation of one of these is accepted, though sbatch refuses it, as programs rely on that.
-_GUESSED = ("comment", "output", "error", "nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "dependency")
 
 
 def meanings(name: str) -> list[str]:
@@ -84,9 +82,6 @@ def meanings(name: str) -> list[str]:
 def spelt_out(name: str) -> str:
     """A name that we do not know stays as it is, since a site's plugins add options of their own."""
     found = meanings(name)
-    if len(found) > 1 and (guess := next((full for full in _GUESSED if full in found), None)):
-        warn(f"--{name} could mean several of sbatch's options, and is taken as --{guess}. Spell it out.")
-        return guess
     if len(found) > 1:
         choices = ", ".join(f"--{full}" for full in found)
         warn(f"sbatch refuses --{name}, unless this site has added it. Write one of {choices}.")

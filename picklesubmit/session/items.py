@@ -169,9 +169,7 @@ def name_of(fn: object) -> str:
 
 def _axis(name: str, axis: Any) -> Any:
     too_many = f"The axis {name} has more than {MOST_POINTS:,} values, or never ends. Use fewer."
-    pandas = sys.modules.get("pandas")
-    # A pandas frame gives its labels, on which a program may rely. Others would give whole columns.
-    if frames.is_frame(axis) and not (pandas and isinstance(axis, pandas.DataFrame)):
+    if frames.is_frame(axis):
         return _rows(axis, MOST_POINTS, too_many)
     if type(axis) is range and not axis[MOST_POINTS:]:
         return axis

@@ -78,8 +78,8 @@ def test_every_data_frame_gives_a_task_a_row():
     rows = [{"lr": 1, "seed": "a"}, {"lr": 2, "seed": "b"}]
     for frame in (pandas.DataFrame(rows), polars.DataFrame(rows), polars.LazyFrame(rows), OnlyConverts()):
         assert to_calls(frame) == [ps.call(**row) for row in rows]
+        assert ps.grid(row=frame) == [{"row": row} for row in rows]
     assert to_calls(polars.Series([1, 2])) == [ps.call(1), ps.call(2)]
-    assert ps.grid(row=polars.DataFrame(rows)) == [{"row": row} for row in rows]
     del OnlyConverts.to_pandas
     with pytest.raises(ps.OptionError, match="one dict for each row"):
         to_calls(OnlyConverts())

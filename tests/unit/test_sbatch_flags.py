@@ -235,24 +235,19 @@ def test_a_local_run_does_without_the_flags_that_need_a_queue(without_slurm):
     assert (plan.backend, plan.options["name"], plan.sources["partition"]) == ("local", "pasted", "call")
 
 
-def test_an_ambiguous_beginning_that_programs_rely_on_still_works():
-    with pytest.warns(ps.PickleSubmitWarning, match="taken as --cpus-per-task"):
-        assert layers.normalise({"sbatch_flags": "--cpus=2"})["cpus_per_task"] == 2
-
-
 def test_a_name_among_the_flags_is_an_executors_name():
     with ps.Executor(backend="local", sbatch_flags="-J pasted") as executor:
         assert (executor.submit(abs, -1).result(), executor.sweep.name) == (1, "pasted")
 
 
 def test_an_ambiguous_beginning_may_be_a_sites_own_option():
+    with pytest.warns(ps.PickleSubmitWarning, match="one of --cpus-per-gpu, --cpus-per-task"):
+        assert layers.normalise({"sbatch_flags": "--cpus=2"}) == {"sbatch_flags": [("cpus", "2")]}
     with pytest.warns(ps.PickleSubmitWarning, match="one of --mem-per-cpu, --mem-per-gpu"):
         assert layers.normalise({"sbatch_flags": "--mem-per=2G"}) == {"sbatch_flags": [("mem-per", "2G")]}
 
 
-def test_a_flag_beside_its_keyword_may_agree_with_it_or_bring_its_own_delay():
+def test_a_flag_beside_its_keyword_must_agree_with_it():
     assert layers.normalise({"requeue": False, "sbatch_flags": "--no-requeue"})["requeue"] is False
-    with pytest.warns(ps.PickleSubmitWarning, match="signal_delay=30 is ignored"):
-        assert (
-            layers.normalise({"signal_delay": 30, "sbatch_flags": "--signal=USR1@60"})["signal_delay"] == 60
-        )
+    with pytest.raises(ps.OptionError, match="signal_delay=30 and --signal=USR1@60 .* Give only one"):
+        layers.normalise({"signal_delay": 30, "sbatch_flags": "--signal=USR1@60"})
