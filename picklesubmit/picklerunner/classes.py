@@ -11,15 +11,23 @@ import types
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
+from . import after_fork
 from . import cloudpickle_internals as internals
 from .modules import user_modules
 
 _HOOKS_OF_BASE = ("__init_subclass__",)
 _HOOKS_OF_METACLASS = ("__prepare__", "__new__", "__init__")
+# Hooks are taken off live classes for a moment, so only one thread at a time may make a class.
+_making = after_fork.Renewed()
 
 
 def make(maker: Callable[..., type], by_value: Container[type], *arguments: Any) -> type:
     """``by_value`` has the classes that came in pickles, whose registries came along."""
+    with _making.lock:
+        return _make(maker, by_value, arguments)
+
+
+def _make(maker: Callable[..., type], by_value: Container[type], arguments: tuple[Any, ...]) -> type:
     if live := internals.live_class(arguments):
         return live
     metaclass, bases = internals.metaclass_and_bases(arguments)

@@ -8,6 +8,8 @@ import os
 import time
 from collections.abc import Iterator
 
+from . import after_fork
+
 # Full collections take at most about a fifth of the time.
 _PAUSE_PER_SECOND_OF_WORK = 4
 # In less time than this, tasks cannot have filled much memory.
@@ -70,9 +72,7 @@ def _end_all_pauses() -> None:
         _end_pause(pause)
 
 
-# A forked child lacks the threads that would end their pauses. Windows has no fork.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_end_all_pauses)
+after_fork.in_every_child(_end_all_pauses)
 
 
 def _memory() -> int:

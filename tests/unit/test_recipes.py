@@ -1,6 +1,8 @@
+import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
-from picklesubmit.picklerunner import recipes
+from picklesubmit.picklerunner import classes, recipes
 
 
 class Tensor:
@@ -48,3 +50,25 @@ def test_a_tensor_that_a_copy_would_not_shrink_or_would_alter_is_left_alone():
     whole, computed = Tensor(b"abc", slice(None)), Tensor(b"abc", slice(1), is_leaf=False)
     for each in (whole, computed, tagged, Parameter(b"abc", slice(1)), object()):
         assert recipes.of_view(each) is None
+
+
+def test_a_class_that_two_threads_load_at_once_runs_no_hook():
+    hooked, first_began, second_began = [], threading.Event(), threading.Event()
+
+    class Base:
+        def __init_subclass__(cls):
+            hooked.append(cls)
+
+    def make(meanwhile):
+        def maker(metaclass, name, bases, *_):
+            meanwhile()
+            return metaclass(name, bases, {})
+
+        return classes.make(maker, {Base}, type, "Loaded", (Base,), {}, None, None)
+
+    with ThreadPoolExecutor() as threads:
+        # The second thread must not get in, so this wait runs out.
+        first = threads.submit(make, lambda: (first_began.set(), second_began.wait(0.2)))
+        first_began.wait()
+        make(lambda: (second_began.set(), first.result()))
+    assert hooked == []

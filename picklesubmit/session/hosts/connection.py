@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import SubmitError, Unreachable
+from ...picklerunner import after_fork
 from ..settings import settings
 from ..store.shipping import source_of
-from . import commands, forks
+from . import commands
 from .channel import Channel
 from .commands import Facts, Host, Reply
 from .private_folder import private_folder
@@ -224,7 +225,7 @@ def _reset_after_fork() -> None:
         connection.reset_after_fork()
 
 
-forks.in_every_child(_reset_after_fork)
+after_fork.in_every_child(_reset_after_fork)
 
 
 def connection_for(options: Mapping[str, Any]) -> Connection:

@@ -16,7 +16,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ...errors import SubmitError
-from ..hosts import commands, forks
+from ...picklerunner import after_fork
+from ..hosts import commands
 from ..settings import settings
 from . import inventory, replies
 from .controller import Controller
@@ -208,7 +209,7 @@ def _reset_after_fork() -> None:
         queue.reset_after_fork()
 
 
-forks.in_every_child(_reset_after_fork)
+after_fork.in_every_child(_reset_after_fork)
 
 
 def shared(user: int, controller: Controller) -> Queue:

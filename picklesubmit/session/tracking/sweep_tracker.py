@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ...errors import FolderUnreadable, OptionError, PickleSubmitError
+from ...picklerunner import after_fork
 from ...picklerunner.layout import SweepFolder
 from ...picklerunner.protocol import ELEMENT_VARIABLE
 from ...picklerunner.records import SMALL_PAYLOAD, Record
@@ -18,7 +19,6 @@ from ...picklerunner.shared_disk import is_there, patiently, surely_exists
 from ..feeding.backlog import Backlog, by_keeper
 from ..feeding.client_feeding import ClientFeeding
 from ..feeding.feeder import Feeder, OwnJob
-from ..hosts import forks
 from ..hosts.connection import connection_for, host_for
 from ..settings import settings
 from ..state import Cause, State
@@ -489,4 +489,4 @@ def _forget_in_child() -> None:
         tracker._forget()
 
 
-forks.in_every_child(_forget_in_child)
+after_fork.in_every_child(_forget_in_child)
