@@ -73,7 +73,8 @@ _PODMAN_GPUS = """    [[ -e /dev/nvidiactl ]] && _command+=(--device nvidia.com/
 _APPTAINER_GPUS = """    [[ -e /dev/nvidiactl ]] && _command+=(--nv)
     [[ -e /dev/kfd ]] && _command+=(--rocm)
 """
-_PASSED_IN = (*GPU_VARIABLES, "OMP_NUM_THREADS", "PYTHONHASHSEED", *protocol.DISTRIBUTED_VARIABLES)
+_FOR_TORCH = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+_PASSED_IN = (*GPU_VARIABLES, "OMP_NUM_THREADS", "PYTHONHASHSEED", *_FOR_TORCH)
 
 
 def run_in_container(request: Request, container: Container, folder: SubmissionFolder, python: str) -> str:

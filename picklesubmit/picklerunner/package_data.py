@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import records
 from .dependencies import callers
+from .file_versions import version_of
 from .shared_disk import is_there, log
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class PackageData:
         """Where to import the package from. That is ``base``, unless files are missing there."""
         inside = [path for path in self._archive.files if path.startswith(base + os.sep)]
         data = {path for path in inside if not path.endswith(".py")} - self._watched
-        differing = {path: _version(path) for path in data if not self._archive.is_unchanged(path)}
+        differing = {path: version_of(path) for path in data if not self._archive.is_unchanged(path)}
         # What a task of this sweep has written is no edit, and must be seen as in a plain loop.
         changed = {path: now for path, now in differing.items() if not is_there(self._sign_of_write(path))}
         if None in changed.values():
@@ -71,7 +72,7 @@ class PackageData:
         """What to read in the file's place. Compiled code writes unseen, so a newer version counts."""
         if isinstance(file, str | bytes | os.PathLike):
             known = self._changed.get(path := os.path.abspath(os.fsdecode(file)))
-            return known[1] if known and known[0] == _version(path) else None
+            return known[1] if known and known[0] == version_of(path) else None
         return None
 
     def _turn_reads_aside(self) -> None:
@@ -162,11 +163,3 @@ class _Open:
 
     def __reduce__(self) -> str:
         return "open"
-
-
-def _version(path: str) -> object:
-    try:
-        details = os.stat(path)
-    except OSError:
-        return None
-    return details.st_size, details.st_mtime_ns

@@ -38,8 +38,6 @@ NODE_VARIABLE = "PICKLESUBMIT_NODE"
 # In a group, these have a word for each role: its list of nodes, and its first node's address.
 ROLE_NODES_VARIABLE = "PICKLESUBMIT_ROLE_NODES"
 ROLE_ADDRESSES_VARIABLE = "PICKLESUBMIT_ROLE_ADDRESSES"
-# torch.distributed reads these. They are set only for a task of several ranks.
-DISTRIBUTED_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 # These lie below the ports that the kernel hands out, so no other program is given one before rank 0 listens.
 MASTER_PORTS = range(20000, 30000)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from .. import layout
+from ..file_versions import FileVersion, version_of
 from ..layout import SweepFolder
 from . import caches, callers, disk, entries, paths
 from .callers import THE_USER, Origin
@@ -20,18 +21,13 @@ if TYPE_CHECKING:
 _MOST_NAMES = 1000
 
 
-class _Version(NamedTuple):
-    size: int
-    mtime_ns: int
-
-
 class _Named(NamedTuple):
-    version: _Version | None
+    version: FileVersion | None
     stamp: object
 
 
 class _Listing(NamedTuple):
-    version: _Version | None
+    version: FileVersion | None
     names: list[str]
     time: int
     by_user: bool
@@ -79,7 +75,7 @@ class FileRecorder:
         for path, version in (
             missing | {path: named.version for path, named in list(self._named.items())}
         ).items():
-            if _version(path) != version:
+            if version_of(path) != version:
                 self._log.add(entries.ALTERED, path)
         for path in self._writable_maps & self._named.keys():
             # A write to a map need not change the file's time.
@@ -102,7 +98,7 @@ class FileRecorder:
         named = self._named.get(path)
         if self._read.get(path) or not self._admit(given, path, THE_USER if named else origin):
             return
-        version = _version(source)
+        version = version_of(source)
         if self._read.get(path) != bool(version):
             self._read[path] = bool(version)
             stamp = named.stamp if named and named.version == version else _stamp(source)
@@ -115,7 +111,7 @@ class FileRecorder:
         """The file is handed to code that may read it or write it unseen."""
         path = os.path.abspath(given)
         if path not in self._named and self._admit(given, path, origin):
-            named = self._named[path] = _Named(_version(path), _stamp(path))
+            named = self._named[path] = _Named(version_of(path), _stamp(path))
             self._add_file(entries.NAMED, path, named.version, named.stamp, None)
 
     def map(self, path: str, *, is_writable: bool) -> None:
@@ -171,7 +167,7 @@ class FileRecorder:
         is_search_for_plugins = not origin.is_user and folder in (os.getcwd(), *sys.path)
         if is_search_for_plugins or not self._counts(f"{folder}/", origin):
             return
-        earlier, version = self._listed.get((folder, patterns)), _version(folder)
+        earlier, version = self._listed.get((folder, patterns)), version_of(folder)
         if earlier and earlier.version == version:
             return
         if earlier or not self._count_towards_limit(folder, self._reads, entries.READ_FOLDER):
@@ -204,7 +200,7 @@ class FileRecorder:
         """Counts the file as read. Returns whether it needs an entry of its own."""
         if path in self._written:
             return False
-        if path.startswith(self._workdirs) and _version(path):
+        if path.startswith(self._workdirs) and version_of(path):
             self.note_continuation()
         if not self._counts(path, origin):
             return False
@@ -225,7 +221,7 @@ class FileRecorder:
         return folder is not None
 
     def _add_file(
-        self, kind: str, path: str, version: _Version | None, stamp: object, site: int | None
+        self, kind: str, path: str, version: FileVersion | None, stamp: object, site: int | None
     ) -> None:
         if stamp != disk.NOT_A_FILE:
             self._log.add(kind, path, stamp, site)
@@ -240,14 +236,6 @@ class FileRecorder:
             self._digests_with_names.add(digest)
             facts["names"] = listing.names
         self._log.add(entries.LISTED, folder, facts, listing.site)
-
-
-def _version(path: str) -> _Version | None:
-    try:
-        details = os.stat(path)
-    except OSError:
-        return None
-    return _Version(details.st_size, details.st_mtime_ns)
 
 
 def _stamp(path: str) -> object:

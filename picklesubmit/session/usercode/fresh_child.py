@@ -17,6 +17,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any, NamedTuple, NoReturn
 
 from ...picklerunner import library_settings, streams
+from ...picklerunner.file_versions import version_of
 from ...picklerunner.modules import is_installed, library
 from . import outlines, patches
 from .outlines import Outline
@@ -43,7 +44,7 @@ class Fresh(NamedTuple):
     new_maps: Sequence[str] = ()
 
     def inputs(self) -> list[object]:
-        return [*map(os.environ.get, self.variables), *map(_stamp, self.files)]
+        return [*map(os.environ.get, self.variables), *map(version_of, self.files)]
 
 
 class Request(NamedTuple):
@@ -54,14 +55,6 @@ class Request(NamedTuple):
     argv: tuple[str, ...]
     directory: str
     clock_shift: str
-
-
-def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        details = os.stat(path)
-    except OSError:
-        return None
-    return details.st_size, details.st_mtime_ns
 
 
 class _Sources(SourceFileLoader):
