@@ -46,8 +46,14 @@ def test_the_profiles_are_read(text):
 @pytest.mark.quick
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-            content = (page.parent / target).read_bytes().lower().replace(b" ", b"-").translate(None, b"`',")
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            content = (
+                (page.parent / (target or page.name))
+                .read_bytes()
+                .lower()
+                .replace(b" ", b"-")
+                .translate(None, b"`',")
+            )
             assert not anchor or f"#-{anchor}\n".encode() in content, (page.name, target, anchor)
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -57,8 +56,11 @@ def test_elements_fill_the_cores_and_no_more(local, four_cores, options, at_once
     sweep = local(gated, range(6), **options)
     for index in range(at_once):
         has_started(index)
-    time.sleep(0.5)
-    assert sweep.status() == {"running": at_once, "pending": 6 - at_once}
+    # Once a freed place has been filled, every other element has had its chance to start too early.
+    open_gate(0)
+    sweep[0].result(PATIENCE)
+    has_started(at_once)
+    assert sweep.status() == {"done": 1, "running": at_once, "pending": 5 - at_once}
 
 
 def test_numerical_libraries_keep_to_the_tasks_cores(local, four_cores, monkeypatch):
