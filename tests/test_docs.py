@@ -52,7 +52,7 @@ def test_links_lead_somewhere():
                 .read_bytes()
                 .lower()
                 .replace(b" ", b"-")
-                .translate(None, b"`',")
+                .translate(None, b"`',.")
             )
             assert not anchor or f"#-{anchor}\n".encode() in content, (page.name, target, anchor)
 

@@ -1,90 +1,71 @@
-"""What programs may rely on. After adding to it, run this file to write public-api.txt anew."""
+"""The reference has every public name with its true signature, and every option and flag."""
 
 import dataclasses
 import inspect
+import operator
 import re
 from pathlib import Path
 
 import picklesubmit as ps
 from picklesubmit.cli import app
 
-LISTING = Path(__file__).with_name("public-api.txt")
 DOCS = Path(__file__).parents[2] / "docs"
 # Each special method, and how its entry in the manual begins.
 PROTOCOLS = {"__aiter__": "async for", "__await__": "await", "__getitem__": "sweep[index]", "__len__": "len"}
-MADE_BY_USERS = (ps.Executor,)
-
-
-def signature(function):
-    """Without annotations, which are no part of how it is called."""
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
 
 
 def members(cls):
-    if cls in MADE_BY_USERS:
-        yield signature(cls)
-    for name, member in vars(cls).items():
-        if not name.startswith("_") or name in PROTOCOLS:
-            yield f".{name}{signature(member) if inspect.isfunction(member) else ''}"
+    yield from (PROTOCOLS.get(name, name) for name in vars(cls) if name[0] != "_" or name in PROTOCOLS)
     if dataclasses.is_dataclass(cls):
-        yield from (f".{field.name}" for field in dataclasses.fields(cls) if not field.name.startswith("_"))
+        yield from (field.name for field in dataclasses.fields(cls) if not field.name.startswith("_"))
     else:
-        documented = (cls.__doc__ or "").partition("Attributes:")[2]
-        yield from (f".{name}" for name in re.findall(r"^ +(\w+):", documented, re.MULTILINE))
-
-
-def public_api():
-    for name in ps.__all__:
-        value = getattr(ps, name)
-        if value is ps.SlurmJobKwargs:
-            yield from (f"option {option}" for option in value.__annotations__)
-        elif inspect.isfunction(value):
-            yield name + signature(value)
-        elif isinstance(value, type) and issubclass(value, BaseException):
-            yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
-            yield from (name + member for member in members(value))
-        elif value is ps.State:
-            yield from (f"State.{state.name} = {state.value}" for state in value)
-        else:
-            yield name
-            yield from (
-                name + member for member in members(value if isinstance(value, type) else type(value))
-            )
-    yield f"joblib.register{signature(ps.joblib.register)}"
-    yield "lightning.SweepCallback()"  # Importing it needs torch, so tests/frameworks/ tries it.
-    for name, each in {"": app, **app.commands}.items():
-        yield from (f"picklesubmit {name} {flag}".replace("  ", " ") for p in each.params for flag in p.opts)
-
-
-def test_the_public_names_and_signatures_are_as_listed():
-    assert sorted(set(public_api())) == LISTING.read_text().splitlines()
+        yield from re.findall(r"^ +(\w+):", (cls.__doc__ or "").partition("Attributes:")[2], re.MULTILINE)
 
 
 def entries_by_section():
-    """An entry is code in the first column of a table, without its arguments. Prose does not count."""
+    """An entry is code in the first column of a table. Prose does not count."""
     entries = {}
     for section in (DOCS / "api.md").read_text().split("\n## ")[1:]:
         heading, _, text = section.partition("\n")
-        first_column = " ".join(re.findall(r"^\| (.*?) \|", text, re.MULTILINE))
-        entries[heading.strip("`")] = {
-            re.sub(r"\(.*|(?<=await) .*|(?<=async for) .*", "", code)
-            for code in re.findall("`(.*?)`", first_column)
-        }
+        first_column = " ".join(re.findall(r"^\| (.*?) \|", text.partition("|---")[2], re.MULTILINE))
+        entries[heading.strip("`")] = re.findall("`(.*?)`", first_column)
     return entries
 
 
-def test_the_reference_has_an_entry_for_every_name_and_for_every_member_under_its_class():
-    entries = entries_by_section()
-    top_level = {*entries, *entries["Functions"], *entries["Errors"]}
-    missing = []
-    for line in public_api():
-        if not line.startswith(("option ", "picklesubmit ")):
-            name = re.match(r"[\w.]+", line)[0]
-            owner, _, member = name.partition(".")
-            if name not in top_level and PROTOCOLS.get(member, member) not in entries.get(owner, ()):
-                missing.append(name)
-    assert missing == []
+def test_the_reference_has_just_the_public_names_and_each_member_under_its_class():
+    names = {
+        section: {re.sub(r"\(.*|(?<=await) .*|(?<=async for) .*", "", entry) for entry in entries}
+        for section, entries in entries_by_section().items()
+    }
+    top_level = {*names.pop("Functions"), *names.pop("Errors"), *names, "SlurmJobKwargs"}
+    assert top_level == {*ps.__all__, "joblib.register", "lightning.SweepCallback"}
+    for name in ps.__all__:
+        value = getattr(ps, name)
+        if value is ps.State:
+            assert names[name] == set(value.__members__)
+        elif not inspect.isfunction(value) and value is not ps.SlurmJobKwargs:
+            assert set(members(value if isinstance(value, type) else type(value))) <= names.get(name, set())
+
+
+def test_the_reference_gives_the_true_signatures():
+    documented, true = {}, {}
+    for section, entries in entries_by_section().items():
+        for name, parameters in re.findall(r"^([\w.]+)(\(.*\))$", "\n".join(entries), re.MULTILINE):
+            if name not in ("len", "lightning.SweepCallback"):  # That needs torch: see tests/frameworks/.
+                path = name if section == "Functions" else f"{section}.{name}"
+                documented[path] = parameters.replace('"', "'")
+                signature = inspect.signature(operator.attrgetter(path)(ps))
+                kept = (parameter for parameter in signature.parameters.values() if parameter.name != "self")
+                bare = [parameter.replace(annotation=parameter.empty) for parameter in kept]
+                true[path] = str(inspect.Signature(bare))
+    assert documented == true
+
+
+def test_the_manual_has_every_flag_of_every_command():
+    page = (DOCS / "command-line.md").read_text() + (DOCS / "cluster.md").read_text()
+    for name, command in app.commands.items():
+        spellings = [[name], *(option.opts for option in command.params if option.opts[0].startswith("-"))]
+        assert [words for words in spellings if not re.search(rf"[`\[ ]({'|'.join(words)})\b", page)] == []
 
 
 def test_the_manual_has_every_option_that_is_not_simply_sbatchs():
@@ -93,7 +74,3 @@ def test_the_manual_has_every_option_that_is_not_simply_sbatchs():
         ps.SlurmJobKwargs.__annotations__.keys() - ps.SlurmJobKwargs.__orig_bases__[0].__annotations__.keys()
     )
     assert [name for name in ours if not re.search(rf"`{name}\b", manual)] == []
-
-
-if __name__ == "__main__":
-    LISTING.write_text("".join(f"{line}\n" for line in sorted(set(public_api()))))
