@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from . import library_settings, owned
-from .cloudpickle_internals import Recipe
-from .modules import is_users_code, library
+from . import displaced, library_settings, owned
+from .modules import Step, follow, library
 
-# An attribute's name, or a key or index inside a tuple of one.
-Step = str | tuple[Any]
 How = Literal["assign", "put", "fill", "delete", "register", "bind", "set", "update"]
-
-# What patches have displaced, by module and qualified name.
-_originals: dict[tuple[str, str], object] = {}
 
 
 class Change(NamedTuple):
@@ -53,22 +46,9 @@ class Change(NamedTuple):
             old.update(self.value)
         elif self.how != "fill" or not _fill(old, self.value):
             if library(self.module):
-                _originals.setdefault((self.module, ".".join(map(str, self.path))), old)
+                displaced.originals.setdefault((self.module, ".".join(map(str, self.path))), old)
             _put(holder, step, self.value, self.how)
         return None
-
-
-def follow(holder: Any, path: Sequence[Step]) -> Any:
-    for step in path:
-        if isinstance(step, tuple):
-            if isinstance(holder, dict) and step[0] not in holder:  # A defaultdict would add it.
-                raise KeyError(step[0])
-            holder = holder[step[0]]
-        elif isinstance(holder, type) and step in vars(holder):  # This gives a static method as it was set.
-            holder = vars(holder)[step]
-        else:
-            holder = getattr(holder, step)
-    return holder
 
 
 def value_at(module: str, path: Sequence[Step]) -> object:
@@ -102,28 +82,6 @@ def _fill(old: Any, value: Any) -> bool:
 
 def is_tensor(obj: object) -> bool:
     return issubclass(type(obj), getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def of_displaced(obj: Any) -> Recipe | None:
-    """For a library's function or class that a patch has displaced, and that the patch mostly calls."""
-    try:
-        module, name = obj.__module__, obj.__qualname__
-        present = follow(library(module), name.split("."))
-    except Exception:
-        return None
-    is_patch = is_users_code(present) or type(present) is functools.partial
-    if present is obj or is_users_code(obj) or not is_patch or hasattr(obj, "__func__"):
-        return None
-    _originals[module, name] = obj
-    return original, (module, name)
-
-
-def original(module: str, name: str) -> object:
-    """Stored pickles name this function: it must stay importable from here."""
-    importlib.import_module(module)
-    if (module, name) in _originals:
-        return _originals[module, name]
-    return functools.reduce(getattr, name.split("."), sys.modules[module])
 
 
 class LeftBehind:

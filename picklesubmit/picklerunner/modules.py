@@ -1,4 +1,4 @@
-"""Telling the user's modules from installed ones, without making any of them load."""
+"""Telling the user's modules from installed ones without making any load, and finding a value in them."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import functools
 import os
 import sys
 import types
+from collections.abc import Sequence
 from typing import Any
 
 # These hold whatever was last shown or raised, or are the script itself.
 OWN_NOTHING = ("builtins", "sys", "__main__", "__mp_main__")
+# An attribute's name, or a key or index inside a tuple of one.
+Step = str | tuple[Any]
+
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 # For each class of wrapper, the attribute that has its function.
@@ -71,3 +75,16 @@ def forget_user_modules() -> None:
 def namespace_of(module: object) -> dict[str, Any]:
     """The plain look-up would make a lazy module load itself."""
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
+
+
+def follow(holder: Any, path: Sequence[Step]) -> Any:
+    for step in path:
+        if isinstance(step, tuple):
+            if isinstance(holder, dict) and step[0] not in holder:  # A defaultdict would add it.
+                raise KeyError(step[0])
+            holder = holder[step[0]]
+        elif isinstance(holder, type) and step in vars(holder):  # This gives a static method as it was set.
+            holder = vars(holder)[step]
+        else:
+            holder = getattr(holder, step)
+    return holder

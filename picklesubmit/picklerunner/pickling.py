@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 
-from . import changes, hints, owned, recipes, streams, unloadable
 from . import cloudpickle_internals as internals
+from . import displaced, hints, owned, recipes, streams, unloadable
 from .layout import SweepFolder
 from .modules import home_of
 from .records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, read_at
@@ -204,8 +204,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, enum.Enum) and _is_plain_member(obj):
             # A member is stored by name, because its value may mean another one once the enum is edited.
             return getattr, (type(obj), obj.name)
-        if callable(obj) and (displaced := changes.of_displaced(obj)):
-            return displaced
+        if callable(obj) and (original := displaced.reduce(obj)):
+            return original
         if isinstance(obj, _CachedFunction) and (obj.__module__ == "__main__" or id(obj) in self.impostors):
             parameters = obj.cache_parameters()
             return _rebuild_cached, (obj.__wrapped__, parameters["maxsize"], parameters["typed"])

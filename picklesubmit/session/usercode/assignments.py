@@ -12,8 +12,7 @@ import types
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ...picklerunner.changes import Step
-from ...picklerunner.modules import user_modules
+from ...picklerunner.modules import Step, user_modules
 from ...picklerunner.owned import has_only_identity
 from . import patches
 from .places import ABSENT, Place

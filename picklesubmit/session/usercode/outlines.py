@@ -17,8 +17,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ...picklerunner import owned, recipes
-from ...picklerunner.changes import Change, Step, is_tensor
-from ...picklerunner.modules import home_of, is_users_code, namespace_of
+from ...picklerunner.changes import Change, is_tensor
+from ...picklerunner.modules import Step, home_of, is_users_code, namespace_of
 from .places import Place
 from .value_digests import DEFINITIONS, SCALARS, digest_of, is_plain, library_name_of, name_of
 

@@ -6,7 +6,8 @@ import itertools
 import sys
 from typing import Any, NamedTuple
 
-from ...picklerunner.changes import Change, How, Step, follow
+from ...picklerunner.changes import Change, How
+from ...picklerunner.modules import Step, follow
 
 ABSENT = object()
 

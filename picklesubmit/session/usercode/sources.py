@@ -12,8 +12,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ...picklerunner.changes import Step
-from ...picklerunner.modules import is_installed, user_modules
+from ...picklerunner.modules import Step, is_installed, user_modules
 from . import pinning
 from .parsing import parse
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from ...errors import SerializationError
 from ...picklerunner import for_optuna, streams
-from ...picklerunner.changes import Step
 from ...picklerunner.cloudpickle_internals import Recipe
+from ...picklerunner.modules import Step
 from .places import Place
 
 
