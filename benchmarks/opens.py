@@ -13,9 +13,9 @@ from pathlib import Path
 from measuring import Figures, on_disk, scaled, side
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import events, records
-from picklesubmit.picklerunner.layout import SweepFolder
-from picklesubmit.picklerunner.protocol import Marker
+from picklesubmit.picklerunner.format import events, records
+from picklesubmit.picklerunner.format.layout import SweepFolder
+from picklesubmit.picklerunner.format.protocol import Marker
 
 SECONDS_TO_SETTLE, SECONDS_COUNTED = 10, 20
 # It gives each element of a held array a row and a job id of its own, as Slurm does once they run.

@@ -15,6 +15,7 @@ from .options import layers
 from .options.keywords import SlurmJobKwargs
 from .session import items
 from .session.catalog import PathName, root_folder
+from .session.payload import seeds
 from .session.placement.placer import AUTO
 from .session.store import links
 from .session.submitting import pipeline, spec
@@ -22,7 +23,6 @@ from .session.submitting.batch import Input, TaskBatch
 from .session.submitting.spec import SubmissionSpec
 from .session.submitting.staging import PlannedJob
 from .session.sweep import Sweep
-from .session.usercode import seeds
 
 _FOR_THE_WHOLE_GROUP = ("name", "dependency", "hold", "begin", "deadline")
 

@@ -17,9 +17,10 @@ from typing_extensions import Unpack
 from .errors import OptionError
 from .options import layers, profiles
 from .options.keywords import FEEDING_OPTIONS, SlurmJobKwargs
-from .picklerunner.layout import SweepFolder
+from .picklerunner.format.layout import SweepFolder
 from .session import items
 from .session.catalog import PathName, is_withdrawn, named, require_access, root_folder
+from .session.payload import seeds
 from .session.store import links, transactions
 from .session.submitting import pipeline
 from .session.submitting import resume as resuming
@@ -29,7 +30,6 @@ from .session.submitting.spec import choose_backend, prepare
 from .session.submitting.staging import PlannedJob
 from .session.sweep import Sweep
 from .session.tracking.sweep_tracker import SweepTracker
-from .session.usercode import seeds
 
 BackendName = Literal["auto", "slurm", "local"]
 R = TypeVar("R")

@@ -15,22 +15,24 @@ from ._submit import BackendName as BackendName
 from .errors import FolderUnreadable, OptionError, PickleSubmitError, Reason
 from .options import layers, profiles
 from .options.units import parse_duration as parse_duration
-from .picklerunner import library_settings, owned
-from .picklerunner.pickling import dump, invoke
+from .picklerunner.pickling import module_objects
+from .picklerunner.pickling.pickles import dump, invoke
+from .picklerunner.script_state import library_settings
 from .session import catalog, frames, items, report
 from .session.arguments.item_states import ItemStates, State
 from .session.catalog import PathName as PathName
-from .session.display import cluster, standings
+from .session.display import cluster, metrics_table
 from .session.display.extras import require as require
 from .session.display.overview import COLOURS as COLOURS
 from .session.hosts.posix import require_posix
+from .session.payload import seeds, unpicklable
 from .session.scheduler import queue
 from .session.scheduler.controller import Controller
+from .session.script_state import capture
 from .session.store import output
 from .session.sweep import Sweep
 from .session.task import Task
 from .session.text import printable as printable
-from .session.usercode import seeds, surroundings, unpicklable
 from .session.usercode.pinning import PinnedSources
 
 
@@ -104,7 +106,7 @@ class CallTaker:
     ) -> list[FunctionCall]:
         items.check_function(fn)
         self._seeds = self._seeds or seeds.Seeds()
-        settings = surroundings.current_settings()
+        settings = capture.current_settings()
         return [FunctionCall(fn, call.args, call.kwargs, settings, states) for call in calls]
 
     def _copy_of_function(self, taken: object, states: ItemStates) -> Callable[..., Any]:
@@ -122,8 +124,8 @@ class CallTaker:
         with (
             self._sources.in_use(),
             seeds.in_use(self._seeds),
-            surroundings.with_settings(calls[0].settings),
-            owned.with_originals(dict(originals)),
+            capture.with_settings(calls[0].settings),
+            module_objects.with_originals(dict(originals)),
         ):
             yield
 
@@ -161,7 +163,7 @@ def as_one_array(calls: Sequence[FunctionCall]) -> tuple[str, Callable[..., Any]
 
 def why_unpicklable(call: FunctionCall) -> Exception | None:
     parts = {items.name_of(call.fn): call.fn, "args": call.args, "kwargs": call.kwargs}
-    with owned.submitting():
+    with module_objects.submitting():
         try:
             dump(parts)
         except Exception as error:
@@ -180,11 +182,11 @@ def reason_of(error: BaseException) -> Reason | None:
 
 def latest_metrics(sweep: Sweep[Any]) -> list[dict[str, Any]]:
     """For each task that has reported. Unlike the sweep's table, it needs no pickle."""
-    return [each._asdict() for each in standings.standings(sweep._tracker.refresh())]
+    return [each._asdict() for each in metrics_table.latest(sweep._tracker.refresh())]
 
 
-def brief_metrics(sweep: Sweep[Any]) -> standings.Brief | None:
-    return standings.brief(sweep._tracker.refresh())
+def brief_metrics(sweep: Sweep[Any]) -> metrics_table.Brief | None:
+    return metrics_table.brief(sweep._tracker.refresh())
 
 
 def output_reader(task: Task[Any], stream: output.Stream) -> Callable[[], Iterator[bytes]]:

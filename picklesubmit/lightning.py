@@ -41,7 +41,7 @@ class SweepCallback(*_BASES):  # type: ignore[misc]
     A step is one validation, or one epoch where there is no validation. Outside a task it does nothing.
     """
 
-    # picklerunner/for_lightning/ does the requeue, since it also handles SIGUSR1. This flag turns it on.
+    # picklerunner/adapters/lightning/ does the requeue, since it also handles SIGUSR1. This flag turns it on.
     requeues_at_warning = True
 
     def __init__(self) -> None:

@@ -27,7 +27,7 @@ from helpers import PATIENCE, cli, gated, has_started, open_gate, until
 
 import picklesubmit as ps
 from picklesubmit.cli import app, formats
-from picklesubmit.picklerunner import shared_disk
+from picklesubmit.picklerunner.system import shared_disk
 
 COMMAND = Path(sys.executable).with_name("picklesubmit")
 

@@ -19,7 +19,7 @@ from helpers import (
 )
 
 import picklesubmit as ps
-from picklesubmit.picklerunner.layout import SweepFolder
+from picklesubmit.picklerunner.format.layout import SweepFolder
 from picklesubmit.session.backends.slurm.room import Room
 from picklesubmit.session.scheduler.replies import Row
 

@@ -22,7 +22,7 @@ from helpers import (
 )
 
 import picklesubmit as ps
-from picklesubmit.picklerunner.layout import SweepFolder
+from picklesubmit.picklerunner.format.layout import SweepFolder
 from picklesubmit.session.feeding import site_rules
 from picklesubmit.session.feeding.lock import feeding_lock
 from picklesubmit.session.scheduler import discovery

@@ -11,7 +11,7 @@ import pandas
 from hypothesis import given
 from hypothesis import strategies as st
 
-from picklesubmit.session.usercode.fingerprint import Fingerprints
+from picklesubmit.session.compare.fingerprint import Fingerprints
 
 
 @dataclasses.dataclass

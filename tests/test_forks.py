@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from picklesubmit.picklerunner import garbage
+from picklesubmit.picklerunner.system import gc_control
 from picklesubmit.session.hosts import commands
 from picklesubmit.session.hosts.connection import connection_for
 from picklesubmit.session.scheduler import queue
@@ -61,7 +61,7 @@ def test_a_child_gets_its_own_locks_and_channels_and_leaves_those_of_its_parent_
 
 
 def test_the_collector_runs_again_in_a_child_and_after_the_last_of_overlapping_pauses():
-    first, second = garbage.paused(), garbage.paused()
+    first, second = gc_control.paused(), gc_control.paused()
     first.__enter__(), second.__enter__()
     (child := FORK.Process(target=lambda: os._exit(gc.isenabled()))).start()
     child.join()

@@ -11,8 +11,8 @@ import pytest
 from helpers import PATIENCE, only_file, open_gate, run_script
 
 import picklesubmit as ps
-from picklesubmit.picklerunner.frozen import Archive
-from picklesubmit.picklerunner.layout import SubmissionFolder
+from picklesubmit.picklerunner.format.layout import SubmissionFolder
+from picklesubmit.picklerunner.usercode.frozen import Archive
 
 AFTER_THE_EDIT = {"setup_commands": "until [ -e gate ]; do sleep 0.05; done"}
 

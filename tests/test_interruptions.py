@@ -6,7 +6,7 @@ import pytest
 from helpers import PATIENCE, run_script, start_script, until
 
 import picklesubmit as ps
-from picklesubmit.picklerunner.records import RecordReader
+from picklesubmit.picklerunner.format.records import RecordReader
 
 # It stops a submission at each of its steps in turn. The jobs are held,
 # so the queue shows exactly which tasks have one.

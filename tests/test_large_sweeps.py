@@ -8,10 +8,10 @@ import pytest
 from helpers import PATIENCE, gated, has_started, only_file, open_gate, run_script, until
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import events, records
-from picklesubmit.picklerunner.layout import SweepFolder
-from picklesubmit.picklerunner.protocol import FINISHED, Ending, Marker
-from picklesubmit.session.store.rota import Rota
+from picklesubmit.picklerunner.format import events, records
+from picklesubmit.picklerunner.format.layout import SweepFolder
+from picklesubmit.picklerunner.format.protocol import FINISHED, Ending, Marker
+from picklesubmit.session.store.read_schedule import Rota
 
 # It waits for two seconds, and on until it has opened or listed so many paths in the sweep's folder.
 # It prints how long that took, and the paths.
@@ -82,7 +82,9 @@ def test_watching_many_elements_opens_few_files_and_sees_an_end_at_once(slurm, m
     assert len(opened) <= 100 * float(seconds)
     sweep.status()
     # Its clock stands still, so the element's turn never comes.
-    monkeypatch.setattr("picklesubmit.session.store.rota.time", type("Clock", (), {"monotonic": lambda: 0}))
+    monkeypatch.setattr(
+        "picklesubmit.session.store.read_schedule.time", type("Clock", (), {"monotonic": lambda: 0})
+    )
     records.append(folder.outcomes(299, 0, 0), [*records.encode(events.DONE, 299, [b"N."], time=0), FINISHED])
     Marker(f"{sweep.job_ids[0]}_299", 0, Ending.DONE).write(folder.marker(299, 0))
     folder.end_flag(299, 0).touch()
@@ -126,7 +128,7 @@ def test_a_packer_beside_a_long_task_opens_next_to_nothing(local):
 def test_a_rota_keeps_to_its_rate_and_forgets_no_member(monkeypatch):
     clock = iter(n / 10 for n in range(1000))
     monkeypatch.setattr(
-        "picklesubmit.session.store.rota.time", type("Clock", (), {"monotonic": clock.__next__})
+        "picklesubmit.session.store.read_schedule.time", type("Clock", (), {"monotonic": clock.__next__})
     )
     rota = Rota(few=2, opens_a_second=20)
     for member in range(50):

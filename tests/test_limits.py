@@ -10,13 +10,15 @@ from helpers import PATIENCE, REPOSITORY
 import picklesubmit as ps
 from picklesubmit.cli import json_values, logs
 from picklesubmit.options import checks, layers, profiles, units, values
-from picklesubmit.picklerunner import calling, metrics
+from picklesubmit.picklerunner import call_task
 from picklesubmit.picklerunner.dependencies import disk, named, paths
+from picklesubmit.picklerunner.metrics import checks as metrics
 from picklesubmit.session import items, memory_watch
-from picklesubmit.session.display import nested, standings, table
+from picklesubmit.session.display import metrics_table, nested, table
+from picklesubmit.session.payload import memmaps
 from picklesubmit.session.store import folder_names
 from picklesubmit.session.submitting import resources
-from picklesubmit.session.usercode import freezing, memmaps
+from picklesubmit.session.usercode import freezing
 
 pytestmark = pytest.mark.quick
 UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "days": units.DAY}
@@ -52,7 +54,7 @@ def test_the_table_has_the_figures_of_the_code():
         "Size of a file of profiles": profiles._MOST_BYTES,
         "Nesting in a file of profiles": profiles._DEEPEST,
         "A sweep's name, in the name of its folder": len(folder_names.slug("n" * 1000)),
-        "A metric's name in `status`": standings._LONGEST_NAME,
+        "A metric's name in `status`": metrics_table._LONGEST_NAME,
         "Size of all frozen files": freezing.MOST_BYTES,
         "Frozen files": freezing.MOST_FILES,
         "Size of a package's data file": freezing.LARGEST_DATA_FILE,
@@ -73,7 +75,7 @@ def test_the_table_has_the_figures_of_the_code():
         "Nesting in an exported cell": json_values._DEEPEST,
         "An exported integer": json_values._MOST_BITS,
         "A line in `picklesubmit logs`": logs._LONGEST_LINE,
-        "The text of a task's error, and of its traceback": calling._LONGEST_TEXT,
+        "The text of a task's error, and of its traceback": call_task._LONGEST_TEXT,
     }
 
 

@@ -10,8 +10,8 @@ import pytest
 from helpers import PATIENCE
 
 import picklesubmit as ps
+from picklesubmit.session.payload import memmaps
 from picklesubmit.session.submitting import mapped_files
-from picklesubmit.session.usercode import memmaps
 
 
 def stored(name, values, mode):

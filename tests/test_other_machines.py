@@ -13,7 +13,7 @@ import pytest
 from helpers import PATIENCE, gated, has_started, only_file, open_gate, until
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import rank_info
+from picklesubmit.picklerunner.format import rank_info
 from picklesubmit.session.store import heartbeats
 
 pytestmark = pytest.mark.one_python

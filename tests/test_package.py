@@ -15,13 +15,19 @@ import picklesubmit as ps
 
 PACKAGE = REPOSITORY / "picklesubmit"
 # From the bottom up. A module may import only from its own layer and from those before it.
+RUNNER_LAYERS = """
+    system format usercode dependencies pickling script_state assignment metrics context shutdown earlier_runs
+    adapters call_task packed worker start
+""".split()  # noqa: SIM905
 SESSION_LAYERS = """
-    text settings state frames memory_watch arguments items store usercode hosts scheduler placement
+    text settings state frames memory_watch arguments items store usercode payload compare script_state
+    hosts scheduler placement
     backends.base backends.local backends.slurm backends.ssh
     feeding tracking keeper supervisor task report changes submitting display sweep catalog
 """.split()  # noqa: SIM905
 LAYERS = [
-    *("picklerunner", "errors", "options", "_script"),
+    *(f"picklerunner.{layer}" for layer in RUNNER_LAYERS),
+    *("errors", "options", "_script"),
     *(f"session.{layer}" for layer in SESSION_LAYERS),
     *("_submit", "_group", "_plan", "_support", "_executor", "joblib", "lightning", "_hydra", "cli"),
 ]
@@ -80,9 +86,12 @@ def test_the_adapters_import_only_public_names_and_the_support_module():
         assert reached - offered == set(), path.name
 
 
-def test_the_top_of_session_stays_small_and_its_folders_import_nothing_by_themselves():
-    assert len(list(PACKAGE.glob("session/*.py"))) <= 12
-    assert [name for path in PACKAGE.glob("session/**/__init__.py") for name in imports(path)] == []
+@pytest.mark.parametrize("side", ["session", "picklerunner"])
+def test_folders_stay_small_and_import_nothing_by_themselves(side):
+    assert len(list(PACKAGE.glob(f"{side}/*.py"))) <= 12
+    for path in PACKAGE.glob(f"{side}/**/__init__.py"):
+        assert len(list(path.parent.glob("*.py"))) <= 20, path.parent
+        assert list(imports(path)) == [], path
 
 
 def test_the_runner_imports_no_library_but_cloudpickle():

@@ -12,8 +12,8 @@ import pytest
 from helpers import PATIENCE, gated, has_started, is_running, only_file, open_gate, run_script, starts, until
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import events, records
-from picklesubmit.picklerunner.variables import Variables
+from picklesubmit.picklerunner.format import events, records
+from picklesubmit.picklerunner.packed.variables import Variables
 from picklesubmit.session.submitting.batch import deal
 
 
@@ -170,7 +170,9 @@ def test_an_error_is_final_only_once_a_signal_for_the_job_could_have_reached_the
 
 def test_an_error_stands_if_the_time_runs_out_during_that_wait(local):
     def task():
-        sys.modules["picklesubmit.picklerunner.lane"]._let_signal_reach_packer = lambda _: time.sleep(99)
+        sys.modules["picklesubmit.picklerunner.packed.task_process"]._let_signal_reach_packer = lambda _: (
+            time.sleep(99)
+        )
         return 1 / 0
 
     assert kinds(local(task, [()], workers=1, time="8s")) == [ZeroDivisionError]

@@ -14,8 +14,9 @@ import pytest
 from helpers import PATIENCE, cli, gated, open_gate, until
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import records, rungs
-from picklesubmit.picklerunner.layout import SweepFolder
+from picklesubmit.picklerunner.format import records
+from picklesubmit.picklerunner.format.layout import SweepFolder
+from picklesubmit.picklerunner.metrics import asha
 
 ASHA = ps.ASHA("loss")
 
@@ -93,7 +94,7 @@ def test_tasks_that_enter_a_rung_at_once_lose_no_entry(tmp_path):
     folder.submissions.mkdir()
 
     def must_stop(task, value):
-        return rungs.Climber(folder.submission(0), settings, task).must_stop(1, {"loss": value})
+        return asha.Climber(folder.submission(0), settings, task).must_stop(1, {"loss": value})
 
     values = random.Random(0).sample(range(118), 118)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -111,17 +112,17 @@ def test_many_tasks_are_judged_exactly_and_each_reads_few_entries(tmp_path, monk
     folder.submissions.mkdir()
     rule, hidden = dataclasses.asdict(ps.ASHA("loss", mode=mode)), range(0, count, 7)
     settings = SimpleNamespace(prune=rule, earlier_rungs=None, retried_in=None, hidden=hidden)
-    read, make = [], rungs.Entry._make
-    monkeypatch.setattr(rungs.Entry, "_make", lambda fields: read.append(1) or make(fields))
+    read, make = [], asha.Entry._make
+    monkeypatch.setattr(asha.Entry, "_make", lambda fields: read.append(1) or make(fields))
     lanes, values, sign = [{}, {}], {}, 1 if mode == "min" else -1
     for turn in range(count):
-        monkeypatch.setattr(rungs, "_known_rungs", draw.choice(lanes))
+        monkeypatch.setattr(asha, "_known_rungs", draw.choice(lanes))
         task = draw.randrange(turn) if turn % 10 == 9 else turn
         value = values[task] = draw.choice([math.nan, math.inf, 0.5, draw.random(), draw.random()])
         rivals = [other for key, other in values.items() if key != task and key not in hidden]
         better = sum(sign * other < sign * value for other in rivals)
         must_stop = math.isnan(value) or better >= max(1, (len(rivals) + 1) // 3)
-        assert rungs.Climber(folder.submission(0), settings, task).must_stop(1, {"loss": value}) == must_stop
+        assert asha.Climber(folder.submission(0), settings, task).must_stop(1, {"loss": value}) == must_stop
     assert count < len(read) < 30 * count
 
 
@@ -324,9 +325,9 @@ def test_a_rank_does_not_wait_for_a_rank_0_that_has_ended(local):
 
 def test_a_rank_gives_up_on_a_rank_0_that_never_reads(local):
     def task():
-        from picklesubmit.picklerunner import agreement
+        from picklesubmit.picklerunner.metrics import rank_sync
 
-        agreement._SECONDS_FOR_RANK_0 = 1
+        rank_sync._SECONDS_FOR_RANK_0 = 1
         return ps.context().pruned if ps.context().rank else time.sleep(200)
 
     with pytest.raises(TimeoutError, match="equally often in every rank"):

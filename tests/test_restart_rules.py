@@ -9,9 +9,9 @@ import pytest
 from helpers import until
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import protocol, restart
-from picklesubmit.picklerunner.layout import SubmissionFolder
-from picklesubmit.picklerunner.protocol import Ending, Marker
+from picklesubmit.picklerunner.format import protocol, restart
+from picklesubmit.picklerunner.format.layout import SubmissionFolder
+from picklesubmit.picklerunner.format.protocol import Ending, Marker
 
 START = b"a task has started\n"
 FINISHED, CONCLUDED = START + protocol.FINISHED, START + protocol.CONCLUDED

@@ -10,7 +10,7 @@ import pytest
 from helpers import PATIENCE, gated, open_gate, run_script
 
 import picklesubmit as ps
-from picklesubmit.session.usercode.fingerprint import Fingerprints
+from picklesubmit.session.compare.fingerprint import Fingerprints
 
 CONFIGS = """
 import argparse, dataclasses, enum, functools, os, sys, typing

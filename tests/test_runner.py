@@ -10,10 +10,10 @@ import pytest
 from helpers import PATIENCE, gated, open_gate, starts, until
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import events, records
 from picklesubmit.picklerunner.assignment import NotedTasks
-from picklesubmit.picklerunner.layout import SubmissionFolder, SweepFolder
-from picklesubmit.picklerunner.protocol import EXIT_SETUP_FAILED, Ending, Marker
+from picklesubmit.picklerunner.format import events, records
+from picklesubmit.picklerunner.format.layout import SubmissionFolder, SweepFolder
+from picklesubmit.picklerunner.format.protocol import EXIT_SETUP_FAILED, Ending, Marker
 
 UNKNOWN = b"".join(records.encode("novelty", 0, [b"no pickle"], time="soon", tasks=[0, 1]))
 AWAIT_GO = "until ls | grep -qx go; do sleep 0.05; done"

@@ -18,7 +18,7 @@ from helpers import PATIENCE, run_script
 import picklesubmit as ps
 from picklesubmit.session.arguments import item_states
 from picklesubmit.session.items import checked_calls
-from picklesubmit.session.usercode import fresh_import
+from picklesubmit.session.script_state import fresh_import
 
 
 def module(name, text):

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import claims, ledger
-from picklesubmit.picklerunner.layout import SweepFolder
+from picklesubmit.picklerunner.format.layout import SweepFolder
+from picklesubmit.picklerunner.packed import claims, progress
 
 
 def counted(n, slow=()):
@@ -145,7 +145,7 @@ def test_a_task_that_began_late_runs_again_with_the_whole_limit(local):
     ("delay", "limit", "is_late"), [(0.2, 4, False), (0.3, 4, True), (30, 3600, False), (40, 3600, True)]
 )
 def test_a_task_began_late_only_if_it_lost_a_noticeable_share_of_the_limit(delay, limit, is_late):
-    assert ledger.is_late(100 + delay, first_began=100, cut_off=100 + limit) == is_late
+    assert progress.is_late(100 + delay, first_began=100, cut_off=100 + limit) == is_late
 
 
 def test_a_killed_packer_runs_no_task_twice_but_the_one_in_hand(local):

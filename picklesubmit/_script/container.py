@@ -1,4 +1,7 @@
-"""The end of helper.sh for a task that runs in an image. picklerunner/lifeline.py is its other half."""
+"""The end of helper.sh for a task that runs in an image.
+
+picklerunner/system/container_init.py is its other half.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,9 @@ import re
 
 from ..options.containers import Container
 from ..options.request import Request
-from ..picklerunner import protocol
-from ..picklerunner.layout import SubmissionFolder
-from ..picklerunner.rank_info import GPU_VARIABLES
+from ..picklerunner.format import protocol
+from ..picklerunner.format.layout import SubmissionFolder
+from ..picklerunner.format.rank_info import GPU_VARIABLES
 from . import staying
 from .quoting import Script, join, quote
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from ..options.sbatch_flags import Flag
-from ..picklerunner import protocol
-from ..picklerunner.layout import SubmissionFolder
-from ..picklerunner.rank_info import GPU_VARIABLES
+from ..picklerunner.format import protocol
+from ..picklerunner.format.layout import SubmissionFolder
+from ..picklerunner.format.rank_info import GPU_VARIABLES
 from .launch import OWN_CLUSTER
 from .quoting import QUOTED_TEXT_CHECKS, Script, directive, join, quote
 from .rendezvous import ADDRESS_OF

@@ -8,8 +8,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..options.request import Request
-from ..picklerunner import protocol
-from ..picklerunner.layout import SubmissionFolder
+from ..picklerunner.format import protocol
+from ..picklerunner.format.layout import SubmissionFolder
 from .quoting import Script, join, quote
 
 _AVOIDING = Script(r"""is_bad_node() { [[ -e @@own_note ]]; }

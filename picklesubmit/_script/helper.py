@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..options.logs import Field, LogName
 from ..options.request import ARRAY_INDEX_VARIABLE, Request
-from ..picklerunner import protocol
-from ..picklerunner.layout import RunnerFolder, SubmissionFolder
+from ..picklerunner.format import protocol
+from ..picklerunner.format.layout import RunnerFolder, SubmissionFolder
 from . import interpreter, staying
 from .conda import with_activation
 from .container import run_in_container

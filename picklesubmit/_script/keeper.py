@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 
 from ..options.request import Request
-from ..picklerunner import events, protocol, records
-from ..picklerunner.layout import RunnerFolder, SubmissionFolder
-from ..picklerunner.shared_disk import SECONDS_FOR_MISSING
+from ..picklerunner.format import events, protocol, records
+from ..picklerunner.format.layout import RunnerFolder, SubmissionFolder
+from ..picklerunner.system.shared_disk import SECONDS_FOR_MISSING
 from .conda import with_activation
 from .launch import OWN_CLUSTER
 from .quoting import QUOTED_TEXT_CHECKS, Script, join, quote

@@ -1,7 +1,7 @@
 """launch.sh, the batch script: it starts an element's ranks, and records, retries or requeues the attempt.
 
-The rules in ``record_ending`` and ``next_step`` must agree with picklerunner/restart.py. Only ``max_mem``
-is unknown there, because a local run does not enforce memory.
+The rules in ``record_ending`` and ``next_step`` must agree with picklerunner/format/restart.py. Only
+``max_mem`` is unknown there, because a local run does not enforce memory.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ from pathlib import Path
 
 from ..options.request import Request
 from ..options.sbatch_flags import Flag
-from ..picklerunner import protocol
-from ..picklerunner.layout import SubmissionFolder
-from ..picklerunner.shared_disk import SECONDS_FOR_ERRORS, SECONDS_FOR_MISSING, SECONDS_FOR_ROOM
+from ..picklerunner.format import protocol
+from ..picklerunner.format.layout import SubmissionFolder
+from ..picklerunner.system.shared_disk import SECONDS_FOR_ERRORS, SECONDS_FOR_MISSING, SECONDS_FOR_ROOM
 from .guards import failure_limit, line_of, node_guard
 from .helper import helper_command
 from .quoting import QUOTED_TEXT_CHECKS, Script, directive, join, quote

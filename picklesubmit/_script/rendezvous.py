@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..options.request import Request
-from ..picklerunner.protocol import MASTER_PORTS
+from ..picklerunner.format.protocol import MASTER_PORTS
 from .quoting import Script
 
 ADDRESS_OF = r"""# Prints the first node's address, since the network may not know Slurm's name for it.

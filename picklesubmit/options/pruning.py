@@ -1,4 +1,4 @@
-"""The ``prune`` option. ``picklerunner/rungs.py`` carries it out."""
+"""The ``prune`` option. ``picklerunner/metrics/asha.py`` carries it out."""
 
 from __future__ import annotations
 

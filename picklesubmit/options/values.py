@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from ..picklerunner.protocol import ATTEMPT_VARIABLE, ELEMENT_VARIABLE
+from ..picklerunner.format.protocol import ATTEMPT_VARIABLE, ELEMENT_VARIABLE
 from . import units
 
 Check = Callable[[Any], Any]

@@ -8,13 +8,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from . import events, protocol
-from .hands import Solo
-from .layout import SubmissionFolder, parse_attempt_file
-from .protocol import RunnerSettings
-from .rank_info import RankInfo
-from .records import Record, RecordReader
-from .shared_disk import is_there, patiently
+from .format import events, protocol
+from .format.layout import SubmissionFolder, parse_attempt_file
+from .format.packed_inputs import Solo
+from .format.protocol import RunnerSettings
+from .format.rank_info import RankInfo
+from .format.records import Record, RecordReader
+from .system.shared_disk import is_there, patiently
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_BETWEEN_LISTINGS = 2.0

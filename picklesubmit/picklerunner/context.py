@@ -10,13 +10,14 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from . import events, pickling, records, unloadable
-from .layout import SubmissionFolder, WorkFolder
-from .metrics import checked_step, checked_values
-from .protocol import WARNED_VARIABLE, Fault, RunnerSettings
-from .rank_info import RankInfo, find_roles, visible_gpus
-from .reporter import Reporter, explain_child
-from .shared_disk import exists, is_there, log, patiently
+from .format import events, records
+from .format.layout import SubmissionFolder, WorkFolder
+from .format.protocol import WARNED_VARIABLE, Fault, RunnerSettings
+from .format.rank_info import RankInfo, find_roles, visible_gpus
+from .metrics.checks import checked_step, checked_values
+from .metrics.reporter import Reporter, explain_child
+from .pickling import load_errors, pickles
+from .system.shared_disk import exists, is_there, log, patiently
 
 _MARK = "_picklesubmit_fault"
 
@@ -171,7 +172,7 @@ class TaskContext(Context):
         path = self.workdir / path.name
         facts = {"saved_by": self._order, **(self._reporter.progress() if self._reporter else {})}
         try:
-            record = records.encode(events.CHECKPOINT, self._task, pickling.dump(obj), **facts)
+            record = records.encode(events.CHECKPOINT, self._task, pickles.dump(obj), **facts)
         except Exception as error:
             _mark(error, Fault.UNPICKLABLE_CHECKPOINT, locate_unpicklable("checkpoint", obj))
             raise
@@ -193,7 +194,7 @@ class TaskContext(Context):
         return default if path is None else self.load_pickle(path)
 
     def load_pickle(self, path: Path) -> Any:
-        record, loader = records.read_first(path, events.CHECKPOINT), pickling.Loader(self._sweep)
+        record, loader = records.read_first(path, events.CHECKPOINT), pickles.Loader(self._sweep)
         if self._reporter and record.facts.get("saved_by") != self._order:
             self._reporter.go_on_from(record.facts)
         try:
@@ -201,7 +202,7 @@ class TaskContext(Context):
         except records.DamagedRecord:
             raise
         except Exception as error:
-            _mark(error, Fault.UNLOADABLE_CHECKPOINT, unloadable.locate(error, "checkpoint"))
+            _mark(error, Fault.UNLOADABLE_CHECKPOINT, load_errors.locate(error, "checkpoint"))
             raise
 
     def resubmission_path(self, code_from: int) -> Path:
@@ -248,9 +249,9 @@ def enter(task_context: Context | None) -> Context | None:
 def locate_unpicklable(name: str, value: object) -> dict[str, str]:
     """The facts that say which part of ``value`` is to blame. It never raises, which would hide the error."""
     with contextlib.suppress(Exception, SystemExit):
-        from . import parts
+        from .pickling import find_unpicklable
 
-        if culprit := parts.find_unpicklable({name: value}):
+        if culprit := find_unpicklable.find_unpicklable({name: value}):
             return {"where": str(culprit)}
     return {"where": name}
 

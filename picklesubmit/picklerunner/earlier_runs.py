@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from . import events
 from .assignment import Assignment
-from .hands import Solo
-from .layout import SubmissionFolder
-from .protocol import Marker, RunnerSettings
-from .records import RecordReader
-from .shared_disk import log
+from .format import events
+from .format.layout import SubmissionFolder
+from .format.packed_inputs import Solo
+from .format.protocol import Marker, RunnerSettings
+from .format.records import RecordReader
+from .system.shared_disk import log
 
 # Slurm kills a cancelled job after KillWait, which is 30 s by default.
 MOST_SECONDS_TO_DIE = 120.0
@@ -48,7 +48,7 @@ def await_end(folder: SubmissionFolder, settings: RunnerSettings, task: int) -> 
 
 
 def _has_ended(folder: SubmissionFolder, run: Run) -> bool:
-    from . import job_state  # It imports subprocess, which most tasks can do without.
+    from .system import job_state  # It imports subprocess, which most tasks can do without.
 
     marker = Marker.read(folder.marker(run.element, run.attempt))
     if marker is None or marker.ending:

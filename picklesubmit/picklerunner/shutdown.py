@@ -16,8 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from . import context, events, protocol, records
-from .shared_disk import log
+from . import context
+from .format import events, protocol, records
+from .system.shared_disk import log
 
 MOST_SECONDS = 30 * 60.0
 # An error is reported, and a retry starts, only once the process has ended.
@@ -83,7 +84,7 @@ class _Watch:
 
     def _time_limit(self) -> float:
         if "SLURM_JOB_ID" in os.environ:
-            from . import job_state  # It imports subprocess, which most tasks can do without.
+            from .system import job_state  # It imports subprocess, which most tasks can do without.
 
             return job_state.own_end_time()
         # A local run that has its value loses nothing by running into the limit.

@@ -17,15 +17,17 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import context, events, frozen, protocol, records, shutdown
+from . import context, shutdown
 from .assignment import Assignment, NotedTasks
-from .calling import Caller
-from .hands import Hands, Solo
-from .layout import SubmissionFolder
-from .protocol import Ending, Marker
-from .rank_info import GPU_VARIABLES, export_ranks_per_node, export_threads
-from .records import DamagedRecord, Record
-from .shared_disk import is_there, log
+from .call_task import Caller
+from .format import events, protocol, records
+from .format.layout import SubmissionFolder
+from .format.packed_inputs import Hands, Solo
+from .format.protocol import Ending, Marker
+from .format.rank_info import GPU_VARIABLES, export_ranks_per_node, export_threads
+from .format.records import DamagedRecord, Record
+from .system.shared_disk import is_there, log
+from .usercode import frozen
 
 _SECONDS_FOR_OTHER_RANKS = 20.0
 _ALLOCATION_VARIABLES = (
@@ -53,7 +55,7 @@ class Worker:
         if settings.in_container:
             self._set_up_in_container()
         if os.environ.pop(protocol.HELPER_STAYS_VARIABLE, None):
-            from . import processes  # It imports ctypes, which most tasks can do without.
+            from .system import processes  # It imports ctypes, which most tasks can do without.
 
             processes.die_with_parent()
         export_threads()
@@ -92,12 +94,12 @@ class Worker:
         caller.load(hands[hand][position], attempt)
 
     def _set_up_in_container(self) -> None:
-        from . import lifeline
+        from .system import container_init
 
         if not self._assignment.by_hand:
             where = self._assignment.element, self._assignment.rank_info.rank
-            lifeline.write_directly_to([self._folder.stdout(*where), self._folder.stderr(*where)])
-        lifeline.fork_task(self._settings.warning_signal)
+            container_init.write_directly_to([self._folder.stdout(*where), self._folder.stderr(*where)])
+        container_init.fork_task(self._settings.warning_signal)
 
     def _read_tasks_and_code(self) -> Hands:
         """Reads the element's own tasks, and makes imports and tracebacks use the frozen code."""
@@ -118,7 +120,7 @@ class Worker:
         sys.path[:] = dict.fromkeys([*before[::-1], *sys.path, *last, *settings.path_after])
 
     def _run_packed(self, hands: Hands) -> int:
-        from .packing import Packer  # Imported here so that a lone task starts faster.
+        from .packed.packer import Packer  # Imported here so that a lone task starts faster.
 
         self._restore_import_path()
         return Packer(self._assignment, hands).run()

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import OptionError, PickleSubmitError, warn
-from ..picklerunner.layout import DEFAULT_FOLDER, SweepFolder
-from ..picklerunner.shared_disk import exists, is_there, patiently
+from ..picklerunner.format.layout import DEFAULT_FOLDER, SweepFolder
+from ..picklerunner.system.shared_disk import exists, is_there, patiently
 from .hosts.posix import require_posix
 from .store import folder_names, links
 from .store.descriptions import Manifest

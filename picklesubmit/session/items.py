@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import OptionError
-from ..picklerunner import garbage, hints
+from ..picklerunner.pickling import lazy_annotations
+from ..picklerunner.system import gc_control
 from . import frames, memory_watch
 from .arguments.item_states import ItemStates
 
@@ -234,8 +235,8 @@ def _arguments(item: Any) -> Arguments:
 
 
 def _signature(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    with garbage.paused():  # A built-in's signature is parsed from text: see usercode/parsing.py.
-        return inspect.signature(fn, follow_wrapped=follow_wrapped, **hints.unevaluated())
+    with gc_control.paused():  # A built-in's signature is parsed from text: see usercode/parsing.py.
+        return inspect.signature(fn, follow_wrapped=follow_wrapped, **lazy_annotations.unevaluated())
 
 
 def _misfit(signature: inspect.Signature, item: Call) -> str | None:

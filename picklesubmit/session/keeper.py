@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 from ..errors import PickleSubmitError
-from ..picklerunner import events, protocol, records
-from ..picklerunner.layout import SweepFolder
-from ..picklerunner.shared_disk import log
+from ..picklerunner.format import events, protocol, records
+from ..picklerunner.format.layout import SweepFolder
+from ..picklerunner.system.shared_disk import log
 from .backends.slurm import later_parts
 from .feeding.feeder import OwnJob, Stranded
 from .store import succeeded

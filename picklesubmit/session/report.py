@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..picklerunner.protocol import FAILURES_OF_A_BAD_NODE
+from ..picklerunner.format.protocol import FAILURES_OF_A_BAD_NODE
 from .state import Cause, State
 from .text import printable
 from .tracking.explain import Failure

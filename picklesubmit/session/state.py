@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ..picklerunner.protocol import EXIT_CANNOT_WRITE, RUNS_AGAIN, Ending, Marker
+from ..picklerunner.format.protocol import EXIT_CANNOT_WRITE, RUNS_AGAIN, Ending, Marker
 
 NOT_SUBMITTED = "not submitted"
 WAITS_ITS_TURN = "waits for a free element"

@@ -16,7 +16,7 @@ from typing_extensions import Self, Unpack
 from ..errors import OptionError, TaskCancelled, warn
 from ..options.keywords import SlurmJobKwargs
 from ..options.pruning import Mode, check_mode
-from ..picklerunner.shared_disk import patiently, surely_exists
+from ..picklerunner.system.shared_disk import patiently, surely_exists
 from . import items, report
 from .display import best, curve_plot, frame, html, plot, table, watching
 from .display.overview import Overview

@@ -11,10 +11,15 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 from ..errors import OptionError, SerializationError
-from ..picklerunner import context, events, exits, frozen, pickling, records, unloadable
-from ..picklerunner.layout import WorkFolder
-from ..picklerunner.records import DamagedRecord, Record
-from ..picklerunner.shared_disk import PAUSE_SECONDS, is_there, patiently
+from ..picklerunner import context
+from ..picklerunner.format import events, records
+from ..picklerunner.format.layout import WorkFolder
+from ..picklerunner.format.records import DamagedRecord, Record
+from ..picklerunner.pickling import load_errors, pickles
+from ..picklerunner.system import exits
+from ..picklerunner.system.shared_disk import PAUSE_SECONDS, is_there, patiently
+from ..picklerunner.usercode import frozen
+from .compare.stored_code import AsOfToday
 from .items import Call
 from .settings import settings
 from .state import State, Verdict
@@ -26,7 +31,6 @@ from .tracking.explain import Failure, version_advice
 from .tracking.snapshots import SweepSnapshot
 from .tracking.sweep_tracker import SweepTracker
 from .tracking.waiting import Wait
-from .usercode.definitions import AsOfToday
 
 R = TypeVar("R", covariant=True)
 
@@ -181,7 +185,7 @@ class Task(Generic[R]):
         """
         tracker, owner = self._tracker, self._tracker.snapshot.owner(self._id)
         tracker.require_trust()
-        loader = pickling.Loader(tracker.folder) if fn is None else AsOfToday(tracker.folder)
+        loader = pickles.Loader(tracker.folder) if fn is None else AsOfToday(tracker.folder)
         if fn is None:
             sources = owner.submission.runner_settings().sources
             frozen.show_in_tracebacks(
@@ -304,14 +308,14 @@ class Task(Generic[R]):
         except DamagedRecord as error:
             raise SerializationError(f"{self._title} has damaged arguments: {error}.") from None
 
-    def _load(self, record: Record, what: str, loader: pickling.Loader | None = None) -> Any:
-        loader = loader or pickling.Loader(self._tracker.folder)
+    def _load(self, record: Record, what: str, loader: pickles.Loader | None = None) -> Any:
+        loader = loader or pickles.Loader(self._tracker.folder)
         try:
             return loader.load(record)
         except DamagedRecord:
             raise
         except (Exception, SystemExit) as error:
-            facts = unloadable.locate(error, "result" if what == "value" else what)
+            facts = load_errors.locate(error, "result" if what == "value" else what)
             advice = "That object pickles, but cannot be rebuilt here: use plain data in its place."
             if isinstance(error, ImportError | AttributeError):
                 advice = "Load the sweep where the task's modules can be imported, as the task had them."

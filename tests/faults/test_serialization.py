@@ -11,7 +11,7 @@ import pytest
 from helpers import PATIENCE
 
 import picklesubmit as ps
-from picklesubmit.session.usercode import unpicklable
+from picklesubmit.session.payload import unpicklable
 
 SCRIPT = """
 class Fragile:

@@ -104,7 +104,7 @@ def test_tasks_without_a_logger_keep_a_checkpoint_folder_each(local):
 def test_a_release_that_lacks_one_name_gets_no_patch(monkeypatch):
     import lightning.pytorch as package
 
-    from picklesubmit.picklerunner.for_lightning import adapting
+    from picklesubmit.picklerunner.adapters.lightning import adapting
 
     connectors = package.trainer.connectors
     classes = [connectors.checkpoint_connector._CheckpointConnector, package.loops.fit_loop._FitLoop]
@@ -118,7 +118,7 @@ def test_a_release_that_lacks_one_name_gets_no_patch(monkeypatch):
 def test_a_fit_that_resumes_under_an_old_release_says_so(monkeypatch, capfd):
     import lightning.pytorch
 
-    from picklesubmit.picklerunner.for_lightning import resuming
+    from picklesubmit.picklerunner.adapters.lightning import resuming
 
     for release, is_old in ((lightning.__version__, False), ("2.10.0rc1", False), ("2.5.0.post0", True)):
         monkeypatch.setattr(lightning, "__version__", release)

@@ -14,8 +14,9 @@ import pytest
 from helpers import PATIENCE
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import pickling, records
-from picklesubmit.picklerunner.layout import SweepFolder
+from picklesubmit.picklerunner.format import records
+from picklesubmit.picklerunner.format.layout import SweepFolder
+from picklesubmit.picklerunner.pickling import pickles
 
 HERE = Path(__file__).parent
 NAMES = [tuple(line.split()) for line in (HERE / "pickled-names.txt").read_text().splitlines()]
@@ -25,7 +26,7 @@ def load(module, name):
     """Loads a pickle that holds nothing but the name."""
     path = Path(f"{module}.{name}.rec")
     records.append(path, records.encode("done", 0, [f"c{module}\n{name}\n.".encode()]))
-    return pickling.Loader(SweepFolder(Path.cwd())).load(records.read_all(path)[0])
+    return pickles.Loader(SweepFolder(Path.cwd())).load(records.read_all(path)[0])
 
 
 @pytest.fixture

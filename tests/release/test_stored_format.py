@@ -12,7 +12,7 @@ import pytest
 from helpers import PATIENCE
 
 import picklesubmit as ps
-from picklesubmit.picklerunner import records
+from picklesubmit.picklerunner.format import records
 
 SHARED = list(range(3000))
 

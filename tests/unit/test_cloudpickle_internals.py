@@ -11,8 +11,8 @@ import types
 import cloudpickle
 import pytest
 
-from picklesubmit.picklerunner import cloudpickle_internals as internals
-from picklesubmit.picklerunner import hints, pickling
+from picklesubmit.picklerunner.pickling import cloudpickle_internals as internals
+from picklesubmit.picklerunner.pickling import lazy_annotations, pickles
 
 SCRIPT = """
 import enum
@@ -135,12 +135,12 @@ def test_the_makers_arguments_tell_a_classs_ancestry_and_whether_it_is_live(scri
 
 
 def test_the_annotations_of_a_class_arrive(script):
-    pickler = pickling.Pickler()
+    pickler = pickles.Pickler()
     made = build(anew(pickler.reducer_override(script.Inner)))
     assert made.__annotations__ == {"size": int}
     assert (
         "__annotate__" in internals.class_attributes(pickler.reducer_override(script.Inner))
-    ) == hints.ARE_LAZY
+    ) == lazy_annotations.ARE_LAZY
 
 
 def test_code_keeps_the_name_of_its_file(script):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from picklesubmit.picklerunner.rank_info import RankInfo
+from picklesubmit.picklerunner.format.rank_info import RankInfo
 from picklesubmit.session.scheduler import replies
 from picklesubmit.session.tracking import joblog
 

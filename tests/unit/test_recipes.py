@@ -2,7 +2,7 @@ import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
-from picklesubmit.picklerunner import classes, recipes
+from picklesubmit.picklerunner.pickling import classes, reducers
 
 
 class Tensor:
@@ -38,7 +38,7 @@ class Tensor:
 
 def test_a_view_is_stored_without_the_rest_of_its_storage():
     view = Tensor(b"abcdef", slice(2, 4), requires_grad=True)
-    assert recipes.of_view(view) == (Tensor, (b"cd", slice(None), True))
+    assert reducers.of_view(view) == (Tensor, (b"cd", slice(None), True))
 
 
 def test_a_tensor_that_a_copy_would_not_shrink_or_would_alter_is_left_alone():
@@ -49,7 +49,7 @@ def test_a_tensor_that_a_copy_would_not_shrink_or_would_alter_is_left_alone():
     tagged.name = "row"
     whole, computed = Tensor(b"abc", slice(None)), Tensor(b"abc", slice(1), is_leaf=False)
     for each in (whole, computed, tagged, Parameter(b"abc", slice(1)), object()):
-        assert recipes.of_view(each) is None
+        assert reducers.of_view(each) is None
 
 
 def test_a_class_that_two_threads_load_at_once_runs_no_hook():

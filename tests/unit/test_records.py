@@ -6,13 +6,14 @@ import numpy
 import pytest
 from hypothesis import strategies
 
-from picklesubmit.picklerunner import pickling, records, report_format
-from picklesubmit.picklerunner.layout import SweepFolder
+from picklesubmit.picklerunner.format import records, reports
+from picklesubmit.picklerunner.format.layout import SweepFolder
+from picklesubmit.picklerunner.pickling import pickles
 
 
 def round_trip(value, tmp_path):
-    records.publish(tmp_path / "value", records.encode("value", 0, pickling.dump(value)))
-    return pickling.Loader(SweepFolder(tmp_path)).load(records.read_all(tmp_path / "value")[0])
+    records.publish(tmp_path / "value", records.encode("value", 0, pickles.dump(value)))
+    return pickles.Loader(SweepFolder(tmp_path)).load(records.read_all(tmp_path / "value")[0])
 
 
 def test_no_cut_and_no_flipped_bit_yields_a_wrong_record(tmp_path):
@@ -65,11 +66,11 @@ REPORTS = strategies.dictionaries(strategies.sampled_from([f"m\n{n}{{" for n in 
 @hypothesis.settings(max_examples=40)
 @hypothesis.given(strategies.lists(strategies.tuples(REPORTS, strategies.integers(1, 40)), max_size=8))
 def test_reports_of_any_names_come_back_as_they_were(tmp_path, repeated):
-    reports = [values for values, count in repeated for _ in range(count)]
-    encoder, path = report_format.Encoder(7), tmp_path / "reports.rec"
-    path.write_bytes(b"".join(encoder.encode(step, 1.5, values) for step, values in enumerate(reports)))
-    runs = [report_format.decode(run.read()) for run in records.RecordReader(path).read_existing()]
+    reported = [values for values, count in repeated for _ in range(count)]
+    encoder, path = reports.Encoder(7), tmp_path / "reports.rec"
+    path.write_bytes(b"".join(encoder.encode(step, 1.5, values) for step, values in enumerate(reported)))
+    runs = [reports.decode(run.read()) for run in records.RecordReader(path).read_existing()]
     rows = [dict(zip(run, row, strict=True)) for run in runs for row in zip(*run.values(), strict=True)]
     assert [{name: value for name, value in row.items() if value is not None} for row in rows] == [
-        {"step": step, "@ms": 1500, **values} for step, values in enumerate(reports)
+        {"step": step, "@ms": 1500, **values} for step, values in enumerate(reported)
     ]

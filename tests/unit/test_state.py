@@ -1,6 +1,6 @@
 import pytest
 
-from picklesubmit.picklerunner.protocol import Ending, Marker
+from picklesubmit.picklerunner.format.protocol import Ending, Marker
 from picklesubmit.session.state import ABSENT, DROPPED, ElementStatus, Evidence, decide
 
 STARTED = Marker("7_0")

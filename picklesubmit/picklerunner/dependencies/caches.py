@@ -7,8 +7,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..modules import namespace_of
-from . import callers
+from ..system import callers
+from ..system.user_modules import namespace_of
 
 
 def watch() -> Callable[[], bool] | None:

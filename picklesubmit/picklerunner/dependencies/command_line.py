@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from types import FrameType
 
-from . import callers, entries, recorder
+from ..system import callers
+from . import entries, recorder
 
 # These read it for the user. Other libraries only log it.
 _PARSERS = ("argparse", "optparse", "click", "typer", "fire", "absl", "docopt", "jsonargparse", "omegaconf")

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from .. import frozen
-from .callers import THE_USER
+from ..system.callers import THE_USER
+from ..usercode import frozen
 from .recorder import Recorder
 
 # For each call: the position and the keyword of its path, and what it does with the file.

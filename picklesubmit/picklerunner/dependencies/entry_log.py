@@ -6,8 +6,8 @@ import contextlib
 import json
 from pathlib import Path
 
-from .. import records
-from ..shared_disk import patiently, with_room
+from ..format import records
+from ..system.shared_disk import patiently, with_room
 from . import entries
 from .entries import Entry
 

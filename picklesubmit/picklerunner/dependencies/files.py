@@ -7,11 +7,12 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from .. import layout
-from ..file_versions import FileVersion, version_of
-from ..layout import SweepFolder
-from . import caches, callers, disk, entries, paths
-from .callers import THE_USER, Origin
+from ..format import layout
+from ..format.layout import SweepFolder
+from ..system import callers
+from ..system.callers import THE_USER, Origin
+from ..system.file_versions import FileVersion, version_of
+from . import caches, disk, entries, paths
 from .entry_log import EntryLog
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from .. import importing
-from . import callers, compiled, entries, named
+from ..system import callers, import_hook
+from . import compiled, entries, named
 from .recorder import Recorder
 
 _CREATES = os.O_CREAT | os.O_TRUNC | os.O_WRONLY
@@ -26,7 +26,7 @@ _CONFIG_LIBRARIES = ("omegaconf.",)
 def install(recorder: Recorder) -> None:
     _watch_files(recorder)
     _watch_variables(recorder)
-    importing.on_import(dict.fromkeys(compiled.CALLS, functools.partial(compiled.adapt, recorder)))
+    import_hook.on_import(dict.fromkeys(compiled.CALLS, functools.partial(compiled.adapt, recorder)))
 
 
 def _watch_files(recorder: Recorder) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..layout import SweepFolder
+from ..format.layout import SweepFolder
 from . import hooks
 from .recorder import Recorder
 

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from ..modules import namespace_of
-from .callers import is_users
+from ..system.callers import is_users
+from ..system.user_modules import namespace_of
 
 # Settings lie near the top of an argument, and what lies deeper is data.
 MOST_OBJECTS = 2000

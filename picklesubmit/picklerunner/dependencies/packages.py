@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..modules import is_third_party, namespace_of
+from ..system.user_modules import is_third_party, namespace_of
 
 # Each distribution has such a folder, whose name has its version. Asking importlib.metadata would be slow.
 INFO_ENDINGS = (".dist-info", ".egg-info")

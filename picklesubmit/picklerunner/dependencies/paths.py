@@ -6,7 +6,7 @@ import mmap
 import os
 import sys
 
-from ..modules import is_installed
+from ..system.user_modules import is_installed
 
 MOST_RECORDED_SINGLY = 1000
 MOST_IN_A_FOLDER = 32

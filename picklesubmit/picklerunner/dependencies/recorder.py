@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..layout import SweepFolder
-from . import callers, entries, named, paths
-from .callers import THE_USER
+from ..format.layout import SweepFolder
+from ..system import callers
+from ..system.callers import THE_USER
+from . import entries, named, paths
 from .entries import WHOLE_PROCESS
 from .entry_log import EntryLog
 from .files import FileRecorder

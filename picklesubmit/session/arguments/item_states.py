@@ -18,7 +18,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...errors import OptionError
-from ...picklerunner import owned, pickling, recipes, streams
+from ...picklerunner.pickling import module_objects, pickles, reducers
+from ...picklerunner.usercode import random_streams
 from .mapped import whole_map_of
 
 _LARGE_BYTES = 4096
@@ -93,7 +94,7 @@ class ItemStates:
     def __init__(self, *, may_skip_checks: bool) -> None:
         """``may_skip_checks`` needs a call of ``finish`` before any item is used."""
         self._may_skip_checks, self._is_finished = may_skip_checks, False
-        self._objects = owned.ModuleObjects(is_submission=True)
+        self._objects = module_objects.ModuleObjects(is_submission=True)
         self._large: dict[int, _Large] = {}
         # The latest long text or bytes of each length. Some objects pickle as a new copy of their data.
         self._texts: dict[int, object] = {}
@@ -106,7 +107,7 @@ class ItemStates:
     def take(self, item: Any) -> Any:
         """Returns what ``restore`` and ``copy`` need."""
         kind = type(item)
-        if pickling.are_scalars(item if kind is tuple else item.values() if kind is dict else [item]):
+        if pickles.are_scalars(item if kind is tuple else item.values() if kind is dict else [item]):
             return dict(item) if kind is dict else item
         try:
             return _with_own_bytes(self._pickle_item(item))
@@ -173,7 +174,7 @@ class ItemStates:
         """These are found by name, or stand for something that all their copies would have to share."""
         kind = type(obj)
         home = str(kind.__module__).partition(".")[0]
-        if issubclass(kind, _NEVER_COPIED) or kind is object or streams.is_random_generator(obj):
+        if issubclass(kind, _NEVER_COPIED) or kind is object or random_streams.is_random_generator(obj):
             return True
         if home == "optuna" or whole_map_of(obj) is not None:
             return True
@@ -229,7 +230,7 @@ class ItemStates:
         unpickler = _Unpickler(io.BytesIO(b"".join(state.chunks)), held)
         whole, memo = unpickler.load(), unpickler.memo.copy()
         for place, original in state.members.values():
-            if owned.has_only_identity(original):
+            if module_objects.has_only_identity(original):
                 self.originals[id(memo[place])] = original
                 self._copies.append(memo[place])
         return whole, memo
@@ -260,7 +261,7 @@ class _Pickler(pickle.Pickler):
         if not self._is_never_copied(obj):
             try:
                 reduce = copyreg.dispatch_table.get(type(obj))
-                recipe = recipes.of_view(obj) or (reduce(obj) if reduce else obj.__reduce_ex__(5))
+                recipe = reducers.of_view(obj) or (reduce(obj) if reduce else obj.__reduce_ex__(5))
             except Exception:  # The submission's own pickler may know how, or else it names the object.
                 recipe = ""
             if not isinstance(recipe, str):
@@ -309,7 +310,7 @@ def _is_array(obj: object) -> bool:
 
 def _has_identity(obj: object) -> bool:
     """Whether it can change, so that a second copy of it would not do."""
-    return type(obj).__hash__ is None or owned.has_only_identity(obj) or _is_array(obj)
+    return type(obj).__hash__ is None or module_objects.has_only_identity(obj) or _is_array(obj)
 
 
 def _may_be_large(obj: Any) -> bool:
@@ -320,7 +321,11 @@ def _may_be_large(obj: Any) -> bool:
             return bool(type(obj).nbytes.__get__(obj) >= _LARGE_BYTES)
         return True
     # One that is written in C, such as a fitted tree, may pickle as new arrays each time.
-    return type(obj).__module__ != "builtins" and owned.has_only_identity(obj) and not owned.can_refill(obj)
+    return (
+        type(obj).__module__ != "builtins"
+        and module_objects.has_only_identity(obj)
+        and not module_objects.can_refill(obj)
+    )
 
 
 def _with_own_bytes(state: State) -> State:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ...options.request import Request
-from ...picklerunner.records import Chunks
+from ...picklerunner.format.records import Chunks
 from ..state import ElementStatus
 from ..store.descriptions import Submission
 

@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from ...errors import SerializationError
-from ...picklerunner import events, records
-from ...picklerunner import surroundings as stored_state
 from ...picklerunner.dependencies import entries
 from ...picklerunner.dependencies.entries import Entry
+from ...picklerunner.format import events, records
+from ...picklerunner.script_state import restore as stored_state
+from ..compare.fingerprint import Fingerprints
+from ..compare.stored_code import AsStored, ChangedFiles, differences, todays_definitions
 from ..items import Call, name_of
+from ..script_state import patches
 from ..store.descriptions import PYTHON_VERSION, Submission
 from ..tracking.snapshots import SweepSnapshot
-from ..usercode import patches
-from ..usercode.definitions import AsStored, ChangedFiles, differences, todays_definitions
-from ..usercode.fingerprint import Fingerprints
 from .change import Change, Changes, merged
 from .script_state import Difference, ScriptState
 from .stored_calls import NO_LONGER_THERE, StoredCalls

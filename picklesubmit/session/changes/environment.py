@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ...picklerunner.dependencies import entries, named
 from ...picklerunner.dependencies.entries import Entry
-from ...picklerunner.modules import user_modules
+from ...picklerunner.system.user_modules import user_modules
 from ..hosts import inherited
 from ..hosts.connection import host_for
 from ..store.descriptions import PYTHON_VERSION, Submission

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from ...picklerunner.dependencies import disk, entries
 from ...picklerunner.dependencies.entries import Entry
 from ..hosts.connection import host_for
+from ..payload import memmaps
 from ..store.descriptions import Submission
 from ..tracking.snapshots import SweepSnapshot
-from ..usercode import memmaps
 from .outputs import Outputs
 from .used import Used
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ...picklerunner.dependencies import entries
 from ...picklerunner.dependencies.entries import Entry
-from ...picklerunner.layout import SweepFolder
-from ...picklerunner.shared_disk import surely_exists
+from ...picklerunner.format.layout import SweepFolder
+from ...picklerunner.system.shared_disk import surely_exists
 from ..store import folder_names
 from ..store.descriptions import Manifest, Submission
 from ..tracking import outcome_reads

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from ...picklerunner.dependencies import entries
 from ...picklerunner.dependencies.entries import Entry
 from ...picklerunner.dependencies.packages import INFO_ENDINGS
-from ...picklerunner.modules import is_third_party
+from ...picklerunner.system.user_modules import is_third_party
 from ..hosts.connection import host_for
 from ..store.descriptions import Submission
 from ..tracking.snapshots import SweepSnapshot

@@ -7,17 +7,17 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...picklerunner import pickling
-from ...picklerunner.changes import Change as StateChange
-from ...picklerunner.changes import LeftBehind
 from ...picklerunner.dependencies import entries
-from ...picklerunner.modules import is_users_code, user_modules
-from ...picklerunner.surroundings import Facts
-from ..usercode import outlines
-from ..usercode.definitions import differences
-from ..usercode.fingerprint import Fingerprints
+from ...picklerunner.pickling import pickles
+from ...picklerunner.script_state.changes import Change as StateChange
+from ...picklerunner.script_state.changes import LeftBehind
+from ...picklerunner.script_state.restore import Facts
+from ...picklerunner.system.user_modules import is_users_code, user_modules
+from ..compare.fingerprint import Fingerprints
+from ..compare.stored_code import differences
+from ..script_state import outlines
+from ..script_state.capture import Surroundings, command_line, is_compared
 from ..usercode.places import ABSENT, Place
-from ..usercode.surroundings import Surroundings, command_line, is_compared
 from .change import Change
 
 _CACHE = re.compile(r"(?i)(.*_)?(cache|memo)s?")
@@ -78,7 +78,7 @@ class ScriptState:
         if change.how == "set" or self._today.is_assigned(place):
             return False
         names = [step for step in place.path if isinstance(step, str)]
-        is_scalar = pickling.are_scalars([change.value])
+        is_scalar = pickles.are_scalars([change.value])
         is_entry = isinstance(place.path[-1], tuple)
         if any(map(_CACHE.fullmatch, names if is_entry or not is_scalar else names[:-1])):
             return True

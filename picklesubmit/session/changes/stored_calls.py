@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...picklerunner.memmaps import MissingFile
+from ...picklerunner.pickling.memmaps import MissingFile
+from ..compare.stored_code import AsStored
 from ..tracking.snapshots import SweepSnapshot
-from ..usercode.definitions import AsStored
 
 # What loading raises if a module, class, function or mapped file that the pickle names is gone.
 NO_LONGER_THERE = (ImportError, AttributeError, MissingFile)

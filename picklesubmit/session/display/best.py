@@ -9,8 +9,8 @@ from ...options.pruning import Mode
 from ..tracking import curves
 from ..tracking.sweep_tracker import SweepTracker
 from . import table
+from .metrics_table import contenders, no_such_name
 from .nested import Outline
-from .standings import contenders, no_such_name
 
 _ONLY_FAILED = "comes only from tasks that have failed or were cancelled"
 

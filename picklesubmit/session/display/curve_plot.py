@@ -12,8 +12,8 @@ from ..tracking import curves
 from ..tracking.snapshots import SweepSnapshot
 from . import table
 from .extras import require, shown_once
+from .metrics_table import contenders, no_such_name
 from .overview import Overview
-from .standings import contenders, no_such_name
 
 SIZE = (9, 4.5)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import chain
 from typing import Any
 
-from ...picklerunner.report_format import STEP, TIME
+from ...picklerunner.format.reports import STEP, TIME
 from ..tracking import curves
 from ..tracking.sweep_tracker import SweepTracker
 from .extras import require

@@ -6,8 +6,8 @@ from collections import Counter
 from html import escape
 
 from ..state import State
+from .metrics_table import Brief, brief
 from .overview import COLOURS, Overview
-from .standings import Brief, brief
 
 _MOST_CELLS = 240
 # A cell that stands for several tasks takes the colour of the first of these among them.

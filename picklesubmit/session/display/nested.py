@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ...picklerunner.metrics import as_number
-from .salvaging import Unloadable
+from ...picklerunner.metrics.checks import as_number
+from .partial_loading import Unloadable
 
 # Beyond these limits a value is data, such as a vocabulary or a model's weights, and stays in one column.
 _MOST_FIELDS = 100

@@ -7,8 +7,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ...picklerunner import unloadable
-from ...picklerunner.records import DamagedRecord
+from ...picklerunner.format.records import DamagedRecord
+from ...picklerunner.pickling import load_errors
 from ..report import timing
 from ..store.attempt_log import may_be_arriving
 from ..tracking import curves
@@ -16,7 +16,7 @@ from ..tracking.explain import Failure
 from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 from .nested import parts_of
-from .salvaging import Salvager, Unloadable
+from .partial_loading import Salvager, Unloadable
 
 Table = dict[str, list[Any]]
 Row = Mapping[Any, Any]
@@ -97,7 +97,7 @@ def _results(
         except DamagedRecord:
             sweep = sweep if may_be_arriving(stored[0]) else tracker.reject(sweep, task, stored[0])
         except (Exception, SystemExit) as trouble:
-            where = unloadable.locate(trouble, "result")["where"]
+            where = load_errors.locate(trouble, "result")["where"]
             errors[index] = f"SerializationError: its value cannot be loaded here, at {where}: {trouble!r}"
             with contextlib.suppress(Exception):
                 row = _kept(_spread(loader.salvage(stored[0])), keep)

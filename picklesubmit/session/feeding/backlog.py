@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...options.allowances import Allowance
-from ...picklerunner import records
+from ...picklerunner.format import records
 from ..backends.slurm.backend import SlurmBackend
 from ..backends.slurm.later_parts import SoFar
 from ..store.descriptions import Submission

@@ -7,9 +7,9 @@ import json
 import time
 from typing import NamedTuple
 
-from ...picklerunner import records
 from ...picklerunner.dependencies.disk import digest
-from ...picklerunner.layout import SubmissionFolder
+from ...picklerunner.format import records
+from ...picklerunner.format.layout import SubmissionFolder
 
 SHORTEST_GAP, LONGEST_GAP = 5, 900
 # Slurm's outright refusal is believed sooner than a full queue or an outage.

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from ...errors import PickleSubmitError, warn
-from ...picklerunner import events
+from ...picklerunner.format import events
 from ..backends.slurm import later_parts
 from ..backends.slurm.room import Room
 from ..scheduler.replies import Row

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import PickleSubmitError, SubmitError
-from ...picklerunner import events
-from ...picklerunner.layout import SweepFolder
+from ...picklerunner.format import events
+from ...picklerunner.format.layout import SweepFolder
 from ..backends.slurm.room import Room
 from ..store.scheduler_log import growth_note, refusal_note
 from .backlog import Backlog, by_keeper

@@ -11,7 +11,7 @@ from ...errors import SubmitError
 from ...options import sbatch_flags, sbatch_names, units
 from ...options.request import Request
 from ...options.sbatch_flags import Flag
-from ...picklerunner import events
+from ...picklerunner.format import events
 from ..backends.slurm import later_parts
 from ..backends.slurm.submit import reason_for
 from ..scheduler import replies

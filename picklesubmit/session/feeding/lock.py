@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...picklerunner.layout import SweepFolder
+from ...picklerunner.format.layout import SweepFolder
 from ..settings import settings
 from ..store.heartbeats import Heartbeat, this_process
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import SubmitError, Unreachable
-from ...picklerunner import after_fork
+from ...picklerunner.system import after_fork
 from ..settings import settings
 from ..store.shipping import source_of
 from . import commands

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
-from ...picklerunner import after_fork
+from ...picklerunner.system import after_fork
 
 _starting = after_fork.Renewed()
 

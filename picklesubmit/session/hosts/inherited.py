@@ -7,9 +7,9 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 
-from ...picklerunner import protocol
 from ...picklerunner.dependencies.disk import digest
-from ...picklerunner.rank_info import GPU_VARIABLES
+from ...picklerunner.format import protocol
+from ...picklerunner.format.rank_info import GPU_VARIABLES
 from . import notebook
 
 # A job's variables would be read as options by the srun of a job that is submitted from inside it.

@@ -7,7 +7,7 @@ import os
 from ...errors import OptionError, SubmitError
 from ...options import paths
 from ...options.layers import Layer
-from ...picklerunner.layout import DEFAULT_FOLDER
+from ...picklerunner.format.layout import DEFAULT_FOLDER
 from .connection import Connection, connection_for
 
 _DESCRIBE = "import sys; print('picklesubmit-python %d.%d %s' % (sys.version_info[:2] + (sys.executable,)))"

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from ...errors import Reason
 from ...options import shape, units
 from ...options.layers import Layer
-from ...picklerunner.rank_info import expand_hostlist
+from ...picklerunner.format.rank_info import expand_hostlist
 from ..scheduler.inventory import Nodes, Partition, parse_gres
 from . import gpu_memory
 

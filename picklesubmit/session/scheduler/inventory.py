@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...options import units
-from ...picklerunner.rank_info import expand_hostlist
+from ...picklerunner.format.rank_info import expand_hostlist
 from . import fields
 from .accounts import Accounting, Amounts
 from .replies import ArrayLimits

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ...errors import SubmitError
-from ...picklerunner import after_fork
+from ...picklerunner.system import after_fork
 from ..hosts import commands
 from ..settings import settings
 from . import inventory, replies

@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from ...picklerunner.protocol import UNFIT_REQUEST
+from ...picklerunner.format.protocol import UNFIT_REQUEST
 
 SQUEUE_FORMAT = (
     "ArrayJobID:|,ArrayTaskID:|,HetJobID:|,HetJobOffset:|,State:|,exit_code:|,Reason:|"

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ...picklerunner import events
-from ...picklerunner.layout import parse_attempt_file
-from ...picklerunner.protocol import MOST_ELEMENTS_WITHOUT_FLAGS, RUNS_AGAIN, Ending, Marker
-from ...picklerunner.records import DamagedRecord, Record, RecordReader
+from ...picklerunner.format import events
+from ...picklerunner.format.layout import parse_attempt_file
+from ...picklerunner.format.protocol import MOST_ELEMENTS_WITHOUT_FLAGS, RUNS_AGAIN, Ending, Marker
+from ...picklerunner.format.records import DamagedRecord, Record, RecordReader
 from ..settings import settings
 from . import reports
 from .descriptions import Submission
 from .heartbeats import age_of
-from .rota import Rota
+from .read_schedule import Rota
 from .spans import Span, SpanReader, Spans
 
 _OF_A_PACKED_TASK = (events.START, events.ERROR, events.DONE, events.FAILED, events.SETBACK, events.PAUSED)

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ...errors import NewerFormat, PickleSubmitError
-from ...picklerunner import records
-from ...picklerunner.layout import FORMAT_VERSION, SubmissionFolder, SweepFolder
-from ...picklerunner.protocol import RunnerSettings
-from ...picklerunner.shared_disk import exists, patiently
+from ...picklerunner.format import records
+from ...picklerunner.format.layout import FORMAT_VERSION, SubmissionFolder, SweepFolder
+from ...picklerunner.format.protocol import RunnerSettings
+from ...picklerunner.system.shared_disk import exists, patiently
 from .transactions import facts_of
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ import os
 from itertools import chain
 
 from ...errors import PickleSubmitError
-from ...picklerunner.layout import SubmissionFolder, SweepFolder
+from ...picklerunner.format.layout import SubmissionFolder, SweepFolder
 from .descriptions import Submission, damaged
 from .transactions import UNDER_WAY, Phase, facts_of, phase_after_recovery, phase_of, submission_numbers
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...picklerunner import events, records
-from ...picklerunner.records import DamagedRecord, Record
+from ...picklerunner.format import events, records
+from ...picklerunner.format.records import DamagedRecord, Record
 from .descriptions import Submission
 
 

@@ -15,8 +15,8 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from ...picklerunner import records
-from ...picklerunner.layout import DEFAULT_FOLDER, SweepFolder
+from ...picklerunner.format import records
+from ...picklerunner.format.layout import DEFAULT_FOLDER, SweepFolder
 from . import folder_names
 from .shipping import PACKAGE
 from .transactions import submission_numbers

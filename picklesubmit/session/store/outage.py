@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...errors import FolderUnreadable, PickleSubmitError, warn
-from ...picklerunner import shared_disk
+from ...picklerunner.system import shared_disk
 from ..settings import settings
 
 # Failures that lie further apart than this belong to different outages.

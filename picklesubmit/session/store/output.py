@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ...picklerunner.shared_disk import exists, is_there, patiently
+from ...picklerunner.system.shared_disk import exists, is_there, patiently
 from .attempt_log import Attempt, Start, starts_until
 from .descriptions import Submission
 

@@ -11,10 +11,10 @@ from itertools import chain, compress
 from pathlib import Path
 from typing import NamedTuple
 
-from ...picklerunner import events, report_format
-from ...picklerunner.records import Record
-from ...picklerunner.report_format import STEP, TIME
-from ...picklerunner.shared_disk import patiently
+from ...picklerunner.format import events, reports
+from ...picklerunner.format.records import Record
+from ...picklerunner.format.reports import STEP, TIME
+from ...picklerunner.system.shared_disk import patiently
 
 EVENTS = (events.REPORT, events.OUTRANKED)
 
@@ -106,7 +106,7 @@ def _order(start: _OfOneStart) -> tuple[int, int, float]:
 
 
 def _series_in(run: bytes) -> Iterator[tuple[str, Series]]:
-    columns = report_format.decode(run)
+    columns = reports.decode(run)
     for name, values in columns.items():
         if isinstance(values, list):  # Only a column with gaps is one.
             given = [value is not None for value in values]

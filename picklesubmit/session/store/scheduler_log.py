@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...options.allowances import Allowance
-from ...picklerunner import events, records
-from ...picklerunner.layout import SubmissionFolder
-from ...picklerunner.shared_disk import patiently
+from ...picklerunner.format import events, records
+from ...picklerunner.format.layout import SubmissionFolder
+from ...picklerunner.system.shared_disk import patiently
 from .descriptions import known_fields
-from .rota import Rota
+from .read_schedule import Rota
 
 # An id goes into commands and scripts, and the folder may be somebody else's.
 _JOB_ID = re.compile(r"\d+|local-\w+", re.ASCII)

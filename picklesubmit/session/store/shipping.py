@@ -16,8 +16,8 @@ import zipfile
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
-from ...picklerunner import records
-from ...picklerunner.layout import SweepFolder
+from ...picklerunner.format import records
+from ...picklerunner.format.layout import SweepFolder
 
 PACKAGE = Path(__file__).parents[2]
 # Beside cloudpickle, what a task needs in order to read a sweep or to submit one. The node's own come first.

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from ...picklerunner import events, summaries
-from ...picklerunner.records import DamagedRecord, Record, RecordReader
-from ...picklerunner.shared_disk import patiently
+from ...picklerunner.format import events
+from ...picklerunner.format.records import DamagedRecord, Record, RecordReader
+from ...picklerunner.packed import summaries
+from ...picklerunner.system.shared_disk import patiently
 from .descriptions import Submission
 
 _SUMMARY = re.compile(rb' summary 0 0 0 \{"offset":(\d+),"checksum":(\d+),')

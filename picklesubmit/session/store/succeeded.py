@@ -10,8 +10,8 @@ import dataclasses
 import json
 from collections.abc import Collection
 
-from ...picklerunner import records
-from ...picklerunner.layout import SubmissionFolder
+from ...picklerunner.format import records
+from ...picklerunner.format.layout import SubmissionFolder
 from .descriptions import Submission
 
 

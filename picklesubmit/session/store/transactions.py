@@ -22,8 +22,8 @@ from enum import Enum
 from typing import Any
 
 from ...errors import warn
-from ...picklerunner.layout import SubmissionFolder, SweepFolder
-from ...picklerunner.shared_disk import SECONDS_FOR_MISSING, patiently
+from ...picklerunner.format.layout import SubmissionFolder, SweepFolder
+from ...picklerunner.system.shared_disk import SECONDS_FOR_MISSING, patiently
 from ..settings import settings
 from .heartbeats import SECONDS_BETWEEN_BEATS, Heartbeat, this_process
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import PickleSubmitError
-from ...picklerunner.shared_disk import patiently
+from ...picklerunner.system.shared_disk import patiently
 
 
 def require_trust(folder: Path) -> None:

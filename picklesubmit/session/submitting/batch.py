@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 from ...options.request import Request
-from ...picklerunner import events, records
-from ...picklerunner.layout import SubmissionFolder
+from ...picklerunner.format import events, records
+from ...picklerunner.format.layout import SubmissionFolder
+from ..compare import staleness
 from ..items import Arguments, Call, Calls, name_of
+from ..payload import unpicklable
+from ..payload.sharing import Sharing
+from ..script_state.state_records import StateRecords
 from ..store.descriptions import Submission
-from ..usercode import staleness, unpicklable
 from ..usercode.freezing import CodeSnapshot
-from ..usercode.sharing import Sharing
-from ..usercode.state_records import StateRecords
 
 _MOST_TASKS_IN_ORDER = 16
 _GOLDEN_RATIO = (1 + 5**0.5) / 2

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...errors import OptionError, SubmitError
 from ...options import layers
 from ...options.layers import Layer
-from ...picklerunner.layout import SweepFolder
+from ...picklerunner.format.layout import SweepFolder
 from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...picklerunner import rungs
 from ...picklerunner.earlier_runs import MOST_SECONDS_TO_DIE, Run
-from ...picklerunner.protocol import RunnerSettings
+from ...picklerunner.format.protocol import RunnerSettings
+from ...picklerunner.metrics import asha
 from ..changes.change import Change
 from ..state import Cause
 from ..store.attempt_log import starts_until
@@ -104,21 +104,21 @@ class EarlierTasks:
             if self._owners.get(task, number) > number
         }
 
-    def _rung_entries(self, prune: Mapping[str, Any]) -> dict[str, list[rungs.Entry]]:
+    def _rung_entries(self, prune: Mapping[str, Any]) -> dict[str, list[asha.Entry]]:
         """By rung, the entries of tasks that ran without this rule, and so have not added their own."""
-        rule = rungs.Rule(**prune)
-        entries: dict[str, dict[int, rungs.Entry]] = {}
+        rule = asha.Rule(**prune)
+        entries: dict[str, dict[int, asha.Entry]] = {}
         for number, each in self._sweep.submissions.items():
             if each.submission.options.get("prune") == prune:
                 continue
             owned = [task for task in each.reports.tasks() if self._owners.get(task) == number]
             for task, starts in each.reports.of(owned).items():
                 for reported in starts:  # A later start's entries replace those of an earlier one.
-                    first_at: dict[str, rungs.Entry] = {}
-                    fold = rungs.Fold()
+                    first_at: dict[str, asha.Entry] = {}
+                    fold = asha.Fold()
                     for step, value in zip(*reported.get(rule.metric, ((), ())), strict=True):
                         if (fold := fold.after(step)) and (rung := rule.rung_of(step)):
-                            first_at.setdefault(fold.name_of(rung), rungs.Entry(task, number, step, 0, value))
+                            first_at.setdefault(fold.name_of(rung), asha.Entry(task, number, step, 0, value))
                     for name, entry in first_at.items():
                         if entries.setdefault(name, {}).get(task, entry).step >= entry.step:
                             entries[name][task] = entry

@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from ...picklerunner.layout import SweepFolder
+from ...picklerunner.format.layout import SweepFolder
 
 
 def lasting_executable(sweep: SweepFolder) -> str:

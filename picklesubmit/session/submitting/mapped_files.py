@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ...errors import SerializationError
-from ...picklerunner import pickling
+from ...picklerunner.pickling import pickles
 from ..items import Call
-from ..usercode.memmaps import MOST_BYTES_READ, Maps
+from ..payload.memmaps import MOST_BYTES_READ, Maps
 from .batch import TaskBatch
 from .spec import SubmissionSpec
 
@@ -86,7 +86,7 @@ def _shared_among_tasks(paths: set[str], batch: TaskBatch) -> set[str]:
 
     def files_in(value: object) -> set[str]:
         with (maps := Maps()).sending():
-            pickling.dump(value)
+            pickles.dump(value)
         return maps.writable & paths
 
     seen = files_in(batch.function)

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import MaybeQueued, SubmitError
-from ...picklerunner.layout import SweepFolder
-from ...picklerunner.shared_disk import surely_exists
+from ...picklerunner.format.layout import SweepFolder
+from ...picklerunner.system.shared_disk import surely_exists
 from ..backends.base import Backend, StagedSubmission
+from ..script_state import fresh_import
 from ..state import State, Verdict
 from ..store import transactions
 from ..store.descriptions import Manifest, Submission, is_copy
@@ -25,7 +26,6 @@ from ..store.transactions import Overtaken, Transaction
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.submission_tracker import backend_for
 from ..tracking.sweep_tracker import SweepTracker
-from ..usercode import fresh_import
 from . import staging
 from .earlier_tasks import EarlierTasks
 from .spec import SubmissionSpec

@@ -13,19 +13,20 @@ from typing import Any
 
 from ...errors import OptionError, SerializationError, collecting_warnings, warn
 from ...options import layers, profiles, retrying
-from ...picklerunner import events, pickling, records, unloadable
-from ...picklerunner.pickling import find_in_script
-from ...picklerunner.records import DamagedRecord, Record
+from ...picklerunner.format import events, records
+from ...picklerunner.format.records import DamagedRecord, Record
+from ...picklerunner.pickling import load_errors, pickles
+from ...picklerunner.pickling.pickles import find_in_script
 from .. import items, report
+from ..compare.fingerprint import Fingerprints
+from ..compare.stored_code import AsOfToday, AsStored, ChangedFiles, differences, listed, todays_definitions
 from ..items import Call
+from ..payload import seeds
 from ..store.descriptions import PYTHON_VERSION, Submission
 from ..task import Task
 from ..tracking.explain import Failure
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
-from ..usercode import seeds
-from ..usercode.definitions import AsOfToday, AsStored, ChangedFiles, differences, listed, todays_definitions
-from ..usercode.fingerprint import Fingerprints
 from . import pipeline, workdirs
 from .batch import Input, NewInputs, TaskBatch
 from .earlier_tasks import Rerun
@@ -127,7 +128,7 @@ def _plan_retry(
         )
         for submission, tasks in zip(earlier, owned.values(), strict=True)
     ]
-    loader = pickling.Loader(sweep.folder)
+    loader = pickles.Loader(sweep.folder)
     jobs = [
         job
         for planner, batch in zip(planners, batches, strict=True)
@@ -221,7 +222,7 @@ def _todays_calls(
     except DamagedRecord:
         raise
     except Exception as error:
-        where = unloadable.locate(error, "arguments")["where"]
+        where = load_errors.locate(error, "arguments")["where"]
         raise SerializationError(
             f"Cannot retry: the stored arguments do not load with today's code, at {where}: {error!r}. "
             "Submit the list again, with the sweep's name and resume='anyway'."

@@ -16,14 +16,14 @@ from ..changes.inputs import changed_inputs, overwritten
 from ..changes.packages import changed_packages
 from ..changes.stored_calls import StoredCalls
 from ..changes.used import Used
+from ..compare.fingerprint import Fingerprints
+from ..compare.stored_code import listed
 from ..items import Call
+from ..payload import seeds
 from ..store.descriptions import PYTHON_VERSION
 from ..text import printable
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
-from ..usercode import seeds
-from ..usercode.definitions import listed
-from ..usercode.fingerprint import Fingerprints
 from . import pipeline
 from .batch import Input, TaskBatch
 from .earlier_tasks import Rerun

@@ -19,11 +19,13 @@ from ... import _script
 from ...errors import SubmitError
 from ...options import allowances
 from ...options.request import Request
-from ...picklerunner import claims, owned, protocol, records
 from ...picklerunner.dependencies.disk import digest
-from ...picklerunner.layout import DEFAULT_FOLDER, DELETED_PREFIX, SubmissionFolder, SweepFolder
-from ...picklerunner.protocol import RunnerSettings
-from ...picklerunner.shared_disk import exists, is_there, patiently
+from ...picklerunner.format import protocol, records
+from ...picklerunner.format.layout import DEFAULT_FOLDER, DELETED_PREFIX, SubmissionFolder, SweepFolder
+from ...picklerunner.format.protocol import RunnerSettings
+from ...picklerunner.packed import claims
+from ...picklerunner.pickling import module_objects
+from ...picklerunner.system.shared_disk import exists, is_there, patiently
 from ..backends.base import StagedSubmission
 from ..backends.slurm import arrays
 from ..changes.environment import Environment, python_flags, runs_clients_python
@@ -158,7 +160,10 @@ def _fill(
         hash_seed = earlier.hash_seed
     else:
         snapshot = freezing.take(wanted := spec.options.get("snapshot", True))
-        with owned.submitting(), mapped_files.sending(spec, folder.sweep.path, batch, tasks_by_element):
+        with (
+            module_objects.submitting(),
+            mapped_files.sending(spec, folder.sweep.path, batch, tasks_by_element),
+        ):
             found = write_pickles(folder, batch, tasks_by_element)
             frozen_in = write_code(folder, batch, found, snapshot, may_add=wanted is True)
         parameters = positional_parameters(batch.function)

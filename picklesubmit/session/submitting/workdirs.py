@@ -14,10 +14,10 @@ from ..changes.environment import changed_options
 from ..changes.inputs import changed_inputs
 from ..changes.stored_calls import StoredCalls
 from ..changes.used import Used
+from ..compare.fingerprint import Fingerprints
 from ..hosts.connection import host_for
 from ..items import Call, name_of
 from ..tracking.snapshots import SweepSnapshot
-from ..usercode.fingerprint import Fingerprints
 from .earlier_tasks import Rerun
 from .staging import PlannedJob
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import FolderUnreadable, PickleSubmitError
-from ...picklerunner.layout import SweepFolder
+from ...picklerunner.format.layout import SweepFolder
 
 # A file system that has been away for this long is not waited for any longer.
 _SECONDS_FOR_AN_OUTAGE = 3600.0

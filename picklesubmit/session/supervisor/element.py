@@ -8,10 +8,11 @@ import signal
 import subprocess
 import time
 
-from ...picklerunner import processes, protocol, restart
-from ...picklerunner.layout import SubmissionFolder
-from ...picklerunner.protocol import Ending, Marker
-from ...picklerunner.rank_info import free_port, share_of, showing_only
+from ...picklerunner.format import protocol, restart
+from ...picklerunner.format.layout import SubmissionFolder
+from ...picklerunner.format.protocol import Ending, Marker
+from ...picklerunner.format.rank_info import free_port, share_of, showing_only
+from ...picklerunner.system import processes
 from ..backends.local.config import SupervisorConfig
 from ..backends.local.gpu_locks import SCOPE_VARIABLE
 from ..tracking.joblog import RankExit

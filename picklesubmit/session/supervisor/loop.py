@@ -18,10 +18,11 @@ import time
 from collections import defaultdict, deque
 from pathlib import Path
 
-from ...picklerunner import claims, failure_limit, processes
-from ...picklerunner.layout import DELETED_PREFIX, SubmissionFolder
-from ...picklerunner.protocol import EXIT_CANNOT_WRITE, GROUP_NOTICE, RUNS_AGAIN, Ending
-from ...picklerunner.shared_disk import (
+from ...picklerunner.format.layout import DELETED_PREFIX, SubmissionFolder
+from ...picklerunner.format.protocol import EXIT_CANNOT_WRITE, GROUP_NOTICE, RUNS_AGAIN, Ending
+from ...picklerunner.packed import claims, failure_limit
+from ...picklerunner.system import processes
+from ...picklerunner.system.shared_disk import (
     NO_ROOM,
     SECONDS_FOR_ERRORS,
     SECONDS_FOR_ROOM,

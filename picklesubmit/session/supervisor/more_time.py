@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ...options.allowances import Allowance
-from ...picklerunner import events
-from ...picklerunner.hands import Solo
-from ...picklerunner.layout import SubmissionFolder
-from ...picklerunner.records import RecordReader
+from ...picklerunner.format import events
+from ...picklerunner.format.layout import SubmissionFolder
+from ...picklerunner.format.packed_inputs import Solo
+from ...picklerunner.format.records import RecordReader
 from ..backends.local.config import SupervisorConfig
 from .element import RunningElement
 

@@ -6,7 +6,7 @@ import errno
 import fcntl
 import os
 
-from ...picklerunner.layout import SweepFolder
+from ...picklerunner.format.layout import SweepFolder
 
 
 class Slots:

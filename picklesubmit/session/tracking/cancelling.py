@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from ...errors import PickleSubmitError, SubmitError, Unreachable, warn
-from ...picklerunner.records import Chunks
+from ...picklerunner.format.records import Chunks
 from ..backends.base import Backend
 from ..backends.slurm.backend import SlurmBackend
 from ..feeding import keeper_job

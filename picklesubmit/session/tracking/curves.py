@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ...options.pruning import Mode
-from ...picklerunner.report_format import STEP, TIME, Columns
+from ...picklerunner.format.reports import STEP, TIME, Columns
 from ..store.reports import Reported
 from .snapshots import SweepSnapshot
 

@@ -7,8 +7,8 @@ import time
 from typing import NamedTuple
 
 from ...options.allowances import Resource
-from ...picklerunner.protocol import BY_HAND, MEMORY_KILL, Ending, Marker
-from ...picklerunner.records import Record
+from ...picklerunner.format.protocol import BY_HAND, MEMORY_KILL, Ending, Marker
+from ...picklerunner.format.records import Record
 from ..backends.base import Answer
 from ..settings import settings
 from ..state import (

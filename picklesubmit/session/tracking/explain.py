@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from ... import errors
 from ...options import allowances, units
 from ...options.keywords import MEMORY_OPTIONS
-from ...picklerunner import pickling, unloadable
-from ...picklerunner.layout import SubmissionFolder
-from ...picklerunner.protocol import BY_HAND, EXIT_CANNOT_WRITE, SCONTROL_NOTICE, Fault
-from ...picklerunner.records import Record
-from ...picklerunner.shared_disk import is_there, patiently
+from ...picklerunner.format.layout import SubmissionFolder
+from ...picklerunner.format.protocol import BY_HAND, EXIT_CANNOT_WRITE, SCONTROL_NOTICE, Fault
+from ...picklerunner.format.records import Record
+from ...picklerunner.pickling import load_errors, pickles
+from ...picklerunner.system.shared_disk import is_there, patiently
 from ..settings import settings
 from ..state import ABSENT, DROPPED, Cause, State, signal_in
 from ..store.attempt_log import latest_of
@@ -202,14 +202,14 @@ class Failure:
         facts, sweep = self._facts, self._sweep_folder
         problem = f"could not be pickled{_at(facts)}: {facts.get('unpicklable')}"
         if record.payload_size:
-            loader = pickling.Loader(sweep)
+            loader = pickles.Loader(sweep)
             try:
                 error = loader.load(record)
                 if isinstance(error, BaseException):
                     return error
                 problem = f"was loaded as a {type(error).__name__}"
             except Exception as trouble:
-                facts = unloadable.locate(trouble, "exception")
+                facts = load_errors.locate(trouble, "exception")
                 problem = f"cannot be loaded here from {record.path}{_at(facts)}: {trouble!r}"
         what = f"raised {record.facts['summary']}\nThat exception {problem}"
         advice = f"Its traceback is this error's cause. {version_advice(facts)}".rstrip()

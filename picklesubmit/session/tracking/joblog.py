@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 from typing import NamedTuple
 
-from ...picklerunner.protocol import ATTEMPT_HEADING, GROUP_NOTICE, PREEMPTION_NOTICE
+from ...picklerunner.format.protocol import ATTEMPT_HEADING, GROUP_NOTICE, PREEMPTION_NOTICE
 from ..scheduler.replies import expand_indices
 from ..store.output import Stretch
 

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from ...options.allowances import Allowance, Resource
-from ...picklerunner.hands import Solo
-from ...picklerunner.protocol import BY_HAND
-from ...picklerunner.records import Record
-from ...picklerunner.shared_disk import is_there
+from ...picklerunner.format.packed_inputs import Solo
+from ...picklerunner.format.protocol import BY_HAND
+from ...picklerunner.format.records import Record
+from ...picklerunner.system.shared_disk import is_there
 from ..backends.base import Answer
 from ..state import (
     GETS_MORE,

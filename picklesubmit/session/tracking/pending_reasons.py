@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ...errors import warn
-from ...picklerunner.protocol import UNFIT_REQUEST
+from ...picklerunner.format.protocol import UNFIT_REQUEST
 
 _NEVER_STARTS = re.compile(
     f"{UNFIT_REQUEST}|Partition(Inactive|Down)|DependencyNeverSatisfied|launch.failed|JobHeldAdmin"

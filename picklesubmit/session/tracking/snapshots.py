@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...options.allowances import Allowance
-from ...picklerunner.layout import SweepFolder
-from ...picklerunner.records import Record
+from ...picklerunner.format.layout import SweepFolder
+from ...picklerunner.format.records import Record
+from ..compare.used_files import Usage
 from ..state import Cause, State, Verdict
 from ..store import output
 from ..store.attempt_log import Attempt, count_of, starts_until
@@ -17,7 +18,6 @@ from ..store.descriptions import Manifest, Submission
 from ..store.inputs import Inputs
 from ..store.reports import Reports
 from ..store.scheduler_log import End, Job
-from ..usercode.usage import Usage
 from .task_table import TaskSnapshot, TaskTable
 
 

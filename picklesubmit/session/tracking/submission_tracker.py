@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from ...errors import PickleSubmitError
 from ...options import allowances
 from ...picklerunner import shutdown
-from ...picklerunner.records import Record
+from ...picklerunner.format.records import Record
 from ..backends.base import Answer, Backend
 from ..backends.local.backend import LocalBackend
 from ..backends.slurm.backend import SlurmBackend

@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ...errors import FolderUnreadable, OptionError, PickleSubmitError
-from ...picklerunner import after_fork
-from ...picklerunner.layout import SweepFolder
-from ...picklerunner.protocol import ELEMENT_VARIABLE
-from ...picklerunner.records import SMALL_PAYLOAD, Record
-from ...picklerunner.shared_disk import is_there, patiently, surely_exists
+from ...picklerunner.format.layout import SweepFolder
+from ...picklerunner.format.protocol import ELEMENT_VARIABLE
+from ...picklerunner.format.records import SMALL_PAYLOAD, Record
+from ...picklerunner.system import after_fork
+from ...picklerunner.system.shared_disk import is_there, patiently, surely_exists
 from ..feeding.backlog import Backlog, by_keeper
 from ..feeding.client_feeding import ClientFeeding
 from ..feeding.feeder import Feeder, OwnJob
@@ -27,10 +27,10 @@ from ..store.attempt_log import Attempt, is_damaged
 from ..store.descriptions import Manifest, is_copy
 from ..store.history import History
 from ..store.outage import Outages
-from ..store.rota import Rota
+from ..store.read_schedule import Rota
 from ..store.transactions import await_end_of_latest
 from ..store.trust import require_trust
-from .cautions import Cautions
+from .run_warnings import Cautions
 from .snapshots import SubmissionSnapshot, SweepSnapshot
 from .submission_tracker import SubmissionTracker
 

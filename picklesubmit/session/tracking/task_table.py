@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 
-from ...picklerunner.records import DamagedRecord, Record
+from ...picklerunner.format.records import DamagedRecord, Record
 from ..state import Cause, State, Verdict
 from ..store.attempt_log import Start
 from ..store.descriptions import Submission

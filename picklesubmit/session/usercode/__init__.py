@@ -1,1 +1,1 @@
-"""Capturing the user's code and data, and comparing them with what was stored."""
+"""Finding the user's code, reading it, and freezing it for the nodes."""

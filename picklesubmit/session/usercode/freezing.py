@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import OptionError, warn
-from ...picklerunner import events, records
-from ...picklerunner.frozen import Entry
-from ...picklerunner.layout import SubmissionFolder
+from ...picklerunner.format import events, records
+from ...picklerunner.format.layout import SubmissionFolder
+from ...picklerunner.usercode.frozen import Entry
+from ..store import reuse
 from ..store.shipping import PACKAGE
-from . import earlier, pinning
+from . import pinning
 from .ignored import ignored_by_git
 
 MOST_BYTES = 50 << 20
@@ -51,7 +52,7 @@ class CodeSnapshot(NamedTuple):
             body += (encoded := records.encode(events.FILE, 0, [content]))
             offset += records.size_of(encoded)
         archive = [*records.encode(events.INDEX, files=index, mapped=self.mapped), *body]
-        if (number := earlier.with_code(folder, archive)) is not None:
+        if (number := reuse.with_code(folder, archive)) is not None:
             return number, index
         records.append(folder.code, archive)
         return folder.number, index

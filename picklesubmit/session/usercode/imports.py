@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from typing import Any
 
-from ...picklerunner.modules import namespace_of, user_modules
+from ...picklerunner.system.user_modules import namespace_of, user_modules
 from . import sources
 from .sources import Source
 

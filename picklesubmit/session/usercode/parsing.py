@@ -6,7 +6,7 @@ import ast
 import contextlib
 import warnings
 
-from ...picklerunner import after_fork, garbage
+from ...picklerunner.system import after_fork, gc_control
 
 # The warning filters are shared by all threads.
 _parsing = after_fork.Renewed()
@@ -14,7 +14,7 @@ _parsing = after_fork.Renewed()
 
 def parse(text: str | bytes) -> ast.Module:
     # A collection lets other threads run. If one of them parses too, Python 3.11 may raise SystemError.
-    with _parsing.lock, garbage.paused(), warnings.catch_warnings():
+    with _parsing.lock, gc_control.paused(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python has warned of it already, when it ran.
         return ast.parse(text)
 

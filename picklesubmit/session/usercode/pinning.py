@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import NamedTuple
 
-from ...picklerunner.modules import namespace_of, user_modules
+from ...picklerunner.system.user_modules import namespace_of, user_modules
 
 
 class File(NamedTuple):

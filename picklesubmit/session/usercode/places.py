@@ -6,8 +6,8 @@ import itertools
 import sys
 from typing import Any, NamedTuple
 
-from ...picklerunner.changes import Change, How
-from ...picklerunner.modules import Step, follow
+from ...picklerunner.script_state.changes import Change, How
+from ...picklerunner.system.user_modules import Step, follow
 
 ABSENT = object()
 

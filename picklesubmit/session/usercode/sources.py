@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ...picklerunner.modules import Step, is_installed, user_modules
+from ...picklerunner.system.user_modules import Step, is_installed, user_modules
 from . import pinning
 from .parsing import parse
 

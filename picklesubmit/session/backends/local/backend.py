@@ -13,9 +13,9 @@ from pathlib import Path
 
 from .... import _script
 from ....errors import SubmitError
-from ....picklerunner import protocol
-from ....picklerunner.layout import SweepFolder
-from ....picklerunner.shared_disk import surely_exists
+from ....picklerunner.format import protocol
+from ....picklerunner.format.layout import SweepFolder
+from ....picklerunner.system.shared_disk import surely_exists
 from ...hosts import commands, forks, inherited
 from ...settings import settings
 from ...state import ABSENT, ElementStatus

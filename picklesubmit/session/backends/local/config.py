@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from ....picklerunner import records
-from ....picklerunner.layout import SubmissionFolder
+from ....picklerunner.format import records
+from ....picklerunner.format.layout import SubmissionFolder
 from ...store.heartbeats import Heartbeat, this_process
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ....errors import warn
 from ....options.request import Request
-from ....picklerunner.rank_info import gpu_variable, visible_gpus
+from ....picklerunner.format.rank_info import gpu_variable, visible_gpus
 from ...hosts import commands
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from ....errors import MaybeQueued, PickleSubmitError, warn
 from ....options.allowances import Allowance
-from ....picklerunner.records import Chunks
+from ....picklerunner.format.records import Chunks
 from ...scheduler import queue, replies, site
 from ...scheduler.controller import Controller
 from ...scheduler.queue import Queue, QueueSnapshot

@@ -22,7 +22,7 @@ from ....options import request as requests
 from ....options.allowances import Allowance
 from ....options.request import Request
 from ....options.sbatch_flags import Flag
-from ....picklerunner.protocol import SUBMITTER_PREFIX
+from ....picklerunner.format.protocol import SUBMITTER_PREFIX
 from ...hosts import inherited
 from ...hosts.commands import Reply
 from ...hosts.connection import host_for

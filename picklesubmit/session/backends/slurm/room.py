@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ....picklerunner.layout import SweepFolder
+from ....picklerunner.format.layout import SweepFolder
 from ...scheduler.replies import Row, expand_indices
 from ...state import ElementStatus
 from ...store.descriptions import Submission

@@ -12,7 +12,7 @@ from ....errors import MaybeQueued, Reason, SubmitError, warn
 from ....options.allowances import Allowance
 from ....options.keywords import FEEDING_OPTIONS
 from ....options.sbatch_flags import Flag
-from ....picklerunner.rank_info import GPU_VARIABLES
+from ....picklerunner.format.rank_info import GPU_VARIABLES
 from ...hosts import commands
 from ...placement import placer
 from ...scheduler import queue, replies, site

@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ....errors import PickleSubmitError, Unreachable, warn
-from ....picklerunner.records import Chunks
+from ....picklerunner.format.records import Chunks
 from ...settings import settings
 from ...store.descriptions import Submission
 from ...store.scheduler_log import SchedulerLog

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from ....errors import Diverged, SubmitError, Unreachable
-from ....picklerunner import records
-from ....picklerunner.layout import parse_attempt_file
-from ....picklerunner.protocol import Marker
+from ....picklerunner.format import records
+from ....picklerunner.format.layout import parse_attempt_file
+from ....picklerunner.format.protocol import Marker
 from ...hosts import agent
 from ...hosts.connection import Frame, connection_for
 from ...scheduler.replies import runs_of

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import NoReturn
 
 from ....errors import PickleSubmitError, warn
-from ....picklerunner.records import Chunks
+from ....picklerunner.format.records import Chunks
 from ..base import Answer, Backend, StagedSubmission
 
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ....errors import Unreachable, warn
-from ....picklerunner import records
+from ....picklerunner.format import records
 from ...hosts.connection import connection_for
 from ...store.descriptions import Submission
 

@@ -1,0 +1,1 @@
+"""Storing a task's reports, and deciding whether it is pruned."""

@@ -1,0 +1,177 @@
+"""What stands behind ``context.report`` and ``context.pruned`` during one start of a task."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..assignment import Assignment, PruneNotes
+from ..dependencies.files import FileRecorder
+from ..format import events, records, reports
+from ..system.shared_disk import log
+from . import asha
+from .rank_sync import Agreement
+from .writer import ReportWriter
+
+# A file's time may be that much older than the moment at which it was written.
+_SECONDS_OF_A_CLOCK_TICK = 0.01
+
+
+class Reporter:
+    """Any thread of the task may call it, until it is closed."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        outcomes: Path,
+        notes: PruneNotes,
+        files: FileRecorder,
+        task: int,
+        *,
+        is_first_start: bool,
+    ) -> None:
+        self._assignment, self._outcomes, self._notes, self._task = assignment, outcomes, notes, task
+        settings = assignment.settings
+        self._climber = asha.Climber(assignment.folder, settings, task) if settings.prune else None
+        self._files = files
+        self._is_first_start = is_first_start
+        # The task's records from its earlier starts in this submission, once they are needed.
+        self._earlier: list[records.Record] | None = None
+        self._pid = os.getpid()
+        # It is re-entrant, because a signal handler may report too.
+        self._lock = threading.RLock()
+        self._encoder = reports.Encoder(task)
+        self._writer: ReportWriter | None = None
+        self._agreement: Agreement | None = None
+        self._is_closed = self._is_pruned = False
+        # It is None until it is known whether this start goes on from an earlier one.
+        self._highest_step: int | None = None
+
+    def report(self, step: int | None, values: Mapping[str, float]) -> None:
+        if self._assignment.rank_info.rank:
+            return
+        if os.getpid() != self._pid:
+            explain_child()
+            return
+        with self._lock:
+            self._recall()
+            highest = self._step_so_far()
+            step = highest + 1 if step is None else step
+            self._highest_step = max(step, highest)
+            self._write(self._encoder.encode(step, time.time(), values))
+            if self._climber and not (self._is_pruned or self._is_closed):
+                self._is_pruned = self._climber.must_stop(step, values)
+                if self._is_pruned:
+                    self._write(records.line(events.OUTRANKED, self._task, {}))
+
+    def is_pruned(self) -> bool:
+        if os.getpid() != self._pid:
+            explain_child()
+            return self._is_pruned
+        with self._lock:
+            if self._assignment.settings.ranks > 1:
+                self._agreement = self._agreement or Agreement(self._assignment, self._task)
+                if self._assignment.rank_info.rank:
+                    return self._agreement.follow()
+            self._recall()
+            self._is_pruned = self._is_pruned or self._task in self._notes
+            if self._agreement:
+                self._agreement.announce(self._is_pruned)
+            return self._is_pruned
+
+    def progress(self) -> dict[str, Any]:
+        """Call it for each checkpoint. Returns what that must hold for a later attempt to count on."""
+        self._files.note_checkpoint()
+        if self._assignment.rank_info.rank or os.getpid() != self._pid:
+            return {}
+        with self._lock:
+            return {"step": self._step_so_far(), "fold": self._climber and self._climber.fold}
+
+    def go_on_from(self, progress: Mapping[str, Any]) -> None:
+        """The task has loaded a checkpoint of an earlier attempt."""
+        self._files.note_continuation()
+        if "step" in progress and os.getpid() == self._pid:
+            with self._lock:
+                self._highest_step = max(self._highest_step or 0, progress["step"])
+                if self._climber and progress.get("fold"):
+                    self._climber.fold = asha.Fold(*progress["fold"])
+
+    def explain_missing_metric(self) -> None:
+        """Call it once the function has returned. A later start may have had nothing left to report."""
+        climber, is_rank_0 = self._climber, not self._assignment.rank_info.rank
+        if (
+            climber
+            and is_rank_0
+            and self._is_first_start
+            and not (climber.has_seen_metric or self._is_pruned)
+        ):
+            metric = climber.rule.metric
+            log(f"picklesubmit: prune= waits for the metric {metric!r}, which this task never reported")
+
+    def close(self) -> None:
+        """The runner is about to append the outcome, which no report must get in the way of."""
+        with self._lock:
+            self._is_closed = True
+            if self._writer:
+                self._writer.close()
+
+    def _write(self, record: bytes) -> None:
+        if not self._is_closed:
+            self._writer = self._writer or ReportWriter(self._outcomes, self._lock)
+            self._writer.add(record)
+
+    def _recall(self) -> list[records.Record]:
+        """Returns the records of the task's earlier starts, and takes up a pruning from them."""
+        if self._earlier is None:
+            self._earlier = [] if self._is_first_start else self._assignment.records_of(self._task)
+            self._is_pruned = any(record.event == events.OUTRANKED for record in self._earlier)
+        return self._earlier
+
+    def _step_so_far(self) -> int:
+        """A start that takes up nothing of an earlier one begins again at its first step."""
+        if self._highest_step is not None:
+            return self._highest_step
+        highest = (self._assignment.settings.last_steps or {}).get(str(self._task), 0)
+        if not ((highest or self._recall()) and self._has_taken_up_files()):
+            return 0
+        fold = asha.Fold()
+        for record in self._recall():
+            if record.event == events.START:
+                fold = asha.Fold(fold.number)
+            elif record.event == events.REPORT:
+                columns = reports.decode(record.read())
+                steps = columns[reports.STEP]
+                highest = max(highest, *steps)
+                values = columns.get(self._climber.rule.metric, ()) if self._climber else ()
+                for step, value in zip(steps, values, strict=False):
+                    fold = fold if value is None else fold.after(step)
+        if self._climber:
+            self._climber.fold = asha.Fold(fold.number)
+        return highest
+
+    def _has_taken_up_files(self) -> bool:
+        """A task may keep checkpoints of its own: in its workdir, or in any file from while it ran before."""
+        spans = (
+            [span] if (span := (self._assignment.settings.earlier_spans or {}).get(str(self._task))) else []
+        )
+        spans += [[record.facts.get("time", 0), math.inf] for record in self._recall()[:1]]
+        times = self._files.times_of_inputs
+        return self._files.has_continued or any(
+            began - _SECONDS_OF_A_CLOCK_TICK <= moment <= ended for began, ended in spans for moment in times
+        )
+
+
+_has_explained_child = False
+
+
+def explain_child() -> None:
+    """A file of outcomes has one writer, so a process that the task has started cannot report."""
+    global _has_explained_child
+    if not _has_explained_child:
+        _has_explained_child = True
+        log("picklesubmit: report() and pruned have no effect in a child process; use them in the task's own")

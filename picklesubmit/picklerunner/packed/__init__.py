@@ -1,0 +1,1 @@
+"""Running many tasks in one element. ``packer.py`` is the way in."""

@@ -1,0 +1,224 @@
+"""Keeps a packed element from failing task after task because of where it runs.
+
+    three tasks fail in a row -> it pauses -> other elements try the tasks that would have been its next
+        three succeed: the element leaves          one fails in the same way: the element goes on
+
+The elements tell one another through the names of empty files in ``nodes/``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections import Counter
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ..assignment import Assignment
+from ..format import protocol, records
+from ..format.layout import parse_attempt_file
+from ..format.protocol import FAILURES_OF_A_BAD_NODE, Marker
+
+# Elements that Slurm starts together may begin this far apart.
+_SECONDS_FOR_OTHERS_TO_START = 10.0
+_SECONDS_BETWEEN_LISTINGS, _SECONDS_BETWEEN_QUERIES = 4.0, 60.0
+# The first word of a sign about an element.
+_OK = "ok"  # It has succeeded.
+_FAILED = "failed"  # It has failed since its last success.
+_PASSED = "passed"  # Another has succeeded with one of its next tasks.
+_BLAMED = "blamed"
+_HARMLESS = "harmless"  # It has shown that a kind of failure comes from the tasks, and not from a node.
+
+
+class Standing(Enum):
+    WORKS = auto()
+    PAUSED = auto()
+    BLAMED = auto()
+
+
+class Seat(NamedTuple):
+    """An element on a node. After a requeue it may have another."""
+
+    node: str
+    element: int
+
+
+class _Sign(NamedTuple):
+    word: str
+    seat: Seat
+    # Of a failure: a number for its type and place; its task; and the hand which that task is from.
+    kind: int = 0
+    task: int = 0
+    hand: int = 0
+
+    @property
+    def name(self) -> str:
+        return ",".join(map(str, (self.word, *self.seat, self.kind, self.task, self.hand)))
+
+    @classmethod
+    def named(cls, name: str) -> _Sign | None:
+        with contextlib.suppress(ValueError):
+            word, node, element, kind, task, hand = name.split(",")
+            return cls(word, Seat(node, int(element)), int(kind), int(task), int(hand))
+        return None
+
+
+class NodeWatch:
+    """An error of the file system is passed over here. The element then goes on as it was."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._folder, self._hand_count = assignment.folder, assignment.settings.hand_count
+        self._me = Seat(protocol.node_name(), assignment.element)
+        self._is_on = assignment.element < self._hand_count > 1 and not assignment.by_hand
+        self._is_on_slurm = protocol.NODE_VARIABLE in os.environ
+        self._began = self._asked_slurm_at = time.monotonic()
+        self._changed_at, self._listed_at = 0, -math.inf
+        self._over: set[tuple[int, int]] = set()
+        self._signs: set[_Sign] = set()
+        self._harmless: set[int] = set()
+        # The failures that count, and the seats that have too many of them.
+        self._failures: list[_Sign] = []
+        self._suspects: set[Seat] = set()
+        self._is_clean = False
+        self.standing = Standing.WORKS
+        self.look(is_drained=False)
+        # A requeue has brought it back to the node that it had left.
+        self.has_come_back = self.standing is Standing.BLAMED
+
+    def note_success(self, tried_for: Seat | None = None, task: int = 0) -> None:
+        """``tried_for`` is the paused element whose next ``task`` this was."""
+        if not self._is_on or (self._is_clean and not tried_for):
+            return
+        with contextlib.suppress(OSError):
+            self._add(_Sign(_OK, self._me))
+            for sign in [sign for sign in self._signs if sign[:2] == (_FAILED, self._me)]:
+                self._call_harmless(sign.kind)
+                (self._folder.nodes / sign.name).unlink(missing_ok=True)
+            self._list()
+            if tried_for and tried_for in self._suspects:
+                self._add(_Sign(_PASSED, tried_for, task=task))
+                self._list()
+                if sum(sign[:2] == (_PASSED, tried_for) for sign in self._signs) >= FAILURES_OF_A_BAD_NODE:
+                    self._blame(tried_for)
+            self._is_clean = True
+        self.look(is_drained=False)
+
+    def note_failure(self, task: int, hand: int, kind: int, tried_for: Seat | None) -> bool:
+        """Returns whether the node has already cost as many tasks as a bad one may."""
+        if not self._is_on or kind in self._harmless:
+            return False
+        self._is_clean = False
+        if sum(sign.seat == self._me for sign in self._failures) <= FAILURES_OF_A_BAD_NODE:
+            with contextlib.suppress(OSError):
+                if tried_for and kind in self._kinds_of(tried_for) and self._has_succeeded(self._me):
+                    self._call_harmless(kind)
+                self._add(_Sign(_FAILED, self._me, kind, task, hand))
+                self._list()
+            self.look(is_drained=False)
+        count = len({sign.task for sign in self._failures if sign.seat.node == self._me.node})
+        return self.standing is not Standing.WORKS and count > FAILURES_OF_A_BAD_NODE
+
+    def is_routine(self, kind: int) -> bool:
+        """Whether more failures of that kind would tell nothing new."""
+        is_past_pausing = self._me in self._suspects and self.standing is Standing.WORKS
+        return not self._is_on or kind in self._harmless or is_past_pausing
+
+    def hands_to_try(self) -> dict[int, Seat]:
+        """The hands from which paused elements would have gone on."""
+        if self._me in self._suspects:
+            return {}
+        others = {seat for seat in self._suspects if _Sign(_BLAMED, seat) not in self._signs}
+        return {sign.hand: sign.seat for sign in self._failures if sign.seat in others}
+
+    def look(self, *, is_drained: bool) -> None:
+        """Brings ``standing`` up to date. ``is_drained`` says that no task is left for another to try."""
+        if not self._is_on or self.standing is Standing.BLAMED:
+            return
+        with contextlib.suppress(OSError):
+            is_stale = time.monotonic() > self._listed_at + _SECONDS_BETWEEN_LISTINGS
+            if is_stale or self._folder.nodes.stat().st_mtime_ns != self._changed_at:
+                self._list()
+            self.standing = self._judge(is_drained) if self._me in self._suspects else Standing.WORKS
+
+    def _blame(self, seat: Seat) -> None:
+        # Where another element does well on that node, the fault may be that of one GPU.
+        # And one node must be left, or the elements would be pending for ever.
+        sound = {other.node for other in self._sound_seats()}
+        if self._is_on_slurm and seat.node not in sound and sound.difference(self._folder.bad_nodes()):
+            records.publish(self._folder.bad_node(seat.node), [protocol.BAD_NODE])
+        self._add(_Sign(_BLAMED, seat))
+
+    def _judge(self, is_drained: bool) -> Standing:
+        if _Sign(_BLAMED, self._me) in self._signs:
+            return Standing.BLAMED
+        own_kinds, sound = self._kinds_of(self._me), self._sound_seats()
+        is_alone_in_it = sound and not any(own_kinds & self._kinds_of(seat) for seat in sound)
+        if is_drained and is_alone_in_it and not self._has_succeeded(self._me):
+            self._blame(self._me)
+            return Standing.BLAMED
+        if self._may_others_do_better():
+            return Standing.PAUSED
+        elsewhere = {sign.kind for sign in self._failures if sign.seat.node != self._me.node}
+        for kind in own_kinds & elsewhere:
+            self._call_harmless(kind)
+        return Standing.WORKS
+
+    def _may_others_do_better(self) -> bool:
+        # Of two that both keep failing, the one that has never succeeded waits for the other.
+        is_proven = self._has_succeeded(self._me)
+        no_better = {seat.element for seat in self._suspects if is_proven or not self._has_succeeded(seat)}
+        # One that has moved since is judged by its new node.
+        no_better = (no_better - {seat.element for seat in self._sound_seats()}) | {self._me.element}
+        parsed = filter(None, map(parse_attempt_file, os.listdir(self._folder.attempts)))
+        latest = dict(sorted(name[:2] for name in parsed if name[0] < self._hand_count))
+        if any(self._is_running(element, latest[element]) for element in latest.keys() - no_better):
+            return True
+        is_early = time.monotonic() < self._began + _SECONDS_FOR_OTHERS_TO_START
+        return is_early and self._is_on_slurm and len(latest) < self._hand_count
+
+    def _is_running(self, element: int, attempt: int) -> bool:
+        if (element, attempt) in self._over:
+            return False
+        marker = Marker.read(self._folder.marker(element, attempt))
+        is_over = bool(marker and marker.ending)
+        # A node that has died leaves its markers without an end.
+        if not is_over and time.monotonic() > self._asked_slurm_at + _SECONDS_BETWEEN_QUERIES:
+            from ..system import job_state
+
+            is_over = marker is None or job_state.has_stopped(marker.job)
+            self._asked_slurm_at = time.monotonic()
+        if is_over:
+            self._over.add((element, attempt))
+        return not is_over
+
+    def _has_succeeded(self, seat: Seat) -> bool:
+        return _Sign(_OK, seat) in self._signs
+
+    def _sound_seats(self) -> set[Seat]:
+        return {sign.seat for sign in self._signs if sign.word == _OK} - self._suspects
+
+    def _kinds_of(self, seat: Seat) -> set[int]:
+        return {sign.kind for sign in self._failures if sign.seat == seat}
+
+    def _call_harmless(self, kind: int) -> None:
+        if kind not in self._harmless:
+            self._add(_Sign(_HARMLESS, self._me, kind))
+
+    def _add(self, sign: _Sign) -> None:
+        if sign not in self._signs:
+            (self._folder.nodes / sign.name).touch()
+
+    def _list(self) -> None:
+        changed_at = self._folder.nodes.stat().st_mtime_ns
+        self._signs = set(filter(None, map(_Sign.named, os.listdir(self._folder.nodes))))
+        self._changed_at, self._listed_at = changed_at, time.monotonic()
+        self._harmless = {sign.kind for sign in self._signs if sign.word == _HARMLESS}
+        self._failures = [
+            sign for sign in self._signs if sign.word == _FAILED and sign.kind not in self._harmless
+        ]
+        by_node = Counter(node for node, _ in {(sign.seat.node, sign.task) for sign in self._failures})
+        self._suspects = {
+            sign.seat for sign in self._failures if by_node[sign.seat.node] >= FAILURES_OF_A_BAD_NODE
+        }

@@ -1,0 +1,366 @@
+"""A child process that runs packed tasks one after another, with outcomes and logs of its own.
+
+    packer --(turns: tasks to run)--> lane --(one byte: how its last task ended)--> packer
+
+The process is kept from task to task, since a fork costs many times what a short task does. Even waking the
+packer costs as much as one, so the lane takes turn after turn for as long as they end within a moment.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import mmap
+import os
+import signal
+import struct
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from .. import context, shutdown
+from ..assignment import Assignment
+from ..call_task import Caller
+from ..format import events, protocol, records
+from ..format.packed_inputs import Hands, Place
+from ..format.rank_info import share_of, showing_only
+from ..format.records import Record
+from ..system import import_hook, processes
+from ..system.shared_disk import log, patiently
+from . import leftovers, summaries
+from .variables import Variables
+
+SUCCEEDED, FAILED, PAUSED = b"s", b"f", b"p"
+
+# This many turns fit in 512 bytes, which every system's pipes deliver in one piece.
+MOST_TURNS = 60
+
+# A message has the time, the routine kind of error and the hand. Then it has a position in that hand and an
+# attempt for each turn.
+_HEAD = struct.Struct("dqI")
+_TURN = struct.Struct("II")
+_SECONDS_ON_ITS_OWN = 0.02
+# After this long a lane has surely begun the last of the turns that it will take.
+SECONDS_TO_SETTLE = 2 * _SECONDS_ON_ITS_OWN
+# A signal for the whole job may reach a lane this long before it reaches the packer.
+SECONDS_FOR_OWN_SIGNAL = 0.3
+# The child writes these bytes for the packer: which turn it has reached, for how many it has recorded a
+# start, the reply with which it has ended itself, the kind of its last error, and from there on one for each
+# turn, which is set if that task has failed.
+_REACHED, _STARTED, _LAST_REPLY, _KIND_OF_ERROR = range(4)
+_KIND = struct.Struct("I")
+_FAILURES = _KIND_OF_ERROR + _KIND.size
+_THREAD_VARIABLES = ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS")
+# The next task waits this long for a process that is finishing a save, and then starts beside it.
+_SECONDS_TO_MAKE_WAY = 10.0
+_MOST_SET_ASIDE = 8
+
+
+class Turn(NamedTuple):
+    place: Place
+    attempt: int
+
+
+class _Exit:
+    """What one process of a lane waits for as it ends. The packer notes that, as a file has one writer."""
+
+    _FORMAT = struct.Struct("q255p")
+
+    def __init__(self) -> None:
+        self._shared = mmap.mmap(-1, self._FORMAT.size)
+        self._noted = b""
+        self.pid = 0
+        self.has_ended = False
+
+    def tell(self, task: int, awaited: str) -> None:
+        self._shared[:] = self._FORMAT.pack(task, awaited.encode(errors="replace"))
+
+    def note_in(self, outcomes: Path) -> None:
+        task, awaited = self._FORMAT.unpack(self._shared)
+        if (awaited := b"" if self.has_ended else awaited) != self._noted:
+            self._noted = awaited
+            shutdown.note(outcomes, task, awaited.decode(errors="replace"))
+
+
+class Lane:
+    def __init__(self, assignment: Assignment, hands: Hands, number: int) -> None:
+        self.number = number
+        self.outcomes = assignment.outcomes(number)
+        self.pid: int | None = None
+        self.replies = self._requests = -1
+        self._assignment = assignment
+        self.began = 0.0
+        # The lane may call an error of this kind final by itself, since the packer would do no more.
+        self.routine_kind = -1
+        # Its process was started for the present turns.
+        self.is_new = True
+        self._hands = hands
+        self._whole_up_to = 0
+        self._turns: list[Turn] = []
+        self._progress = mmap.mmap(-1, _FAILURES + MOST_TURNS)
+        self._summariser = summaries.Summariser(self.outcomes)
+        # The last is of the latest process. Any other has been set aside, or has just ended.
+        self._exits: list[_Exit] = []
+        self._leaving_since: float | None = None
+
+    @property
+    def turn(self) -> Turn | None:
+        """The one that the lane is taking, or None if it is idle."""
+        return self._turns[self._progress[_REACHED]] if self._turns else None
+
+    @property
+    def may_move_on(self) -> bool:
+        """Whether the lane may still start another task by itself, which a signal could then hit."""
+        return time.monotonic() < self.began + SECONDS_TO_SETTLE
+
+    @property
+    def last_reply(self) -> bytes:
+        """How its last task has ended, if the process has then ended itself instead of replying."""
+        return self._progress[_LAST_REPLY : _LAST_REPLY + 1].strip(b"\0")
+
+    @property
+    def kind_of_error(self) -> int:
+        return int(_KIND.unpack_from(self._progress, _KIND_OF_ERROR)[0])
+
+    def settled_count(self) -> int | None:
+        """How many of its turns the lane will take, once that is certain and their starts are recorded."""
+        if not self._turns or self.may_move_on:
+            return None
+        reached, started = self._progress[_REACHED:_LAST_REPLY]
+        return started if started > reached else None
+
+    def begin(self, turns: list[Turn], others: Sequence[Lane]) -> None:
+        """The turns are from one hand."""
+        self.is_new = self.pid is None
+        if self.is_new:
+            self._fork(others)
+        self._turns, self.began, self._progress[:] = turns, time.monotonic(), bytes(len(self._progress))
+        with contextlib.suppress(BrokenPipeError):  # It has just died, which the packer will notice.
+            body = b"".join(_TURN.pack(place.position, attempt) for place, attempt in turns)
+            os.write(self._requests, _HEAD.pack(self.began, self.routine_kind, turns[0].place.hand) + body)
+
+    def take_back(self) -> tuple[list[tuple[Turn, bool]], Turn, bool]:
+        """Returns the earlier turns and whether each succeeded; then the last, and whether it has started.
+
+        Call this once the lane has replied or died.
+        """
+        turns, self._turns = self._turns, []
+        reached, started = self._progress[_REACHED:_LAST_REPLY]
+        earlier = [(turn, not self._progress[_FAILURES + n]) for n, turn in enumerate(turns[:reached])]
+        return earlier, turns[reached], started > reached
+
+    def warn(self, number: int) -> None:
+        if self.pid is not None:
+            os.kill(self.pid, number)
+
+    def send(self, number: int) -> None:
+        """Signals the lane and any subprocesses of its task."""
+        if self.pid is not None:
+            processes.signal_group(self.pid, number)
+
+    def send_to_all(self, number: int) -> None:
+        """Also to the processes that have been set aside."""
+        for each in self._exits:
+            if not each.has_ended:
+                processes.signal_group(each.pid, number)
+
+    def set_aside(self) -> bytes:
+        """If the process is slow to end after a success, leaves it to that and returns its reply."""
+        # Beside it, the next task would find the GPU's memory taken.
+        if self.last_reply != SUCCEEDED or self._assignment.rank_info.gpus:
+            return b""
+        self._leaving_since = self._leaving_since or time.monotonic()
+        if (
+            time.monotonic() < self._leaving_since + _SECONDS_TO_MAKE_WAY
+            or len(self._exits) > _MOST_SET_ASIDE
+        ):
+            return b""
+        self.pid = None
+        self.close()
+        return SUCCEEDED
+
+    def follow_exits(self) -> bool:
+        """Notes what its processes wait for, unless a task may be writing. Returns whether any is left."""
+        for each in self._exits:
+            if each.pid != self.pid and not each.has_ended and os.waitpid(each.pid, os.WNOHANG)[0]:
+                processes.signal_group(each.pid, signal.SIGKILL)
+                each.has_ended = True
+        if not self._turns or self.last_reply:
+            for each in self._exits:
+                each.note_in(self.outcomes)
+            self._exits = [each for each in self._exits if not each.has_ended]
+        return bool(self._exits)
+
+    def exit_status(self, *, block: bool = False) -> int | None:
+        """Returns None unless the process has just ended. A negative status is the signal that killed it."""
+        if self.pid is None:
+            return None
+        pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
+        if not pid:
+            return None
+        self.send(signal.SIGKILL)  # This ends any subprocesses that it left behind.
+        self.pid, self._exits[-1].has_ended = None, True
+        self.close()
+        return os.waitstatus_to_exitcode(status)
+
+    def mend(self) -> Record | None:
+        """Drops the half-written record that a crash may leave, and returns the last whole one."""
+        reader = records.RecordReader(self.outcomes, self._whole_up_to)
+        whole = patiently(reader.read_new, self.outcomes)
+        self._whole_up_to = reader.offset
+        if reader.cut_short:
+            patiently(lambda: os.truncate(self.outcomes, reader.offset), self.outcomes)
+        return whole[-1] if whole else None
+
+    def close(self) -> None:
+        """Closes the pipes, which tells the child process to exit."""
+        for descriptor in (self.replies, self._requests):
+            if descriptor >= 0:
+                os.close(descriptor)
+        self.replies = self._requests = -1
+
+    def _fork(self, others: Sequence[Lane]) -> None:
+        requests, self._requests = os.pipe()
+        self.replies, replies = os.pipe()
+        self._exits.append(_Exit())
+        self._leaving_since = None
+        self.pid = self._exits[-1].pid = os.fork()
+        with contextlib.suppress(OSError):  # Both processes set the group, as either may need it first.
+            os.setpgid(self.pid, self.pid)
+        if self.pid == 0:
+            processes.die_with_parent()
+            for lane in others:
+                lane.close()
+            try:
+                self._serve(requests, replies)
+            except Exception as error:  # The child must never unwind into the packer's code.
+                log(f"picklesubmit: cannot store the outcome: {error!r}")
+                os._exit(protocol.EXIT_CANNOT_WRITE)
+        os.close(requests)
+        os.close(replies)
+
+    def _serve(self, requests: int, replies: int) -> NoReturn:
+        assignment = self._assignment
+        gc.freeze()  # This keeps garbage collection from walking the list of tasks and copying its pages.
+        signal.set_wakeup_fd(-1)
+        for each in (signal.SIGTERM, signal.SIGCHLD):
+            signal.signal(each, signal.SIG_DFL)
+        if self.number and not assignment.by_hand:
+            self._open_own_logs()
+        rank_info = assignment.rank_info._replace(gpus=self._take_share())
+        caller = Caller(assignment._replace(rank_info=rank_info), self.number)
+        variables, own_exit, task = Variables(), self._exits[-1], 0
+        import_hook.around_imports(lambda _: variables.importing())
+        while message := os.read(requests, _HEAD.size + MOST_TURNS * _TURN.size):
+            began, routine_kind, hand = _HEAD.unpack_from(message)
+            turns = list(_TURN.iter_unpack(message[_HEAD.size :]))
+            for number, (position, attempt) in enumerate(turns):
+                variables.put_back()
+                variables.set(protocol.TURN_VARIABLE, f"{hand} {position} {attempt} {self.number}")
+                task = self._hands[hand][position].number
+                reply = self._take_turn(caller, hand, position, attempt)
+                self._progress[_FAILURES + number] = reply == FAILED
+                _KIND.pack_into(self._progress, _KIND_OF_ERROR, caller.kind_of_error)
+                if assignment.settings.fresh_process or leftovers.has_work_under_way():
+                    self._progress[_LAST_REPLY] = reply[0]
+                    if reply == FAILED:
+                        _let_signal_reach_packer(time.monotonic() - began)
+                    if not assignment.settings.fresh_process:
+                        gc.collect()  # The next task may start before this process has ended.
+                    shutdown.leave(0, functools.partial(own_exit.tell, task), has_returned=reply == SUCCEEDED)
+                if reply == FAILED and caller.kind_of_error != routine_kind:
+                    break
+                if number + 1 == len(turns) or not self._move_on(number + 1, reply, began):
+                    break
+                if reply == FAILED:
+                    self._record_failure(self._hands[hand][position])
+            if reply == FAILED:
+                _let_signal_reach_packer(time.monotonic() - began)
+            os.write(replies, reply)
+        shutdown.leave(0, functools.partial(own_exit.tell, task))
+
+    def _record_failure(self, task: Record) -> None:
+        facts = {"time": time.time(), "attempt": self._assignment.attempt}
+        records.append(self.outcomes, records.encode(events.FAILED, task.number, (), **facts))
+
+    def _move_on(self, following: int, reply: bytes, began: float) -> bool:
+        """Returns whether the lane goes on to that turn without a word from the packer."""
+        # An error can be called final here if no handler can have raised it.
+        is_final = reply == SUCCEEDED or (
+            reply == FAILED and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        )
+        if not is_final or context.has_been_warned():
+            return False
+        # This is written before the clock is read, so a packer that looks after the time is up sees it.
+        self._progress[_REACHED] = following
+        if time.monotonic() > began + _SECONDS_ON_ITS_OWN:
+            self._progress[_REACHED] = following - 1
+            return False
+        return True
+
+    def _take_turn(self, caller: Caller, hand: int, position: int, attempt: int) -> bytes:
+        # A task's output is the stretch of the log from its own start to the next task's.
+        logs = None if self._assignment.by_hand else patiently(_sizes_of_logs, self.outcomes)
+        task = self._hands[hand][position]
+        offset = caller.record_start(task, logs=logs, **self._assignment.facts_of_hand(hand))
+        self._progress[_STARTED] += 1
+        try:
+            reply = FAILED if caller.run(task, attempt) else SUCCEEDED
+        except context.RequeueRequested:
+            reply = PAUSED
+        if reply == SUCCEEDED and not attempt and len(self._hands[hand]) >= summaries.LARGE_HAND:
+            self._summariser.add(task.number, offset)
+        else:
+            self._summariser.drop()
+        _tidy_up()
+        return reply
+
+    def _take_share(self) -> list[str]:
+        """Narrow this process to its part of the element's CPUs and GPUs. Returns those GPUs."""
+        lanes = self._assignment.settings.tasks_at_once or 1
+        gpus = share_of(self._assignment.rank_info.gpus, self.number, lanes)
+        if lanes > 1:
+            cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
+            for name in _THREAD_VARIABLES:
+                if os.environ.get(name, str(cpus)) == str(cpus):  # Any other number is the user's choice.
+                    os.environ[name] = str(max(1, cpus // lanes))
+            if gpus:
+                os.environ.update(showing_only(gpus, os.environ))
+            # We know which CPUs are the element's only if Slurm has bound it to them.
+            if hasattr(os, "sched_getaffinity") and len(allowed := sorted(os.sched_getaffinity(0))) == cpus:
+                os.sched_setaffinity(0, share_of(allowed, self.number, lanes))
+        return gpus
+
+    def _open_own_logs(self) -> None:
+        folder, element = self._assignment.folder, self._assignment.element
+        for descriptor, name in ((1, folder.stdout), (2, folder.stderr)):
+            first, own = name(element, 0), name(element, self.number)
+            if first.is_symlink() and not own.is_symlink():  # The user has named the logs.
+                named = first.readlink()
+                own.symlink_to(named.with_stem(f"{named.stem}.{self.number}") if named.is_file() else named)
+            with patiently(functools.partial(own.open, "ab"), own) as file:
+                os.dup2(file.fileno(), descriptor)
+
+
+def _let_signal_reach_packer(seconds_run: float) -> None:
+    """An error may come from a TERM handler, and the packer calls it final unless it has had the TERM too."""
+    if seconds_run > SECONDS_TO_SETTLE:  # Quick failures must stay cheap, so they keep this risk.
+        time.sleep(min(SECONDS_FOR_OWN_SIGNAL, seconds_run / 2))
+
+
+def _sizes_of_logs() -> list[int]:
+    return [os.fstat(1).st_size, os.fstat(2).st_size]
+
+
+def _tidy_up() -> None:
+    """Undo what a task commonly leaves behind that would fail the next one."""
+    signal.alarm(0)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        stream = getattr(sys, f"__{name}__")
+        if stream.closed:
+            stream = open(descriptor, "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+            setattr(sys, f"__{name}__", stream)
+        setattr(sys, name, stream)

@@ -1,0 +1,172 @@
+"""One packer's view of the tasks that nobody has started: which run to take, and whether to wait for one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import time
+
+from ..assignment import Assignment
+from ..format import events
+from ..format.packed_inputs import Hands, Place
+from ..format.protocol import Marker
+from ..format.records import DamagedRecord
+from ..system.shared_disk import is_there, patiently, with_room
+from . import claims
+from .claims import Claim, Holder
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 2.5
+# A holder renames its claim this often, so that those who wait for it can see that it is at work.
+_SECONDS_BETWEEN_UPDATES = 3.0
+# These say how long a claim may stand still before its holder's marker is read, before Slurm is asked about
+# the holder, and before waiting for it ends. No claim is ever taken merely because time has passed.
+_SECONDS_BEFORE_MARKER, _SECONDS_BEFORE_SLURM, _SECONDS_OF_WAITING = 1.0, 8.0, 30.0
+_TRIES_FOR_A_LISTING = 4
+_TAKES_A_TASK = {events.START, events.FAILED, events.SETBACK, events.PAUSED}
+
+
+class Pool:
+    def __init__(self, assignment: Assignment, hands: Hands) -> None:
+        self._assignment, self._folder, self._hands = assignment, assignment.folder, hands
+        self._me = Holder(assignment.element, assignment.attempt)
+        self._runs = functools.cache(self._runs_of)
+        # By hand and run: each claim as it was last seen, and since when it has been so.
+        self._claims: dict[tuple[int, int], tuple[Claim, float]] = {}
+        self._damaged_hands: set[int] = set()
+        # For each claim, how long it had stood still when Slurm was last asked.
+        self._asked_slurm_after: dict[Claim, float] = {}
+        self._idle_since: float | None = None
+        self._next_listing = 0.0
+        self.is_drained = False
+        self._list()
+
+    def places(self, claim: Claim, most: int) -> list[Place]:
+        """The next tasks of a run."""
+        positions = self._runs(claim.hand)[claim.run][-claim.left :]
+        return [Place(claim.hand, position) for position in positions[:most]]
+
+    def take_from(self, hand: int) -> Claim | None:
+        """The run with the earliest task that is left of that hand."""
+        own = [claim for claim in self._free() if claim.hand == hand and self._is_readable(hand)]
+        for claim in sorted(own, key=lambda claim: self.places(claim, 1)):
+            if taken := self._take(claim):
+                return taken
+        return None
+
+    def take_any(self) -> Claim | None:
+        if not self._free():
+            self.look_if_due()
+        for _ in range(_TRIES_FOR_A_LISTING):
+            if not (free := self._free()):
+                return None
+            # The choice among the long runs is random, or all idle elements would try for the same one.
+            longest = max(claim.left for claim in free)
+            long = [claim for claim in free if 2 * claim.left > longest]
+            if taken := self._take(long[int.from_bytes(os.urandom(4), "big") % len(long)]):
+                return taken
+        self._list()
+        return None
+
+    def advance(self, claim: Claim, count: int, *, keep: bool) -> Claim | None:
+        """Note that so many more of a run's tasks were taken. Returns the claim, if it is still ours."""
+        on_disk, since = self._claims[claim[:2]]
+        left = claim.left - count
+        new = Claim(claim.hand, claim.run, left, self._me if keep and left else None)
+        if new.holder and time.monotonic() < since + _SECONDS_BETWEEN_UPDATES:
+            return new
+        return new if self._change(on_disk, new) and new.holder else None
+
+    def pause(self) -> float | None:
+        """How long to wait for a run to become free, or None if no other element is likely to free one."""
+        now = time.monotonic()
+        # A listing can miss a run, but one that stays missing has been removed.
+        may_show = len(self._claims) < self._assignment.settings.run_count
+        is_hopeful = (may_show and now < (self._idle_since or now) + _SECONDS_OF_WAITING) or any(
+            claim.left
+            and claim.hand not in self._damaged_hands
+            and (claim.holder is None or now < since + _SECONDS_OF_WAITING)
+            for claim, since in self._claims.values()
+        )
+        return max(0.0, self._next_listing - now) if is_hopeful else None
+
+    def look_again(self) -> None:
+        if not self.is_drained:
+            self._list()
+
+    def look_if_due(self) -> None:
+        if time.monotonic() >= self._next_listing:
+            self.look_again()
+
+    def _free(self) -> list[Claim]:
+        return [
+            claim
+            for claim, _ in self._claims.values()
+            if claim.left and not claim.holder and claim.hand not in self._damaged_hands
+        ]
+
+    def _runs_of(self, hand: int) -> list[range]:
+        return claims.runs_of(len(self._hands[hand]), self._assignment.settings.tasks_at_once or 1)
+
+    def _is_readable(self, hand: int) -> bool:
+        """A damaged hand is left to its own element, which fails with an error that names the file."""
+        try:
+            self._runs(hand)
+        except DamagedRecord:
+            self._damaged_hands.add(hand)
+        return hand not in self._damaged_hands
+
+    def _take(self, claim: Claim) -> Claim | None:
+        taken = claim._replace(holder=self._me)
+        if not (self._is_readable(claim.hand) and self._change(claim, taken)):
+            return None
+        self._idle_since, self._next_listing = None, 0.0
+        return taken
+
+    def _change(self, old: Claim, new: Claim) -> bool:
+        has_changed = claims.change(self._folder, old, new)
+        # After a failure it counts as another's, until the next listing tells whose it is.
+        self._claims[old[:2]] = new if has_changed else old._replace(holder=Holder(-1, 0)), time.monotonic()
+        return has_changed
+
+    def _list(self) -> None:
+        now = time.monotonic()
+        for claim in claims.listing(self._folder):
+            known, since = self._claims.get(claim[:2], (None, now))
+            if known is None or (known != claim and known.holder != self._me and known.left):
+                self._claims[claim[:2]] = claim, (since := now)
+            if claim.holder and self._is_over(claim, claim.holder, now - since, is_new=known is None):
+                self._recover(claim, claim.holder)
+        self._idle_since = self._idle_since or now
+        self._next_listing = now + min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, (now - self._idle_since) / 4))
+        ended = sum(not claim.left for claim, _ in self._claims.values())
+        if ended == self._assignment.settings.run_count:
+            patiently(lambda: with_room(self._folder.drained.touch), self._folder.path)
+            self.is_drained = True
+
+    def _is_over(self, claim: Claim, holder: Holder, seconds_unchanged: float, *, is_new: bool) -> bool:
+        if holder.element == self._me.element:  # A step that could not start is repeated as the same attempt.
+            return holder.attempt < self._me.attempt or (holder == self._me and is_new)
+        if seconds_unchanged < _SECONDS_BEFORE_MARKER:
+            return False
+        with contextlib.suppress(OSError):
+            if is_there(path := self._folder.marker(*holder)) and (marker := Marker.read(path)):
+                if marker.ending:
+                    return True
+                if seconds_unchanged > max(
+                    _SECONDS_BEFORE_SLURM, 1.5 * self._asked_slurm_after.get(claim, 0)
+                ):
+                    from ..system import job_state
+
+                    self._asked_slurm_after[claim] = seconds_unchanged
+                    return job_state.has_stopped(marker.job)
+        return False
+
+    def _recover(self, claim: Claim, holder: Holder) -> None:
+        """Free what a dead attempt had not started. Its outcomes tell how far it came."""
+        if self._is_readable(claim.hand):
+            stored = self._assignment.outcomes_of(*holder)
+            taken = {record.number for record in stored if record.event in _TAKES_A_TASK}
+            tasks = [self._hands.input_at(place).number for place in self.places(claim, claim.left)]
+            left = next((count for count, task in enumerate(reversed(tasks)) if task in taken), claim.left)
+            self._change(claim, Claim(claim.hand, claim.run, left))

@@ -1,0 +1,1 @@
+"""Turning objects into bytes and back. ``pickles.py`` is the way in."""

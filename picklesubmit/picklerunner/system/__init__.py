@@ -1,0 +1,1 @@
+"""Files, processes and the interpreter. Nothing here knows of sweeps."""

@@ -1,0 +1,1 @@
+"""Importing the user's code as it was at submission, and seeding its random generators."""

@@ -1,0 +1,1 @@
+"""Telling whether code or arguments are the same as those that were stored."""

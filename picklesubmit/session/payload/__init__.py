@@ -1,0 +1,1 @@
+"""Pickling the function and its arguments."""

@@ -1,0 +1,1 @@
+"""Capturing what the script has set up. The node's side is picklerunner/script_state/."""
