@@ -108,9 +108,9 @@ class Undiscoverable(SubmitError):
 class Unreachable(SubmitError):
     """The connection could not be made, or it broke."""
 
-    def __init__(self, message: str, may_pass: bool = True) -> None:
+    def __init__(self, message: str, is_temporary: bool = True) -> None:
         super().__init__(message)
-        self.may_pass = may_pass
+        self.is_temporary = is_temporary
 
 
 class Diverged(SubmitError):

@@ -9,7 +9,7 @@ from helpers import PATIENCE, gated, has_started, open_gate
 
 import picklesubmit as ps
 from picklesubmit.cli import app, logs
-from picklesubmit.session.store.output import Cursor, Stretch
+from picklesubmit.session.store.output import Cursor, LogSlice
 
 pytestmark = pytest.mark.one_python
 MEGABYTE = 1 << 20
@@ -45,7 +45,7 @@ def test_a_follower_reads_each_byte_once(submit, monkeypatch, capsys, packing):
     sweep = submit(lambda name: print(gated(name), "ends"), ["a", "b"], array_parallelism=1, **packing)
     open_gate("b")
     has_started("a")
-    blocks, looks, read = [], [], Stretch.read
+    blocks, looks, read = [], [], LogSlice.read
 
     def read_and_note(stretch, most=None):
         block = read(stretch, most)
@@ -55,7 +55,7 @@ def test_a_follower_reads_each_byte_once(submit, monkeypatch, capsys, packing):
             open_gate("a")
         return block
 
-    monkeypatch.setattr(Stretch, "read", read_and_note)
+    monkeypatch.setattr(LogSlice, "read", read_and_note)
     run("logs", sweep.folder, 0, "--follow")
     assert capsys.readouterr().out == b"".join(blocks).decode() == "a is waiting\na ends\n"
 
@@ -64,7 +64,7 @@ def test_a_log_that_is_begun_anew_is_followed_from_its_start():
     cursor, log = Cursor(), Path("log")
     for content in (b"the first attempt", b"the second"):
         log.write_bytes(content)
-        assert list(cursor.new_blocks([Stretch(log).closed()])) == [content]
+        assert list(cursor.new_blocks([LogSlice(log).closed()])) == [content]
 
 
 def test_best_holds_one_result_at_a_time(local):

@@ -11,7 +11,7 @@ import picklesubmit as ps
 from picklesubmit.picklerunner.format import events, records
 from picklesubmit.picklerunner.format.layout import SweepFolder
 from picklesubmit.picklerunner.format.protocol import FINISHED, Ending, Marker
-from picklesubmit.session.store.read_schedule import Rota
+from picklesubmit.session.store.read_schedule import ReadSchedule
 
 # It waits for two seconds, and on until it has opened or listed so many paths in the sweep's folder.
 # It prints how long that took, and the paths.
@@ -130,7 +130,7 @@ def test_a_rota_keeps_to_its_rate_and_forgets_no_member(monkeypatch):
     monkeypatch.setattr(
         "picklesubmit.session.store.read_schedule.time", type("Clock", (), {"monotonic": clock.__next__})
     )
-    rota = Rota(few=2, opens_a_second=20)
+    rota = ReadSchedule(few=2, opens_a_second=20)
     for member in range(50):
         rota.add(member)
     read = [member for _ in range(50) for member in rota.due(lambda _: 2)]

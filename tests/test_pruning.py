@@ -94,7 +94,7 @@ def test_tasks_that_enter_a_rung_at_once_lose_no_entry(tmp_path):
     folder.submissions.mkdir()
 
     def must_stop(task, value):
-        return asha.Climber(folder.submission(0), settings, task).must_stop(1, {"loss": value})
+        return asha.RungChecker(folder.submission(0), settings, task).must_stop(1, {"loss": value})
 
     values = random.Random(0).sample(range(118), 118)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -122,7 +122,9 @@ def test_many_tasks_are_judged_exactly_and_each_reads_few_entries(tmp_path, monk
         rivals = [other for key, other in values.items() if key != task and key not in hidden]
         better = sum(sign * other < sign * value for other in rivals)
         must_stop = math.isnan(value) or better >= max(1, (len(rivals) + 1) // 3)
-        assert asha.Climber(folder.submission(0), settings, task).must_stop(1, {"loss": value}) == must_stop
+        assert (
+            asha.RungChecker(folder.submission(0), settings, task).must_stop(1, {"loss": value}) == must_stop
+        )
     assert count < len(read) < 30 * count
 
 

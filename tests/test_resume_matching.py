@@ -219,7 +219,7 @@ def test_retry_warns_of_a_module_that_failed_to_import_but_not_of_an_unused_one(
 
 def test_every_file_counts_for_a_runner_that_tells_of_no_imports(local, write):
     write(plots="")
-    silence = "from picklesubmit.picklerunner import imported; imported.Watch.news = lambda self: {}"
+    silence = "from picklesubmit.picklerunner.usercode.used_files import Watch; Watch.news = lambda _: {}"
     local(exec, [silence], name="n").results(PATIENCE)
     write(plots="COLOUR = 1")
     with pytest.raises(ps.OptionError, match=r"plots\.py"):

@@ -479,7 +479,7 @@ def launch_script(
 def _guards(request: Request) -> str:
     patience = request.patience_for_awaited
     guards = [_GUARDS.substitute(awaited=join(request.awaited), patience=patience)] if request.awaited else []
-    for claims, needed in request.awaited_tallies:
+    for claims, needed in request.awaited_success_counts:
         guards.append(
             _TALLY_GUARD.substitute(tallies=f"{quote(claims)}/tally.*", needed=needed, patience=patience)
         )

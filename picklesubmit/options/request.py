@@ -79,7 +79,7 @@ class Request:
     # Elements of other sweeps that must have succeeded. Each is the path of its markers, up to the attempt.
     awaited: tuple[str, ...] = ()
     # The same for packed submissions: the folder of their claims, and how many tasks must have succeeded.
-    awaited_tallies: tuple[tuple[str, int], ...] = ()
+    awaited_success_counts: tuple[tuple[str, int], ...] = ()
     patience_for_awaited: int = 0
     # The submissions that share ``max_failures``, since one call makes them.
     counted_together: tuple[int, ...] = ()

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from .format import events, protocol
 from .format.layout import SubmissionFolder, parse_attempt_file
-from .format.packed_inputs import Solo
+from .format.packed_inputs import RerunElement
 from .format.protocol import RunnerSettings
 from .format.rank_info import RankInfo
 from .format.records import Record, RecordReader
-from .system.shared_disk import is_there, patiently
+from .system.shared_disk import is_there, retry_io
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_BETWEEN_LISTINGS = 2.0
@@ -50,24 +50,24 @@ class Assignment(NamedTuple):
         """The file that a rank or a lane writes in this attempt."""
         return self.folder.outcomes(self.element, self.attempt, writer)
 
-    def facts_of_hand(self, hand: int) -> dict[str, int]:
+    def facts_of_input_file(self, input_file: int) -> dict[str, int]:
         """What a record must say for a later attempt to find the task's input."""
-        return {} if hand == self.element else {"hand": hand}
+        return {} if input_file == self.element else {"hand": input_file}
 
     def attempts_of(self, element: int) -> list[int]:
-        names = patiently(lambda: os.listdir(self.folder.attempts), self.folder.path)
+        names = retry_io(lambda: os.listdir(self.folder.attempts), self.folder.path)
         return sorted({each[1] for each in map(parse_attempt_file, names) if each and each[0] == element})
 
     def outcomes_of(self, element: int, attempt: int) -> list[Record]:
         """The records of all the lanes of a packed attempt."""
-        lanes = range(self.settings.tasks_at_once or 1)
-        return [record for lane in lanes for record in self.earlier_outcomes(element, attempt, lane)]
+        writers = range(self.settings.tasks_at_once or 1)
+        return [record for writer in writers for record in self.earlier_outcomes(element, attempt, writer)]
 
     def records_of(self, task: int) -> list[Record]:
         """All that rank 0 has stored of a task in this submission, oldest attempt first."""
         attempts = [(self.element, attempt) for attempt in range(self.attempt + 1)]
-        if self.settings.hand_count and (solo := Solo.of(self.element, self.settings.hand_count)):
-            attempts[:0] = [(solo.origin, attempt) for attempt in self.attempts_of(solo.origin)]
+        if self.settings.hand_count and (rerun := RerunElement.of(self.element, self.settings.hand_count)):
+            attempts[:0] = [(rerun.origin, attempt) for attempt in self.attempts_of(rerun.origin)]
         return [record for each in attempts for record in self.outcomes_of(*each) if record.number == task]
 
     def earlier_outcomes(self, element: int, attempt: int, writer: int) -> list[Record]:
@@ -80,7 +80,7 @@ class Assignment(NamedTuple):
             path.parent.stat()
             return []
 
-        return patiently(read_once, self.folder.path)
+        return retry_io(read_once, self.folder.path)
 
 
 class NotedTasks:
@@ -95,7 +95,7 @@ class NotedTasks:
         self._folder, self._notes = folder, folder.notes
         self._read: set[str] = set()
         self._changed_at, self._listed_at = 0, 0.0
-        patiently(self._read_new, folder.path)
+        retry_io(self._read_new, folder.path)
 
     def read_if_due(self, most_seconds: float) -> None:
         """NFS may answer from its cache that the folder is unchanged, so it is listed now and then anyway."""

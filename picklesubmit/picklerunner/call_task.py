@@ -23,7 +23,7 @@ from .format.protocol import Fault, node_name
 from .format.records import Chunks, Record
 from .metrics.reporter import Reporter
 from .pickling import load_errors, pickles
-from .script_state.restore import Surroundings
+from .script_state.restore import ScriptStateRestore
 from .system import callers, import_hook, shared_disk
 from .system.shared_disk import log
 from .usercode import used_files
@@ -44,7 +44,7 @@ class Caller:
         self._writer, self._outcomes = writer, assignment.outcomes(writer)
         self._start = -1
         self._function: Record | None = None
-        self._surroundings: Surroundings | None = None
+        self._script_state: ScriptStateRestore | None = None
         self._loader = self._new_loader()
         self.script = vars(sys.modules["__main__"])
         self._defined: set[str] = set()
@@ -134,7 +134,7 @@ class Caller:
         self, task: Record, attempt: int, reporter: Reporter | None = None
     ) -> tuple[Callable[..., Any], Any, Any]:
         """Enters the task's context, and returns its own copies of the function and the arguments."""
-        shared_disk.patiently(lambda: os.chdir(self._assignment.directory), self._sweep.path)
+        shared_disk.retry_io(lambda: os.chdir(self._assignment.directory), self._sweep.path)
         facts = task.facts
         attempt += facts.get("earlier_attempts", 0)
         # The roles of a group have their ids in Slurm's order, and their rows never move.
@@ -147,18 +147,18 @@ class Caller:
         self._recorder.begin_task(task.number, self._start)
         if self._function is None:
             self._function, *rest = records.read_all(
-                self._folder.function, events.FUNCTION, events.SURROUNDINGS, events.CHANGES
+                self._folder.function, events.FUNCTION, events.SCRIPT_STATE, events.CHANGES
             )
             is_packed = bool(self._settings.tasks_at_once)
-            self._surroundings = Surroundings(rest, self._loader, is_packed=is_packed) if rest else None
+            self._script_state = ScriptStateRestore(rest, self._loader, is_packed=is_packed) if rest else None
         while self._defined:  # The last task's definitions hold its data.
             self.script.pop(self._defined.pop(), None)
         self._loader.forget()
-        if self._surroundings is None:
+        if self._script_state is None:
             return self._loader.load(self._function), *self._loader.load(task)
-        call = self._surroundings.load(self._function, task)
+        call = self._script_state.load(self._function, task)
         if reporter:  # A process that the task has spawned must not repeat the task's numbers.
-            self._surroundings.streams.begin(
+            self._script_state.streams.begin(
                 task.number, attempt, self._rank_info.rank, self._loader.generators
             )
         return call
@@ -208,7 +208,7 @@ class Caller:
             return fault, context.locate_unpicklable("result", value)
         from .script_state import left_behind  # Only a failure needs it.
 
-        facts_of_script = self._surroundings.facts if self._surroundings and fault is Fault.RAISED else None
+        facts_of_script = self._script_state.facts if self._script_state and fault is Fault.RAISED else None
         if facts_of_script and (missing := left_behind.what_is_missing(error, facts_of_script)):
             return Fault.LEFT_BEHIND, missing
         if fault is not Fault.UNLOADABLE_INPUT:

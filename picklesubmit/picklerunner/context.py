@@ -17,7 +17,7 @@ from .format.rank_info import RankInfo, find_roles, visible_gpus
 from .metrics.checks import checked_step, checked_values
 from .metrics.reporter import Reporter, explain_child
 from .pickling import load_errors, pickles
-from .system.shared_disk import exists, is_there, log, patiently
+from .system.shared_disk import exists, is_there, log, retry_io
 
 _MARK = "_picklesubmit_fault"
 
@@ -161,7 +161,7 @@ class TaskContext(Context):
         path = self._work.path
         # The folders are made one by one, so that a deleted sweep's folder is not created again.
         for folder in (path.parent, path):
-            patiently(functools.partial(folder.mkdir, exist_ok=True), self._sweep.path)
+            retry_io(functools.partial(folder.mkdir, exist_ok=True), self._sweep.path)
         return path
 
     def save_checkpoint(self, obj: object) -> None:
@@ -183,14 +183,14 @@ class TaskContext(Context):
                 log("picklesubmit: a later attempt has saved a checkpoint, so this attempt's is dropped")
             return is_later
 
-        patiently(lambda: records.publish(path, record, durable=True, unless=is_overtaken), self._sweep.path)
+        retry_io(lambda: records.publish(path, record, durable=True, unless=is_overtaken), self._sweep.path)
 
     @property
     def _order(self) -> list[int]:
         return [self._submission, self.attempt]
 
     def load_checkpoint(self, default: Any = None) -> Any:
-        path = patiently(self._find_checkpoint, self._sweep.path)
+        path = retry_io(self._find_checkpoint, self._sweep.path)
         return default if path is None else self.load_pickle(path)
 
     def load_pickle(self, path: Path) -> Any:

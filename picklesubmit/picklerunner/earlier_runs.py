@@ -10,7 +10,7 @@ from typing import NamedTuple
 from .assignment import Assignment
 from .format import events
 from .format.layout import SubmissionFolder
-from .format.packed_inputs import Solo
+from .format.packed_inputs import RerunElement
 from .format.protocol import Marker, RunnerSettings
 from .format.records import RecordReader
 from .system.shared_disk import log
@@ -25,7 +25,7 @@ class Run(NamedTuple):
     submission: int
     element: int
     attempt: int
-    lane: int
+    writer: int
     task: int
 
 
@@ -53,7 +53,7 @@ def _has_ended(folder: SubmissionFolder, run: Run) -> bool:
     marker = Marker.read(folder.marker(run.element, run.attempt))
     if marker is None or marker.ending:
         return True
-    stored = RecordReader(folder.outcomes(run.element, run.attempt, run.lane)).read_new()
+    stored = RecordReader(folder.outcomes(run.element, run.attempt, run.writer)).read_new()
     own = [
         record.event
         for record in stored
@@ -89,15 +89,15 @@ class OtherAttempts:
     def have_value(self, task: int) -> bool:
         """For a task that has been started before, and so may have gone again in an element of its own."""
         element, hand_count = self._assignment.element, self._assignment.settings.hand_count
-        if hand_count and not Solo.of(element, hand_count):
-            solo = Solo(task, element).element(hand_count)
+        if hand_count and not RerunElement.of(element, hand_count):
+            rerun = RerunElement(task, element).element(hand_count)
             with contextlib.suppress(OSError):
-                if self._assignment.attempt and self._folder.marker(solo, 0).exists():
-                    for attempt in range(self._folder.next_attempt(solo)):
-                        self._follow(solo, attempt)
+                if self._assignment.attempt and self._folder.marker(rerun, 0).exists():
+                    for attempt in range(self._folder.next_attempt(rerun)):
+                        self._follow(rerun, attempt)
         return task in self.tasks_with_values()
 
     def _follow(self, element: int, attempt: int) -> None:
-        for lane in range(self._assignment.settings.tasks_at_once or 1):
-            path = self._folder.outcomes(element, attempt, lane)
+        for writer in range(self._assignment.settings.tasks_at_once or 1):
+            path = self._folder.outcomes(element, attempt, writer)
             self._readers.setdefault(path, RecordReader(path))

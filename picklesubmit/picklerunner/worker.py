@@ -22,7 +22,7 @@ from .assignment import Assignment, NotedTasks
 from .call_task import Caller
 from .format import events, protocol, records
 from .format.layout import SubmissionFolder
-from .format.packed_inputs import Hands, Solo
+from .format.packed_inputs import PackedInputs, RerunElement
 from .format.protocol import Ending, Marker
 from .format.rank_info import GPU_VARIABLES, export_ranks_per_node, export_threads
 from .format.records import DamagedRecord, Record
@@ -66,13 +66,13 @@ class Worker:
             with contextlib.suppress(OSError):  # The disk may be full for a moment.
                 self._print_environment_info()
         try:
-            hands = self._read_tasks_and_code()
+            inputs = self._read_tasks_and_code()
         except DamagedRecord as error:
             log(f"picklesubmit: cannot start element {assignment.element}: {error}")
             sys.exit(protocol.EXIT_SETUP_FAILED)
         try:
             is_packed = settings.tasks_at_once
-            status = self._run_packed(hands) if is_packed else self._run_alone(hands[assignment.element][0])
+            status = self._run_packed(inputs) if is_packed else self._run_alone(inputs[assignment.element][0])
             if assignment.by_hand and status:
                 marker = Marker(protocol.BY_HAND, status, Ending.FAILED, self._outcomes.stat().st_size)
                 marker.write(self._folder.marker(assignment.element, assignment.attempt))
@@ -81,17 +81,19 @@ class Worker:
             status = protocol.EXIT_CANNOT_WRITE
         if settings.tasks_at_once:
             shutdown.leave(status)
-        tell = functools.partial(shutdown.note, self._outcomes, hands[assignment.element][0].number)
+        tell = functools.partial(shutdown.note, self._outcomes, inputs[assignment.element][0].number)
         shutdown.leave(status, tell, has_returned=not status)
 
     def define_script(self, namespace: dict[str, Any]) -> None:
         """In a process that multiprocessing has spawned, stand in for importing the user's script."""
-        hands, assignment = self._read_tasks_and_code(), self._assignment
+        inputs, assignment = self._read_tasks_and_code(), self._assignment
         alone = f"{assignment.element} 0 {assignment.attempt} {assignment.rank_info.rank}"
-        hand, position, attempt, writer = map(int, os.environ.get(protocol.TURN_VARIABLE, alone).split())
+        input_file, position, attempt, writer = map(
+            int, os.environ.get(protocol.CURRENT_TASK_VARIABLE, alone).split()
+        )
         caller = Caller(assignment, writer)
         caller.script = namespace
-        caller.load(hands[hand][position], attempt)
+        caller.load(inputs[input_file][position], attempt)
 
     def _set_up_in_container(self) -> None:
         from .system import container_init
@@ -101,15 +103,15 @@ class Worker:
             container_init.write_directly_to([self._folder.stdout(*where), self._folder.stderr(*where)])
         container_init.fork_task(self._settings.warning_signal)
 
-    def _read_tasks_and_code(self) -> Hands:
+    def _read_tasks_and_code(self) -> PackedInputs:
         """Reads the element's own tasks, and makes imports and tracebacks use the frozen code."""
-        hands, element = Hands(self._folder), self._assignment.element
-        if not (self._settings.hand_count and Solo.of(element, self._settings.hand_count)):
-            hands.read(element)
+        inputs, element = PackedInputs(self._folder), self._assignment.element
+        if not (self._settings.hand_count and RerunElement.of(element, self._settings.hand_count)):
+            inputs.read(element)
         frozen.show_in_tracebacks(self._settings.sources)
         if self._settings.frozen_in is not None:
             frozen.install(frozen.Archive(self._folder.sweep.submission(self._settings.frozen_in)))
-        return hands
+        return inputs
 
     def _restore_import_path(self) -> None:
         """Call this after the runner's last import, so that a user's module cannot shadow one of those."""
@@ -119,11 +121,11 @@ class Worker:
             before.remove(entry)  # Only once, since the script's own folder may be on PYTHONPATH too.
         sys.path[:] = dict.fromkeys([*before[::-1], *sys.path, *last, *settings.path_after])
 
-    def _run_packed(self, hands: Hands) -> int:
+    def _run_packed(self, inputs: PackedInputs) -> int:
         from .packed.packer import Packer  # Imported here so that a lone task starts faster.
 
         self._restore_import_path()
-        return Packer(self._assignment, hands).run()
+        return Packer(self._assignment, inputs).run()
 
     def _run_alone(self, task: Record) -> int:
         self._restore_import_path()

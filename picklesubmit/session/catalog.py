@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..errors import OptionError, PickleSubmitError, warn
 from ..picklerunner.format.layout import DEFAULT_FOLDER, SweepFolder
-from ..picklerunner.system.shared_disk import exists, is_there, patiently
+from ..picklerunner.system.shared_disk import exists, is_there, retry_io
 from .hosts.posix import require_posix
 from .store import folder_names, links
 from .store.descriptions import Manifest
@@ -130,7 +130,7 @@ def is_withdrawn(folder: SweepFolder) -> bool:
         if phase_of(first) is Phase.REFUSED:
             return True
     root = folder.path.parent  # It is listed, as a look-up may be answered from a cache.
-    return folder.path.name not in patiently(lambda: os.listdir(root), root)
+    return folder.path.name not in retry_io(lambda: os.listdir(root), root)
 
 
 def _find(name_or_path: PathName, root: Path) -> SweepFolder:
@@ -179,13 +179,13 @@ def _is_sweep(folder: SweepFolder) -> bool:
             return was_submitted(first) or _is_closed(folder)
         return not exists(first.transaction(Phase.REFUSED.value))  # Its client is about to remove it.
 
-    return patiently(look, folder.path)
+    return retry_io(look, folder.path)
 
 
 def _scan(root: Path) -> list[_Found]:
     """The oldest is first."""
     found = []
-    for path in patiently(lambda: list(root.iterdir()) if is_there(root) and root.is_dir() else [], root):
+    for path in retry_io(lambda: list(root.iterdir()) if is_there(root) and root.is_dir() else [], root):
         if not path.name.startswith(".") and _is_sweep(folder := SweepFolder(path)):
             try:
                 found.append(_Found(folder, Manifest.read(folder), True))

@@ -127,7 +127,7 @@ _CAUSE_BY_ENDING = {
     Ending.REQUEUE_REFUSED: Cause.REQUEUE_REFUSED,
     Ending.HALTED: Cause.HALTED,
 }
-_CAUSE_BY_TURN = {
+_CAUSE_BY_PACKED_STATE = {
     PackedTaskState.FAILED: Cause.OWN,
     PackedTaskState.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY,
     PackedTaskState.TIMED_OUT: Cause.TIME_LIMIT,
@@ -166,11 +166,11 @@ def decide(evidence: Evidence) -> Verdict:
     return Verdict(State.RUNNING, provisional=marker.ending is not None)
 
 
-def decide_packed(element: Verdict, turn: PackedTaskState) -> Verdict:
+def decide_packed(element: Verdict, task: PackedTaskState) -> Verdict:
     """A packed task without a value shares its element's fate, unless it has met one of its own."""
-    if turn in _CAUSE_BY_TURN:
-        return _failure(_CAUSE_BY_TURN[turn])
-    if element.state is State.RUNNING and turn is PackedTaskState.WAITING:
+    if task in _CAUSE_BY_PACKED_STATE:
+        return _failure(_CAUSE_BY_PACKED_STATE[task])
+    if element.state is State.RUNNING and task is PackedTaskState.WAITING:
         return Verdict(State.PENDING, reason=WAITS_ITS_TURN)
     return element
 

@@ -16,7 +16,7 @@ from typing_extensions import Self, Unpack
 from ..errors import OptionError, TaskCancelled, warn
 from ..options.keywords import SlurmJobKwargs
 from ..options.pruning import Mode, check_mode
-from ..picklerunner.system.shared_disk import patiently, surely_exists
+from ..picklerunner.system.shared_disk import retry_io, surely_exists
 from . import items, report
 from .display import best, curve_plot, frame, html, plot, table, watching
 from .display.overview import Overview
@@ -158,7 +158,7 @@ class Sweep(Sequence[Task[R]]):
             if each.tasks:
                 folder = each.submission.folder
                 script = folder.group_script if each.submission.is_component else folder.launch_script
-                return patiently(script.read_bytes, script).decode(errors="replace")
+                return retry_io(script.read_bytes, script).decode(errors="replace")
         return ""
 
     def status(self) -> Counter[str]:

@@ -17,7 +17,7 @@ from ..picklerunner.format.layout import WorkFolder
 from ..picklerunner.format.records import DamagedRecord, Record
 from ..picklerunner.pickling import load_errors, pickles
 from ..picklerunner.system import exits
-from ..picklerunner.system.shared_disk import PAUSE_SECONDS, is_there, patiently
+from ..picklerunner.system.shared_disk import PAUSE_SECONDS, is_there, retry_io
 from ..picklerunner.usercode import frozen
 from .compare.stored_code import AsOfToday
 from .items import Call
@@ -131,7 +131,7 @@ class Task(Generic[R]):
         self._tracker.note_use()
         path = self._work.checkpoint(0)
         self._tracker.fetch_workdir(self._id, only=path.name)
-        if not patiently(lambda: is_there(path), path):
+        if not retry_io(lambda: is_there(path), path):
             return default
         while True:
             before = path.stat()
@@ -243,8 +243,8 @@ class Task(Generic[R]):
         return sweep.rows.index(task)
 
     def _printed(self, stream: Stream, rank: int) -> str:
-        stretches = self._tracker.output(self._id, stream, rank)
-        return b"".join(stretch.read() for stretch in stretches).decode(errors="replace")
+        log_slices = self._tracker.output(self._id, stream, rank)
+        return b"".join(log_slice.read() for log_slice in log_slices).decode(errors="replace")
 
     def _verdict(self) -> Verdict:
         return self._tracker.refresh_and_feed().verdict(self._id)

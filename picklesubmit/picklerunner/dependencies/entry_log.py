@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from ..format import records
-from ..system.shared_disk import patiently, with_room
+from ..system.shared_disk import retry_io, with_room
 from . import entries
 from .entries import Entry
 
@@ -40,7 +40,7 @@ class EntryLog:
     def flush(self) -> None:
         """Raises ``OSError`` if an entry cannot be written, as a resume would trust the result blindly."""
         if self._unwritten:
-            patiently(lambda: with_room(self._write), self._path)
+            retry_io(lambda: with_room(self._write), self._path)
 
     def server_time(self) -> int:
         """Files get their times from the server's clock, which may differ from the node's."""

@@ -5,7 +5,7 @@ The names are stored, so they never change. A reader skips any event that it doe
 
 # What the client writes for the nodes: function.rec, shared.rec, code.rec and inputs/.
 FUNCTION = "function"
-SURROUNDINGS = "surroundings"
+SCRIPT_STATE = "surroundings"
 CHANGES = "changes"
 DEFINITIONS = "definitions"
 SHARED = "shared"

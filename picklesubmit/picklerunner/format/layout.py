@@ -149,7 +149,7 @@ class SubmissionFolder:
         """In a submission of many elements, this lets a client see from a listing that an attempt is over."""
         return self.attempts / f"{element}.{attempt}.over"
 
-    def tally(self, element: int | str, succeeded: int | str, standing: str) -> Path:
+    def success_count(self, element: int | str, succeeded: int | str, standing: str) -> Path:
         return self.claims / f"tally.{element}.{succeeded}.{standing}"
 
     def deadline(self, element: int | str) -> Path:

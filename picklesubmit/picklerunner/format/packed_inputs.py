@@ -12,32 +12,34 @@ from .records import Record
 class Place(NamedTuple):
     """Where a task's input is."""
 
-    hand: int
+    input_file: int
     position: int
 
 
-class Hands(dict[int, list[Record]]):
+class PackedInputs(dict[int, list[Record]]):
     """Each hand is read when it is first needed."""
 
     def __init__(self, folder: SubmissionFolder) -> None:
         self._folder = folder
         self._positions: dict[int, dict[int, int]] = {}
 
-    def read(self, hand: int) -> list[Record]:
-        return self.setdefault(hand, records.read_all(self._folder.input(hand), events.INPUT))
+    def read(self, input_file: int) -> list[Record]:
+        return self.setdefault(input_file, records.read_all(self._folder.input(input_file), events.INPUT))
 
     __missing__ = read
 
     def input_at(self, place: Place) -> Record:
-        return self[place.hand][place.position]
+        return self[place.input_file][place.position]
 
-    def find(self, task: int, hand: int) -> Place:
-        if hand not in self._positions:
-            self._positions[hand] = {each.number: position for position, each in enumerate(self[hand])}
-        return Place(hand, self._positions[hand][task])
+    def find(self, task: int, input_file: int) -> Place:
+        if input_file not in self._positions:
+            self._positions[input_file] = {
+                each.number: position for position, each in enumerate(self[input_file])
+            }
+        return Place(input_file, self._positions[input_file][task])
 
 
-class Solo(NamedTuple):
+class RerunElement(NamedTuple):
     """A packed task that has run out of memory or time goes again alone, in an element made for it.
 
     That element's number lies above those that were dealt a hand, and says all that it needs to know.
@@ -47,10 +49,10 @@ class Solo(NamedTuple):
     # The element that ran the task before.
     origin: int
 
-    def element(self, hand_count: int) -> int:
-        return (self.task + 1) * hand_count + self.origin
+    def element(self, element_count: int) -> int:
+        return (self.task + 1) * element_count + self.origin
 
     @classmethod
-    def of(cls, element: int, hand_count: int) -> Solo | None:
-        above, origin = divmod(element, hand_count)
+    def of(cls, element: int, element_count: int) -> RerunElement | None:
+        above, origin = divmod(element, element_count)
         return cls(above - 1, origin) if above else None

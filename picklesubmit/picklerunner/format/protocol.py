@@ -9,7 +9,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..system.shared_disk import patiently
+from ..system.shared_disk import retry_io
 from . import events, records
 
 ELEMENT_VARIABLE = "PICKLESUBMIT_ELEMENT"
@@ -21,7 +21,7 @@ HELPER_STAYS_VARIABLE = "PICKLESUBMIT_HELPER_STAYS"
 THREADS_VARIABLE = "PICKLESUBMIT_THREADS"
 # The time at which a packed element is to requeue, or a local run ends; and the task that a lane is running.
 DEADLINE_VARIABLE = "PICKLESUBMIT_DEADLINE"
-TURN_VARIABLE = "PICKLESUBMIT_TURN"
+CURRENT_TASK_VARIABLE = "PICKLESUBMIT_TURN"
 # The launcher sets this for a packed element if it finds that it cannot requeue the job.
 NO_REQUEUE_VARIABLE = "PICKLESUBMIT_NO_REQUEUE"
 # The launcher sets this if a task that runs out of memory will be queued again with more.
@@ -201,5 +201,5 @@ class RunnerSettings(NamedTuple):
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:
         """Skips the keys that a later release has added."""
-        stored = json.loads(patiently(path.read_bytes, path))
+        stored = json.loads(retry_io(path.read_bytes, path))
         return cls(**{key: stored[key] for key in cls._fields if key in stored})

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from ..system.shared_disk import patiently, with_room
+from ..system.shared_disk import retry_io, with_room
 from . import events
 
 Chunks = Sequence[bytes | memoryview]
@@ -79,7 +79,7 @@ class Record(NamedTuple):
             with self.payload() as file:
                 return file.read(self.payload_size)
 
-        return patiently(read_once, self.path) if self.kept is None else self.kept
+        return retry_io(read_once, self.path) if self.kept is None else self.kept
 
     def is_intact(self) -> bool:
         def check_once() -> bool:
@@ -87,7 +87,7 @@ class Record(NamedTuple):
                 return _payload_is_intact(file, self)
 
         # A small payload was checked when its line was read.
-        return self.payload_size <= SMALL_PAYLOAD or patiently(check_once, self.path)
+        return self.payload_size <= SMALL_PAYLOAD or retry_io(check_once, self.path)
 
     def has_gap(self) -> bool:
         """Whether a payload that fails its checksum may only be waiting for NFS to deliver the rest."""
@@ -212,7 +212,7 @@ class RecordReader:
 def read_all(path: Path, *kinds: str) -> list[Record]:
     """The records of a file that is known to be complete. If events are given, others are skipped."""
     reader = RecordReader(path)
-    records = [each for each in patiently(reader.read_existing, path) if not kinds or each.event in kinds]
+    records = [each for each in retry_io(reader.read_existing, path) if not kinds or each.event in kinds]
     if reader.cut_short or not records:
         raise DamagedRecord(f"{path} is cut short or altered")
     return records
@@ -228,7 +228,7 @@ def read_first(path: Path, event: str) -> Record:
 
 def read_at(path: Path, offset: int) -> Record:
     """One record of a file that is known to be complete."""
-    for record in patiently(lambda: RecordReader(path, offset).read_existing(most=1), path):
+    for record in retry_io(lambda: RecordReader(path, offset).read_existing(most=1), path):
         return record
     raise DamagedRecord(f"{path} is cut short or altered")
 
@@ -276,7 +276,7 @@ def append(path: Path, chunks: Chunks, *, patient: bool = True) -> int:
             os.close(descriptor)  # This sends the bytes to an NFS server, which may then report a full quota.
 
     try:
-        patiently(lambda: with_room(write_once), path) if patient else write_once()
+        retry_io(lambda: with_room(write_once), path) if patient else write_once()
     except OSError as error:
         error.filename = str(path)
         raise

@@ -76,7 +76,7 @@ class Fold(NamedTuple):
         return f"{rung}.{self.number}" if self.number else str(rung)
 
 
-class Climber:
+class RungChecker:
     """Follows the reports of one start of a task, and compares the task with the others at each rung."""
 
     def __init__(self, folder: SubmissionFolder, settings: RunnerSettings, task: int) -> None:

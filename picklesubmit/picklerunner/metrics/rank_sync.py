@@ -13,7 +13,7 @@ import time
 
 from ..assignment import Assignment
 from ..format import events, records
-from ..system.shared_disk import is_there, log, patiently
+from ..system.shared_disk import is_there, log, retry_io
 
 # NCCL gives up on a rank after as long.
 _SECONDS_FOR_RANK_0 = 600.0
@@ -22,7 +22,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.2
 _ENDINGS = (events.DONE, events.ERROR, events.REQUEUE)
 
 
-class Agreement:
+class RankSync:
     """Rank 0 keeps one record current: how often it has read, and at which read it first got ``True``."""
 
     def __init__(self, assignment: Assignment, task: int) -> None:
@@ -39,7 +39,7 @@ class Agreement:
         if self._pruned_from is None:
             self._reads += 1
             self._pruned_from = self._reads if is_pruned else None
-            patiently(self._write, self._sweep.path)
+            retry_io(self._write, self._sweep.path)
 
     def follow(self) -> bool:
         """For any other rank, at each read. It waits until rank 0 has come as far, or has ended."""
@@ -66,7 +66,7 @@ class Agreement:
     def _write(self) -> None:
         """It is written in place, as NFS may go on showing a file that has been replaced."""
         for folder in (self._path.parent.parent, self._path.parent) if self._reads == 1 else ():
-            patiently(functools.partial(folder.mkdir, exist_ok=True), self._sweep.path)
+            retry_io(functools.partial(folder.mkdir, exist_ok=True), self._sweep.path)
         facts = {"reads": self._reads, "pruned_from": self._pruned_from}
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.write(records.line(events.AGREEMENT, 0, facts))

@@ -15,7 +15,7 @@ from ..dependencies.files import FileRecorder
 from ..format import events, records, reports
 from ..system.shared_disk import log
 from . import asha
-from .rank_sync import Agreement
+from .rank_sync import RankSync
 from .writer import ReportWriter
 
 # A file's time may be that much older than the moment at which it was written.
@@ -37,7 +37,7 @@ class Reporter:
     ) -> None:
         self._assignment, self._outcomes, self._notes, self._task = assignment, outcomes, notes, task
         settings = assignment.settings
-        self._climber = asha.Climber(assignment.folder, settings, task) if settings.prune else None
+        self._rung_checker = asha.RungChecker(assignment.folder, settings, task) if settings.prune else None
         self._files = files
         self._is_first_start = is_first_start
         # The task's records from its earlier starts in this submission, once they are needed.
@@ -47,7 +47,7 @@ class Reporter:
         self._lock = threading.RLock()
         self._encoder = reports.Encoder(task)
         self._writer: ReportWriter | None = None
-        self._agreement: Agreement | None = None
+        self._rank_sync: RankSync | None = None
         self._is_closed = self._is_pruned = False
         # It is None until it is known whether this start goes on from an earlier one.
         self._highest_step: int | None = None
@@ -64,8 +64,8 @@ class Reporter:
             step = highest + 1 if step is None else step
             self._highest_step = max(step, highest)
             self._write(self._encoder.encode(step, time.time(), values))
-            if self._climber and not (self._is_pruned or self._is_closed):
-                self._is_pruned = self._climber.must_stop(step, values)
+            if self._rung_checker and not (self._is_pruned or self._is_closed):
+                self._is_pruned = self._rung_checker.must_stop(step, values)
                 if self._is_pruned:
                     self._write(records.line(events.OUTRANKED, self._task, {}))
 
@@ -75,13 +75,13 @@ class Reporter:
             return self._is_pruned
         with self._lock:
             if self._assignment.settings.ranks > 1:
-                self._agreement = self._agreement or Agreement(self._assignment, self._task)
+                self._rank_sync = self._rank_sync or RankSync(self._assignment, self._task)
                 if self._assignment.rank_info.rank:
-                    return self._agreement.follow()
+                    return self._rank_sync.follow()
             self._recall()
             self._is_pruned = self._is_pruned or self._task in self._notes
-            if self._agreement:
-                self._agreement.announce(self._is_pruned)
+            if self._rank_sync:
+                self._rank_sync.announce(self._is_pruned)
             return self._is_pruned
 
     def progress(self) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class Reporter:
         if self._assignment.rank_info.rank or os.getpid() != self._pid:
             return {}
         with self._lock:
-            return {"step": self._step_so_far(), "fold": self._climber and self._climber.fold}
+            return {"step": self._step_so_far(), "fold": self._rung_checker and self._rung_checker.fold}
 
     def go_on_from(self, progress: Mapping[str, Any]) -> None:
         """The task has loaded a checkpoint of an earlier attempt."""
@@ -98,19 +98,19 @@ class Reporter:
         if "step" in progress and os.getpid() == self._pid:
             with self._lock:
                 self._highest_step = max(self._highest_step or 0, progress["step"])
-                if self._climber and progress.get("fold"):
-                    self._climber.fold = asha.Fold(*progress["fold"])
+                if self._rung_checker and progress.get("fold"):
+                    self._rung_checker.fold = asha.Fold(*progress["fold"])
 
     def explain_missing_metric(self) -> None:
         """Call it once the function has returned. A later start may have had nothing left to report."""
-        climber, is_rank_0 = self._climber, not self._assignment.rank_info.rank
+        rung_checker, is_rank_0 = self._rung_checker, not self._assignment.rank_info.rank
         if (
-            climber
+            rung_checker
             and is_rank_0
             and self._is_first_start
-            and not (climber.has_seen_metric or self._is_pruned)
+            and not (rung_checker.has_seen_metric or self._is_pruned)
         ):
-            metric = climber.rule.metric
+            metric = rung_checker.rule.metric
             log(f"picklesubmit: prune= waits for the metric {metric!r}, which this task never reported")
 
     def close(self) -> None:
@@ -147,11 +147,11 @@ class Reporter:
                 columns = reports.decode(record.read())
                 steps = columns[reports.STEP]
                 highest = max(highest, *steps)
-                values = columns.get(self._climber.rule.metric, ()) if self._climber else ()
+                values = columns.get(self._rung_checker.rule.metric, ()) if self._rung_checker else ()
                 for step, value in zip(steps, values, strict=False):
                     fold = fold if value is None else fold.after(step)
-        if self._climber:
-            self._climber.fold = asha.Fold(fold.number)
+        if self._rung_checker:
+            self._rung_checker.fold = asha.Fold(fold.number)
         return highest
 
     def _has_taken_up_files(self) -> bool:

@@ -14,10 +14,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..format.layout import SubmissionFolder
-from ..system.shared_disk import patiently, with_room
+from ..system.shared_disk import retry_io, with_room
 
-_MOST_RUNS_FOR_A_LANE = 7
-_TASKS_FOR_ANOTHER_RUN = 32
+_MOST_RANGES_FOR_A_PROCESS = 7
+_TASKS_FOR_ANOTHER_RANGE = 32
 _CLAIM = re.compile(r"run\.(\d+)\.(\d+)\.(\d+)(?:\.(\d+)-(\d+))?")
 
 
@@ -27,15 +27,15 @@ class Holder(NamedTuple):
 
 
 class Claim(NamedTuple):
-    hand: int
-    run: int
+    input_file: int
+    task_range: int
     left: int
     holder: Holder | None = None
 
     @property
     def name(self) -> str:
         held = f".{self.holder.element}-{self.holder.attempt}" if self.holder else ""
-        return f"run.{self.hand}.{self.run}.{self.left}{held}"
+        return f"run.{self.input_file}.{self.task_range}.{self.left}{held}"
 
     @classmethod
     def named(cls, name: str) -> Claim | None:
@@ -45,20 +45,22 @@ class Claim(NamedTuple):
         return cls(int(match[1]), int(match[2]), int(match[3]), holder)
 
 
-def runs_of(hand_size: int, lanes: int) -> list[range]:
+def ranges_of(task_count: int, processes: int) -> list[range]:
     """The positions in a hand that each run has. Later runs are shorter, which keeps a sweep's tail short."""
-    count = min(_MOST_RUNS_FOR_A_LANE, 1 + hand_size // (lanes * _TASKS_FOR_ANOTHER_RUN))
-    ends = [hand_size - hand_size * n * (n + 1) // (count * (count + 1)) for n in range(count, -1, -1)]
-    runs = (range(ends[n] + lane, ends[n + 1], lanes) for n in range(count) for lane in range(lanes))
-    return [run for run in runs if run]
+    count = min(_MOST_RANGES_FOR_A_PROCESS, 1 + task_count // (processes * _TASKS_FOR_ANOTHER_RANGE))
+    ends = [task_count - task_count * n * (n + 1) // (count * (count + 1)) for n in range(count, -1, -1)]
+    ranges = (
+        range(ends[n] + process, ends[n + 1], processes) for n in range(count) for process in range(processes)
+    )
+    return [task_range for task_range in ranges if task_range]
 
 
-def create(folder: SubmissionFolder, hand_sizes: Mapping[int, int], lanes: int) -> int:
+def create(folder: SubmissionFolder, task_counts: Mapping[int, int], processes: int) -> int:
     """Returns the number of runs."""
     claims = [
-        Claim(hand, number, len(run))
-        for hand, size in hand_sizes.items()
-        for number, run in enumerate(runs_of(size, lanes))
+        Claim(input_file, number, len(task_range))
+        for input_file, size in task_counts.items()
+        for number, task_range in enumerate(ranges_of(size, processes))
     ]
     folder.claims.mkdir(exist_ok=True)
     for claim in claims:
@@ -68,7 +70,7 @@ def create(folder: SubmissionFolder, hand_sizes: Mapping[int, int], lanes: int) 
 
 def listing(folder: SubmissionFolder) -> list[Claim]:
     """It can miss a run that is renamed at that moment, or show it under both names."""
-    names = patiently(lambda: os.listdir(folder.claims), folder.path)
+    names = retry_io(lambda: os.listdir(folder.claims), folder.path)
     return list(filter(None, map(Claim.named, names)))
 
 
@@ -84,10 +86,10 @@ def change(folder: SubmissionFolder, old: Claim, new: Claim) -> bool:
             return new.name in names  # NFS reports a failure for a rename that it has carried out twice.
         return True
 
-    return old == new or patiently(lambda: with_room(change_once), folder.path)
+    return old == new or retry_io(lambda: with_room(change_once), folder.path)
 
 
-class Tally:
+class SuccessCount:
     """An empty file, whose name tells the scripts how many of an element's tasks have succeeded.
 
     It also says whether the element is needed: it is, as long as a task that it has started has no value.
@@ -98,24 +100,24 @@ class Tally:
         self._name: str | None = None
 
     def write(self, succeeded: int, *, is_needed: bool) -> None:
-        path = self._folder.tally(self._element, succeeded, "needed" if is_needed else "spare")
+        path = self._folder.success_count(self._element, succeeded, "needed" if is_needed else "spare")
 
         def write_once() -> None:
-            if earlier := _tally_of(self._folder, self._element):
+            if earlier := _success_count_file(self._folder, self._element):
                 (self._folder.claims / earlier).rename(path)
             else:
                 path.touch()
 
         if path.name != self._name:
-            patiently(lambda: with_room(write_once), self._folder.path)
+            retry_io(lambda: with_room(write_once), self._folder.path)
             self._name = path.name
 
 
 def is_needed(folder: SubmissionFolder, element: int) -> bool:
-    return _tally_of(folder, element).endswith("needed")
+    return _success_count_file(folder, element).endswith("needed")
 
 
-def _tally_of(folder: SubmissionFolder, element: int) -> str:
+def _success_count_file(folder: SubmissionFolder, element: int) -> str:
     """The file's name, or nothing."""
-    pattern = folder.tally(element, "*", "*").name
+    pattern = folder.success_count(element, "*", "*").name
     return next(iter(fnmatch.filter(os.listdir(folder.claims), pattern)), "")

@@ -32,36 +32,36 @@ _BLAMED = "blamed"
 _HARMLESS = "harmless"  # It has shown that a kind of failure comes from the tasks, and not from a node.
 
 
-class Standing(Enum):
+class Status(Enum):
     WORKS = auto()
     PAUSED = auto()
     BLAMED = auto()
 
 
-class Seat(NamedTuple):
+class ElementOnNode(NamedTuple):
     """An element on a node. After a requeue it may have another."""
 
     node: str
     element: int
 
 
-class _Sign(NamedTuple):
+class _Mark(NamedTuple):
     word: str
-    seat: Seat
+    where: ElementOnNode
     # Of a failure: a number for its type and place; its task; and the hand which that task is from.
     kind: int = 0
     task: int = 0
-    hand: int = 0
+    input_file: int = 0
 
     @property
     def name(self) -> str:
-        return ",".join(map(str, (self.word, *self.seat, self.kind, self.task, self.hand)))
+        return ",".join(map(str, (self.word, *self.where, self.kind, self.task, self.input_file)))
 
     @classmethod
-    def named(cls, name: str) -> _Sign | None:
+    def named(cls, name: str) -> _Mark | None:
         with contextlib.suppress(ValueError):
-            word, node, element, kind, task, hand = name.split(",")
-            return cls(word, Seat(node, int(element)), int(kind), int(task), int(hand))
+            word, node, element, kind, task, input_file = name.split(",")
+            return cls(word, ElementOnNode(node, int(element)), int(kind), int(task), int(input_file))
         return None
 
 
@@ -69,114 +69,114 @@ class NodeWatch:
     """An error of the file system is passed over here. The element then goes on as it was."""
 
     def __init__(self, assignment: Assignment) -> None:
-        self._folder, self._hand_count = assignment.folder, assignment.settings.hand_count
-        self._me = Seat(protocol.node_name(), assignment.element)
-        self._is_on = assignment.element < self._hand_count > 1 and not assignment.by_hand
+        self._folder, self._element_count = assignment.folder, assignment.settings.hand_count
+        self._me = ElementOnNode(protocol.node_name(), assignment.element)
+        self._is_on = assignment.element < self._element_count > 1 and not assignment.by_hand
         self._is_on_slurm = protocol.NODE_VARIABLE in os.environ
         self._began = self._asked_slurm_at = time.monotonic()
         self._changed_at, self._listed_at = 0, -math.inf
         self._over: set[tuple[int, int]] = set()
-        self._signs: set[_Sign] = set()
+        self._marks: set[_Mark] = set()
         self._harmless: set[int] = set()
         # The failures that count, and the seats that have too many of them.
-        self._failures: list[_Sign] = []
-        self._suspects: set[Seat] = set()
+        self._failures: list[_Mark] = []
+        self._suspects: set[ElementOnNode] = set()
         self._is_clean = False
-        self.standing = Standing.WORKS
+        self.status = Status.WORKS
         self.look(is_drained=False)
         # A requeue has brought it back to the node that it had left.
-        self.has_come_back = self.standing is Standing.BLAMED
+        self.has_come_back = self.status is Status.BLAMED
 
-    def note_success(self, tried_for: Seat | None = None, task: int = 0) -> None:
+    def note_success(self, tried_for: ElementOnNode | None = None, task: int = 0) -> None:
         """``tried_for`` is the paused element whose next ``task`` this was."""
         if not self._is_on or (self._is_clean and not tried_for):
             return
         with contextlib.suppress(OSError):
-            self._add(_Sign(_OK, self._me))
-            for sign in [sign for sign in self._signs if sign[:2] == (_FAILED, self._me)]:
-                self._call_harmless(sign.kind)
-                (self._folder.nodes / sign.name).unlink(missing_ok=True)
+            self._add(_Mark(_OK, self._me))
+            for mark in [mark for mark in self._marks if mark[:2] == (_FAILED, self._me)]:
+                self._call_harmless(mark.kind)
+                (self._folder.nodes / mark.name).unlink(missing_ok=True)
             self._list()
             if tried_for and tried_for in self._suspects:
-                self._add(_Sign(_PASSED, tried_for, task=task))
+                self._add(_Mark(_PASSED, tried_for, task=task))
                 self._list()
-                if sum(sign[:2] == (_PASSED, tried_for) for sign in self._signs) >= FAILURES_OF_A_BAD_NODE:
+                if sum(mark[:2] == (_PASSED, tried_for) for mark in self._marks) >= FAILURES_OF_A_BAD_NODE:
                     self._blame(tried_for)
             self._is_clean = True
         self.look(is_drained=False)
 
-    def note_failure(self, task: int, hand: int, kind: int, tried_for: Seat | None) -> bool:
+    def note_failure(self, task: int, input_file: int, kind: int, tried_for: ElementOnNode | None) -> bool:
         """Returns whether the node has already cost as many tasks as a bad one may."""
         if not self._is_on or kind in self._harmless:
             return False
         self._is_clean = False
-        if sum(sign.seat == self._me for sign in self._failures) <= FAILURES_OF_A_BAD_NODE:
+        if sum(mark.where == self._me for mark in self._failures) <= FAILURES_OF_A_BAD_NODE:
             with contextlib.suppress(OSError):
                 if tried_for and kind in self._kinds_of(tried_for) and self._has_succeeded(self._me):
                     self._call_harmless(kind)
-                self._add(_Sign(_FAILED, self._me, kind, task, hand))
+                self._add(_Mark(_FAILED, self._me, kind, task, input_file))
                 self._list()
             self.look(is_drained=False)
-        count = len({sign.task for sign in self._failures if sign.seat.node == self._me.node})
-        return self.standing is not Standing.WORKS and count > FAILURES_OF_A_BAD_NODE
+        count = len({mark.task for mark in self._failures if mark.where.node == self._me.node})
+        return self.status is not Status.WORKS and count > FAILURES_OF_A_BAD_NODE
 
     def is_routine(self, kind: int) -> bool:
         """Whether more failures of that kind would tell nothing new."""
-        is_past_pausing = self._me in self._suspects and self.standing is Standing.WORKS
+        is_past_pausing = self._me in self._suspects and self.status is Status.WORKS
         return not self._is_on or kind in self._harmless or is_past_pausing
 
-    def hands_to_try(self) -> dict[int, Seat]:
+    def input_files_to_try(self) -> dict[int, ElementOnNode]:
         """The hands from which paused elements would have gone on."""
         if self._me in self._suspects:
             return {}
-        others = {seat for seat in self._suspects if _Sign(_BLAMED, seat) not in self._signs}
-        return {sign.hand: sign.seat for sign in self._failures if sign.seat in others}
+        others = {where for where in self._suspects if _Mark(_BLAMED, where) not in self._marks}
+        return {mark.input_file: mark.where for mark in self._failures if mark.where in others}
 
     def look(self, *, is_drained: bool) -> None:
         """Brings ``standing`` up to date. ``is_drained`` says that no task is left for another to try."""
-        if not self._is_on or self.standing is Standing.BLAMED:
+        if not self._is_on or self.status is Status.BLAMED:
             return
         with contextlib.suppress(OSError):
             is_stale = time.monotonic() > self._listed_at + _SECONDS_BETWEEN_LISTINGS
             if is_stale or self._folder.nodes.stat().st_mtime_ns != self._changed_at:
                 self._list()
-            self.standing = self._judge(is_drained) if self._me in self._suspects else Standing.WORKS
+            self.status = self._judge(is_drained) if self._me in self._suspects else Status.WORKS
 
-    def _blame(self, seat: Seat) -> None:
+    def _blame(self, where: ElementOnNode) -> None:
         # Where another element does well on that node, the fault may be that of one GPU.
         # And one node must be left, or the elements would be pending for ever.
-        sound = {other.node for other in self._sound_seats()}
-        if self._is_on_slurm and seat.node not in sound and sound.difference(self._folder.bad_nodes()):
-            records.publish(self._folder.bad_node(seat.node), [protocol.BAD_NODE])
-        self._add(_Sign(_BLAMED, seat))
+        sound = {other.node for other in self._sound_elements()}
+        if self._is_on_slurm and where.node not in sound and sound.difference(self._folder.bad_nodes()):
+            records.publish(self._folder.bad_node(where.node), [protocol.BAD_NODE])
+        self._add(_Mark(_BLAMED, where))
 
-    def _judge(self, is_drained: bool) -> Standing:
-        if _Sign(_BLAMED, self._me) in self._signs:
-            return Standing.BLAMED
-        own_kinds, sound = self._kinds_of(self._me), self._sound_seats()
-        is_alone_in_it = sound and not any(own_kinds & self._kinds_of(seat) for seat in sound)
+    def _judge(self, is_drained: bool) -> Status:
+        if _Mark(_BLAMED, self._me) in self._marks:
+            return Status.BLAMED
+        own_kinds, sound = self._kinds_of(self._me), self._sound_elements()
+        is_alone_in_it = sound and not any(own_kinds & self._kinds_of(where) for where in sound)
         if is_drained and is_alone_in_it and not self._has_succeeded(self._me):
             self._blame(self._me)
-            return Standing.BLAMED
+            return Status.BLAMED
         if self._may_others_do_better():
-            return Standing.PAUSED
-        elsewhere = {sign.kind for sign in self._failures if sign.seat.node != self._me.node}
+            return Status.PAUSED
+        elsewhere = {mark.kind for mark in self._failures if mark.where.node != self._me.node}
         for kind in own_kinds & elsewhere:
             self._call_harmless(kind)
-        return Standing.WORKS
+        return Status.WORKS
 
     def _may_others_do_better(self) -> bool:
         # Of two that both keep failing, the one that has never succeeded waits for the other.
         is_proven = self._has_succeeded(self._me)
-        no_better = {seat.element for seat in self._suspects if is_proven or not self._has_succeeded(seat)}
+        no_better = {where.element for where in self._suspects if is_proven or not self._has_succeeded(where)}
         # One that has moved since is judged by its new node.
-        no_better = (no_better - {seat.element for seat in self._sound_seats()}) | {self._me.element}
+        no_better = (no_better - {where.element for where in self._sound_elements()}) | {self._me.element}
         parsed = filter(None, map(parse_attempt_file, os.listdir(self._folder.attempts)))
-        latest = dict(sorted(name[:2] for name in parsed if name[0] < self._hand_count))
+        latest = dict(sorted(name[:2] for name in parsed if name[0] < self._element_count))
         if any(self._is_running(element, latest[element]) for element in latest.keys() - no_better):
             return True
         is_early = time.monotonic() < self._began + _SECONDS_FOR_OTHERS_TO_START
-        return is_early and self._is_on_slurm and len(latest) < self._hand_count
+        return is_early and self._is_on_slurm and len(latest) < self._element_count
 
     def _is_running(self, element: int, attempt: int) -> bool:
         if (element, attempt) in self._over:
@@ -193,32 +193,32 @@ class NodeWatch:
             self._over.add((element, attempt))
         return not is_over
 
-    def _has_succeeded(self, seat: Seat) -> bool:
-        return _Sign(_OK, seat) in self._signs
+    def _has_succeeded(self, where: ElementOnNode) -> bool:
+        return _Mark(_OK, where) in self._marks
 
-    def _sound_seats(self) -> set[Seat]:
-        return {sign.seat for sign in self._signs if sign.word == _OK} - self._suspects
+    def _sound_elements(self) -> set[ElementOnNode]:
+        return {mark.where for mark in self._marks if mark.word == _OK} - self._suspects
 
-    def _kinds_of(self, seat: Seat) -> set[int]:
-        return {sign.kind for sign in self._failures if sign.seat == seat}
+    def _kinds_of(self, where: ElementOnNode) -> set[int]:
+        return {mark.kind for mark in self._failures if mark.where == where}
 
     def _call_harmless(self, kind: int) -> None:
         if kind not in self._harmless:
-            self._add(_Sign(_HARMLESS, self._me, kind))
+            self._add(_Mark(_HARMLESS, self._me, kind))
 
-    def _add(self, sign: _Sign) -> None:
-        if sign not in self._signs:
-            (self._folder.nodes / sign.name).touch()
+    def _add(self, mark: _Mark) -> None:
+        if mark not in self._marks:
+            (self._folder.nodes / mark.name).touch()
 
     def _list(self) -> None:
         changed_at = self._folder.nodes.stat().st_mtime_ns
-        self._signs = set(filter(None, map(_Sign.named, os.listdir(self._folder.nodes))))
+        self._marks = set(filter(None, map(_Mark.named, os.listdir(self._folder.nodes))))
         self._changed_at, self._listed_at = changed_at, time.monotonic()
-        self._harmless = {sign.kind for sign in self._signs if sign.word == _HARMLESS}
+        self._harmless = {mark.kind for mark in self._marks if mark.word == _HARMLESS}
         self._failures = [
-            sign for sign in self._signs if sign.word == _FAILED and sign.kind not in self._harmless
+            mark for mark in self._marks if mark.word == _FAILED and mark.kind not in self._harmless
         ]
-        by_node = Counter(node for node, _ in {(sign.seat.node, sign.task) for sign in self._failures})
+        by_node = Counter(node for node, _ in {(mark.where.node, mark.task) for mark in self._failures})
         self._suspects = {
-            sign.seat for sign in self._failures if by_node[sign.seat.node] >= FAILURES_OF_A_BAD_NODE
+            mark.where for mark in self._failures if by_node[mark.where.node] >= FAILURES_OF_A_BAD_NODE
         }

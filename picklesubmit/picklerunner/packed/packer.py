@@ -20,26 +20,26 @@ from .. import context
 from ..assignment import Assignment, NotedTasks
 from ..earlier_runs import OtherAttempts
 from ..format import events, protocol, records
-from ..format.packed_inputs import Hands, Place, Solo
+from ..format.packed_inputs import PackedInputs, Place, RerunElement
 from ..format.protocol import Ending
 from ..system import processes
 from ..system.memory_kills import MemoryKills
 from . import failure_limit
-from .claims import Claim, Tally
+from .claims import Claim, SuccessCount
 from .deadline import Deadline
-from .node_watch import NodeWatch, Seat, Standing
-from .progress import Ledger, is_late
+from .node_watch import ElementOnNode, NodeWatch, Status
+from .progress import ElementProgress, is_late
 from .task_process import (
     FAILED,
-    MOST_TURNS,
+    MOST_TASKS_AT_A_TIME,
     PAUSED,
     SECONDS_FOR_OWN_SIGNAL,
     SECONDS_TO_SETTLE,
     SUCCEEDED,
-    Lane,
-    Turn,
+    TaskProcess,
+    TaskToRun,
 )
-from .unstarted import Pool
+from .unstarted import UnstartedTasks
 
 _TICK_SECONDS = 0.25
 _SECONDS_BETWEEN_LISTINGS = 4.0
@@ -47,27 +47,33 @@ _SECONDS_BEFORE_KILL = 3.0
 
 
 class Packer:
-    def __init__(self, assignment: Assignment, hands: Hands) -> None:
+    def __init__(self, assignment: Assignment, inputs: PackedInputs) -> None:
         self._assignment = assignment
         self._settings = settings = assignment.settings
-        self._hands = hands
-        self._lanes = [Lane(assignment, hands, number) for number in range(settings.tasks_at_once or 1)]
+        self._inputs = inputs
+        self._processes = [
+            TaskProcess(assignment, inputs, number) for number in range(settings.tasks_at_once or 1)
+        ]
         self._other_attempts = OtherAttempts(assignment)
-        self._ledger = Ledger(assignment)
-        self._tally = Tally(assignment.folder, assignment.element)
-        self._pool = None if Solo.of(assignment.element, settings.hand_count) else Pool(assignment, hands)
-        self._claims: dict[Lane, Claim] = {}
+        self._progress = ElementProgress(assignment)
+        self._success_count = SuccessCount(assignment.folder, assignment.element)
+        self._unstarted = (
+            None
+            if RerunElement.of(assignment.element, settings.hand_count)
+            else UnstartedTasks(assignment, inputs)
+        )
+        self._claims: dict[TaskProcess, Claim] = {}
         # Tasks that were started before. Those that need the whole time limit go ahead of all others.
         self._urgent: deque[int] = deque()
         self._again: deque[int] = deque()
         self._paused: list[int] = []
         self._cancelled = NotedTasks(assignment.folder, events.CANCEL)
-        self._kill_at: dict[Lane, float] = {}
+        self._kill_at: dict[TaskProcess, float] = {}
         # The task that each of these lanes was killed for, as it had passed ``task_time``.
-        self._overdue: dict[Lane, int] = {}
+        self._overdue: dict[TaskProcess, int] = {}
         self._watch = NodeWatch(assignment)
         # The paused element whose next task a lane is trying.
-        self._tries_for: dict[Lane, Seat] = {}
+        self._tries_for: dict[TaskProcess, ElementOnNode] = {}
         # The facts of failures that are not final yet, since the node may be to blame.
         self._in_doubt: dict[int, dict[str, int | None]] = {}
         self._deadline = Deadline(assignment.folder.deadline(assignment.element))
@@ -75,119 +81,123 @@ class Packer:
         self._may_grow = bool(os.environ.get(protocol.MAY_GROW_VARIABLE))
         self._memory_kills = MemoryKills()
         self._first_began: float | None = None
-        self._longest_turn = self._next_look = 0.0
+        self._longest_call = self._next_look = 0.0
         self._has_progressed = self._has_skipped = self._warning_passed_on = self._stopping = False
 
     def run(self) -> int:
         """Returns the element's exit status."""
         wake_up = processes.wake_on_signals()
         signal.signal(signal.SIGTERM, self._stop)
-        self._tally.write(self._ledger.succeeded, is_needed=True)
+        self._success_count.write(self._progress.succeeded, is_needed=True)
         self._take_up_earlier_tasks()
         while True:
-            self._look_around()
-            self._hand_out()
-            busy = [lane for lane in self._lanes if lane.turn]
+            self._check_processes()
+            self._start_tasks()
+            busy = [process for process in self._processes if process.current]
             pause = (
-                self._pool.pause() if self._pool and len(busy) < len(self._lanes) and self._may_take else None
+                self._unstarted.pause()
+                if self._unstarted and len(busy) < len(self._processes) and self._may_take
+                else None
             )
             if not busy:
-                if pause is None and not self._awaits_word:
+                if pause is None and not self._awaits_blame:
                     break
-                self._tally.write(self._ledger.succeeded, is_needed=True)
+                self._success_count.write(self._progress.succeeded, is_needed=True)
             longest = SECONDS_TO_SETTLE if self._claims else _TICK_SECONDS
-            watched = [wake_up, *(lane.replies for lane in busy if not lane.last_reply)]
+            watched = [wake_up, *(process.replies for process in busy if not process.last_reply)]
             ready = select.select(watched, [], [], longest if pause is None else min(pause, longest))[0]
             if wake_up in ready:
                 os.read(wake_up, 4096)
-            for lane in busy:
-                self._collect(lane, lane.replies in ready)
-        self._end_lanes(wake_up)
-        if self._pool:
-            self._pool.look_again()
-        self._tally.write(self._ledger.succeeded, is_needed=bool(self._ledger.unfinished))
-        return 128 + signal.SIGTERM if self._stopping else self._sign_off()
+            for process in busy:
+                self._collect(process, process.replies in ready)
+        self._end_processes(wake_up)
+        if self._unstarted:
+            self._unstarted.look_again()
+        self._success_count.write(self._progress.succeeded, is_needed=bool(self._progress.unfinished))
+        return 128 + signal.SIGTERM if self._stopping else self._write_last_line()
 
-    def _end_lanes(self, wake_up: int) -> None:
+    def _end_processes(self, wake_up: int) -> None:
         """Their exit handlers may take long, but must not cost the element its requeue."""
-        for lane in self._lanes:
-            lane.close()
+        for process in self._processes:
+            process.close()
         while True:
-            for lane in self._lanes:
-                lane.exit_status()
-            if not (left := [lane for lane in self._lanes if lane.follow_exits()]):
+            for process in self._processes:
+                process.exit_status()
+            if not (left := [process for process in self._processes if process.follow_exits()]):
                 return
-            for lane in left if self._out_of_time() else ():
-                lane.send_to_all(signal.SIGKILL)
+            for process in left if self._out_of_time() else ():
+                process.send_to_all(signal.SIGKILL)
             if select.select([wake_up], [], [], _TICK_SECONDS)[0]:
                 os.read(wake_up, 4096)
 
     def _stop(self, *_: object) -> None:
         self._stopping = True
-        for lane in self._lanes:
-            lane.send_to_all(signal.SIGTERM)
+        for process in self._processes:
+            process.send_to_all(signal.SIGTERM)
 
     def _take_up_earlier_tasks(self) -> None:
-        ledger, lane = self._ledger, self._lanes[0]
-        for task, interruption in ledger.interrupted.items():
+        progress, process = self._progress, self._processes[0]
+        for task, interruption in progress.interrupted.items():
             if interruption.began_late:
-                ledger.cut_short.add(task)
+                progress.cut_short.add(task)
             elif interruption.ending is Ending.OVERRAN:
-                self._fail(lane, task, timed_out=True)
+                self._fail(process, task, timed_out=True)
             elif interruption.ending is Ending.RETRY:  # The whole element was killed.
-                memory = {"out_of_memory": True} if ledger.ran_out_of_memory(interruption) else {}
+                memory = {"out_of_memory": True} if progress.ran_out_of_memory(interruption) else {}
                 self._fail_or_retry(
-                    lane, task, status=-signal.SIGKILL, attempt=interruption.attempt, **memory
+                    process, task, status=-signal.SIGKILL, attempt=interruption.attempt, **memory
                 )
-        for task in sorted(self._left_to_run(), key=ledger.starts.__getitem__):
-            (self._urgent if task in ledger.cut_short else self._again).append(task)
+        for task in sorted(self._left_to_run(), key=progress.starts.__getitem__):
+            (self._urgent if task in progress.cut_short else self._again).append(task)
 
     def _left_to_run(self) -> list[int]:
-        ended = self._ledger.failed | self._cancelled.tasks
-        return [task for task in self._ledger.unfinished if task not in ended]
+        ended = self._progress.failed | self._cancelled.tasks
+        return [task for task in self._progress.unfinished if task not in ended]
 
     def _task_at(self, place: Place) -> int:
-        return self._hands.input_at(place).number
+        return self._inputs.input_at(place).number
 
-    def _look_around(self) -> None:
+    def _check_processes(self) -> None:
         """Pass the warning on, give up what waits behind a slow task, and end tasks that must not go on."""
         warning = self._settings.warning_signal
         if warning and context.has_been_warned() and not self._warning_passed_on:
             self._warning_passed_on = True
-            for lane in self._lanes:
-                lane.warn(signal.Signals[f"SIG{warning}"])
-        for lane in self._lanes:
-            lane.follow_exits()
-        for lane in list(self._claims):
-            if count := lane.settled_count():
-                self._advance(lane, count, keep=False)
+            for process in self._processes:
+                process.warn(signal.Signals[f"SIG{warning}"])
+        for process in self._processes:
+            process.follow_exits()
+        for process in list(self._claims):
+            if count := process.settled_count():
+                self._advance(process, count, keep=False)
         now = time.time()
         if now < self._next_look:
             return
         self._next_look = now + _TICK_SECONDS
         with contextlib.suppress(OSError):  # The notes will still be there at the next look.
             self._cancelled.read_if_due(_SECONDS_BETWEEN_LISTINGS)
-        if self._pool and self._watch.standing is Standing.PAUSED:
-            self._pool.look_if_due()
-        self._watch.look(is_drained=bool(self._pool and self._pool.is_drained))
-        for lane in self._lanes:
-            if lane.turn and self._out_of_time():
-                lane.send(signal.SIGKILL)
-            elif lane in self._kill_at:
-                if now > self._kill_at[lane]:
-                    lane.send(signal.SIGKILL)
-            elif not lane.may_move_on and (turn := lane.turn) and self._is_cancelled(turn.place):
-                self._kill_at[lane] = now + _SECONDS_BEFORE_KILL
-                lane.send(signal.SIGTERM)
-            elif (turn := lane.turn) and self._is_overdue(lane):
-                self._kill_at[lane], self._overdue[lane] = now, self._task_at(turn.place)
-                lane.send(signal.SIGKILL)  # No other signal ends a task that is stuck in C code.
+        if self._unstarted and self._watch.status is Status.PAUSED:
+            self._unstarted.look_if_due()
+        self._watch.look(is_drained=bool(self._unstarted and self._unstarted.is_drained))
+        for process in self._processes:
+            if process.current and self._out_of_time():
+                process.send(signal.SIGKILL)
+            elif process in self._kill_at:
+                if now > self._kill_at[process]:
+                    process.send(signal.SIGKILL)
+            elif (
+                not process.may_move_on and (current := process.current) and self._is_cancelled(current.place)
+            ):
+                self._kill_at[process] = now + _SECONDS_BEFORE_KILL
+                process.send(signal.SIGTERM)
+            elif (current := process.current) and self._is_overdue(process):
+                self._kill_at[process], self._overdue[process] = now, self._task_at(current.place)
+                process.send(signal.SIGKILL)  # No other signal ends a task that is stuck in C code.
 
-    def _is_overdue(self, lane: Lane) -> bool:
+    def _is_overdue(self, process: TaskProcess) -> bool:
         limit = self._settings.task_time
-        if not limit or lane.last_reply:  # A process may go on saving after its task has ended.
+        if not limit or process.last_reply:  # A process may go on saving after its task has ended.
             return False
-        return time.monotonic() > lane.began + SECONDS_TO_SETTLE + limit
+        return time.monotonic() > process.began + SECONDS_TO_SETTLE + limit
 
     def _is_cancelled(self, place: Place) -> bool:
         return self._task_at(place) in self._cancelled.tasks
@@ -203,12 +213,12 @@ class Packer:
     @property
     def _may_take(self) -> bool:
         """Another's task is left alone if it would probably run into this element's time limit."""
-        has_time = self._deadline.seconds_left() > self._longest_turn
+        has_time = self._deadline.seconds_left() > self._longest_call
         return has_time and self._may_start_new and not (self._is_winding_down or self._assignment.by_hand)
 
     @property
     def _may_start_new(self) -> bool:
-        return self._watch.standing is Standing.WORKS and not self._cancelled.is_halted
+        return self._watch.status is Status.WORKS and not self._cancelled.is_halted
 
     @property
     def _may_move(self) -> bool:
@@ -217,97 +227,97 @@ class Packer:
 
     @property
     def _is_leaving(self) -> bool:
-        return self._watch.standing is Standing.BLAMED and self._may_move
+        return self._watch.status is Status.BLAMED and self._may_move
 
     @property
-    def _awaits_word(self) -> bool:
+    def _awaits_blame(self) -> bool:
         """Whether it is paused, and will have something to do once it is known who is to blame."""
-        if self._watch.standing is not Standing.PAUSED or self._is_winding_down:
+        if self._watch.status is not Status.PAUSED or self._is_winding_down:
             return False
-        has_new = self._pool and self._pool.pause() is not None and not self._cancelled.is_halted
+        has_new = self._unstarted and self._unstarted.pause() is not None and not self._cancelled.is_halted
         return bool(has_new or self._left_to_run())
 
-    def _hand_out(self) -> None:
-        is_held_up = self._is_winding_down or self._is_leaving or self._watch.standing is Standing.PAUSED
-        for lane in self._lanes:
-            if lane.turn:
+    def _start_tasks(self) -> None:
+        is_held_up = self._is_winding_down or self._is_leaving or self._watch.status is Status.PAUSED
+        for process in self._processes:
+            if process.current:
                 continue
             while self._in_doubt and not is_held_up:
                 task, facts = self._in_doubt.popitem()
-                self._fail(lane, task, **facts)
+                self._fail(process, task, **facts)
             if is_held_up or self._urgent or not self._may_start_new:
-                self._advance(lane, 0, keep=False)
-            if not is_held_up and (turns := self._next_turns(lane)):
-                lane.begin(turns, self._lanes)
-                self._first_began = self._first_began or lane.began
+                self._advance(process, 0, keep=False)
+            if not is_held_up and (to_run := self._next_tasks(process)):
+                process.begin(to_run, self._processes)
+                self._first_began = self._first_began or process.began
 
-    def _next_turns(self, lane: Lane) -> list[Turn]:
-        pool = self._pool if self._may_start_new else None
+    def _next_tasks(self, process: TaskProcess) -> list[TaskToRun]:
+        unstarted = self._unstarted if self._may_start_new else None
         while True:
-            if claim := self._claims.get(lane):
-                if turns := self._turns_of(lane, claim):
-                    return turns
-            elif not self._urgent and pool and (claim := self._take_next(pool, lane)):
-                self._claims[lane] = claim
+            if claim := self._claims.get(process):
+                if to_run := self._tasks_of(process, claim):
+                    return to_run
+            elif not self._urgent and unstarted and (claim := self._take_next(unstarted, process)):
+                self._claims[process] = claim
             elif waiting := self._urgent or self._again:
                 if self._other_attempts.have_value(task := waiting.popleft()):
-                    self._ledger.note_success(task)
+                    self._progress.note_success(task)
                 elif task not in self._cancelled.tasks:
-                    place = self._hands.find(task, self._ledger.unfinished[task])
-                    return [Turn(place, self._ledger.starts[task])]
-            elif pool and self._may_take and (claim := pool.take_any()):
-                self._claims[lane] = claim
+                    place = self._inputs.find(task, self._progress.unfinished[task])
+                    return [TaskToRun(place, self._progress.starts[task])]
+            elif unstarted and self._may_take and (claim := unstarted.take_any()):
+                self._claims[process] = claim
             else:
                 return []
 
-    def _take_next(self, pool: Pool, lane: Lane) -> Claim | None:
+    def _take_next(self, unstarted: UnstartedTasks, process: TaskProcess) -> Claim | None:
         """The next task of a paused element goes ahead of this one's own."""
-        if not self._tries_for and (hands := self._watch.hands_to_try()) and self._may_take:
-            pool.look_if_due()
-            for hand, seat in hands.items():
-                if claim := pool.take_from(hand):
-                    self._tries_for[lane] = seat
+        if not self._tries_for and (inputs := self._watch.input_files_to_try()) and self._may_take:
+            unstarted.look_if_due()
+            for input_file, paused in inputs.items():
+                if claim := unstarted.take_from(input_file):
+                    self._tries_for[process] = paused
                     return claim
-        return pool.take_from(self._assignment.element)
+        return unstarted.take_from(self._assignment.element)
 
-    def _turns_of(self, lane: Lane, claim: Claim) -> list[Turn]:
+    def _tasks_of(self, process: TaskProcess, claim: Claim) -> list[TaskToRun]:
         """The run's tasks up to the next that must not start. If that is the very next, it is passed over."""
-        assert self._pool
-        places = self._pool.places(claim, 1 if lane in self._tries_for else MOST_TURNS)
+        assert self._unstarted
+        places = self._unstarted.places(claim, 1 if process in self._tries_for else MOST_TASKS_AT_A_TIME)
         done, cancelled = self._other_attempts.tasks_with_values(), self._cancelled.tasks
         tasks = list(map(self._task_at, places))
         count = next((n for n, task in enumerate(tasks) if task in done or task in cancelled), len(tasks))
         if not count:
             self._has_skipped |= tasks[0] not in done
-            self._advance(lane, 1, keep=not self._tries_for.pop(lane, None))
-        return [Turn(place, 0) for place in places[:count]]
+            self._advance(process, 1, keep=not self._tries_for.pop(process, None))
+        return [TaskToRun(place, 0) for place in places[:count]]
 
-    def _advance(self, lane: Lane, count: int, *, keep: bool) -> None:
-        claim = self._claims.pop(lane, None)
-        if claim and self._pool and (kept := self._pool.advance(claim, count, keep=keep)):
-            self._claims[lane] = kept
+    def _advance(self, process: TaskProcess, count: int, *, keep: bool) -> None:
+        claim = self._claims.pop(process, None)
+        if claim and self._unstarted and (kept := self._unstarted.advance(claim, count, keep=keep)):
+            self._claims[process] = kept
 
-    def _collect(self, lane: Lane, has_replied: bool) -> None:
-        reply = os.read(lane.replies, 1) if has_replied else b""
-        status, pid, was_signalled = None, lane.pid, lane in self._kill_at
-        self._memory_kills.note_victims(each.pid for each in self._lanes)
+    def _collect(self, process: TaskProcess, has_replied: bool) -> None:
+        reply = os.read(process.replies, 1) if has_replied else b""
+        status, pid, was_signalled = None, process.pid, process in self._kill_at
+        self._memory_kills.note_victims(each.pid for each in self._processes)
         if not reply or was_signalled:
             if reply:
-                lane.send(signal.SIGKILL)  # It has been sent a TERM that must not hit the next task.
-            status = lane.exit_status(block=has_replied and not lane.last_reply)
-            if status is None and (was_signalled or not (reply := lane.set_aside())):
+                process.send(signal.SIGKILL)  # It has been sent a TERM that must not hit the next task.
+            status = process.exit_status(block=has_replied and not process.last_reply)
+            if status is None and (was_signalled or not (reply := process.set_aside())):
                 return
-        self._longest_turn = max(self._longest_turn, time.monotonic() - lane.began)
+        self._longest_call = max(self._longest_call, time.monotonic() - process.began)
         with contextlib.suppress(OSError):  # The next task must not start if it has been cancelled.
             self._cancelled.read_if_due(_TICK_SECONDS)
-        ended, (place, _), has_started = lane.take_back()
-        for turn, has_succeeded in ended:
-            self._note_quick_end(turn.place, has_succeeded)
+        ended, (place, _), has_started = process.take_back()
+        for current, has_succeeded in ended:
+            self._note_quick_end(current.place, has_succeeded)
         task = self._task_at(place)
         if status is not None:
-            self._kill_at.pop(lane, None)
-            reply = reply or lane.last_reply
-            last = lane.mend()
+            self._kill_at.pop(process, None)
+            reply = reply or process.last_reply
+            last = process.mend()
             if last and last.number == task and last.event in (events.START, events.ERROR, events.DONE):
                 has_started, reply = True, SUCCEEDED if last.event == events.DONE else reply
                 if last.event == events.ERROR and self._out_of_time():  # It had raised before we killed it.
@@ -315,91 +325,101 @@ class Packer:
             if status in (-signal.SIGTERM, -signal.SIGKILL) and not (self._stopping or self._out_of_time()):
                 time.sleep(SECONDS_FOR_OWN_SIGNAL)
         # A lane's death is not laid on a task that had yet to begin, unless no lane can begin any.
-        is_taken = has_started or (lane.is_new and not (ended or self._stopping or was_signalled))
-        if not is_taken and lane not in self._claims:
+        is_taken = has_started or (process.is_new and not (ended or self._stopping or was_signalled))
+        if not is_taken and process not in self._claims:
             self._again.appendleft(task)
         if is_taken:
-            self._ledger.unfinished[task] = place.hand
-            self._ledger.starts[task] += has_started
+            self._progress.unfinished[task] = place.input_file
+            self._progress.starts[task] += has_started
             crash = {"status": status, "out_of_memory": pid in self._memory_kills.victims}
-            self._judge(lane, task, reply, crash, was_signalled=was_signalled)
-        self._overdue.pop(lane, None)
-        self._advance(lane, len(ended) + is_taken, keep=not self._tries_for.pop(lane, None))
+            self._judge(process, task, reply, crash, was_signalled=was_signalled)
+        self._overdue.pop(process, None)
+        self._advance(process, len(ended) + is_taken, keep=not self._tries_for.pop(process, None))
 
     def _note_quick_end(self, place: Place, has_succeeded: bool) -> None:
         self._has_progressed = True
         if has_succeeded:
-            self._ledger.succeeded += 1
+            self._progress.succeeded += 1
             self._watch.note_success()
         else:
-            self._ledger.unfinished[task := self._task_at(place)] = place.hand
-            self._ledger.failed.add(task)
+            self._progress.unfinished[task := self._task_at(place)] = place.input_file
+            self._progress.failed.add(task)
 
     def _judge(
-        self, lane: Lane, task: int, reply: bytes, crash: dict[str, int | None], *, was_signalled: bool
+        self,
+        process: TaskProcess,
+        task: int,
+        reply: bytes,
+        crash: dict[str, int | None],
+        *,
+        was_signalled: bool,
     ) -> None:
         """Decide what follows the last task of a lane's turns."""
         if reply == SUCCEEDED:
-            self._ledger.note_success(task)
+            self._progress.note_success(task)
             self._has_progressed = True
-            self._watch.note_success(self._tries_for.get(lane), task)
+            self._watch.note_success(self._tries_for.get(process), task)
         elif task in self._cancelled.tasks:
             with contextlib.suppress(OSError):  # Its retry waits for this, but not for ever.
-                self._note(lane, events.STOPPED, task)
+                self._note(process, events.STOPPED, task)
         elif self._stopping:
             return
-        elif self._overdue.get(lane) == task:
-            self._judge_failure(lane, task, 0, {"timed_out": True, "task_time": self._settings.task_time})
+        elif self._overdue.get(process) == task:
+            self._judge_failure(process, task, 0, {"timed_out": True, "task_time": self._settings.task_time})
         elif was_signalled:  # The signal was meant for the lane's previous task, so this one runs again.
             self._again.appendleft(task)
         elif reply == PAUSED or (crash["status"] or 0) == self._settings.requeue_exit_code:
             self._paused.append(task)
-            self._note(lane, events.PAUSED, task)
+            self._note(process, events.PAUSED, task)
         elif reply != FAILED and self._out_of_time():
-            began_late = is_late(lane.began, self._first_began or lane.began, time.monotonic())
-            if began_late and task not in self._ledger.cut_short:
+            began_late = is_late(process.began, self._first_began or process.began, time.monotonic())
+            if began_late and task not in self._progress.cut_short:
                 self._has_progressed = True  # It goes first next time, so this cannot go on for ever.
-                self._note(lane, events.PAUSED, task, cut_short=True)
+                self._note(process, events.PAUSED, task, cut_short=True)
             else:
-                self._fail(lane, task, timed_out=True)
+                self._fail(process, task, timed_out=True)
         elif reply == FAILED:
-            self._judge_failure(lane, task, lane.kind_of_error, {})
+            self._judge_failure(process, task, process.kind_of_error, {})
         else:
-            self._judge_failure(lane, task, crash["status"] or 0, crash)
+            self._judge_failure(process, task, crash["status"] or 0, crash)
 
-    def _judge_failure(self, lane: Lane, task: int, kind: int, facts: dict[str, int | None]) -> None:
-        hand, tried_for = self._ledger.unfinished[task], self._tries_for.get(lane)
+    def _judge_failure(
+        self, process: TaskProcess, task: int, kind: int, facts: dict[str, int | None]
+    ) -> None:
+        input_file, tried_for = self._progress.unfinished[task], self._tries_for.get(process)
         # Memory is the same on every node.
-        is_spared = not facts.get("out_of_memory") and self._watch.note_failure(task, hand, kind, tried_for)
+        is_spared = not facts.get("out_of_memory") and self._watch.note_failure(
+            task, input_file, kind, tried_for
+        )
         if not (facts or self._settings.retries or self._settings.max_failures) and self._watch.is_routine(
             kind
         ):
-            lane.routine_kind = kind
-        is_last_try = "task_time" in facts or self._ledger.setbacks[task] >= self._settings.retries
+            process.routine_kind = kind
+        is_last_try = "task_time" in facts or self._progress.setbacks[task] >= self._settings.retries
         if is_last_try and is_spared and self._may_move:
             self._in_doubt[task] = facts
-            self._note(lane, events.PAUSED, task)
+            self._note(process, events.PAUSED, task)
         elif is_last_try:
-            self._fail(lane, task, **facts)
-        elif self._fail_or_retry(lane, task, **facts):
+            self._fail(process, task, **facts)
+        elif self._fail_or_retry(process, task, **facts):
             # Were it to wait for all the others, none would have failed for good before all had started.
             (self._urgent if self._settings.max_failures else self._again).append(task)
 
-    def _fail_or_retry(self, lane: Lane, task: int, **facts: object) -> bool:
+    def _fail_or_retry(self, process: TaskProcess, task: int, **facts: object) -> bool:
         """Returns whether the task is to be retried. One that will get more memory keeps its retries."""
-        if self._ledger.setbacks[task] >= self._settings.retries or (
+        if self._progress.setbacks[task] >= self._settings.retries or (
             self._may_grow and facts.get("out_of_memory")
         ):
-            self._fail(lane, task, **facts)
+            self._fail(process, task, **facts)
             return False
-        self._ledger.setbacks[task] += 1
-        self._note(lane, events.SETBACK, task)
+        self._progress.setbacks[task] += 1
+        self._note(process, events.SETBACK, task)
         return True
 
-    def _fail(self, lane: Lane, task: int, **facts: object) -> None:
-        self._ledger.failed.add(task)
+    def _fail(self, process: TaskProcess, task: int, **facts: object) -> None:
+        self._progress.failed.add(task)
         self._has_progressed = True
-        self._note(lane, events.FAILED, task, **{"attempt": self._assignment.attempt, **facts})
+        self._note(process, events.FAILED, task, **{"attempt": self._assignment.attempt, **facts})
         settings = self._settings
         may_go_again = (self._may_grow and facts.get("out_of_memory")) or (
             settings.may_get_more_time and facts.get("timed_out") and "task_time" not in facts
@@ -409,34 +429,36 @@ class Packer:
                 self._assignment.folder.sweep, settings.counted_together, task, settings.max_failures
             )
 
-    def _note(self, lane: Lane, event: str, task: int, **facts: object) -> None:
+    def _note(self, process: TaskProcess, event: str, task: int, **facts: object) -> None:
         """Call this only while the lane is idle, so that its file has one writer at a time."""
-        facts |= self._assignment.facts_of_hand(self._ledger.unfinished[task])
-        records.append(lane.outcomes, records.encode(event, task, (), time=time.time(), **facts))
+        facts |= self._assignment.facts_of_input_file(self._progress.unfinished[task])
+        records.append(process.outcomes, records.encode(event, task, (), time=time.time(), **facts))
 
     def _charge_requeues(self) -> None:
         for task in self._paused:
-            if self._ledger.requeues[task] >= self._settings.max_requeues:
-                self._fail(self._lanes[0], task, out_of_requeues=True)
+            if self._progress.requeues[task] >= self._settings.max_requeues:
+                self._fail(self._processes[0], task, out_of_requeues=True)
             else:
-                self._note(self._lanes[0], events.CHARGED, task)
+                self._note(self._processes[0], events.CHARGED, task)
 
-    def _sign_off(self) -> int:
+    def _write_last_line(self) -> int:
         has_progressed = self._has_progressed or self._is_leaving
         if not has_progressed and self._may_requeue:
             self._charge_requeues()
         # It comes back for the tasks that it had no time to take, since the others may all end as it does.
-        has_left_some = self._pool and self._pool.pause() is not None and not self._assignment.by_hand
+        has_left_some = (
+            self._unstarted and self._unstarted.pause() is not None and not self._assignment.by_hand
+        )
         is_dismissed = self._cancelled.is_halted or (
-            self._watch.standing is Standing.BLAMED and not self._may_move
+            self._watch.status is Status.BLAMED and not self._may_move
         )
         if self._left_to_run() or (has_left_some and self._may_requeue and not is_dismissed):
             # Only an attempt in which no task ended or paused counts towards the launcher's max_requeues.
             line = protocol.WANTS_TO_CONTINUE if has_progressed or self._paused else protocol.WANTS_REQUEUE
             status = protocol.EXIT_REQUEUE
-        elif self._ledger.unfinished or self._has_skipped or (has_left_some and is_dismissed):
+        elif self._progress.unfinished or self._has_skipped or (has_left_some and is_dismissed):
             line, status = protocol.CONCLUDED, 1  # A job that depends on this one must not start.
         else:
             line, status = protocol.FINISHED, 0
-        records.append(self._lanes[0].outcomes, [line])
+        records.append(self._processes[0].outcomes, [line])
         return status

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from ..assignment import Assignment
 from ..format import events, protocol
-from ..format.packed_inputs import Solo
+from ..format.packed_inputs import RerunElement
 from ..format.protocol import Ending, Marker
 from ..format.records import Record
-from ..system.shared_disk import patiently
+from ..system.shared_disk import retry_io
 
 _SECONDS_STILL_EARLY, _SHARE_STILL_EARLY = 0.25, 0.01
 
@@ -35,7 +35,7 @@ def is_late(began: float, first_began: float, cut_off: float) -> bool:
     return began - first_began > max(_SECONDS_STILL_EARLY, _SHARE_STILL_EARLY * (cut_off - first_began))
 
 
-class Ledger:
+class ElementProgress:
     def __init__(self, assignment: Assignment) -> None:
         # For each task that was started and has no value, the hand that has its input.
         self.unfinished: dict[int, int] = {}
@@ -48,10 +48,10 @@ class Ledger:
         self.setbacks: Counter[int] = Counter()
         self.requeues: Counter[int] = Counter()
         self._assignment = assignment
-        if solo := Solo.of(assignment.element, assignment.settings.hand_count):
-            self.unfinished[solo.task] = solo.origin
-            for attempt in assignment.attempts_of(solo.origin):
-                self._recall(solo.origin, attempt, only=solo.task)
+        if rerun := RerunElement.of(assignment.element, assignment.settings.hand_count):
+            self.unfinished[rerun.task] = rerun.origin
+            for attempt in assignment.attempts_of(rerun.origin):
+                self._recall(rerun.origin, attempt, only=rerun.task)
             self.failed.clear()
             self.interrupted.clear()
         for attempt in range(assignment.attempt):
@@ -72,7 +72,7 @@ class Ledger:
 
     def _recall(self, element: int, attempt: int, only: int | None = None) -> None:
         path = self._assignment.folder.marker(element, attempt)
-        marker = patiently(functools.partial(Marker.read, path), path) or Marker("")
+        marker = retry_io(functools.partial(Marker.read, path), path) or Marker("")
         stored = [each for each in self._assignment.outcomes_of(element, attempt) if each.event in _RECALLED]
         if self._assignment.settings.tasks_at_once != 1:  # A retried task may have changed lanes.
             stored.sort(key=lambda record: record.facts.get("time", 0))
@@ -87,7 +87,7 @@ class Ledger:
             first = next(each for each in stored if each.event == events.START)
             has_overrun = marker.ending is Ending.OVERRAN
             began_late = has_overrun and is_late(
-                start.facts["time"], first.facts["time"], patiently(path.stat, path).st_mtime
+                start.facts["time"], first.facts["time"], retry_io(path.stat, path).st_mtime
             )
             self.interrupted[task] = Interruption(attempt, marker.ending, marker.job, began_late)
         if marker.ending is Ending.FAILED:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..format import events, records
 
 # Only the tasks of a hand that is this large are summed up.
-LARGE_HAND = 1000
+LARGE_INPUT_FILE = 1000
 MOST_BYTES = 1 << 17
 
 _TASKS_FOR_A_SPAN = 256

@@ -25,23 +25,23 @@ from .. import context, shutdown
 from ..assignment import Assignment
 from ..call_task import Caller
 from ..format import events, protocol, records
-from ..format.packed_inputs import Hands, Place
+from ..format.packed_inputs import PackedInputs, Place
 from ..format.rank_info import share_of, showing_only
 from ..format.records import Record
 from ..system import import_hook, processes
-from ..system.shared_disk import log, patiently
+from ..system.shared_disk import log, retry_io
 from . import leftovers, summaries
 from .variables import Variables
 
 SUCCEEDED, FAILED, PAUSED = b"s", b"f", b"p"
 
 # This many turns fit in 512 bytes, which every system's pipes deliver in one piece.
-MOST_TURNS = 60
+MOST_TASKS_AT_A_TIME = 60
 
 # A message has the time, the routine kind of error and the hand. Then it has a position in that hand and an
 # attempt for each turn.
 _HEAD = struct.Struct("dqI")
-_TURN = struct.Struct("II")
+_TASK = struct.Struct("II")
 _SECONDS_ON_ITS_OWN = 0.02
 # After this long a lane has surely begun the last of the turns that it will take.
 SECONDS_TO_SETTLE = 2 * _SECONDS_ON_ITS_OWN
@@ -59,7 +59,7 @@ _SECONDS_TO_MAKE_WAY = 10.0
 _MOST_SET_ASIDE = 8
 
 
-class Turn(NamedTuple):
+class TaskToRun(NamedTuple):
     place: Place
     attempt: int
 
@@ -85,8 +85,8 @@ class _Exit:
             shutdown.note(outcomes, task, awaited.decode(errors="replace"))
 
 
-class Lane:
-    def __init__(self, assignment: Assignment, hands: Hands, number: int) -> None:
+class TaskProcess:
+    def __init__(self, assignment: Assignment, inputs: PackedInputs, number: int) -> None:
         self.number = number
         self.outcomes = assignment.outcomes(number)
         self.pid: int | None = None
@@ -97,19 +97,19 @@ class Lane:
         self.routine_kind = -1
         # Its process was started for the present turns.
         self.is_new = True
-        self._hands = hands
+        self._inputs = inputs
         self._whole_up_to = 0
-        self._turns: list[Turn] = []
-        self._progress = mmap.mmap(-1, _FAILURES + MOST_TURNS)
+        self._to_run: list[TaskToRun] = []
+        self._progress = mmap.mmap(-1, _FAILURES + MOST_TASKS_AT_A_TIME)
         self._summariser = summaries.Summariser(self.outcomes)
         # The last is of the latest process. Any other has been set aside, or has just ended.
         self._exits: list[_Exit] = []
         self._leaving_since: float | None = None
 
     @property
-    def turn(self) -> Turn | None:
+    def current(self) -> TaskToRun | None:
         """The one that the lane is taking, or None if it is idle."""
-        return self._turns[self._progress[_REACHED]] if self._turns else None
+        return self._to_run[self._progress[_REACHED]] if self._to_run else None
 
     @property
     def may_move_on(self) -> bool:
@@ -127,30 +127,32 @@ class Lane:
 
     def settled_count(self) -> int | None:
         """How many of its turns the lane will take, once that is certain and their starts are recorded."""
-        if not self._turns or self.may_move_on:
+        if not self._to_run or self.may_move_on:
             return None
         reached, started = self._progress[_REACHED:_LAST_REPLY]
         return started if started > reached else None
 
-    def begin(self, turns: list[Turn], others: Sequence[Lane]) -> None:
+    def begin(self, to_run: list[TaskToRun], others: Sequence[TaskProcess]) -> None:
         """The turns are from one hand."""
         self.is_new = self.pid is None
         if self.is_new:
             self._fork(others)
-        self._turns, self.began, self._progress[:] = turns, time.monotonic(), bytes(len(self._progress))
+        self._to_run, self.began, self._progress[:] = to_run, time.monotonic(), bytes(len(self._progress))
         with contextlib.suppress(BrokenPipeError):  # It has just died, which the packer will notice.
-            body = b"".join(_TURN.pack(place.position, attempt) for place, attempt in turns)
-            os.write(self._requests, _HEAD.pack(self.began, self.routine_kind, turns[0].place.hand) + body)
+            body = b"".join(_TASK.pack(place.position, attempt) for place, attempt in to_run)
+            os.write(
+                self._requests, _HEAD.pack(self.began, self.routine_kind, to_run[0].place.input_file) + body
+            )
 
-    def take_back(self) -> tuple[list[tuple[Turn, bool]], Turn, bool]:
+    def take_back(self) -> tuple[list[tuple[TaskToRun, bool]], TaskToRun, bool]:
         """Returns the earlier turns and whether each succeeded; then the last, and whether it has started.
 
         Call this once the lane has replied or died.
         """
-        turns, self._turns = self._turns, []
+        to_run, self._to_run = self._to_run, []
         reached, started = self._progress[_REACHED:_LAST_REPLY]
-        earlier = [(turn, not self._progress[_FAILURES + n]) for n, turn in enumerate(turns[:reached])]
-        return earlier, turns[reached], started > reached
+        earlier = [(current, not self._progress[_FAILURES + n]) for n, current in enumerate(to_run[:reached])]
+        return earlier, to_run[reached], started > reached
 
     def warn(self, number: int) -> None:
         if self.pid is not None:
@@ -188,7 +190,7 @@ class Lane:
             if each.pid != self.pid and not each.has_ended and os.waitpid(each.pid, os.WNOHANG)[0]:
                 processes.signal_group(each.pid, signal.SIGKILL)
                 each.has_ended = True
-        if not self._turns or self.last_reply:
+        if not self._to_run or self.last_reply:
             for each in self._exits:
                 each.note_in(self.outcomes)
             self._exits = [each for each in self._exits if not each.has_ended]
@@ -209,10 +211,10 @@ class Lane:
     def mend(self) -> Record | None:
         """Drops the half-written record that a crash may leave, and returns the last whole one."""
         reader = records.RecordReader(self.outcomes, self._whole_up_to)
-        whole = patiently(reader.read_new, self.outcomes)
+        whole = retry_io(reader.read_new, self.outcomes)
         self._whole_up_to = reader.offset
         if reader.cut_short:
-            patiently(lambda: os.truncate(self.outcomes, reader.offset), self.outcomes)
+            retry_io(lambda: os.truncate(self.outcomes, reader.offset), self.outcomes)
         return whole[-1] if whole else None
 
     def close(self) -> None:
@@ -222,7 +224,7 @@ class Lane:
                 os.close(descriptor)
         self.replies = self._requests = -1
 
-    def _fork(self, others: Sequence[Lane]) -> None:
+    def _fork(self, others: Sequence[TaskProcess]) -> None:
         requests, self._requests = os.pipe()
         self.replies, replies = os.pipe()
         self._exits.append(_Exit())
@@ -232,8 +234,8 @@ class Lane:
             os.setpgid(self.pid, self.pid)
         if self.pid == 0:
             processes.die_with_parent()
-            for lane in others:
-                lane.close()
+            for process in others:
+                process.close()
             try:
                 self._serve(requests, replies)
             except Exception as error:  # The child must never unwind into the packer's code.
@@ -254,14 +256,16 @@ class Lane:
         caller = Caller(assignment._replace(rank_info=rank_info), self.number)
         variables, own_exit, task = Variables(), self._exits[-1], 0
         import_hook.around_imports(lambda _: variables.importing())
-        while message := os.read(requests, _HEAD.size + MOST_TURNS * _TURN.size):
-            began, routine_kind, hand = _HEAD.unpack_from(message)
-            turns = list(_TURN.iter_unpack(message[_HEAD.size :]))
-            for number, (position, attempt) in enumerate(turns):
+        while message := os.read(requests, _HEAD.size + MOST_TASKS_AT_A_TIME * _TASK.size):
+            began, routine_kind, input_file = _HEAD.unpack_from(message)
+            to_run = list(_TASK.iter_unpack(message[_HEAD.size :]))
+            for number, (position, attempt) in enumerate(to_run):
                 variables.put_back()
-                variables.set(protocol.TURN_VARIABLE, f"{hand} {position} {attempt} {self.number}")
-                task = self._hands[hand][position].number
-                reply = self._take_turn(caller, hand, position, attempt)
+                variables.set(
+                    protocol.CURRENT_TASK_VARIABLE, f"{input_file} {position} {attempt} {self.number}"
+                )
+                task = self._inputs[input_file][position].number
+                reply = self._run_task(caller, input_file, position, attempt)
                 self._progress[_FAILURES + number] = reply == FAILED
                 _KIND.pack_into(self._progress, _KIND_OF_ERROR, caller.kind_of_error)
                 if assignment.settings.fresh_process or leftovers.has_work_under_way():
@@ -273,10 +277,10 @@ class Lane:
                     shutdown.leave(0, functools.partial(own_exit.tell, task), has_returned=reply == SUCCEEDED)
                 if reply == FAILED and caller.kind_of_error != routine_kind:
                     break
-                if number + 1 == len(turns) or not self._move_on(number + 1, reply, began):
+                if number + 1 == len(to_run) or not self._move_on(number + 1, reply, began):
                     break
                 if reply == FAILED:
-                    self._record_failure(self._hands[hand][position])
+                    self._record_failure(self._inputs[input_file][position])
             if reply == FAILED:
                 _let_signal_reach_packer(time.monotonic() - began)
             os.write(replies, reply)
@@ -301,17 +305,17 @@ class Lane:
             return False
         return True
 
-    def _take_turn(self, caller: Caller, hand: int, position: int, attempt: int) -> bytes:
+    def _run_task(self, caller: Caller, input_file: int, position: int, attempt: int) -> bytes:
         # A task's output is the stretch of the log from its own start to the next task's.
-        logs = None if self._assignment.by_hand else patiently(_sizes_of_logs, self.outcomes)
-        task = self._hands[hand][position]
-        offset = caller.record_start(task, logs=logs, **self._assignment.facts_of_hand(hand))
+        logs = None if self._assignment.by_hand else retry_io(_sizes_of_logs, self.outcomes)
+        task = self._inputs[input_file][position]
+        offset = caller.record_start(task, logs=logs, **self._assignment.facts_of_input_file(input_file))
         self._progress[_STARTED] += 1
         try:
             reply = FAILED if caller.run(task, attempt) else SUCCEEDED
         except context.RequeueRequested:
             reply = PAUSED
-        if reply == SUCCEEDED and not attempt and len(self._hands[hand]) >= summaries.LARGE_HAND:
+        if reply == SUCCEEDED and not attempt and len(self._inputs[input_file]) >= summaries.LARGE_INPUT_FILE:
             self._summariser.add(task.number, offset)
         else:
             self._summariser.drop()
@@ -320,18 +324,18 @@ class Lane:
 
     def _take_share(self) -> list[str]:
         """Narrow this process to its part of the element's CPUs and GPUs. Returns those GPUs."""
-        lanes = self._assignment.settings.tasks_at_once or 1
-        gpus = share_of(self._assignment.rank_info.gpus, self.number, lanes)
-        if lanes > 1:
+        siblings = self._assignment.settings.tasks_at_once or 1
+        gpus = share_of(self._assignment.rank_info.gpus, self.number, siblings)
+        if siblings > 1:
             cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
             for name in _THREAD_VARIABLES:
                 if os.environ.get(name, str(cpus)) == str(cpus):  # Any other number is the user's choice.
-                    os.environ[name] = str(max(1, cpus // lanes))
+                    os.environ[name] = str(max(1, cpus // siblings))
             if gpus:
                 os.environ.update(showing_only(gpus, os.environ))
             # We know which CPUs are the element's only if Slurm has bound it to them.
             if hasattr(os, "sched_getaffinity") and len(allowed := sorted(os.sched_getaffinity(0))) == cpus:
-                os.sched_setaffinity(0, share_of(allowed, self.number, lanes))
+                os.sched_setaffinity(0, share_of(allowed, self.number, siblings))
         return gpus
 
     def _open_own_logs(self) -> None:
@@ -341,7 +345,7 @@ class Lane:
             if first.is_symlink() and not own.is_symlink():  # The user has named the logs.
                 named = first.readlink()
                 own.symlink_to(named.with_stem(f"{named.stem}.{self.number}") if named.is_file() else named)
-            with patiently(functools.partial(own.open, "ab"), own) as file:
+            with retry_io(functools.partial(own.open, "ab"), own) as file:
                 os.dup2(file.fileno(), descriptor)
 
 

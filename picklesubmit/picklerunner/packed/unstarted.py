@@ -9,10 +9,10 @@ import time
 
 from ..assignment import Assignment
 from ..format import events
-from ..format.packed_inputs import Hands, Place
+from ..format.packed_inputs import PackedInputs, Place
 from ..format.protocol import Marker
 from ..format.records import DamagedRecord
-from ..system.shared_disk import is_there, patiently, with_room
+from ..system.shared_disk import is_there, retry_io, with_room
 from . import claims
 from .claims import Claim, Holder
 
@@ -26,14 +26,14 @@ _TRIES_FOR_A_LISTING = 4
 _TAKES_A_TASK = {events.START, events.FAILED, events.SETBACK, events.PAUSED}
 
 
-class Pool:
-    def __init__(self, assignment: Assignment, hands: Hands) -> None:
-        self._assignment, self._folder, self._hands = assignment, assignment.folder, hands
+class UnstartedTasks:
+    def __init__(self, assignment: Assignment, inputs: PackedInputs) -> None:
+        self._assignment, self._folder, self._inputs = assignment, assignment.folder, inputs
         self._me = Holder(assignment.element, assignment.attempt)
-        self._runs = functools.cache(self._runs_of)
+        self._ranges = functools.cache(self._ranges_of)
         # By hand and run: each claim as it was last seen, and since when it has been so.
         self._claims: dict[tuple[int, int], tuple[Claim, float]] = {}
-        self._damaged_hands: set[int] = set()
+        self._damaged_input_files: set[int] = set()
         # For each claim, how long it had stood still when Slurm was last asked.
         self._asked_slurm_after: dict[Claim, float] = {}
         self._idle_since: float | None = None
@@ -43,12 +43,16 @@ class Pool:
 
     def places(self, claim: Claim, most: int) -> list[Place]:
         """The next tasks of a run."""
-        positions = self._runs(claim.hand)[claim.run][-claim.left :]
-        return [Place(claim.hand, position) for position in positions[:most]]
+        positions = self._ranges(claim.input_file)[claim.task_range][-claim.left :]
+        return [Place(claim.input_file, position) for position in positions[:most]]
 
-    def take_from(self, hand: int) -> Claim | None:
+    def take_from(self, input_file: int) -> Claim | None:
         """The run with the earliest task that is left of that hand."""
-        own = [claim for claim in self._free() if claim.hand == hand and self._is_readable(hand)]
+        own = [
+            claim
+            for claim in self._free()
+            if claim.input_file == input_file and self._is_readable(input_file)
+        ]
         for claim in sorted(own, key=lambda claim: self.places(claim, 1)):
             if taken := self._take(claim):
                 return taken
@@ -72,7 +76,7 @@ class Pool:
         """Note that so many more of a run's tasks were taken. Returns the claim, if it is still ours."""
         on_disk, since = self._claims[claim[:2]]
         left = claim.left - count
-        new = Claim(claim.hand, claim.run, left, self._me if keep and left else None)
+        new = Claim(claim.input_file, claim.task_range, left, self._me if keep and left else None)
         if new.holder and time.monotonic() < since + _SECONDS_BETWEEN_UPDATES:
             return new
         return new if self._change(on_disk, new) and new.holder else None
@@ -84,7 +88,7 @@ class Pool:
         may_show = len(self._claims) < self._assignment.settings.run_count
         is_hopeful = (may_show and now < (self._idle_since or now) + _SECONDS_OF_WAITING) or any(
             claim.left
-            and claim.hand not in self._damaged_hands
+            and claim.input_file not in self._damaged_input_files
             and (claim.holder is None or now < since + _SECONDS_OF_WAITING)
             for claim, since in self._claims.values()
         )
@@ -102,23 +106,23 @@ class Pool:
         return [
             claim
             for claim, _ in self._claims.values()
-            if claim.left and not claim.holder and claim.hand not in self._damaged_hands
+            if claim.left and not claim.holder and claim.input_file not in self._damaged_input_files
         ]
 
-    def _runs_of(self, hand: int) -> list[range]:
-        return claims.runs_of(len(self._hands[hand]), self._assignment.settings.tasks_at_once or 1)
+    def _ranges_of(self, input_file: int) -> list[range]:
+        return claims.ranges_of(len(self._inputs[input_file]), self._assignment.settings.tasks_at_once or 1)
 
-    def _is_readable(self, hand: int) -> bool:
+    def _is_readable(self, input_file: int) -> bool:
         """A damaged hand is left to its own element, which fails with an error that names the file."""
         try:
-            self._runs(hand)
+            self._ranges(input_file)
         except DamagedRecord:
-            self._damaged_hands.add(hand)
-        return hand not in self._damaged_hands
+            self._damaged_input_files.add(input_file)
+        return input_file not in self._damaged_input_files
 
     def _take(self, claim: Claim) -> Claim | None:
         taken = claim._replace(holder=self._me)
-        if not (self._is_readable(claim.hand) and self._change(claim, taken)):
+        if not (self._is_readable(claim.input_file) and self._change(claim, taken)):
             return None
         self._idle_since, self._next_listing = None, 0.0
         return taken
@@ -141,7 +145,7 @@ class Pool:
         self._next_listing = now + min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, (now - self._idle_since) / 4))
         ended = sum(not claim.left for claim, _ in self._claims.values())
         if ended == self._assignment.settings.run_count:
-            patiently(lambda: with_room(self._folder.drained.touch), self._folder.path)
+            retry_io(lambda: with_room(self._folder.drained.touch), self._folder.path)
             self.is_drained = True
 
     def _is_over(self, claim: Claim, holder: Holder, seconds_unchanged: float, *, is_new: bool) -> bool:
@@ -164,9 +168,9 @@ class Pool:
 
     def _recover(self, claim: Claim, holder: Holder) -> None:
         """Free what a dead attempt had not started. Its outcomes tell how far it came."""
-        if self._is_readable(claim.hand):
+        if self._is_readable(claim.input_file):
             stored = self._assignment.outcomes_of(*holder)
             taken = {record.number for record in stored if record.event in _TAKES_A_TASK}
-            tasks = [self._hands.input_at(place).number for place in self.places(claim, claim.left)]
+            tasks = [self._inputs.input_at(place).number for place in self.places(claim, claim.left)]
             left = next((count for count, task in enumerate(reversed(tasks)) if task in taken), claim.left)
-            self._change(claim, Claim(claim.hand, claim.run, left))
+            self._change(claim, Claim(claim.input_file, claim.task_range, left))

@@ -18,7 +18,7 @@ import cloudpickle
 
 from ..format.layout import SweepFolder
 from ..format.records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, read_at
-from ..system.shared_disk import patiently
+from ..system.shared_disk import retry_io
 from ..system.user_modules import home_of
 from ..usercode import random_streams
 from . import cloudpickle_internals as internals
@@ -104,7 +104,7 @@ class Loader:
                 return _Unpickler(file, self).load()
 
         try:
-            return patiently(load_once, self._sweep.submissions)
+            return retry_io(load_once, self._sweep.submissions)
         except BaseException:
             self.failed = record
             raise

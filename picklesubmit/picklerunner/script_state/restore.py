@@ -79,7 +79,7 @@ class Timing(NamedTuple):
         return self.for_each_task or self.library == "warnings"
 
 
-class Surroundings:
+class ScriptStateRestore:
     """One process's. Modules keep their state from task to task, so most of the work is done once."""
 
     def __init__(self, stored: Sequence[Record], loader: Loader, *, is_packed: bool) -> None:

@@ -29,7 +29,7 @@ class _Finder(threading.local):
         self._in_users = self._in_library = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name in self._being_found or (name not in _adapters and (self._in_library or not _surroundings)):
+        if name in self._being_found or (name not in _adapters and (self._in_library or not _wrappers)):
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         self._being_found.add(name)
@@ -53,7 +53,7 @@ class _Finder(threading.local):
         stack = contextlib.ExitStack()
         if not self._in_library and (is_library or not self._in_users):
             flag = "_in_library" if is_library else "_in_users"
-            for surrounding in _surroundings:
+            for surrounding in _wrappers:
                 stack.enter_context(surrounding(name))
             setattr(self, flag, True)
             stack.callback(setattr, self, flag, False)
@@ -62,7 +62,7 @@ class _Finder(threading.local):
 
 _finder = _Finder()
 _adapters: dict[str, list[Adapter]] = {}
-_surroundings: list[Surrounding] = []
+_wrappers: list[Surrounding] = []
 
 
 def _adapt(module: ModuleType, adapters: Sequence[Adapter] | None = None) -> None:
@@ -91,7 +91,7 @@ def around_imports(surrounding: Surrounding) -> None:
 
     A library that a module of the user's imports is surrounded too, since the module may use it at once.
     """
-    _surroundings.append(surrounding)
+    _wrappers.append(surrounding)
     _install()
 
 

@@ -27,14 +27,14 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _given_up_at: dict[object, float] = {}
 
 
-def may_pass(error: OSError, within: Path) -> bool:
+def is_temporary(error: OSError, within: Path) -> bool:
     """Whether the error may be temporary. ``within`` is the file or folder of ours that was being used."""
     if error.errno in _PASSING_FOR_OUR_FILES:
         return str(error.filename).startswith(str(within))
     return error.errno in _PASSING
 
 
-def patiently(action: Callable[[], T], within: Path) -> T:
+def retry_io(action: Callable[[], T], within: Path) -> T:
     """Repeat ``action`` for as long as its error may pass."""
     first_failure = None
     while True:
@@ -44,7 +44,7 @@ def patiently(action: Callable[[], T], within: Path) -> T:
             now = time.monotonic()
             first_failure = first_failure or now
             if (
-                not may_pass(error, within)
+                not is_temporary(error, within)
                 or now < _given_up_at.get(error.filename, -1e9) + SECONDS_FOR_ERRORS
             ):
                 raise
@@ -78,14 +78,14 @@ def exists(path: Path) -> bool:
     try:
         os.stat(path)
     except OSError as error:
-        if error.errno != errno.ENOENT and may_pass(error, path):
+        if error.errno != errno.ENOENT and is_temporary(error, path):
             raise
         return False
     return True
 
 
 def surely_exists(path: Path) -> bool:
-    return patiently(lambda: exists(path), path)
+    return retry_io(lambda: exists(path), path)
 
 
 def is_there(path: Path) -> bool:

@@ -107,10 +107,10 @@ class CodeComparison:
             if definitions := stored.get(events.DEFINITIONS):
                 old.of(loader.load(definitions))
             # The first release stored no state, and carried none to its tasks.
-            state = stored.get(events.SURROUNDINGS)
+            state = stored.get(events.SCRIPT_STATE)
             facts = stored_state.Facts.of(state) if state else stored_state.Facts()
             of_state = (
-                r for r in in_file if r.event in (events.SURROUNDINGS, events.CHANGES) and r.payload_size
+                r for r in in_file if r.event in (events.SCRIPT_STATE, events.CHANGES) and r.payload_size
             )
             values = [value for record in of_state for value in loader.load(record)]
         except NO_LONGER_THERE:

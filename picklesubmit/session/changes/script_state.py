@@ -16,7 +16,7 @@ from ...picklerunner.system.user_modules import is_users_code, user_modules
 from ..compare.fingerprint import Fingerprints
 from ..compare.stored_code import differences
 from ..script_state import outlines
-from ..script_state.capture import Surroundings, command_line, is_compared
+from ..script_state.capture import ScriptStateCapture, command_line, is_compared
 from ..usercode.places import ABSENT, Place
 from .change import Change
 
@@ -33,7 +33,7 @@ class ScriptState:
     """Today's, for the modules that a stored submission needed."""
 
     def __init__(self, needed: frozenset[str]) -> None:
-        self._today = Surroundings(needed, ())
+        self._today = ScriptStateCapture(needed, ())
 
     @functools.cached_property
     def _changes(self) -> dict[Place, StateChange]:

@@ -133,7 +133,7 @@ class Used:
         for owner in reversed(sweep.history_of(task)):
             for start in reversed(starts_until(owner.tasks[task].start)):
                 attempt = Attempt(owner.submission.number, start.element, start.attempt)
-                yield Process(attempt, start.lane), start.record.payload_offset
+                yield Process(attempt, start.writer), start.record.payload_offset
                 if is_done and (attempt, task) not in self._continued:
                     return
 

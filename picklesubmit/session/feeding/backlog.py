@@ -48,7 +48,7 @@ class Backlog(NamedTuple):
 
     def parts(self) -> Iterator[tuple[list[int], Allowance | None]]:
         """Elements that one array can take. A job stands for all that lie between its first and its last."""
-        dealt, allowances = sorted(self.submission.tasks_by_element), self.notes.allowances
+        initial, allowances = sorted(self.submission.tasks_by_element), self.notes.allowances
         # Those that go again come first, since they have waited longest.
         waiting = sorted(
             {*self.unqueued, *self.growing}, key=lambda element: (element not in allowances, element)
@@ -57,7 +57,7 @@ class Backlog(NamedTuple):
         def neighbourhood(numbered: tuple[int, int]) -> tuple[int, int, Allowance | None]:
             place, element = numbered
             alone = 0 if element in self.submission.tasks_by_element else element
-            return alone, bisect.bisect_left(dealt, element) - place, allowances.get(element)
+            return alone, bisect.bisect_left(initial, element) - place, allowances.get(element)
 
         for (*_, allowance), run in itertools.groupby(enumerate(waiting), neighbourhood):
             yield [element for _, element in run], allowance

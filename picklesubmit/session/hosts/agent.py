@@ -140,14 +140,14 @@ class Agent:
             if name.endswith(".marker"):
                 with open(os.path.join(root, name), "rb") as file:
                     markers[name] = file.read()
-        stretches = [
-            stretch
+        pieces = [
+            piece
             for folder in MIRRORED
             for name in unsettled_files(root, folder, **skipping)
             if not name.endswith(".marker")
-            for stretch in _new_stretch(root, name, have.get(name))
+            for piece in _new_piece(root, name, have.get(name))
         ]
-        for name, start, end in reversed(stretches):
+        for name, start, end in reversed(pieces):
             with open(os.path.join(root, name), "rb") as file:
                 file.seek(start)
                 for offset in range(start, max(end, 1), BLOCK):
@@ -277,7 +277,7 @@ def _files_under(root: str, only: Optional[str]) -> Iterator[str]:
             return
 
 
-def _new_stretch(root: str, name: str, have: Optional[List[int]]) -> List[Tuple[str, int, int]]:
+def _new_piece(root: str, name: str, have: Optional[List[int]]) -> List[Tuple[str, int, int]]:
     """The part of the file that the client lacks, in a list that is empty if there is none.
 
     A log may be a link to a device or to nothing, and is then skipped.

@@ -157,11 +157,13 @@ class Channel:
             self._process.wait(0.5)  # Give ssh time to print why it failed.
         self._stderr.seek(0)
         stderr = self._stderr.read().decode(errors="replace")[-_LONGEST_CHATTER:]
-        fitting = ((may_pass, text) for pattern, may_pass, text in _DIAGNOSES if re.search(pattern, stderr))
-        may_pass, advice = next(fitting, (True, f"{what}. Try `ssh {{host}} true` in a terminal."))
+        fitting = (
+            (is_temporary, text) for pattern, is_temporary, text in _DIAGNOSES if re.search(pattern, stderr)
+        )
+        is_temporary, advice = next(fitting, (True, f"{what}. Try `ssh {{host}} true` in a terminal."))
         said = "".join(
             f"    {line}\n" for line in stderr.replace(_NO_PYTHON, "").splitlines() if line.strip()
         )
         return Unreachable(
-            f"Cannot reach {self._host} over SSH.\n{said}{advice.replace('{host}', self._host)}", may_pass
+            f"Cannot reach {self._host} over SSH.\n{said}{advice.replace('{host}', self._host)}", is_temporary
         )

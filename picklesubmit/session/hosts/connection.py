@@ -132,7 +132,7 @@ class Connection(Host):
                         self.close()
                         continue
                     gap = self._note_setback(error)
-                    hopeless = in_background or not (error.may_pass and self._has_connected)
+                    hopeless = in_background or not (error.is_temporary and self._has_connected)
                     if hopeless or time.monotonic() + gap > deadline:
                         raise
                 finally:
@@ -189,7 +189,7 @@ class Connection(Host):
 
     def _note_setback(self, error: Unreachable) -> float:
         gap = min(2 * self._setback[2], settings.poll_interval) if self._setback else 0.25
-        self._setback = error, time.monotonic(), gap if error.may_pass else _SECONDS_AFTER_REFUSAL
+        self._setback = error, time.monotonic(), gap if error.is_temporary else _SECONDS_AFTER_REFUSAL
         return gap
 
     @property

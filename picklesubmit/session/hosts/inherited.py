@@ -27,7 +27,7 @@ _OUR_JOB_VARIABLES = {
     protocol.NO_REQUEUE_VARIABLE,
     protocol.MAY_GROW_VARIABLE,
     protocol.NODE_VARIABLE,
-    protocol.TURN_VARIABLE,
+    protocol.CURRENT_TASK_VARIABLE,
     protocol.ROLE_NODES_VARIABLE,
     protocol.ROLE_ADDRESSES_VARIABLE,
 }

@@ -47,7 +47,7 @@ def command_line() -> list[str]:
     return [""] if not argv or _KERNEL_LAUNCHER.search(argv[0]) else argv
 
 
-class Surroundings:
+class ScriptStateCapture:
     def __init__(self, names: Collection[str], source_files: Collection[str]) -> None:
         """``names`` has what the pickles mention: the modules that loading them imports, and each global and
         attribute in the code that travels by value. ``source_files`` has the files of that code.

@@ -23,7 +23,7 @@ from ..text import printable
 from ..usercode import imports
 from ..usercode.places import Place
 from . import reach
-from .capture import Surroundings, command_line
+from .capture import ScriptStateCapture, command_line
 
 _MOST_NAMES = 2000
 
@@ -32,31 +32,31 @@ class StateRecords:
     def __init__(self, sharing: Sharing) -> None:
         self._sharing = sharing
         self._kept_in_place: dict[int, Place] = {}
-        self.surroundings = Surroundings(sharing.names, sharing.source_files)
+        self.capture = ScriptStateCapture(sharing.names, sharing.source_files)
 
     def encode(self, stale_files: Collection[str]) -> Chunks:
         """Raises ``SerializationError`` for a change that the tasks could need and that cannot be pickled."""
         sharing, objects = self._sharing, module_objects.current.get()
         try:
             while True:
-                changes = self.surroundings.changes(stale_files)
+                changes = self.capture.changes(stale_files)
                 objects.left_out = {(change.module, str(change.path[0])) for change in changes}
-                self._kept_in_place = self.surroundings.kept_in_place(changes)
+                self._kept_in_place = self.capture.kept_in_place(changes)
                 payloads = dict(self._pickled(changes))
                 # The changes may hold code that leads to further modules, whose state must then travel too.
                 if not self._leads_further():
                     break
-                self.surroundings = Surroundings(sharing.names, sharing.source_files)
+                self.capture = ScriptStateCapture(sharing.names, sharing.source_files)
                 vars(self).pop("_names_reached", None)
         finally:
             objects.left_out = set()
-        if new_maps := self.surroundings.fresh.new_maps:
+        if new_maps := self.capture.fresh.new_maps:
             raise SerializationError(
                 f"A module of yours makes {printable(new_maps[0])} as a memory map with mode 'w+' on import, "
                 "so each task would empty it again. Nothing was queued. Make the map in the script, or open "
                 "it with 'r+' if the file exists."
             )
-        for place, held in self.surroundings.studies.items():
+        for place, held in self.capture.studies.items():
             studies.check(held if place.path[-1] in self._names_reached else ())
         first = payloads.pop(Timing("", for_each_task=False), ())
         further = (
@@ -65,13 +65,13 @@ class StateRecords:
         )
         facts = self._facts(changes)._asdict()
         return [
-            *records.encode(events.SURROUNDINGS, 0, first, **facts),
+            *records.encode(events.SCRIPT_STATE, 0, first, **facts),
             *(c for chunks in further for c in chunks),
         ]
 
     def _leads_further(self) -> bool:
         reached = imports.reached_from(self._sharing.names & user_modules().keys())
-        return not (reached & user_modules().keys()) <= {*self.surroundings.modules}
+        return not (reached & user_modules().keys()) <= {*self.capture.modules}
 
     def _pickled(self, changes: Sequence[Change]) -> Iterator[tuple[Timing, Chunks]]:
         """All changes to the user's modules share a pickle, so an object that two places hold stays one."""
@@ -122,7 +122,7 @@ class StateRecords:
             problem = str(error).rstrip(".") or type(error).__name__
         else:
             return change
-        place, state = Place.of(change), self.surroundings
+        place, state = Place.of(change), self.capture
         is_users = place.module in state.modules
         if is_users and (place.module not in state.fresh.modules or state.varies(place)):
             return None  # Nothing shows that the script has changed it, so the node makes its own.
@@ -145,10 +145,10 @@ class StateRecords:
 
     @functools.cached_property
     def _names_reached(self) -> set[str]:
-        return reach.names_reached(self._sharing.names, self.surroundings.modules)
+        return reach.names_reached(self._sharing.names, self.capture.modules)
 
     def _facts(self, changes: Sequence[Change]) -> Facts:
-        state, drawn = self.surroundings, seeds.current()
+        state, drawn = self.capture, seeds.current()
         before, after = state.order_of_imports(changes)
         in_functions = (entry.place for entry in state.assigned if entry.is_in_function)
         return Facts(

@@ -17,7 +17,7 @@ from ..settings import settings
 from . import reports
 from .descriptions import Submission
 from .heartbeats import age_of
-from .read_schedule import Rota
+from .read_schedule import ReadSchedule
 from .spans import Span, SpanReader, Spans
 
 _OF_A_PACKED_TASK = (events.START, events.ERROR, events.DONE, events.FAILED, events.SETBACK, events.PAUSED)
@@ -52,7 +52,7 @@ class Start(NamedTuple):
     record: Record
     element: int
     attempt: int
-    lane: int
+    writer: int
     earlier: Start | None
     # This gets the next start in that attempt and lane, once there is one.
     following: list[Record]
@@ -157,7 +157,9 @@ class AttemptLog:
         self._files: dict[tuple[int, int], _AttemptFiles] = {}
         self._attempts: dict[int, dict[int, Attempt]] = {}
         self._names: set[str] = set()
-        self._growing: Rota[_AttemptFiles] = Rota(MOST_ELEMENTS_WITHOUT_FLAGS, _OPENS_A_SECOND)
+        self._growing: ReadSchedule[_AttemptFiles] = ReadSchedule(
+            MOST_ELEMENTS_WITHOUT_FLAGS, _OPENS_A_SECOND
+        )
         # Attempts that have a file which is new, or which was still empty when it was read.
         self._urgent: set[_AttemptFiles] = set()
         self._summarised: list[list[int]] = []
@@ -264,10 +266,10 @@ class AttemptLog:
             return False
         return True
 
-    def _take_in_packed(self, files: _AttemptFiles, lane: int, record: Record) -> bool:
+    def _take_in_packed(self, files: _AttemptFiles, writer: int, record: Record) -> bool:
         event, task = record.event, record.number
         if event == events.SUMMARY:
-            self._note_span(files, lane, record)
+            self._note_span(files, writer, record)
             return False
         if event not in _OF_A_PACKED_TASK:
             return False
@@ -275,8 +277,8 @@ class AttemptLog:
         holder = self.holders.get(task, files.element)
         self.holders[task] = max(holder, files.element)
         if event == events.START:
-            self._note_start(files, lane, record)
-            files.running[lane] = task
+            self._note_start(files, writer, record)
+            files.running[writer] = task
             failure = self.failures.get(task)
             if failure and (holder, failure.facts["attempt"]) < (files.element, files.number):
                 del self.failures[task]
@@ -284,28 +286,28 @@ class AttemptLog:
             if task not in self.errors or self.errors[task].facts["time"] < record.facts["time"]:
                 self.errors[task] = record
         else:
-            files.running.pop(lane, None)
+            files.running.pop(writer, None)
             if event == events.DONE:
                 self.values[task] = (record,)
             elif event == events.FAILED and files.element >= holder:
                 self.failures[task] = record
         return True
 
-    def _note_start(self, files: _AttemptFiles, lane: int, record: Record) -> None:
+    def _note_start(self, files: _AttemptFiles, writer: int, record: Record) -> None:
         self.reports.note_start(record)
-        files.first_starts.setdefault(lane, record)
-        files.next_start.get(lane, []).append(record)
-        following = files.next_start[lane] = []
+        files.first_starts.setdefault(writer, record)
+        files.next_start.get(writer, []).append(record)
+        following = files.next_start[writer] = []
         earlier = self.starts.get(record.number)
-        self.starts[record.number] = Start(record, files.element, files.number, lane, earlier, following)
+        self.starts[record.number] = Start(record, files.element, files.number, writer, earlier, following)
 
-    def _note_span(self, files: _AttemptFiles, lane: int, summary: Record) -> None:
+    def _note_span(self, files: _AttemptFiles, writer: int, summary: Record) -> None:
         tasks = (facts := summary.facts)["tasks"]
-        span = Span(summary.path, facts["offset"], len(tasks), files.element, files.number, lane)
+        span = Span(summary.path, facts["offset"], len(tasks), files.element, files.number, writer)
         self.spans.add(span, tasks)
         self._summarised.append(tasks)
-        files.next_start[lane] = span.following
-        files.running.pop(lane, None)
+        files.next_start[writer] = span.following
+        files.running.pop(writer, None)
         for task in self.holders.keys() & tasks:
             del self.holders[task], self.starts[task]
             self.values.pop(task, None)

@@ -17,7 +17,7 @@ from ...errors import NewerFormat, PickleSubmitError
 from ...picklerunner.format import records
 from ...picklerunner.format.layout import FORMAT_VERSION, SubmissionFolder, SweepFolder
 from ...picklerunner.format.protocol import RunnerSettings
-from ...picklerunner.system.shared_disk import exists, patiently
+from ...picklerunner.system.shared_disk import exists, retry_io
 from .transactions import facts_of
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Manifest:
     def write(self, folder: SweepFolder) -> None:
         # Only the first release reads the number.
         content = {"format": FORMAT_VERSION, **vars(self)}
-        patiently(lambda: records.publish_json(folder.manifest, content), folder.path)
+        retry_io(lambda: records.publish_json(folder.manifest, content), folder.path)
 
     @classmethod
     def read(cls, folder: SweepFolder) -> Manifest:
@@ -163,7 +163,7 @@ class Submission:
         def convert(content: dict[str, Any]) -> Submission:
             # An array takes a fifth of the memory of a list.
             elements = {
-                int(element): array("q", hand) for element, hand in content["tasks_by_element"].items()
+                int(element): array("q", tasks) for element, tasks in content["tasks_by_element"].items()
             }
             for name, kind in {"options": dict, "asked": dict, "roles": list, "rows": list | None}.items():
                 if not isinstance(content[name], kind):
@@ -201,7 +201,7 @@ def _read_json(path: Path, convert: Callable[[dict[str, Any]], T]) -> T:
         return path.read_bytes() if exists(path) or path.name in os.listdir(path.parent) else None
 
     try:
-        text = patiently(read_once, path.parent)
+        text = retry_io(read_once, path.parent)
     except OSError as error:
         raise PickleSubmitError(f"Cannot read {path}: {error}") from error
     if not text:

@@ -34,7 +34,7 @@ class Outages:
             try:
                 read()
             except OSError as error:
-                if not shared_disk.may_pass(error, self._sweep):
+                if not shared_disk.is_temporary(error, self._sweep):
                     raise
                 if began > self._last_failure + _SECONDS_BETWEEN_OUTAGES:
                     self._first_failure, self._has_warned = began, False

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ...picklerunner.system.shared_disk import exists, is_there, patiently
+from ...picklerunner.system.shared_disk import exists, is_there, retry_io
 from .attempt_log import Attempt, Start, starts_until
 from .descriptions import Submission
 
@@ -17,12 +17,12 @@ Stream = Literal["stdout", "stderr"]
 _BLOCK = 1 << 20
 
 
-class Stretch(NamedTuple):
+class LogSlice(NamedTuple):
     path: Path
     start: int = 0
     end: int | None = None
 
-    def closed(self) -> Stretch:
+    def closed(self) -> LogSlice:
         """An open end becomes the log's present end."""
 
         def size() -> int:
@@ -31,7 +31,7 @@ class Stretch(NamedTuple):
             with self.path.open("rb") as file:  # Opening makes NFS fetch the true size.
                 return os.fstat(file.fileno()).st_size
 
-        return self if self.end is not None else self._replace(end=patiently(size, self.path))
+        return self if self.end is not None else self._replace(end=retry_io(size, self.path))
 
     def read(self, most: int | None = None) -> bytes:
         """With ``most``, only that many bytes from the end."""
@@ -45,7 +45,7 @@ class Stretch(NamedTuple):
                 file.seek(start)
                 return file.read(end - start)
 
-        return patiently(read_once, self.path) if start < end else b""
+        return retry_io(read_once, self.path) if start < end else b""
 
     def _has_log(self) -> bool:
         """A log with a name of the user's is a link, and either end may have been looked for too early."""
@@ -58,34 +58,34 @@ class Cursor:
     def __init__(self) -> None:
         self._reached: dict[tuple[Path, int], int] = {}
 
-    def new_blocks(self, closed: list[Stretch]) -> Iterator[bytes]:
+    def new_blocks(self, closed: list[LogSlice]) -> Iterator[bytes]:
         for path, start, end in closed:
             assert end is not None
             reached = self._reached.get((path, start), start)
-            if reached > end and 0 < (Stretch(path).closed().end or 0) < reached:  # It was begun anew.
+            if reached > end and 0 < (LogSlice(path).closed().end or 0) < reached:  # It was begun anew.
                 reached = start
-            while block := Stretch(path, reached, min(end, reached + _BLOCK)).read():
+            while block := LogSlice(path, reached, min(end, reached + _BLOCK)).read():
                 reached = self._reached[path, start] = reached + len(block)
                 yield block
 
 
-def stretches(
+def log_slices(
     submission: Submission,
     element: int,
     attempts_of: Callable[[int], Sequence[Attempt]],
     latest_start: Start | None,
     stream: Stream,
     rank: int = 0,
-) -> list[Stretch]:
+) -> list[LogSlice]:
     """One for each start of a packed task, oldest first. The last may be open-ended."""
     name = submission.folder.stdout if stream == "stdout" else submission.folder.stderr
     if not submission.packed:
-        return [Stretch(name(element, rank))] if attempts_of(element) else []
+        return [LogSlice(name(element, rank))] if attempts_of(element) else []
     side = 0 if stream == "stdout" else 1
     starts = sorted(starts_until(latest_start), key=lambda start: start.record.facts["time"])
     return [
-        Stretch(
-            name(start.element, start.lane),
+        LogSlice(
+            name(start.element, start.writer),
             offsets[side],
             _next_offset(attempts_of(start.element), start, side),
         )
@@ -95,7 +95,7 @@ def stretches(
 
 
 def _next_offset(attempts: Sequence[Attempt], start: Start, side: int) -> int | None:
-    later = (attempt.first_starts.get(start.lane) for attempt in attempts if attempt.number > start.attempt)
+    later = (attempt.first_starts.get(start.writer) for attempt in attempts if attempt.number > start.attempt)
     for record in filter(None, chain(start.following, later)):
         if offsets := record.facts["logs"]:
             return int(offsets[side])

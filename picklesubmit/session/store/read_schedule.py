@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Rota(Generic[T]):
+class ReadSchedule(Generic[T]):
     """While it has few members, all are due at each look. Beyond that they take turns, at a fixed rate."""
 
     def __init__(self, few: int, opens_a_second: float) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ...picklerunner.format import events, reports
 from ...picklerunner.format.records import Record
 from ...picklerunner.format.reports import STEP, TIME
-from ...picklerunner.system.shared_disk import patiently
+from ...picklerunner.system.shared_disk import retry_io
 
 EVENTS = (events.REPORT, events.OUTRANKED)
 
@@ -141,4 +141,4 @@ def _read_new(starts: Iterable[_OfOneStart]) -> None:
                     start.read(file.fileno())
 
     for path in by_path:
-        patiently(functools.partial(read_once, path), path)
+        retry_io(functools.partial(read_once, path), path)

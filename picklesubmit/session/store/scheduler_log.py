@@ -13,9 +13,9 @@ from typing import NamedTuple
 from ...options.allowances import Allowance
 from ...picklerunner.format import events, records
 from ...picklerunner.format.layout import SubmissionFolder
-from ...picklerunner.system.shared_disk import patiently
+from ...picklerunner.system.shared_disk import retry_io
 from .descriptions import known_fields
-from .read_schedule import Rota
+from .read_schedule import ReadSchedule
 
 # An id goes into commands and scripts, and the folder may be somebody else's.
 _JOB_ID = re.compile(r"\d+|local-\w+", re.ASCII)
@@ -113,7 +113,7 @@ class SchedulerLog:
         self._writer = os.urandom(4).hex()
         self._names: set[str] = set()
         self._readers: dict[str, records.RecordReader] = {}
-        self._appended_files: Rota[str] = Rota(_FEW_FILES, _OPENS_A_SECOND)
+        self._appended_files: ReadSchedule[str] = ReadSchedule(_FEW_FILES, _OPENS_A_SECOND)
         self._lock = threading.Lock()
 
     @property
@@ -156,7 +156,7 @@ class SchedulerLog:
     def publish(self, note: records.Chunks) -> None:
         """Write records that must not go unseen. A new file is read at once, unlike one that grows."""
         path = self._folder.notes_of(name_for_one_note())
-        patiently(lambda: records.publish(path, note), path.parent)
+        retry_io(lambda: records.publish(path, note), path.parent)
         for record in records.read_all(path):
             self._take_in(record)
 

@@ -15,7 +15,7 @@ from typing import BinaryIO
 from ...picklerunner.format import events
 from ...picklerunner.format.records import DamagedRecord, Record, RecordReader
 from ...picklerunner.packed import summaries
-from ...picklerunner.system.shared_disk import patiently
+from ...picklerunner.system.shared_disk import retry_io
 from .descriptions import Submission
 
 _SUMMARY = re.compile(rb' summary 0 0 0 \{"offset":(\d+),"checksum":(\d+),')
@@ -31,7 +31,7 @@ class Span:
     task_count: int
     element: int
     attempt: int
-    lane: int
+    writer: int
     # This gets the lane's next start, once there is one.
     following: list[Record] = field(default_factory=list)
 
@@ -82,18 +82,20 @@ class Spans:
     def __init__(self, submission: Submission) -> None:
         self.all: list[Span] = []
         self.task_count = 0
-        self._hands = submission.tasks_by_element.values()
+        self._tasks_by_element = submission.tasks_by_element.values()
         self._lowest = 0
         # For each task from the lowest on, the number of its span, counted from 1.
         self._numbers: Sequence[int] = ()
         # Tasks are mostly asked for in their order, in which every lane has one span at a time.
-        lanes = len(self._hands) * submission.options.get("tasks_at_once", 1)
-        self._records = functools.lru_cache(2 * lanes + 8)(_read)
+        writers = len(self._tasks_by_element) * submission.options.get("tasks_at_once", 1)
+        self._records = functools.lru_cache(2 * writers + 8)(_read)
 
     def add(self, span: Span, tasks: list[int]) -> None:
         if not isinstance(numbers := self._numbers, array):
-            self._lowest = min(map(min, self._hands))
-            self._numbers = numbers = array("I", [0]) * (max(map(max, self._hands)) + 1 - self._lowest)
+            self._lowest = min(map(min, self._tasks_by_element))
+            self._numbers = numbers = array("I", [0]) * (
+                max(map(max, self._tasks_by_element)) + 1 - self._lowest
+            )
         number, lowest = len(self.all) + 1, self._lowest
         for task in tasks:
             numbers[task - lowest] = number
@@ -116,5 +118,5 @@ class Spans:
 
 def _read(span: Span) -> tuple[list[Record], dict[int, int]]:
     reader = RecordReader(span.path, span.offset)
-    stored = patiently(lambda: reader.read_existing(2 * span.task_count), span.path)
+    stored = retry_io(lambda: reader.read_existing(2 * span.task_count), span.path)
     return stored, {stored[place].number: place for place in range(0, len(stored) - 1, 2)}

@@ -23,7 +23,7 @@ from typing import Any
 
 from ...errors import warn
 from ...picklerunner.format.layout import SubmissionFolder, SweepFolder
-from ...picklerunner.system.shared_disk import SECONDS_FOR_MISSING, patiently
+from ...picklerunner.system.shared_disk import SECONDS_FOR_MISSING, retry_io
 from ..settings import settings
 from .heartbeats import SECONDS_BETWEEN_BEATS, Heartbeat, this_process
 
@@ -118,7 +118,7 @@ class Transaction:
                     raise Overtaken from None
 
         try:
-            patiently(create_once, folder.sweep.path)
+            retry_io(create_once, folder.sweep.path)
         finally:
             shutil.rmtree(draft.path, ignore_errors=True)
 
@@ -223,7 +223,7 @@ def _step(first: SubmissionFolder, old: Phase, new: Phase) -> bool:
             return found is new
         return True
 
-    has_stepped = patiently(step_once, first.sweep.path)
+    has_stepped = retry_io(step_once, first.sweep.path)
     # Where the first submission fails, its client removes the whole sweep instead.
     if has_stepped and new in (Phase.DROPPED, Phase.REFUSED) and first.number:
         with contextlib.suppress(OSError):  # It is raised at the first number that has no folder.

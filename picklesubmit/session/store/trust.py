@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import PickleSubmitError
-from ...picklerunner.system.shared_disk import patiently
+from ...picklerunner.system.shared_disk import retry_io
 
 
 def require_trust(folder: Path) -> None:
-    patiently(lambda: _check(folder), folder)
+    retry_io(lambda: _check(folder), folder)
 
 
 def _check(folder: Path) -> None:

@@ -89,16 +89,16 @@ def in_starting_order(tasks: Sequence[int], request: Request) -> Sequence[int]:
     return [tasks[place] for place in sorted(range(len(tasks)), key=lambda n: (0.5 + n * _GOLDEN_RATIO) % 1)]
 
 
-def deal(tasks: Sequence[int], workers: int) -> dict[int, list[int]]:
+def distribute(tasks: Sequence[int], workers: int) -> dict[int, list[int]]:
     """Each round goes to the elements in a new order; a fixed one would fall in step with a grid's axis."""
     elements = list(range(min(workers, len(tasks))))
-    hands: dict[int, list[int]] = {element: [] for element in elements}
+    tasks_by_element: dict[int, list[int]] = {element: [] for element in elements}
     dice = random.Random(0)
     for first in range(0, len(tasks), workers):
         for element, task in zip(elements, tasks[first : first + workers], strict=False):
-            hands[element].append(task)
+            tasks_by_element[element].append(task)
         dice.shuffle(elements)
-    return hands
+    return tasks_by_element
 
 
 def write_pickles(
@@ -126,8 +126,10 @@ def write_pickles(
 
     tasks = batch.tasks
     position_of = tasks.index if isinstance(tasks, range) else dict(zip(tasks, itertools.count())).__getitem__
-    for element, hand in tasks_by_element.items():
-        _write_inputs(folder.input(element), _entries(batch.inputs, list(map(position_of, hand))), sharing)
+    for element, own_tasks in tasks_by_element.items():
+        _write_inputs(
+            folder.input(element), _entries(batch.inputs, list(map(position_of, own_tasks))), sharing
+        )
     return sharing
 
 
@@ -171,8 +173,8 @@ def write_code(
     found.studies.check()
     state = StateRecords(found)
     if may_add:
-        snapshot.add(state.surroundings.files.values())
+        snapshot.add(state.capture.files.values())
     frozen_in, files = snapshot.store(folder) if snapshot.files else (None, {})
-    stale = staleness.warn_of_changes(files, {entry.place for entry in state.surroundings.assigned})
+    stale = staleness.warn_of_changes(files, {entry.place for entry in state.capture.assigned})
     records.append(folder.function, state.encode(stale))
     return frozen_in

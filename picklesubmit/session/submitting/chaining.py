@@ -23,7 +23,7 @@ class Chain(NamedTuple):
     options: Layer
     # What Slurm cannot be trusted to judge, and launch.sh checks: see ``Request.awaited``.
     elements: tuple[str, ...] = ()
-    tallies: tuple[tuple[str, int], ...] = ()
+    success_counts: tuple[tuple[str, int], ...] = ()
     # The paths of each sweep whose jobs are not all known yet. A keeper waits for those.
     fed: tuple[tuple[str, ...], ...] = ()
 
@@ -32,7 +32,7 @@ def resolve(options: Layer, backend: str) -> Chain:
     """A sweep that has succeeded leaves no condition, since Slurm may have forgotten it."""
     parts: list[str] = []
     awaited: list[str] = []
-    tallies: list[tuple[str, int]] = []
+    success_counts: list[tuple[str, int]] = []
     fed: dict[str, tuple[str, ...]] = {}
     for part in options.get("dependency", ()):
         if not os.path.isabs(part):
@@ -57,7 +57,7 @@ def resolve(options: Layer, backend: str) -> Chain:
                 elif owner.submission.shares_tasks:
                     # Its spare elements are cancelled, so it can succeed though Slurm says otherwise.
                     parts.append(f"afterany:{':'.join(_arrays(sweep, owner))}")
-                    tallies.append((str(there.claims), _needed_successes(owner)))
+                    success_counts.append((str(there.claims), _needed_successes(owner)))
                 else:
                     jobs, elements = _jobs(sweep, owner, tasks)
                     parts.append(f"afterok:{':'.join(jobs)}")
@@ -65,7 +65,7 @@ def resolve(options: Layer, backend: str) -> Chain:
         if part not in fed and (finishing := _finishing_jobs(tracker, options)):
             parts.append(f"afterany:{':'.join(finishing)}")
     resolved = layers.merge(options, {"dependency": [*parts, *fed] or None})
-    return Chain(resolved, tuple(awaited), tuple(tallies), tuple(fed.values()))
+    return Chain(resolved, tuple(awaited), tuple(success_counts), tuple(fed.values()))
 
 
 def _finishing_jobs(tracker: SweepTracker, options: Layer) -> list[str]:

@@ -93,7 +93,7 @@ class EarlierTasks:
         causes = (Cause.CANCELLED,) if owner.submission.backend == "local" else (Cause.CANCELLED, Cause.LOST)
         if not own.start or (own.verdict.final and own.verdict.cause not in causes):
             return None
-        return Run(owner.submission.number, own.start.element, own.start.attempt, own.start.lane, task)
+        return Run(owner.submission.number, own.start.element, own.start.attempt, own.start.writer, task)
 
     def _retried_in(self) -> dict[str, int]:
         """What a task reported before its retry may have come from a bug, so it must not prune any other."""

@@ -98,7 +98,7 @@ def prepare(
         request,
         after_sweeps=() if dry_run else request.after_sweeps,
         awaited=chain.elements,
-        awaited_tallies=chain.tallies,
+        awaited_success_counts=chain.success_counts,
         patience_for_awaited=math.ceil(settings.grace),
     )
     node_root = asked["remote_folder"] if is_remote else None

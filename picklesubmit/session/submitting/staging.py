@@ -25,7 +25,7 @@ from ...picklerunner.format.layout import DEFAULT_FOLDER, DELETED_PREFIX, Submis
 from ...picklerunner.format.protocol import RunnerSettings
 from ...picklerunner.packed import claims
 from ...picklerunner.pickling import module_objects
-from ...picklerunner.system.shared_disk import exists, is_there, patiently
+from ...picklerunner.system.shared_disk import exists, is_there, retry_io
 from ..backends.base import StagedSubmission
 from ..backends.slurm import arrays
 from ..changes.environment import Environment, python_flags, runs_clients_python
@@ -35,7 +35,7 @@ from ..store import folder_names, shipping, transactions
 from ..store.descriptions import GROWTH, PYTHON_VERSION, SHARED_TASKS, Submission
 from ..usercode import freezing
 from . import mapped_files
-from .batch import TaskBatch, deal, in_starting_order, write_code, write_pickles
+from .batch import TaskBatch, distribute, in_starting_order, write_code, write_pickles
 from .earlier_tasks import EarlierTasks, Rerun
 from .interpreter import lasting_executable
 from .spec import SubmissionSpec
@@ -96,10 +96,10 @@ def new_sweep(root: Path, name: str) -> Iterator[SweepFolder]:
 
     try:
         with explaining_os_errors(root):
-            patiently(make, folder.path)
+            retry_io(make, folder.path)
         yield folder
     except BaseException:
-        if not patiently(lambda: is_there(folder.manifest), folder.path):
+        if not retry_io(lambda: is_there(folder.manifest), folder.path):
             shutil.rmtree(folder.path, ignore_errors=True)
             with contextlib.suppress(OSError):  # It fails if another sweep has moved in.
                 if made and os.listdir(root) == [".gitignore"]:
@@ -134,7 +134,7 @@ def stage(
             submission.write()
         return parts
 
-    return patiently(stage_once, folders[0].sweep.path)
+    return retry_io(stage_once, folders[0].sweep.path)
 
 
 def _fill(
@@ -149,7 +149,7 @@ def _fill(
         subfolder.mkdir(exist_ok=True)
     tasks = in_starting_order(batch.tasks, request)
     if request.workers:
-        tasks_by_element = deal(tasks, request.workers)
+        tasks_by_element = distribute(tasks, request.workers)
     else:
         tasks_by_element = {element: [task] for element, task in zip(batch.tasks, tasks, strict=True)}
     if isinstance(batch.function, Submission):
@@ -240,7 +240,7 @@ def _fill(
     if earlier_tasks:
         runner_settings = earlier_tasks.added_to(runner_settings, tasks)
     if request.tasks_at_once:
-        sizes = {element: len(hand) for element, hand in tasks_by_element.items()}
+        sizes = {element: len(own_tasks) for element, own_tasks in tasks_by_element.items()}
         run_count = claims.create(folder, sizes, request.tasks_at_once)
         runner_settings = runner_settings._replace(hand_count=len(sizes), run_count=run_count)
     records.publish_json(folder.runner_settings, runner_settings._asdict())

@@ -26,8 +26,8 @@ from ...picklerunner.system.shared_disk import (
     NO_ROOM,
     SECONDS_FOR_ERRORS,
     SECONDS_FOR_ROOM,
-    may_pass,
-    patiently,
+    is_temporary,
+    retry_io,
     with_room,
 )
 from ..backends.local.config import SupervisorConfig, announce
@@ -96,7 +96,7 @@ class Supervisor:
             is_long = time.monotonic() - self._last_heartbeat > SECONDS_FOR_ERRORS
             if isinstance(error, FileNotFoundError) and (is_long or _is_being_removed()):
                 self._quit()
-            return is_long or not may_pass(error, self._folder.path)
+            return is_long or not is_temporary(error, self._folder.path)
         return True
 
     def _is_cancelled(self, element: int) -> bool:
@@ -240,10 +240,10 @@ def main() -> None:
         os._exit(0)
     if not config.dry_run:  # A dry run stays where Ctrl-C reaches it.
         os.setsid()
-    patiently(lambda: os.chdir(folder.path), folder.path)
-    log = patiently(lambda: folder.job_log(config.job).open("ab"), folder.path)
+    retry_io(lambda: os.chdir(folder.path), folder.path)
+    log = retry_io(lambda: folder.job_log(config.job).open("ab"), folder.path)
     (supervisor := Supervisor(config)).handle_signals()
-    patiently(lambda: announce(folder), folder.path)
+    retry_io(lambda: announce(folder), folder.path)
     with open(os.devnull, "rb") as nothing, log:
         for source, descriptor in ((nothing, 0), (log, 1), (log, 2)):
             os.dup2(source.fileno(), descriptor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...options.allowances import Allowance
 from ...picklerunner.format import events
 from ...picklerunner.format.layout import SubmissionFolder
-from ...picklerunner.format.packed_inputs import Solo
+from ...picklerunner.format.packed_inputs import RerunElement
 from ...picklerunner.format.records import RecordReader
 from ..backends.local.config import SupervisorConfig
 from .element import RunningElement
@@ -19,17 +19,17 @@ def allowances_after(
     if more is None or ended.stopped_as == "CANCELLED":
         return {}
     timed_out = _timed_out(ended, folder, config.tasks_at_once) if config.tasks_at_once else []
-    if config.tasks_at_once and not Solo.of(ended.element, len(config.elements)):
-        return {Solo(task, ended.element).element(len(config.elements)): more for task in timed_out}
+    if config.tasks_at_once and not RerunElement.of(ended.element, len(config.elements)):
+        return {RerunElement(task, ended.element).element(len(config.elements)): more for task in timed_out}
     has_run_out = timed_out or ended.stopped_as == "TIMEOUT"
     return {ended.element: more._replace(first_attempt=ended.attempt + 1)} if has_run_out else {}
 
 
-def _timed_out(ended: RunningElement, folder: SubmissionFolder, lanes: int) -> list[int]:
+def _timed_out(ended: RunningElement, folder: SubmissionFolder, writers: int) -> list[int]:
     latest = {
         record.number: record
-        for lane in range(lanes)
-        for record in RecordReader(folder.outcomes(ended.element, ended.attempt, lane)).read_new()
+        for writer in range(writers)
+        for record in RecordReader(folder.outcomes(ended.element, ended.attempt, writer)).read_new()
         if record.event in (events.START, events.DONE, events.FAILED, events.SETBACK, events.PAUSED)
     }
     return [

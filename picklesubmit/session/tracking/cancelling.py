@@ -94,26 +94,28 @@ class Canceller:
 
     def _able_to_run(self, task: int) -> Collection[int]:
         element = self._judge.table.element_of(task)
-        is_anybodys = self._submission.shares_tasks and not self._judge.solo_of(element)
+        is_anybodys = self._submission.shares_tasks and not self._judge.as_rerun(element)
         return self._submission.tasks_by_element.keys() if is_anybodys else (element,)
 
     def _left_with_nothing(self, cancelled: set[int]) -> set[int]:
         """The elements that would have no task to run once these are cancelled."""
-        judge, hands = self._judge, self._submission.tasks_by_element
+        judge, tasks_by_element = self._judge, self._submission.tasks_by_element
 
         def are_over(tasks: Iterable[int]) -> bool:
             return all(task in cancelled or judge.table.verdict(task).final for task in tasks)
 
         touched = set(map(judge.table.element_of, cancelled))
         if not self._submission.shares_tasks:
-            return {element for element in touched if are_over(hands[element])}
-        solos = set(filter(judge.solo_of, touched))
+            return {element for element in touched if are_over(tasks_by_element[element])}
+        reruns = set(filter(judge.as_rerun, touched))
         if not are_over(judge.table):
-            return solos
+            return reruns
         # If nothing is cancelled, an element that runs is about to end by itself.
         states = (State.PENDING, State.RUNNING) if cancelled else (State.PENDING,)
-        return solos | {
-            hand for hand in hands if judge.verdicts[hand].state in states and not self._is_finishing(hand)
+        return reruns | {
+            element
+            for element in tasks_by_element
+            if judge.verdicts[element].state in states and not self._is_finishing(element)
         }
 
     def _is_finishing(self, element: int) -> bool:

@@ -20,11 +20,11 @@ from ...picklerunner.format.layout import SubmissionFolder
 from ...picklerunner.format.protocol import BY_HAND, EXIT_CANNOT_WRITE, SCONTROL_NOTICE, Fault
 from ...picklerunner.format.records import Record
 from ...picklerunner.pickling import load_errors, pickles
-from ...picklerunner.system.shared_disk import is_there, patiently
+from ...picklerunner.system.shared_disk import is_there, retry_io
 from ..settings import settings
 from ..state import ABSENT, DROPPED, Cause, State, signal_in
 from ..store.attempt_log import latest_of
-from ..store.output import Stretch
+from ..store.output import LogSlice
 from ..text import printable
 from . import joblog
 from .evidence import job_log
@@ -444,7 +444,7 @@ class Failure:
             )
             what = f"was lost: {job}, and no outcome appeared within {settings.grace:g} s"
         reason: errors.Reason | None = None
-        if patiently(lambda: shutil.disk_usage(folder.path), folder.path).free == 0:
+        if retry_io(lambda: shutil.disk_usage(folder.path), folder.path).free == 0:
             what += f". The disk of {folder.sweep.path} has no space left, so nothing could be written"
         elif not self._marker and self._submission.backend != "local":
             there = self._submission.node_folder.sweep.path
@@ -465,20 +465,20 @@ class Failure:
         details += [f"rank {self._rank}"] if self._submission.ranks > 1 and self._marker else []
         return f"{self._title} ({', '.join(details)})" if details else self._title
 
-    def _stderr(self) -> Stretch:
+    def _stderr(self) -> LogSlice:
         """A packed task that never had its turn has the element's, where the set-up commands write."""
         own, element = (
-            self._owner.stretches(self._task_id, "stderr", self._rank),
+            self._owner.log_slices(self._task_id, "stderr", self._rank),
             self._owner.tasks.element_of(self._task_id),
         )
-        return own[-1] if own else Stretch(self._submission.folder.stderr(element, 0))
+        return own[-1] if own else LogSlice(self._submission.folder.stderr(element, 0))
 
     def _log_path(self) -> Path | None:
         folder = self._submission.folder
         if not self._marker:
             return None
         start, element = self._task.start, self._owner.tasks.element_of(self._task_id)
-        where = (start.element, start.lane) if start and self._submission.packed else (element, self._rank)
+        where = (start.element, start.writer) if start and self._submission.packed else (element, self._rank)
         try:
             return _stderr_of(folder, *where, self._attempt and self._attempt.number)
         except FileNotFoundError:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...picklerunner.format.protocol import ATTEMPT_HEADING, GROUP_NOTICE, PREEMPTION_NOTICE
 from ..scheduler.replies import expand_indices
-from ..store.output import Stretch
+from ..store.output import LogSlice
 
 TAIL_BYTES = 32_768
 # Slurm says this as the step ends, if the kernel has killed any process of it at any time.
@@ -40,7 +40,7 @@ class RankExit(NamedTuple):
 def section(path: Path, attempt: int) -> str:
     """What was logged during one attempt, as far as the log's tail reaches back."""
     try:
-        tail = Stretch(path).read(TAIL_BYTES).decode(errors="replace")
+        tail = LogSlice(path).read(TAIL_BYTES).decode(errors="replace")
     except OSError:
         return ""
     before, *numbered = re.split(rf"{ATTEMPT_HEADING} (\d+)\n", tail)

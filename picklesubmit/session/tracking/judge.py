@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from ...options.allowances import Allowance, Resource
-from ...picklerunner.format.packed_inputs import Solo
+from ...picklerunner.format.packed_inputs import RerunElement
 from ...picklerunner.format.protocol import BY_HAND
 from ...picklerunner.format.records import Record
 from ...picklerunner.system.shared_disk import is_there
@@ -34,7 +34,7 @@ from ..store.descriptions import GROWTH, Submission
 from ..store.scheduler_log import End, SchedulerLog
 from .evidence import gather_evidence, lacking, packed_task_state
 from .snapshots import ElementSnapshot
-from .task_table import DAMAGED, DONE, Deal, TaskSnapshot, TaskTable
+from .task_table import DAMAGED, DONE, InitialElements, TaskSnapshot, TaskTable
 
 _CANCELLED = Verdict(State.CANCELLED, Cause.CANCELLED)
 _HALTED = Verdict(State.CANCELLED, Cause.HALTED)
@@ -45,9 +45,9 @@ _PENDING = Verdict(State.PENDING)
 class Judge:
     def __init__(self, submission: Submission, attempt_log: AttemptLog, scheduler_log: SchedulerLog) -> None:
         self._submission, self._log, self._notes = submission, attempt_log, scheduler_log
-        self._deal = Deal(submission)
-        self.elements = dict.fromkeys(self._deal.hands, ElementSnapshot())
-        self.verdicts = dict.fromkeys(self._deal.hands, _PENDING)
+        self._initial = InitialElements(submission)
+        self.elements = dict.fromkeys(self._initial.tasks_by_element, ElementSnapshot())
+        self.verdicts = dict.fromkeys(self._initial.tasks_by_element, _PENDING)
         # The tasks in the order in which they ended. One may stand here more than once.
         self.ended = array("q")
         # Elements that wait for late files; and ends that have yet to be noted in the folder.
@@ -59,7 +59,10 @@ class Judge:
         self._value_count = 0
         self._unstarted: dict[int, Verdict] = {}
         # By element: the tasks without a value that it has taken, and what they were last judged by.
-        self._held = {e: set() if submission.packed else set(hand) for e, hand in self._deal.hands.items()}
+        self._held = {
+            element: set() if submission.packed else set(tasks)
+            for element, tasks in self._initial.tasks_by_element.items()
+        }
         self._last_judged: dict[int, tuple[Verdict, int]] = {}
         self._rejected: dict[int, Record] = {}
         self._cancelled: set[int] = set()
@@ -69,12 +72,12 @@ class Judge:
     def table(self) -> TaskTable:
         """It is the same object until something has changed."""
         if self._table is None:
-            self._table = TaskTable(self._deal, self._entries.copy(), self._log.spans, self._unstarted)
+            self._table = TaskTable(self._initial, self._entries.copy(), self._log.spans, self._unstarted)
         return self._table
 
     @property
     def has_every_value(self) -> bool:
-        return self._value_count + self._log.spans.task_count >= self._deal.task_count
+        return self._value_count + self._log.spans.task_count >= self._initial.task_count
 
     @property
     def has_every_end(self) -> bool:
@@ -86,10 +89,14 @@ class Judge:
 
     @property
     def has_unstarted_tasks(self) -> bool:
-        return len(self._entries) + self._log.spans.task_count < self._deal.task_count
+        return len(self._entries) + self._log.spans.task_count < self._initial.task_count
 
-    def solo_of(self, element: int) -> Solo | None:
-        return Solo.of(element, len(self._deal.hands)) if self._submission.shares_tasks else None
+    def as_rerun(self, element: int) -> RerunElement | None:
+        return (
+            RerunElement.of(element, len(self._initial.tasks_by_element))
+            if self._submission.shares_tasks
+            else None
+        )
 
     def describe(self, element: int) -> ElementSnapshot:
         notes, attempts = self._notes, self._log.attempts(element)
@@ -145,11 +152,11 @@ class Judge:
         self.in_grace.discard(element)
         self.elements[element] = described = self.describe(element)
         held = self._held.setdefault(element, set())
-        if solo := self.solo_of(element):
-            self._held[solo.origin].discard(solo.task)
-            tasks = [solo.task]
+        if rerun := self.as_rerun(element):
+            self._held[rerun.origin].discard(rerun.task)
+            tasks = [rerun.task]
         touched = [task for task in sorted(tasks) if self._sort_in(task, element)]
-        if not held and (solo or not self._submission.packed):
+        if not held and (rerun or not self._submission.packed):
             self.verdicts[element] = DONE
             return
 
@@ -234,8 +241,11 @@ class Judge:
         if more is None or not self._is_seen_to(element, resource):
             return False
         if task not in self._notes.cancelled:
-            if self._submission.packed and not self.solo_of(element):
-                self.growing[task] = Solo(task, element).element(len(self._deal.hands)), more
+            if self._submission.packed and not self.as_rerun(element):
+                self.growing[task] = (
+                    RerunElement(task, element).element(len(self._initial.tasks_by_element)),
+                    more,
+                )
             else:
                 self.growing[task] = element, more._replace(first_attempt=count_of(described.attempts))
         return True
@@ -254,16 +264,18 @@ class Judge:
             if task not in self._entries and not self._log.spans.of(task, len(self._log.spans.all)):
                 self._entries[task] = TaskSnapshot(_CANCELLED)
                 self.ended.append(task)
-        own = {hand: self.verdicts[hand] for hand in self._deal.hands}
+        own = {element: self.verdicts[element] for element in self._initial.tasks_by_element}
         unstarted = (
-            _pooled(own) if self._submission.shares_tasks else {h: _pooled({h: own[h]})[h] for h in own}
+            _for_unstarted_tasks(own)
+            if self._submission.shares_tasks
+            else {element: _for_unstarted_tasks({element: own[element]})[element] for element in own}
         )
         if any(verdict.final for verdict in unstarted.values()) and self._is_halted_by_now():
-            unstarted = {hand: _HALTED if own.final else own for hand, own in unstarted.items()}
+            unstarted = {element: _HALTED if own.final else own for element, own in unstarted.items()}
         if self.has_unstarted_tasks:
-            for hand, verdict in unstarted.items():
-                if verdict.final and verdict != self._unstarted.get(hand):
-                    self.ended.extend(self._deal.hands[hand])
+            for element, verdict in unstarted.items():
+                if verdict.final and verdict != self._unstarted.get(element):
+                    self.ended.extend(self._initial.tasks_by_element[element])
         self._unstarted = unstarted
 
     def _is_halted_by_now(self) -> bool:
@@ -272,11 +284,11 @@ class Judge:
         return self._notes.is_halted or (is_limited and is_there(self._submission.folder.halted))
 
 
-def _pooled(elements: Mapping[int, Verdict]) -> dict[int, Verdict]:
+def _for_unstarted_tasks(elements: Mapping[int, Verdict]) -> dict[int, Verdict]:
     """For each hand, the verdict on a task that none of these elements has started, though any may."""
     live = Counter(verdict for verdict in elements.values() if not verdict.final)
     if any(verdict.state is State.RUNNING for verdict in live):
         return dict.fromkeys(elements, Verdict(State.PENDING, reason=WAITS_ITS_TURN))
     if live:
         return dict.fromkeys(elements, live.most_common(1)[0][0])
-    return {hand: own if own.cause else _LOST for hand, own in elements.items()}
+    return {element: own if own.cause else _LOST for element, own in elements.items()}

@@ -13,7 +13,7 @@ _MOST_NAMES_SHOWN = 10
 _MOST_SILENT_TASKS = 4
 
 
-class Cautions:
+class RunWarnings:
     def __init__(self) -> None:
         # The metrics that have been found, or warned of.
         self._settled: set[str] = set()

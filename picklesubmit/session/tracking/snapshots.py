@@ -67,7 +67,7 @@ class SubmissionSnapshot(NamedTuple):
         return self.elements[self.tasks.element_of(task)]
 
     def input(self, task: int) -> Record:
-        return self.inputs.of(self.tasks.hand_of(task), task)
+        return self.inputs.of(self.tasks.initial_element(task), task)
 
     def attempts(self, task: int) -> int:
         own = self.tasks[task]
@@ -88,13 +88,13 @@ class SubmissionSnapshot(NamedTuple):
         """Those that the task's processes had stored by the time that it ended. Imports outlast a task."""
         for start in starts_until(self.tasks[task].start):
             end = start.following[0].payload_offset if start.following else math.inf
-            for writer in [start.lane] if self.submission.packed else range(self.submission.ranks):
+            for writer in [start.writer] if self.submission.packed else range(self.submission.ranks):
                 told = self.telling_outcomes.get((start.element, start.attempt, writer), ())
                 yield from (record for record in told if record.payload_offset < end)
 
-    def stretches(self, task: int, stream: output.Stream, rank: int) -> list[output.Stretch]:
+    def log_slices(self, task: int, stream: output.Stream, rank: int) -> list[output.LogSlice]:
         element, start = self.tasks.element_of(task), self.tasks[task].start
-        return output.stretches(
+        return output.log_slices(
             self.submission, element, lambda e: self.elements[e].attempts, start, stream, rank
         )
 

@@ -127,7 +127,7 @@ class SubmissionTracker:
             e for e in sorted(self._open) if (judge.verdicts[e].reason or "").startswith(NOT_QUEUED_YET)
         ]
         if unqueued and self.submission.shares_tasks and not judge.has_unstarted_tasks:
-            unqueued = list(filter(judge.solo_of, unqueued))
+            unqueued = list(filter(judge.as_rerun, unqueued))
         if not (unqueued or allowances.may_grow(self.submission.options)):
             return None
         return Backlog(

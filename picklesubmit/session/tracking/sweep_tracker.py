@@ -15,7 +15,7 @@ from ...picklerunner.format.layout import SweepFolder
 from ...picklerunner.format.protocol import ELEMENT_VARIABLE
 from ...picklerunner.format.records import SMALL_PAYLOAD, Record
 from ...picklerunner.system import after_fork
-from ...picklerunner.system.shared_disk import is_there, patiently, surely_exists
+from ...picklerunner.system.shared_disk import is_there, retry_io, surely_exists
 from ..feeding.backlog import Backlog, by_keeper
 from ..feeding.client_feeding import ClientFeeding
 from ..feeding.feeder import Feeder, OwnJob
@@ -27,10 +27,10 @@ from ..store.attempt_log import Attempt, is_damaged
 from ..store.descriptions import Manifest, is_copy
 from ..store.history import History
 from ..store.outage import Outages
-from ..store.read_schedule import Rota
+from ..store.read_schedule import ReadSchedule
 from ..store.transactions import await_end_of_latest
 from ..store.trust import require_trust
-from .run_warnings import Cautions
+from .run_warnings import RunWarnings
 from .snapshots import SubmissionSnapshot, SweepSnapshot
 from .submission_tracker import SubmissionTracker
 
@@ -60,7 +60,7 @@ class SweepTracker:
         # The rows of the call that made this handle. They hold until its first refresh, so that another
         # client's resume cannot make `submit_array(...).results()` give the values of other items.
         self.submitted_rows: Sequence[int] | None = None
-        self.cautions = Cautions()
+        self.run_warnings = RunWarnings()
         # It is turned off for a handle that must only look, as in a listing.
         self.may_feed = not is_keeper
         self._trusted, self._is_keeper = trusted, is_keeper
@@ -76,7 +76,7 @@ class SweepTracker:
         """The counterpart of ``paths``, in a process that may be on another host."""
         path = links.locate(paths) or Path(paths[0])
         # A task would fail for it, so there the folder is waited for, in case it is only away.
-        if ELEMENT_VARIABLE not in os.environ and patiently(
+        if ELEMENT_VARIABLE not in os.environ and retry_io(
             lambda: not is_there(path) and is_there(path.parent), path
         ):
             raise PickleSubmitError(f"The sweep has been deleted or moved: {path} is gone.")
@@ -87,7 +87,7 @@ class SweepTracker:
         self._history = History(self.folder)
         self._trackers: dict[int, SubmissionTracker] = {}
         # Submissions that have ended with a failure. Those that have succeeded are not looked at again.
-        self._ended: Rota[int] = Rota(few=0, opens_a_second=1)
+        self._ended: ReadSchedule[int] = ReadSchedule(few=0, opens_a_second=1)
         self._feeder = Feeder(self.folder, self._survey)
         self._client_feedings: dict[str, ClientFeeding] = {}
         self._refreshed = False
@@ -273,7 +273,7 @@ class SweepTracker:
                 (each.answer_needed_after for each in self._trackers.values()), default=0
             )
 
-    def output(self, task: int, stream: output.Stream, rank: int) -> list[output.Stretch]:
+    def output(self, task: int, stream: output.Stream, rank: int) -> list[output.LogSlice]:
         """Where that which the task has printed so far lies. No stretch has an open end."""
         if rank not in range(ranks := self.snapshot.owner(task).submission.ranks):
             raise OptionError(f"rank={rank!r} is not valid. Expected a rank from 0 to {ranks - 1}.")
@@ -289,14 +289,14 @@ class SweepTracker:
         self.rows()
         owner = self.snapshot.owner(task)
         if owner.tasks.verdict(task).state is State.DONE and not owner.submission.node_root:
-            stretches = owner.stretches(task, stream, rank)
-            if all(stretch.end is not None for stretch in stretches):
-                return stretches
+            log_slices = owner.log_slices(task, stream, rank)
+            if all(log_slice.end is not None for log_slice in log_slices):
+                return log_slices
         # An open stretch takes in the next task's output if that task starts just before it is closed.
         while True:
-            before = (owner := owner_now()).stretches(task, stream, rank)
-            closed = [stretch.closed() for stretch in before]
-            if not owner.submission.packed or owner_now().stretches(task, stream, rank) == before:
+            before = (owner := owner_now()).log_slices(task, stream, rank)
+            closed = [log_slice.closed() for log_slice in before]
+            if not owner.submission.packed or owner_now().log_slices(task, stream, rank) == before:
                 return closed
 
     def cancel(self, tasks: Iterable[int] | None = None, *, must_note: bool = True) -> int:
@@ -443,17 +443,17 @@ class SweepTracker:
             self._refreshed = True
             self._fresh_until = _fresh_until(time.thread_time() - started)
             if not self._is_keeper:
-                self.cautions.check(self.snapshot)
+                self.run_warnings.check(self.snapshot)
 
     def _due(
         self, tasks: Collection[int] | None
     ) -> Iterator[tuple[SubmissionTracker, Collection[int] | None]]:
         """The submissions to read now, each with the elements that must not be left for later."""
-        owned, in_turn = self.snapshot.by_owner(tasks or ()), self._ended.due()
+        owned, due = self.snapshot.by_owner(tasks or ()), self._ended.due()
         for number, tracker in self._trackers.items():
             if tasks is None:
                 yield tracker, None
-            elif not tracker.has_ended or (number in (*in_turn, *owned) and not tracker.has_succeeded):
+            elif not tracker.has_ended or (number in (*due, *owned) and not tracker.has_succeeded):
                 table = self.snapshot.submissions[number].tasks
                 yield tracker, {table.element_of(task) for task in owned.get(number, ())}
             if tracker.has_ended and not tracker.has_succeeded:

@@ -32,38 +32,42 @@ class TaskSnapshot(NamedTuple):
     element: int | None = None
 
 
-class Deal:
+class InitialElements:
     """Which element each task was dealt to. That table is large, so it is made only if it is needed."""
 
     def __init__(self, submission: Submission) -> None:
-        self.hands = submission.tasks_by_element
-        self.task_count = sum(map(len, self.hands.values()))
+        self.tasks_by_element = submission.tasks_by_element
+        self.task_count = sum(map(len, self.tasks_by_element.values()))
 
     @functools.cached_property
     def element_of(self) -> dict[int, int]:
-        return {task: element for element, hand in self.hands.items() for task in hand}
+        return {task: element for element, tasks in self.tasks_by_element.items() for task in tasks}
 
 
 class TaskTable(Mapping[int, TaskSnapshot]):
     """A task has an entry; or is in a span; or has left no trace, and then has its hand's verdict."""
 
     def __init__(
-        self, deal: Deal, entries: Mapping[int, TaskSnapshot], spans: Spans, unstarted: Mapping[int, Verdict]
+        self,
+        initial: InitialElements,
+        entries: Mapping[int, TaskSnapshot],
+        spans: Spans,
+        unstarted: Mapping[int, Verdict],
     ) -> None:
         """``unstarted`` is empty for lone tasks that have yet to be judged."""
-        self._deal, self._entries, self._unstarted = deal, entries, unstarted
+        self._initial, self._entries, self._unstarted = initial, entries, unstarted
         self._spans, self._span_count, self._in_spans = spans, len(spans.all), spans.task_count
         distinct = set(unstarted.values()) or {Verdict(State.PENDING)}
         self._for_every_hand = distinct.pop() if len(distinct) == 1 else None
 
     def __len__(self) -> int:
-        return self._deal.task_count
+        return self._initial.task_count
 
     def __iter__(self) -> Iterator[int]:
-        return chain.from_iterable(self._deal.hands.values())
+        return chain.from_iterable(self._initial.tasks_by_element.values())
 
     def __contains__(self, task: object) -> bool:
-        return task in self._entries or task in self._deal.element_of
+        return task in self._entries or task in self._initial.element_of
 
     def __getitem__(self, task: int) -> TaskSnapshot:
         if entry := self._entries.get(task):
@@ -77,15 +81,15 @@ class TaskTable(Mapping[int, TaskSnapshot]):
             return entry.verdict
         if self._spans.of(task, self._span_count):
             return DONE
-        return self._for_every_hand or self._unstarted[self._deal.element_of[task]]
+        return self._for_every_hand or self._unstarted[self._initial.element_of[task]]
 
     def element_of(self, task: int) -> int:
         """The element that has taken the task, or else the one that it was dealt to."""
         holder = self._entries.get(task) or self._spans.of(task, self._span_count)
-        return self.hand_of(task) if holder is None or holder.element is None else holder.element
+        return self.initial_element(task) if holder is None or holder.element is None else holder.element
 
-    def hand_of(self, task: int) -> int:
-        return self._deal.element_of[task]
+    def initial_element(self, task: int) -> int:
+        return self._initial.element_of[task]
 
     def counts(self) -> Counter[Verdict]:
         if not self._for_every_hand:
@@ -101,5 +105,5 @@ class TaskTable(Mapping[int, TaskSnapshot]):
         except DamagedRecord:  # It was whole when it was first read.
             damaged = Record("", task, b"{}", span.path, span.offset, 0, 0, None)
             return TaskSnapshot(DAMAGED, damaged=damaged, element=span.element)
-        began = Start(start, span.element, span.attempt, span.lane, None, following)
+        began = Start(start, span.element, span.attempt, span.writer, None, following)
         return TaskSnapshot(DONE, began, (value,), None, None, None, span.element)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...context import Context, TaskContext, context
 from ...format.protocol import RunnerSettings
-from ...system.shared_disk import is_there, patiently
+from ...system.shared_disk import is_there, retry_io
 
 # One process may run many packed tasks, and each counts from 0.
 _counts: weakref.WeakKeyDictionary[Context, collections.Counter[str]] = weakref.WeakKeyDictionary()
@@ -28,4 +28,4 @@ def file_for(kind: str, name: str, settings: RunnerSettings) -> Path:
 
 
 def was_left_earlier(path: Path) -> bool:
-    return bool(context().attempt) and patiently(lambda: is_there(path), path)
+    return bool(context().attempt) and retry_io(lambda: is_there(path), path)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ...context import TaskContext, has_been_warned
 from ...format.protocol import RunnerSettings
 from ...pickling import pickles
-from ...system.shared_disk import is_there, log, patiently
+from ...system.shared_disk import is_there, log, retry_io
 
 PACKAGE = "submitit"
 # submitit prefers the first, for classes that use the second name for something else.
@@ -40,7 +40,7 @@ def checkpoint_method(call: Call) -> Callable[[], Any] | None:
 def resumed(call: Call, context: TaskContext, settings: RunnerSettings) -> Iterator[Call]:
     """Gives the call to make: the last that was checkpointed, or else ``call``. A warning checkpoints it."""
     path = context.resubmission_path(settings.code_from)
-    if context.attempt and patiently(lambda: is_there(path), path):
+    if context.attempt and retry_io(lambda: is_there(path), path):
         call = Call(*context.load_pickle(path))
     checkpoint = checkpoint_method(call)
     # As in submitit, rank 0 checkpoints for all. The others run on until its requeue ends them.

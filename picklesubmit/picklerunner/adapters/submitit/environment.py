@@ -11,7 +11,7 @@ from ...assignment import Assignment
 from ...context import context
 from ...format.protocol import BY_HAND, Marker
 from ...format.rank_info import expand_counts, free_port, showing_only
-from ...system.shared_disk import is_there, patiently
+from ...system.shared_disk import is_there, retry_io
 
 
 def adapt(submitit: Any, assignment: Assignment, writer: int) -> None:
@@ -94,7 +94,7 @@ def _environment_class(submitit: Any, assignment: Assignment, writer: int) -> ty
 def _job_id(assignment: Assignment) -> str:
     """The launcher has written it in the marker, as ``task.job_id`` gives it."""
     path = assignment.folder.marker(assignment.element, assignment.attempt)
-    marker = patiently(lambda: Marker.read(path) if is_there(path) else None, path)
+    marker = retry_io(lambda: Marker.read(path) if is_there(path) else None, path)
     return marker.job if marker else BY_HAND
 
 

@@ -70,12 +70,12 @@ class LocalBackend(Backend):
         alive = is_alive(self._submission.folder, settings.grace)
         if self._answer is None or alive != self._alive or self._answer.asked_at < since:
             self._alive = alive
-            self._answer = Answer(now, self._in_hand if alive else self._abandoned)
+            self._answer = Answer(now, self._supervised if alive else self._abandoned)
 
     def cancel(self, elements: Collection[int]) -> None:
         """The note that the caller then leaves is the request: the supervisor follows the notes."""
 
-    def _in_hand(self, element: int) -> ElementStatus:
+    def _supervised(self, element: int) -> ElementStatus:
         """The markers say whether the element waits or runs."""
         return ElementStatus("SUPERVISED", f"{self._submission.local_job}_{element}", "Resources")
 
