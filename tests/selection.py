@@ -34,12 +34,22 @@ LOWEST_VERSIONS = {"test_cli.py", "test_joblib.py", "test_metrics.py", "test_rep
 ONE_RELEASE = {"test_shared_folder.py", "test_unreadable_replies.py"}
 # `make quick` runs these, and the tests that are marked ``quick``.
 QUICK = {
-    "unit",
+    "test_advice.py",
+    "test_cloudpickle_internals.py",
+    "test_inventory.py",
+    "test_items.py",
+    "test_options.py",
     "test_package.py",
+    "test_parsers.py",
     "test_pickled_names.py",
     "test_profiles.py",
+    "test_properties.py",
     "test_public_api.py",
+    "test_records.py",
+    "test_reducers.py",
+    "test_sbatch_flags.py",
     "test_serialization.py",
+    "test_state.py",
 }
 
 
@@ -53,7 +63,7 @@ def mark(item):
         item.add_marker("lowest_versions")
     if item.path.name in ONE_RELEASE or "ssh" in parameters:
         item.add_marker("one_release")
-    if {item.path.name, item.path.parent.name} & QUICK and not item.get_closest_marker("one_python"):
+    if item.path.name in QUICK and not item.get_closest_marker("one_python"):
         item.add_marker("quick")
 
 

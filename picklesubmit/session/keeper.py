@@ -14,7 +14,7 @@ from ..picklerunner.format import events, protocol, records
 from ..picklerunner.format.layout import SweepFolder
 from ..picklerunner.system.shared_disk import log
 from .backends.slurm import later_parts
-from .feeding.feeder import OwnJob, Stranded
+from .feeding.feeder import OwnJob, Postponed, Stranded
 from .store import succeeded
 from .tracking.sweep_tracker import SweepTracker
 
@@ -28,7 +28,7 @@ def main() -> None:
     job_id = f"{array}_{index}" if array else os.environ.get("SLURM_JOB_ID", "")
     try:
         _feed(SweepFolder(Path(path)), keeper_name, OwnJob(job_id, is_keeper=role == "keeper"))
-    except (PickleSubmitError, OSError) as trouble:
+    except (Postponed, PickleSubmitError, OSError) as trouble:
         log(f"picklesubmit: {time.ctime()}: feeding is put off: {trouble}")
         sys.exit(protocol.EXIT_REQUEUE)
 

@@ -1,7 +1,7 @@
 """Whether an element runs again after an attempt.
 
 The local supervisor calls this. On a cluster launch.sh applies the same rules in bash, because Python may be
-usable only after the user's set-up commands. tests/test_restart_rules.py runs one table against both.
+usable only after the user's set-up commands. test_restart_rules.py runs one table against both.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 cloudpickle reduces a function or class that travels by value to a recipe, ``(maker, arguments, state, ...)``.
 On loading, the maker creates an empty definition and a state setter fills it. Stored pickles name both, so
-cloudpickle keeps their names and arguments. tests/unit/test_cloudpickle_internals.py checks each assumption.
+cloudpickle keeps their names and arguments. test_cloudpickle_internals.py checks each assumption.
 """
 
 from __future__ import annotations

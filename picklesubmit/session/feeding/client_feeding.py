@@ -13,7 +13,7 @@ from ..backends.slurm.room import Room
 from ..scheduler.replies import Row
 from . import site_rules
 from .backlog import Backlog
-from .feeder import Feeder, FeedingPass
+from .feeder import Feeder, FeedingPass, Postponed
 
 _SECONDS_FOR_KEEPER = 15.0
 _SHORTEST_GAP, _LONGEST_GAP = 1.0, 60.0
@@ -63,7 +63,7 @@ class ClientFeeding:
     def feed(self, backlogs: Sequence[Backlog], patience: float) -> None:
         latest, feeding = backlogs[-1], None
         self._warn_of_variables(latest)
-        with contextlib.suppress(OSError, PickleSubmitError):  # A later look tries again.
+        with contextlib.suppress(Postponed, OSError, PickleSubmitError):  # A later look tries again.
             feeding = self._feeder.feed(self._keeper_name, patience=patience)
         # The reply on which the feeding was based is out of date by now.
         self._last_rows, self._keeper_late_since = latest.backend.rows_since(-float("inf")), None

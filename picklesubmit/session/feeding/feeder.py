@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import PickleSubmitError, SubmitError
+from ...errors import SubmitError
 from ...picklerunner.format import events
 from ...picklerunner.format.layout import SweepFolder
 from ..backends.slurm.room import Room
@@ -26,7 +26,7 @@ from .lock import feeding_lock
 _NODE_IS_BARRED = "Access/permission denied"
 
 
-class Postponed(PickleSubmitError):
+class Postponed(Exception):
     """No keeper is left to feed the sweep, for a reason that may pass."""
 
 
