@@ -58,6 +58,15 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.quick
+def test_the_architecture_names_only_files_that_exist():
+    files = [f"/{path}" for folder in ("picklesubmit", "tests") for path in (REPOSITORY / folder).rglob("*")]
+    named = re.findall(r"`([\w/]+(?:\.py|\.sh|/))`", (REPOSITORY / "docs/architecture.md").read_text())
+    in_a_sweep = {"submissions/0/", "used/", "notes/"}
+    missing = {name for name in named if not any(file.endswith(f"/{name.rstrip('/')}") for file in files)}
+    assert missing == in_a_sweep
+
+
+@pytest.mark.quick
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (REPOSITORY / "README.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(page.name for page in REPOSITORY.glob("docs/*.md"))
