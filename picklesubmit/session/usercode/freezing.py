@@ -1,4 +1,4 @@
-"""Choosing the user's code that is frozen at submission, and writing it to one archive."""
+"""Freezing the user's code at submission: choosing the files, and writing them to one archive."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ MOST_FILES = 10_000
 LARGEST_DATA_FILE = 1 << 20
 # A folder of a package that has more files than this, and no code, is a data set.
 _MOST_DATA_FILES = 100
-# Folders that are not packages are searched for code only this far, since they may be data sets.
+# A folder without code may be a data set, so the search for code gives up at these limits.
 _MOST_ENTRIES_WITHOUT_CODE = 1000
 _DEEPEST_WITHOUT_CODE = 2
 _NEVER_CODE = {"__pycache__", "site-packages", "dist-packages", "node_modules"}
@@ -44,7 +44,7 @@ class CodeSnapshot(NamedTuple):
     mapped: dict[str, str]
 
     def store(self, folder: SubmissionFolder) -> tuple[int, dict[str, Entry]]:
-        """Returns the submission that has the archive, which may be an earlier one, and the index."""
+        """Write the archive, or reuse an equal one. Returns its submission's number, and its index."""
         index, body, offset = {}, [], 0
         for name in sorted({*self.files, *pinning.paths()}):
             details, content = pinning.read(name)
@@ -67,7 +67,7 @@ class CodeSnapshot(NamedTuple):
         return before, after
 
     def unfrozen(self) -> dict[str, int]:
-        """The checksum of each of the user's imported modules that is left out."""
+        """The checksum of each imported module of the user's that is not frozen, by file."""
         modules = [module for module in list(sys.modules.values()) if type(module) is types.ModuleType]
         paths = {getattr(vars(module).get("__spec__"), "origin", None) or "" for module in modules}
         return {
@@ -93,7 +93,7 @@ def import_path() -> tuple[list[str], list[str]]:
 
 
 def inherited_path() -> list[str]:
-    """The entries that PYTHONPATH has put on the import path. A relative one is the project's own."""
+    """The entries from PYTHONPATH, without the relative ones, which count as part of the project."""
     named = set(
         map(os.path.abspath, filter(os.path.isabs, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     )
@@ -101,12 +101,12 @@ def inherited_path() -> list[str]:
 
 
 def installed_path() -> list[str]:
-    """The interpreter's own folders of packages."""
+    """The site-packages folders on the import path."""
     return [entry for entry in sys.path if entry in (*site.getsitepackages(), site.getusersitepackages())]
 
 
 def take(wanted: bool | list[str]) -> CodeSnapshot:
-    """``wanted`` is the ``snapshot`` option."""
+    """Choose the files to freeze. ``wanted`` is the ``snapshot`` option."""
     if not wanted:
         return CodeSnapshot({}, {})
     mapped = _editable_mappings()
@@ -142,7 +142,7 @@ def take(wanted: bool | list[str]) -> CodeSnapshot:
 
 
 def _is_read_live(place: str, files: Collection[str]) -> bool:
-    """Tasks get frozen files only by importing them, or the package that they are in."""
+    """Whether tasks would read ``place`` itself: they see frozen copies only of code and of package data."""
     if os.path.isdir(place):
         inside = os.path.join(place, "")
         return not any(path.startswith(inside) for path in files) and bool(_entries(place, is_root=True))
@@ -151,7 +151,7 @@ def _is_read_live(place: str, files: Collection[str]) -> bool:
 
 
 def _files_in(folder: str, *, may_be_package: bool) -> Iterator[str]:
-    """Data that git ignores may be a secret. Ignored code is only generated, and the tasks need it."""
+    """Skips data that git ignores, as it may be a secret. Ignored code is kept: it is merely generated."""
     found = _walk(folder, may_be_package=may_be_package)
     while paths := list(itertools.islice(found, MOST_FILES)):
         ignored = ignored_by_git(path for path in paths if not path.endswith(".py"))
@@ -167,7 +167,7 @@ def _walk(
     above: tuple[str, ...] = (),
 ) -> Iterator[str]:
     real = os.path.realpath(folder)
-    if real == _OWN_PACKAGE or real in above:  # The latter is a loop of links.
+    if real == _OWN_PACKAGE or real in above:  # Links can lead back to a folder above.
         return
     entries = _entries(folder, is_root=not above)
     names = {entry.name for entry in entries}
@@ -213,7 +213,7 @@ def _is_installed(path: str) -> bool:
 
 
 def _editable_mappings() -> dict[str, str]:
-    """Editable installs that use a finder and no path entry, as setuptools and editables can make."""
+    """By module name, the paths of editable installs that use an import finder instead of ``sys.path``."""
     mapped: dict[str, str] = {}
     for finder in sys.meta_path:
         module = sys.modules.get(getattr(finder, "__module__", ""))

@@ -1,4 +1,4 @@
-"""Which files git ignores. That is how a project marks what must stay where it is, such as a key."""
+"""Asking git which files it ignores, so that keys and other secrets are not frozen or uploaded."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from collections.abc import Iterable
 from ...errors import warn
 from ..settings import settings
 
-# A git hook has these, and they would lead to its own repository.
+# Inside a git hook these variables are set, and would point git at the hook's repository.
 _OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 def ignored_by_git(paths: Iterable[str]) -> set[str]:
-    """A link counts if it is ignored itself, or leads to a file that is."""
+    """The paths that git ignores. A link counts if git ignores either the link or its target."""
 
     @functools.cache
     def repository_of(folder: str) -> str | None:
@@ -46,7 +46,7 @@ def ignored_by_git(paths: Iterable[str]) -> set[str]:
 
 
 def _ask(repository: str, names: list[str]) -> list[str]:
-    """If git cannot tell, any of them may be a secret."""
+    """The names that git ignores. If git fails, all of them count, since any may be a secret."""
     try:
         reply = subprocess.run(
             ["git", "-C", repository, "check-ignore", "--stdin", "-z"],

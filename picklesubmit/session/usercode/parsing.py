@@ -1,4 +1,4 @@
-"""Parsing the user's code, from any thread."""
+"""Parsing the user's code into a syntax tree, safely from any thread."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import warnings
 
 from ...picklerunner.system import after_fork, gc_control
 
-# The warning filters are shared by all threads.
+# Parsing needs a lock because it changes the warning filters, which all threads share.
 _parsing = after_fork.Renewed()
 
 
 def parse(text: str | bytes) -> ast.Module:
-    # A collection lets other threads run. If one of them parses too, Python 3.11 may raise SystemError.
+    # Garbage collection lets other threads run. If one of them parses too, Python 3.11 may raise SystemError.
     with _parsing.lock, gc_control.paused(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Python has warned of it already, when it ran.
+        warnings.simplefilter("ignore")  # Python gave these warnings when it first compiled the code.
         return ast.parse(text)
 
 

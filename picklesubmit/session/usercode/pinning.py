@@ -1,6 +1,7 @@
 """Keeping the user's source files as they were first frozen, for all the submissions of one executor.
 
-Like a plain loop, an executor makes every call with the code that this process has, whatever is edited.
+Like a plain loop, an executor makes every call with the code that this process has imported, even if the
+files are edited in the meantime.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ class File(NamedTuple):
 class PinnedSources:
     def __init__(self) -> None:
         self.files: dict[str, File] = {}
-        # By file. Reloading a module gives it a new spec.
+        # By file, the spec of its module. A new spec shows that the module has been reloaded.
         self._specs: dict[str, ModuleSpec | None] = {}
 
     @contextlib.contextmanager
@@ -34,7 +35,7 @@ class PinnedSources:
             file: namespace_of(sys.modules[name]).get("__spec__") for name, file in user_modules().items()
         }
         for file, spec in specs.items():
-            # If this process has read the file again, the tasks do too.
+            # After a reload, the tasks get the new file too.
             if self._specs.get(file) is not spec:
                 self.files.pop(file, None)
         self._specs = specs
@@ -49,7 +50,7 @@ _current: ContextVar[PinnedSources | None] = ContextVar("pinned sources", defaul
 
 
 def read(path: str) -> File:
-    """The file as the tasks are to have it."""
+    """The file as the tasks get it: the pinned version if there is one, or else what is on disk."""
     pinned = _current.get()
     if pinned and path in pinned.files:
         return pinned.files[path]
@@ -60,5 +61,5 @@ def read(path: str) -> File:
 
 
 def paths() -> list[str]:
-    """They are frozen even if they have been deleted or renamed since."""
+    """The pinned files, which are frozen even if they have been deleted or renamed since."""
     return list(pinned.files) if (pinned := _current.get()) else []

@@ -21,7 +21,7 @@ class Place(NamedTuple):
         return cls(change.module, change.path)
 
     def value(self) -> Any:
-        """It is ``ABSENT`` if there is no such place."""
+        """The value that is there now, or ``ABSENT`` if the place does not exist."""
         try:
             return follow(sys.modules[self.module], self.path)
         except Exception:
@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
     @property
     def variable(self) -> str:
-        """Its name as far as the user has spelt it, so without keys and private attributes."""
+        """The place's dotted name for a message. It ends before the first key or private attribute."""
         first, *rest = self.path
         names = itertools.takewhile(lambda step: isinstance(step, str) and not step.startswith("_"), rest)
         return ".".join(map(str, [self.module, first, *names]))

@@ -1,4 +1,4 @@
-"""What the text of a script, a cell or a module says that it imports and assigns."""
+"""Reading the source of a script, a cell or a module to find what it imports and assigns."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ _DEFERRED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class Import(NamedTuple):
-    # The name that it binds, and the dotted name of what that stands for.
+    # The name that the statement binds, and the full dotted name of the object that it binds it to.
     bound: str
     target: str
-    # The module that it imports; after ``from``, the name may be one too.
+    # The imported module. After ``from`` this includes the imported name, which may be a submodule.
     module: str
     is_renamed: bool
-    # It has a noqa comment, as an import that is there only for its effect mostly does.
+    # The statement has a noqa comment, as most imports do that are there only for their side effect.
     is_marked: bool
     line: int
 
@@ -40,11 +40,11 @@ class Assignment(NamedTuple):
 
     root: str
     path: tuple[Step, ...]
-    # It is false if a key is computed. The path then ends before that key.
+    # False if a key is computed. The path then ends before that key.
     is_exact: bool
     constant: object
     line: int
-    # It is at the top level, and so has run.
+    # The statement is at the top level, so we take it to have run.
     is_certain: bool
     is_in_function: bool
 
@@ -56,7 +56,7 @@ class Source:
             self.tree = parse(text)
         nodes = list(ast.walk(self.tree))
         lines = (text if isinstance(text, str) else text.decode(errors="replace")).split("\n")
-        self.imports = [each for node in nodes for each in _imports(node, package, lines)]
+        self.imports = [imported for node in nodes for imported in _imports(node, package, lines)]
         self.names = {node.id for node in nodes if isinstance(node, ast.Name)}
         self.attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         self.words = {node.value for node in nodes if isinstance(node, ast.Constant)}
@@ -83,10 +83,10 @@ class Source:
 
     @functools.cached_property
     def _targets(self) -> dict[str, str]:
-        return {each.bound: each.target for each in self.imports}
+        return {imported.bound: imported.target for imported in self.imports}
 
     def in_full(self, chain: Chain) -> str:
-        """``np.random.seed`` gives "numpy.random.seed". It is empty unless an import binds the first name."""
+        """``np.random.seed`` gives "numpy.random.seed". A chain whose first name is not imported gives ""."""
         is_imported = chain and chain[0] in self._targets
         return ".".join([self._targets[chain[0]], *chain[1:]]) if is_imported else ""
 
@@ -114,14 +114,14 @@ def of_script(other_files: Iterable[str]) -> list[Source]:
 
 
 def of_callers() -> list[Source]:
-    """The user's modules that are making this call, as a test or a driver does in the script's place."""
+    """The user's modules on the call stack. A test or a driver module sets things up as a script does."""
     names = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
     return [of_module(name, user_modules()[name]) for name in dict.fromkeys(names) if name in user_modules()]
 
 
 @functools.lru_cache(16384)
 def nodes_outside_definitions(node: ast.AST) -> tuple[ast.AST, ...]:
-    """The nodes below ``node``, but for the bodies of functions and classes, and a module's main block."""
+    """The nodes below ``node``, except those inside functions, classes and a module's main block."""
     found: list[ast.AST] = []
     left = list(ast.iter_child_nodes(node))[::-1]
     while left:
@@ -160,7 +160,7 @@ def _path_of(node: ast.expr) -> tuple[str, tuple[Step, ...], bool] | None:
 
 
 def chain_of(node: ast.AST) -> Chain:
-    """It ends before the first subscript, and is empty unless the expression begins with a name."""
+    """The names in the expression up to its first subscript. Empty unless it begins with a name."""
     root, path, _ = (isinstance(node, ast.expr) and _path_of(node)) or ("", (), False)
     return (root, *map(str, itertools.takewhile(lambda step: isinstance(step, str), path))) if root else ()
 
