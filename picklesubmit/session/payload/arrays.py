@@ -1,4 +1,4 @@
-"""Pickling large arrays as plain buffers where their libraries would not, so that tasks can map them."""
+"""Pickling large arrays and tensors as plain buffers, so that tasks can map them instead of copying."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class BufferPickler(ReferringPickler):
 
 
 def _of_array(array: Any) -> Recipe | None:
-    """NumPy gives no buffer for times, or for a view with gaps."""
+    """NumPy itself pickles dates, durations and views with gaps without a buffer, so convert those first."""
     if array.nbytes < _LARGE or array.dtype.hasobject or not array.dtype.isnative:
         return None
     if array.dtype.kind in "mM" and array.dtype.metadata is None:

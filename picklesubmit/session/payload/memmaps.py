@@ -1,4 +1,4 @@
-"""Memory-mapped arrays on their way to tasks, which map the same file if they can, and else get a copy."""
+"""Pickling memory-mapped arrays: tasks map the same file if they can, and otherwise get a copy."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from ...picklerunner.pickling import memmaps, reducers
 from ...picklerunner.pickling.cloudpickle_internals import Recipe
 from ..arguments.mapped import whole_map_of
 
-# Up to this size, an array is quickly copied, or read for a digest.
+# Up to this size, it is quick to copy an array or to read all of it for a digest.
 MOST_BYTES_READ = 64 << 20
-# The writable maps that this process has sent, by their id and the sweep.
+# The writable maps that this process has submitted, by the map's id and the sweep's path.
 _sent: weakref.WeakValueDictionary[tuple[int, Path | None], Any] = weakref.WeakValueDictionary()
 
 
@@ -37,7 +37,7 @@ class _File(NamedTuple):
 
 
 class Maps:
-    """Those of one submission. ``can_map`` says whether its tasks are to map a file that they only read."""
+    """The maps of one submission. ``can_map`` says whether its tasks may map a file that they only read."""
 
     def __init__(self, sweep: Path | None = None, can_map: Callable[[str], bool] = lambda _: True) -> None:
         # The files that tasks have been given to write to.
@@ -48,7 +48,7 @@ class Maps:
 
     @contextlib.contextmanager
     def sending(self) -> Iterator[None]:
-        """Each pickler that is made in this block refers to the files."""
+        """Picklers made in this block pickle mapped arrays as references to their files, where they can."""
         token = reducers.for_maps.set(self._reduce if "numpy" in sys.modules else None)
         try:
             yield
@@ -64,11 +64,11 @@ class Maps:
         if (key := (id(whole), mode)) not in self._files:
             if whole.mode in ("r+", "w+"):
                 _sent[id(whole), self._sweep] = whole
-                whole.flush()  # Until then, another node may see neither the content nor its time.
+                whole.flush()  # Otherwise another node may see the file's old content and time.
             file = _file_of(whole, mode)
             self._files[key] = file if file and (mode == "r+" or self._can_map(file.path)) else None, whole
         if (file := self._files[key][0]) is None:
-            # What a task wrote to the copy of a writable map would be lost, so it cannot write.
+            # Writes to the copy of a writable map would be lost, so the copy is made read-only.
             content = sys.modules["numpy"].array(array)
             return memmaps.copy, (content, type(array), mode == "c", identity_of(array))
         if mode == "r+":
@@ -84,13 +84,13 @@ class Maps:
 
 
 def identity_of(array: Any) -> tuple[object, ...] | None:
-    """What stands for a mapped array in a resume. It is None if the content does."""
+    """What a resume compares in place of a mapped array's content, or None to compare the content."""
     if (whole := whole_map_of(array)) is None:
         return getattr(array, "__dict__", {}).get("copied_from")
     mode = _mode_of(array, whole)
     if (mode != "r+" and array.nbytes <= MOST_BYTES_READ) or not (file := _file_of(whole, mode)):
         return None
-    # Tasks change a writable file, and record for themselves whether it was their input or their output.
+    # A writable file's time says nothing, as tasks change it. They record whether it was input or output.
     version = None if mode == "r+" else os.stat(file.path).st_mtime_ns
     return (
         file.path,
@@ -103,11 +103,12 @@ def identity_of(array: Any) -> tuple[object, ...] | None:
 
 
 def is_made_anew(path: str, sweep: Path) -> bool:
-    """Whether this process has a map of the file that "w+" has emptied, and the sweep has not had."""
+    """Whether this process has emptied the file with a "w+" map that it has not submitted to the sweep."""
     cls = getattr(sys.modules.get("numpy"), "memmap", None)
-    wholes = (each for each in gc.get_objects() if type(each) is cls and isinstance(each.base, mmap.mmap))
+    wholes = (obj for obj in gc.get_objects() if type(obj) is cls and isinstance(obj.base, mmap.mmap))
     return any(
-        each.mode == "w+" and str(each.filename) == path and (id(each), sweep) not in _sent for each in wholes
+        whole.mode == "w+" and str(whole.filename) == path and (id(whole), sweep) not in _sent
+        for whole in wholes
     )
 
 
@@ -132,15 +133,14 @@ def _start(array: Any, whole: Any) -> int:
 
 
 def _file_of(whole: Any, mode: str) -> _File | None:
-    """It is None unless a file still has the map's content."""
+    """The file behind the map, or None if no file has the map's content any more."""
     first = _address(whole) - whole.offset % mmap.ALLOCATIONGRANULARITY
     addresses = f"{first:x}-{first + len(whole.base) + -len(whole.base) % mmap.PAGESIZE:x}"
     path = real = os.fspath(whole.filename or "")
-    with contextlib.suppress(OSError):  # Linux knows whether it has been renamed, replaced or deleted.
+    with contextlib.suppress(OSError):  # Linux knows whether the file has been renamed, replaced or deleted.
         real = os.readlink(f"/proc/self/map_files/{addresses}")
-    if not os.path.isfile(real) or os.path.basename(real).startswith(
-        ".nfs"
-    ):  # NFS renames in place of deleting.
+    # NFS renames a deleted file to .nfs* while it is still open.
+    if not os.path.isfile(real) or os.path.basename(real).startswith(".nfs"):
         return None
     if whole.mode == "c" and not _is_unwritten(addresses):
         return None
@@ -149,7 +149,7 @@ def _file_of(whole: Any, mode: str) -> _File | None:
 
 
 def _is_unwritten(addresses: str) -> bool:
-    """What the script has written to a copy-on-write map is only in its own memory."""
+    """Whether a copy-on-write map still equals its file. The script's writes would be only in memory."""
     with contextlib.suppress(OSError):
         maps = Path("/proc/self/smaps").read_text(errors="replace")
         own = re.search(rf"(?ms)^{addresses} .*?^Anonymous: *(\d+).*?^Swap: *(\d+)", maps)

@@ -1,6 +1,6 @@
-"""What the tasks' random streams are derived from.
+"""Drawing the seeds for the tasks, and finding the random generators that several tasks share.
 
-picklerunner/usercode/random_streams.py makes those streams.
+On the node, picklerunner/usercode/random_streams.py derives each task's own stream from these.
 """
 
 from __future__ import annotations
@@ -19,28 +19,28 @@ from ...picklerunner.system.user_modules import library
 from ...picklerunner.usercode import random_streams
 from ..items import Call, arguments_of
 
-# NumPy's generators cannot be referred to weakly, so only the latest are remembered.
+# NumPy's generators allow no weak references, so the two tables below keep only the latest entries.
 _MOST_REMEMBERED = 10_000
 
 _sweeps = itertools.count()
 # By id, each generator and how often it has been submitted.
 _submitted: dict[int, tuple[object, int]] = {}
-# By id, each generator among arguments, and the sweep in which a task has got it.
+# By id, each generator that was found among arguments, and the latest sweep in which a task got it.
 _of_one_task: dict[int, tuple[object, Path]] = {}
 
 
 class Seeds:
-    """Those of one call that submits, or of all the calls of one executor."""
+    """The seeds of one call that submits, or of all the calls of one executor."""
 
     def __init__(self, *, draws: bool = True) -> None:
-        """Drawing moves the script's generators on, so that its next sweep gets other numbers."""
+        """Drawing advances the script's global generators, so that its next sweep gets other numbers."""
         rows = random_streams.GLOBAL_GENERATORS.items() if draws else ()
         self.of_modules = {name: row.draw(module) for name, row in rows if (module := library(name))}
         self._earlier_sweeps = next(_sweeps) if draws else 0
         # All the items, also those that a resume keeps; and whether the sweep has, or may get, further tasks.
         self._calls: Mapping[int, Call] = {}
         self._is_part_of_more = True
-        # The ids of the generators that several calls have. It is worked out once a call is seen to have one.
+        # The ids of the generators that several calls share. None until a generator turns up in a call.
         self._common: set[int] | None = None
         self._counts: dict[int, random_streams.Shared] = {}
 
@@ -56,7 +56,7 @@ class Seeds:
         return len(self._calls) == 1 and not self._is_part_of_more
 
     def count(self, generator: object) -> int:
-        """Notes that it is being submitted, and returns how often it has been before."""
+        """Note that the generator is being submitted, and return how often it was submitted before."""
         if id(generator) not in self._counts:
             before = _submitted.get(id(generator), (None, 0))[1]
             self._counts[id(generator)] = random_streams.Shared(generator, before)
@@ -64,13 +64,13 @@ class Seeds:
         return self._counts[id(generator)].submitted
 
     def carry_over(self, loaded: Iterable[random_streams.Shared]) -> None:
-        """A retry's arguments are copies, which no longer show that they had a generator in common."""
+        """Mark these generators as shared. A retry loads copies of the arguments, which hide the sharing."""
         shared = {id(entry.generator): entry for entry in loaded}
         self._counts |= shared
         self._common = {*(self._common or ()), *shared}
 
     def reduce_common(self, obj: Any) -> Recipe | None:
-        """For a generator that several tasks have, the recipe that lets the node find it."""
+        """Pickle a generator that several tasks share so that the node finds it, and seeds it for each."""
         if not random_streams.is_random_generator(obj):
             return None
         submitted = self.count(obj)
@@ -89,7 +89,7 @@ class Seeds:
 
 
 def _generators_in(calls: Mapping[int, Call]) -> tuple[list[object], set[int]]:
-    """All of them, and the ids of those that are in more than one call."""
+    """Every generator in the calls, and the ids of those that are in more than one call."""
     first_call: dict[int, tuple[int, object]] = {}
     met_again: dict[int, object] = {}
     number = 0
@@ -102,7 +102,7 @@ def _generators_in(calls: Mapping[int, Call]) -> tuple[list[object], set[int]]:
     for arguments in arguments_of(calls):
         pickler.dump(arguments)
         number += 1
-    # A pickler does not look again into an object that it has met, so what those hold is not known yet.
+    # A pickler looks into each object only once, so a second pass finds what the repeated objects hold.
     common: dict[int, object] = {}
     pickles.ReferringPickler(lambda obj: common.update({id(obj): obj})).dump_chunks(list(met_again.values()))
     generators = [obj for _, obj in first_call.values() if random_streams.is_random_generator(obj)]
@@ -120,7 +120,7 @@ _current: ContextVar[Seeds | None] = ContextVar("seeds", default=None)
 
 
 def current() -> Seeds:
-    """A plan has drawn none, since it leaves the script as it was."""
+    """The seeds in use. ``plan`` has none and draws none, as it must not advance the script's generators."""
     return _current.get() or Seeds(draws=False)
 
 

@@ -1,4 +1,4 @@
-"""Writing a submission's shared.rec."""
+"""Writing shared.rec, the file with the objects that a submission's tasks have in common."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ class SharedFile:
         self._size = 0
 
     def add(self, pickled: Chunks, *, is_table: bool) -> tuple[int, int]:
-        """Returns the submission and the offset of the record, which an earlier submission may have."""
+        """Store a pickle, or reuse an earlier submission's. Returns the submission's number and an offset."""
         payload, spans = buffers.aligned(pickled)
-        # A table in a new place would change the pickle that refers to it, which may be large.
+        # Even a small table is reused: a new offset would change the pickle that refers to it, maybe large.
         if (is_table or records.size_of(payload) >= WORTH_FINDING) and (found := self._earlier.take(payload)):
             return found
         facts: dict[str, object] = {"table": True} if is_table else {"buffers": spans} if spans else {}
@@ -34,6 +34,6 @@ class SharedFile:
 
 
 def _lengthened(line: bytes, spaces: int) -> bytes:
-    """JSON may end in spaces. Encoding the record again would mean another pass over its payload."""
+    """Pad a record's JSON header with spaces. Encoding it again would mean another pass over the payload."""
     rest = line.partition(b" ")[2].removesuffix(b"\n") + b" " * spaces + b"\n"
     return b"%08x %s" % (zlib.crc32(rest), rest)

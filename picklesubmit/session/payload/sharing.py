@@ -4,7 +4,8 @@ The function goes to shared.rec, and so does each large object that two calls ha
 refer to them there. A reference can point at any object inside a shared one, so an argument that is also a
 global of the function, or a part of another argument, is still the same object on the node.
 
-The large tables inside a shared object get a record of their own, which a packed element loads only once.
+Large tables (containers of constants: see picklerunner/pickling/tables.py) inside a shared object get a
+record of their own, which a packed element loads only once.
 """
 
 from __future__ import annotations
@@ -36,10 +37,10 @@ _LARGE = 4096
 _FEW = 20
 # Smaller containers are not searched. They may still be part of a table, or hold one.
 _FEWEST_ENTRIES = 100
-# With fewer parts or characters than these, loading takes about a millisecond.
+# A table with fewer parts or characters loads in about a millisecond, and gets no record of its own.
 _FEWEST_PARTS = 10_000
 _FEWEST_CHARACTERS = 1 << 20
-# Many containers may lead to the same large one, which is then surveyed for each.
+# A limit on the search for tables: a large container is surveyed again for each one that leads to it.
 _MOST_PARTS_SURVEYED = 30_000_000
 # These are found by name or have no identity, and a reference would load a shared object for no reason.
 _NEVER_REFERRED_TO = (type, types.FunctionType, types.ModuleType, types.CodeType, types.CellType, enum.Enum)
@@ -52,12 +53,12 @@ Refer = Callable[[object], Reference | None]
 
 class Sharing:
     def __init__(self, folder: SubmissionFolder) -> None:
-        # These two are as for ``Pickler``.
+        # All our picklers add to these two sets: see the attributes of ``Pickler``.
         self.source_files: set[str] = set()
         self.names: set[str] = set()
         self.studies = Studies()
         self._seeds, self._originals = seeds.current(), module_objects.current.get().originals
-        # If there are originals: the ids of the instances that have been pickled.
+        # The ids of the instances pickled so far. Kept only if the arguments are an executor's copies.
         self._met: set[int] = set()
         # Whether what is being pickled goes to every task.
         self._is_for_all = False
@@ -70,7 +71,7 @@ class Sharing:
         self._namespaces: dict[int, dict[str, Any]] = {}
         self._parts_surveyed = 0
         self._file = SharedFile(folder)
-        # By position, the pickles of small calls that have more than scalars.
+        # By position, the pickles of small calls, kept from the first pass. Calls of a few scalars skip it.
         self._small: dict[int, bytes] = {}
 
     def share(
@@ -81,7 +82,8 @@ class Sharing:
     ) -> Chunks:
         """Stores what is shared, and returns the function's pickle.
 
-        Each call comes with its position. ``on_error`` gets that of the one that fails, or None.
+        Each call comes with its position. ``on_error`` gets the position of the call that cannot be pickled,
+        or None for the function, and returns the error to raise.
         """
         position = None
         try:
@@ -99,7 +101,7 @@ class Sharing:
         """The pickle of a call that ``share`` has seen."""
         if position in self._small:
             return [self._small.pop(position)]
-        # A large one is pickled again, since a later call may have turned out to share its objects.
+        # A large call is pickled again, since a later call may have turned out to share its objects.
         return [pickle.dumps(call, 5)] if _is_trivial(call) else self.dump(call)
 
     def dump(self, value: object) -> Chunks:
@@ -107,7 +109,7 @@ class Sharing:
         return self._dump(value)[0]
 
     def dump_for_all(self, value: object, impostors: Container[int]) -> Chunks:
-        """The same for what every task gets. ``impostors`` is as for ``Pickler``."""
+        """Like ``dump``, for a value that every task gets. For ``impostors``, see ``Pickler``."""
         pickler = self._pickler(self._reference)
         pickler.impostors = impostors
         with self._for_all():
@@ -130,7 +132,8 @@ class Sharing:
         return pickler
 
     def _special_recipe(self, obj: object) -> Recipe | None:
-        # An executor's copy of an object that the function has too, and may compare by identity.
+        # An executor copies arguments. If the function holds the original too, and the two are still alike,
+        # send the original: the task may compare them by identity.
         original = self._originals.get(id(obj))
         if (id(original) in self._shared or id(original) in self._met) and are_alike(obj, original):
             return operator.itemgetter(0), ([original],)
@@ -147,7 +150,7 @@ class Sharing:
         return known[0] if known else None
 
     def _dump(self, value: object) -> tuple[Chunks, Memo]:
-        """The memo keeps temporary objects alive, so none that is made while it is held has their ids."""
+        """The pickle and its memo. The memo keeps temporary objects alive, so their ids are not reused."""
         pickler = self._pickler(self._reference)
         return pickler.dump_chunks(value), pickler.memo.copy()
 
@@ -161,14 +164,15 @@ class Sharing:
         return self.dump(function)
 
     def _first_pass(self, call: Arguments) -> bytes | None:
+        """Share what the call has in common with earlier calls. Returns its pickle if that is small."""
         chunks, memo = self._dump(call)
-        # The pair and its halves may be made for this call, at the addresses of objects that have gone.
+        # The (args, kwargs) pair and its halves may be temporary, and reuse the ids of earlier ones.
         wrappers = set(map(id, (call, *call)))
         if records.size_of(chunks) >= _LARGE and (
             common := (memo.keys() & self._in_large_pickles) - self._too_small - wrappers
         ):
             self._pickler(lambda obj: self._share_if_large(obj, common)).dump_chunks(call)
-            # It is pickled again, as that walk may have met a part before the whole that it belongs to.
+            # Pickle the call again: that walk may have met a part before the shared object that holds it.
             chunks, memo = self._dump(call)
         if records.size_of(chunks) < _LARGE:
             return b"".join(chunks)
@@ -195,12 +199,13 @@ class Sharing:
         return _has_identity(obj) or (whole and isinstance(obj, _IMMUTABLE))
 
     def _dump_without_tables(self, whole: object) -> tuple[Chunks, pickles.Pickler]:
-        """First it stores the tables inside, all in one record, as they may have parts in common."""
+        """Store the tables inside ``whole`` in one record, as they may overlap. Then pickle the rest."""
         chunks, pickler, met = self._dump_up_to_tables(whole, {})
         if not met:
             return chunks, pickler
         del chunks, pickler  # They may hold copies of arrays.
-        # What is not met twice was made for the pickle, and its owner may write into it, as NumPy does.
+        # A table that a second pass does not meet again was made just for the pickle. Its owner may write
+        # into it on loading, as NumPy does, so it is not shared.
         if lasting := [table for key, table in self._dump_up_to_tables(whole, met)[2].items() if key in met]:
             self._store_table(lasting)
         pickler = self._pickler(self._reference, is_shared=True)
@@ -209,7 +214,7 @@ class Sharing:
     def _dump_up_to_tables(
         self, whole: object, known: dict[int, object]
     ) -> tuple[Chunks, pickles.Pickler, dict[int, object]]:
-        """The pickle is of use only if it has met no tables."""
+        """Pickle ``whole`` and collect the tables that it holds. If there are any, the pickle is useless."""
         met: dict[int, object] = {}
         others: dict[int, object] = {}
 
@@ -234,7 +239,7 @@ class Sharing:
             return False
         is_table, size, mutable = tables.survey(obj)
         self._parts_surveyed += size
-        # A part that is stored already must be the same object as in that record.
+        # A container with a part that is stored already is no table: the part would load as two objects.
         return is_table and size >= _FEWEST_PARTS and self._shared.keys().isdisjoint(mutable.keys())
 
     def _store_table(self, table: object) -> None:
@@ -265,7 +270,7 @@ def _is_trivial(call: Arguments) -> bool:
 
 
 def _is_worth_a_reference(part: Any) -> bool:
-    """For a part of a table. Its other constants are cheaper to repeat."""
+    """Whether other pickles should refer to this part of a table. Small constants are cheaper to repeat."""
     if type(part) in (str, bytes):
         return len(part) >= _LARGE
     if type(part) in (tuple, frozenset):

@@ -1,6 +1,7 @@
-"""In-memory Optuna studies on their way to tasks, which may read them but could add nothing that lasts.
+"""Pickling in-memory Optuna studies, which tasks may read but cannot add trials to.
 
-One that can be there only to be added to is refused. Any other travels as a copy that refuses writes.
+A study without trials to read can only be meant for adding, so submitting it is an error. Any other study
+travels as a read-only copy.
 """
 
 from __future__ import annotations
@@ -51,7 +52,7 @@ def is_study(obj: object) -> bool:
 
 
 def check(objects: Iterable[Any]) -> None:
-    """Raises for a study or a trial among them whose use in a task can only end in lost trials."""
+    """Raise for an in-memory study or trial that tasks could only add to, as their trials would be lost."""
     for obj in objects:
         if _is_a(obj, "trial.Trial") and _is_in_memory(obj.study):
             what = "a Trial of an in-memory Optuna study"
@@ -68,7 +69,7 @@ def check(objects: Iterable[Any]) -> None:
 
 
 def in_modules(modules: Collection[str]) -> Iterator[tuple[Place, list[object]]]:
-    """Each variable of these modules or of their classes that holds in-memory studies, with those."""
+    """Each module or class variable that holds in-memory studies, together with the studies that it holds."""
     for module in modules if is_in_use() else ():
         for name, value in list(vars(sys.modules[module]).items()):
             variables: dict[tuple[Step, ...], object] = {(name,): value}

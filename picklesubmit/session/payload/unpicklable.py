@@ -11,7 +11,7 @@ def explain(error: Exception, names: dict[str, object]) -> SerializationError:
     """``names`` has the parts of what was being pickled, under the names that the user knows them by."""
     if culprit := find_unpicklable.find_unpicklable(names):
         what, error = str(culprit), culprit.error
-    else:  # The failure did not come again, so any part that is not empty may have caused it.
+    else:  # No single part failed when tried again, so name every part that is not empty.
         what = " or ".join(name for name, part in names.items() if type(part) not in (tuple, dict) or part)
     advice = "Create that object inside the function, or pass what is needed to make it."
     if find_unpicklable.is_too_deep(error):
