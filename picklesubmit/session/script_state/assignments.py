@@ -1,7 +1,7 @@
 """The places in modules that the script's text assigns to.
 
-A fresh import cannot show these: ``config.DEVICE = "cpu"`` changes nothing on a login node, yet must hold on
-a node with a GPU.
+Comparing with a fresh import can miss these: ``config.DEVICE = "cpu"`` changes nothing on a login node, yet
+must hold on a node with a GPU.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, functools.par
 
 class Assigned(NamedTuple):
     place: Place
-    # Which of the script's sources has it, and on which line.
+    # The number of the source that has the assignment, and its line there.
     position: tuple[int, int]
     is_in_function: bool
     must_travel: bool
@@ -47,7 +47,7 @@ def _place_of(assignment: Assignment, targets: Mapping[str, str]) -> Place | Non
         return None
     name, *below = targets[assignment.root].split(".")
     path: list[Step] = [*below, *assignment.path]
-    # What a module has only imported, such as another module, is not its own.
+    # ``a.b.x = 1`` assigns to module ``b``, if ``a`` has merely imported ``b``.
     while len(path) > 1 and type(inner := Place(name, (path[0],)).value()) is types.ModuleType:
         name, path = inner.__name__, path[1:]
     return (
@@ -62,12 +62,13 @@ def _must_travel(place: Place, assignment: Assignment) -> bool:
         return False
     is_constant = assignment.constant is not NOT_CONSTANT
     if is_constant and not (type(value) in SCALARS and value == assignment.constant):
-        return False  # It has not run, or a later assignment has.
+        return False  # The assignment has not run, or a later one has overwritten it.
     if place.module not in user_modules():
         is_attribute = all(isinstance(step, str) for step in place.path)
         is_simple = type(value) in SCALARS or isinstance(value, _CALLABLES)
         return is_attribute and is_simple and (assignment.is_certain or is_constant)
-    # An assignment in a branch or a function may not have run, so it must not uproot a whole object.
+    # An assignment in a branch or a function may not have run. Send only a value that is safe to replace,
+    # and not a mutable object that others may hold.
     return (
         assignment.is_certain
         or value is None

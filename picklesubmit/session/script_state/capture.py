@@ -34,7 +34,7 @@ def current_settings() -> dict[str, Values]:
 
 @contextlib.contextmanager
 def with_settings(settings: dict[str, Values]) -> Iterator[None]:
-    """Many settings are a thread's own, so a thread that submits for another must be given that one's."""
+    """Use the caller's settings when submitting from another thread, since many settings are per thread."""
     token = _settings_of_caller.set(settings)
     try:
         yield
@@ -55,7 +55,7 @@ class ScriptStateCapture:
         self.script = list(dict.fromkeys([*sources.of_script(source_files), *sources.of_callers()]))
         self.assigned = list(assignments.in_script(self.script))
         self._names, self._patches = frozenset(names), list(patches.find())
-        # The tasks may need all of these, directly or through another module of the user's.
+        # ``reached`` has the modules that the tasks may need, directly or through the user's other modules.
         named = [name for name in user_modules() if set(name.split(".")) <= self._names]
         self.reached = imports.reached_from([*(self._names & sys.modules.keys()), *named])
         changed = (entry.place.module for entry in self.assigned if entry.must_travel)
@@ -75,7 +75,7 @@ class ScriptStateCapture:
         return fresh_import.of(self.modules, packages, command_line(), again=again)
 
     def varies(self, place: Place) -> bool:
-        """Whether the value there differs on every import, as a name that is made from the time does."""
+        """Whether the place's value differs on every import, as a name that is made from the time does."""
         if not (first := outlines.at(self.fresh.modules, place)) or self.is_assigned(place):
             return False
         second = outlines.at(self._import_afresh(again=True).modules, place)
@@ -85,9 +85,12 @@ class ScriptStateCapture:
         return any(entry.must_travel and entry.place in place.with_holders() for entry in self.assigned)
 
     def changes(self, stale_files: Collection[str] = ()) -> list[Change]:
-        """The tasks run ``stale_files`` as they are now, so the values in memory say nothing about those."""
+        """The changes that the node must make after its own import.
+
+        Modules in ``stale_files`` are not compared: the tasks run the edited file, and our values are older.
+        """
         assigned = {entry.place: entry.place.change("assign") for entry in self.assigned if entry.must_travel}
-        # The node's import would make such a study anew, and take its new trials with it when it ends.
+        # Send in-memory studies. The node's import would make a new one, whose trials would silently be lost.
         assigned |= {place: place.change("put") for place in self.studies}
         seen = [*self._in_modules(stale_files), *self._in_libraries(), *self._found_as_subclasses()]
         outermost = [
@@ -107,7 +110,7 @@ class ScriptStateCapture:
         return outlines.of_modules(self.modules)
 
     def kept_in_place(self, changes: Collection[Change]) -> dict[int, Place]:
-        """By id, the objects that the node has already, and to which the changes must refer."""
+        """By id, the objects that the node's import makes too. Changes refer to them and do not copy them."""
         by_place = {Place.of(change): change for change in changes if change.module in self.modules}
         return {
             id(place.value()): place
@@ -126,7 +129,7 @@ class ScriptStateCapture:
 
     def _in_libraries(self) -> Iterator[Change]:
         for name, values in current_settings().items():
-            # The script may have put back what a module's import sets.
+            # Also send a default value if a module's import changes it: the script may have set it back.
             keys = {*library_settings.not_default(name, values), *self.fresh.settings.get(name, ())}
             yield from (Change(name, (key,), value, "set") for key, value in values.items() if key in keys)
         for place in self._patches:
@@ -134,7 +137,7 @@ class ScriptStateCapture:
                 yield place.change("assign")
 
     def _found_as_subclasses(self) -> list[Change]:
-        """The script's classes that no name leads to, but ``__subclasses__`` does."""
+        """The script's classes that the tasks may find through ``__subclasses__``, without naming them."""
         of_modules = (sources.of_module(name, user_modules()[name]) for name in self.modules)
         if "__subclasses__" not in self._names and not any(
             "__subclasses__" in source.attributes for source in of_modules
@@ -156,7 +159,7 @@ class ScriptStateCapture:
     def order_of_imports(self, changes: Collection[Change]) -> tuple[list[str], list[str]]:
         """The modules that the node imports before it makes the changes, and after.
 
-        If no change can affect their import, the tasks import them only when they need them.
+        If no change can affect how the modules import, the tasks import them only when they need them.
         """
         is_eager = any(change.how != "set" or is_compared(change) for change in changes)
         is_eager = is_eager or any(True for _ in random_streams.in_modules(self.modules))
@@ -169,7 +172,8 @@ class ScriptStateCapture:
         edits = [entry for entry in self.assigned if entry.must_travel and entry.place.module in self.modules]
         if not edits:
             return names, acting
-        # A module may work out a device from another's value, so it matters whether that was changed by then.
+        # A module may derive a value, such as a device, from another module's. So the node keeps the
+        # script's order of imports and assignments.
         first_edit = min(entry.position for entry in edits)
         lines = ((entry, (n, entry.line)) for n, source in enumerate(self.script) for entry in source.imports)
         early = imports.reached_from(entry.module for entry, position in lines if position < first_edit)
@@ -178,12 +182,12 @@ class ScriptStateCapture:
 
 
 def is_compared(setting: Change) -> bool:
-    """Whether the setting can change a result."""
+    """Whether the library setting can change a result, so that a resume must compare it."""
     return re.fullmatch(library_settings.LIBRARIES[setting.module].compared, str(setting.path[0])) is not None
 
 
 def _all_values(outline: Outline, place: Place) -> Iterator[Change]:
-    """For a module whose import has failed: all that it has, but for definitions and sentinels."""
+    """For a module whose fresh import has failed: send all its values, except definitions and sentinels."""
     for step in outline.parts or ():
         inner = place.inside(step)
         value = inner.value()

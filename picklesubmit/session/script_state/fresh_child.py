@@ -1,4 +1,4 @@
-"""The child process of fresh_import.py: it imports the user's modules, and describes what that has given."""
+"""The child process of fresh_import.py, which imports the user's modules and describes their values."""
 
 from __future__ import annotations
 
@@ -29,18 +29,18 @@ _DESTROYING = ("os.remove", "os.rename", "os.truncate", "shutil.rmtree")
 
 
 class Fresh(NamedTuple):
-    """What the import has given."""
+    """The result of a fresh import."""
 
     # A module whose import has failed is missing.
     modules: dict[str, Outline] = {}  # noqa: RUF012
     patches: dict[Place, bytes] = {}  # noqa: RUF012
     # By library, the settings that the modules have changed.
     settings: dict[str, list[str]] = {}  # noqa: RUF012
-    # What it has read besides the sources.
+    # The environment variables and the files that the import has read.
     variables: Sequence[str] = ()
     files: Sequence[str] = ()
     has_timed_out: bool = False
-    # The files that it would have emptied, and those of them that are memory maps.
+    # The files that the import would have emptied, and those of them that are memory maps.
     emptied: Sequence[str] = ()
     new_maps: Sequence[str] = ()
 
@@ -59,7 +59,7 @@ class Request(NamedTuple):
 
 
 class _Sources(SourceFileLoader):
-    """As a finder, it gives the modules that it was made with, wherever their files are."""
+    """Finds and loads the request's modules from the content in the request, wherever their files are."""
 
     def __init__(self, request: Request) -> None:
         self._files = {name: file for name, file, _ in request.sources}
@@ -125,7 +125,7 @@ def _import_all(names: Sequence[str], seconds: int) -> bool:
     signal.alarm(seconds)
     try:
         for name in names:
-            # A task may import a module midway, when an earlier module's seed no longer holds.
+            # Reseed before each import. A task may import a module late, when no earlier module's seed holds.
             for home, generator in random_streams.GLOBAL_GENERATORS.items():
                 if module := library(home):
                     generator.seed(module, int.from_bytes(os.urandom(8), "little"))
@@ -139,14 +139,14 @@ def _import_all(names: Sequence[str], seconds: int) -> bool:
 
 
 def _watch_reads() -> tuple[set[str], set[str]]:
-    """The sets that fill with the variables, and with the user's files, that are read from now on."""
+    """Returns two sets, which collect the environment variables and the user's files read from now on."""
     variables: set[str] = set()
     files: set[str] = set()
     environ: Any = type(os.environ)
     get = environ.__getitem__
 
     def get_and_note(self: Any, name: Any) -> Any:
-        # pytest sets this for each test, which would undo the saving there.
+        # pytest changes its variable for each test, which would force a new fresh import every time.
         variables.update([name] if isinstance(name, str) and name != "PYTEST_CURRENT_TEST" else [])
         return get(self, name)
 
@@ -168,10 +168,10 @@ def _watch_reads() -> tuple[set[str], set[str]]:
 
 
 def _spare_files(directory: str, scratch: str) -> tuple[list[str], list[str]]:
-    """An import may empty a log or clear a folder of results, which by now hold what the script has made.
+    """Keep the import from emptying a log or clearing a folder, which by now may hold the script's results.
 
-    A file that it opens anew is made in ``scratch`` instead, and any other destruction fails the import.
-    Returns the lists that fill with ``Fresh.emptied`` and ``Fresh.new_maps``.
+    A file that is opened with "w" is made in ``scratch`` instead, and any other destruction fails the import.
+    Returns the lists that collect ``Fresh.emptied`` and ``Fresh.new_maps``.
     """
     real_open, began, emptied, new_maps = io.open, time.time_ns(), [], []
 

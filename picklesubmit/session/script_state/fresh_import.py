@@ -29,7 +29,10 @@ _kept: dict[Request, tuple[Fresh, list[object]]] = {}
 
 
 def of(modules: Sequence[str], packages: Sequence[str], argv: Sequence[str], *, again: bool = False) -> Fresh:
-    """Only a change to what the import reads leads to a new one. ``again`` gives a second, to compare."""
+    """Import the modules in a child, or reuse the last result if nothing that the import reads has changed.
+
+    ``again`` asks for a second, separate import, which shows the values that differ every time.
+    """
     sources = []
     for name in modules:
         with contextlib.suppress(OSError):
@@ -53,13 +56,13 @@ def of(modules: Sequence[str], packages: Sequence[str], argv: Sequence[str], *, 
 
 
 def refuse_in_child() -> None:
-    """A module may submit on import, which it must not do a second time for our sake."""
+    """A module may submit on import. The child's import of it must not submit a second time."""
     if os.environ.get(_CHILD_VARIABLE):
         raise SubmitError("This process only imports modules for comparison, and must not submit.")
 
 
 def _run_child(request: Request) -> Fresh:
-    """The two talk through a file, since a process that an import leaves behind would keep a pipe open."""
+    """The child answers through a file, since a process that an import leaves behind would hold a pipe."""
     program = f"import sys; sys.path[:] = sys.argv[2:]; import {fresh_child.__name__} as child"
     program += "; child.serve(int(sys.argv[1]))"
     path = [entry for entry in sys.path if isinstance(entry, str)]

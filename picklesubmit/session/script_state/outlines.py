@@ -1,4 +1,4 @@
-"""Outlines of the values in modules, which can be compared between processes part by part.
+"""Comparing the values in modules with those of a fresh import, part by part, through outlines of digests.
 
 Going part by part lets a change to ``CONFIG.rate`` travel while ``CONFIG.device`` stays the node's own.
 """
@@ -22,12 +22,12 @@ from ...picklerunner.system.user_modules import Step, home_of, is_users_code, na
 from ..usercode.places import Place
 from .value_digests import DEFINITIONS, SCALARS, digest_of, is_plain, library_name_of, name_of
 
-# A larger container counts as a whole, and so does a variable with more parts than that in all.
+# A container with more entries, or a variable with more parts in all, is compared as one value.
 _MOST_ENTRIES = 1000
 _MOST_PARTS = 20_000
 _DEEPEST = 40
 _DICTS = (dict, collections.defaultdict, collections.OrderedDict)
-# The parts of these cannot be replaced, though the objects there can change.
+# The parts of these types cannot be replaced, though the objects in those parts can change.
 _FIXED_PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
@@ -35,13 +35,13 @@ _FIXED_PARTS: dict[type, tuple[str, ...]] = {
 
 
 class Outline(NamedTuple):
-    # Of the whole value; or, if it has parts, of its kind alone.
+    # The digest of the whole value. If the value has parts, this covers only its type and length.
     digest: bytes
     has_resource: bool = False
     parts: dict[Step, Outline] | None = None
-    # The places that hold this very object. It is empty where that does not matter.
+    # The places that hold this very object. Empty where identity does not matter, as for a number.
     holders: list[Place] | None = None
-    # It differs on every import, yet is of use only in its own process.
+    # The value is the process's id, which differs on every import but must not travel.
     is_process_id: bool = False
 
 
@@ -108,7 +108,7 @@ class _Outliner:
         return Outline(*digest_of(value, self._objects))
 
     def _noted(self, value: Any, outline: Outline, place: Place) -> Outline:
-        """Adds the place to those that hold the object. A class or function is known by its name instead."""
+        """Add the place to the object's holders, unless it is a tuple, or a named class or function."""
         is_named = issubclass(type(value), type | types.FunctionType) and "<" not in value.__qualname__
         if type(value) is not tuple:
             holders = outline.holders or []
@@ -119,7 +119,7 @@ class _Outliner:
 
 
 def _parts_of(value: Any) -> Mapping[Step, object] | None:
-    """What can be compared and changed separately. It is ``None`` for a value that counts as a whole."""
+    """The parts that can be compared and changed separately, or ``None`` if the value counts as a whole."""
     kind: Any = type(value)
     if kind in (list, tuple, *_DICTS):
         if len(value) > _MOST_ENTRIES or (kind in _DICTS and not SCALARS.issuperset(map(type, value))):
@@ -132,7 +132,7 @@ def _parts_of(value: Any) -> Mapping[Step, object] | None:
     if issubclass(kind, type):
         return _parts_of_class(value)
     if kind is types.CellType:
-        with contextlib.suppress(ValueError):  # It is empty.
+        with contextlib.suppress(ValueError):  # The cell is empty.
             return {"cell_contents": value.cell_contents}
     has_own_pickling = (
         kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__
@@ -159,7 +159,7 @@ def _parts_of_function(function: types.FunctionType) -> dict[Step, object]:
 
 
 def _parts_of_class(cls: type) -> dict[Step, object]:
-    """Python, and a library's metaclass, keep notes in a class, and add to them as it is used."""
+    """Leaves out the attributes in which Python or a library's metaclass keep notes as the class is used."""
     is_usual = type(cls).__name__ in ("type", "ABCMeta") or is_users_code(type(cls))
     hidden = ("__", "_abc_") if is_usual else ("_",)
     members = [member for member in list(vars(cls).items()) if not member[0].startswith("__annotate")]
@@ -174,7 +174,8 @@ def differences(ours: Outline, fresh: Outline, place: Place) -> Iterator[Change]
     """The changes that turn the fresh value at that place into this process's."""
     if is_same(ours, fresh):
         return
-    # If the same places hold it, it is taken for the same object. Otherwise the others must keep the old one.
+    # If the same places hold the object on both sides, change it in place. Otherwise the script has put
+    # a new object here, and the other holders must keep the old one.
     is_same_object = set(ours.holders or ()) == set(fresh.holders or ())
     value = place.value()
     if is_same_object and (inside := _differences_inside(ours, fresh, place)) is not None:
@@ -188,7 +189,7 @@ def differences(ours: Outline, fresh: Outline, place: Place) -> Iterator[Change]
 
 
 def _differences_inside(ours: Outline, fresh: Outline, place: Place) -> list[Change] | None:
-    """It is ``None`` if changing the parts cannot turn the one into the other."""
+    """The changes to the value's parts, or ``None`` if the value has to be replaced as a whole."""
     if ours.parts is None or fresh.parts is None or ours.digest != fresh.digest:
         return None
     changes = [place.inside(step).change("delete") for step in fresh.parts if step not in ours.parts]
@@ -197,22 +198,18 @@ def _differences_inside(ours: Outline, fresh: Outline, place: Place) -> list[Cha
         changes += (
             differences(part, fresh.parts[step], inner) if step in fresh.parts else [inner.change("put")]
         )
-    kind, replaced = (
-        type(place.value()),
-        [c for c in changes if c.path[:-1] == place.path and not _is_in_place(c)],
-    )
+    kind = type(place.value())
+    replaced = [change for change in changes if change.path[:-1] == place.path and not _is_in_place(change)]
     is_reordered = list(ours.parts) != [step for step in fresh.parts | ours.parts if step in ours.parts]
-    return (
-        None
-        if (replaced and kind in (tuple, *_FIXED_PARTS)) or (is_reordered and kind in _DICTS)
-        else changes
-    )
+    if (replaced and kind in (tuple, *_FIXED_PARTS)) or (is_reordered and kind in _DICTS):
+        return None
+    return changes
 
 
 def kept_in_place(
     ours: Outline, fresh: Outline, place: Place, changes: Mapping[Place, Change]
 ) -> Iterator[Place]:
-    """The places whose object on the node stays the one that its import has made, if with another state."""
+    """The places where the node keeps the object that its own import has made, even if its state changes."""
     change, has_kept_holders = changes.get(place), set(fresh.holders or ()) <= set(ours.holders or ())
     if not has_kept_holders or (ours.parts and ours.digest != fresh.digest):
         return
@@ -238,7 +235,7 @@ def is_same(one: Outline, other: Outline) -> bool:
 
 
 def at(outlines: Mapping[str, Outline], place: Place) -> Outline | None:
-    """The outline of that place, or of the whole that it lies in."""
+    """The outline of the place, or of the value around it if that value is compared as a whole."""
     outline = outlines.get(place.module)
     for step in place.path:
         if outline and outline.parts is not None:

@@ -1,4 +1,4 @@
-"""The attributes of installed modules, and of their classes, that hold the user's own code."""
+"""Finding monkey patches: attributes of installed modules, or of their classes, that hold the user's code."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from ...picklerunner.pickling import pickles
 from ...picklerunner.system.user_modules import home_of, library, namespace_of, user_modules
 from ..usercode.places import Place
 
-# sys holds the last error and the hooks of this terminal, and "_" the last value that was shown.
+# Not patches: sys holds the last error and this terminal's hooks, and "_" the last value that was shown.
 _NOT_PATCHED = ("sys", "__mp_main__", "picklesubmit", "cloudpickle")
-# Every submission looks at some 100,000 values, and most are of these classes.
+# Every submission looks at some 100,000 values. Most are of these classes, which are skipped for speed.
 _PLAIN = {str, int, float, bool, tuple, list, dict, type(None), types.BuiltinFunctionType, types.ModuleType}
 _PLAIN |= {types.MethodDescriptorType, types.WrapperDescriptorType}
 _PLAIN |= {types.GetSetDescriptorType, types.MemberDescriptorType}
@@ -24,9 +24,9 @@ def can_be_patched(module: str) -> bool:
 
 
 def note_originals() -> None:
-    """Lets a stored patch be loaded here with the function that it displaced, and not with the new patch."""
+    """Note the functions that patches have replaced, so that a stored patch loads here with the original."""
     for place in find():
-        with contextlib.suppress(Exception):  # Pickling notes what it meets of that kind.
+        with contextlib.suppress(Exception):  # Pickling a patch fills ``displaced.originals``.
             pickles.dump(place.value())
 
 
@@ -34,7 +34,7 @@ def find() -> Iterator[Place]:
     homes = {"__main__", *user_modules()}
     for module in filter(can_be_patched, list(sys.modules)):
         namespace = namespace_of(sys.modules[module])
-        if namespace.get("__name__") != module:  # It is known under another name too.
+        if namespace.get("__name__") != module:  # This entry is only an alias of the module.
             continue
         for name, value in list(namespace.items()):
             if type(value) in _PLAIN or name == "_":

@@ -1,4 +1,4 @@
-"""Which variables of the user's modules the tasks could use. It goes by names, so it errs towards more."""
+"""Which variables of the user's modules the tasks could use. It matches names, so it may find too many."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ...picklerunner.system.user_modules import is_users_code, namespace_of
 
 
 def names_reached(names: Iterable[str], modules: Collection[str]) -> set[str]:
-    """``names`` are those in the tasks' pickles. Each leads to the names in the code that it stands for."""
+    """The ``names`` in the tasks' pickles, the names in the code that those stand for, and so on."""
     namespaces = [namespace_of(sys.modules[module]) for module in modules]
     seen = {id(namespace_of(module)) for module in list(sys.modules.values())}
     found: set[str] = set()
@@ -30,9 +30,8 @@ def _names_in(left: list[object], seen: set[int]) -> Iterator[str]:
         if isinstance(value, types.CodeType):
             yield from (*value.co_names, *(text for text in value.co_consts if isinstance(text, str)))
             left += (code for code in value.co_consts if isinstance(code, types.CodeType))
-        elif isinstance(
-            value, types.FunctionType
-        ):  # A library's decorator has the user's function in a cell.
+        elif isinstance(value, types.FunctionType):
+            # A library's decorator holds the user's function in a cell.
             left += value.__closure__, value.__defaults__, vars(value)
             if is_users_code(value):
                 left.append(value.__code__)

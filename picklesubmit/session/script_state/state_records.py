@@ -86,7 +86,8 @@ class StateRecords:
                 chunks, has_definitions = self._dump(group)
             if has_definitions:
                 late = [change for change in group if self._dump([change])[1]]
-                # These are pickled along with the function, so that the two have the same globals.
+                # Changes that hold the script's definitions are pickled along with the task's function,
+                # so that both have the same globals.
                 yield (
                     Timing(library, True),
                     self._sharing.dump_for_all(list(map(tuple, late)), _impostors(late)),
@@ -101,7 +102,8 @@ class StateRecords:
         pickler, in_studies = pickles.Pickler(), studies.Studies()
 
         def special_recipe(obj: object) -> Recipe | None:
-            if place := self._kept_in_place.get(id(obj)):  # As an optimiser's state has the model's weights.
+            # Refer to the node's own object. An optimiser's state holds the model's weights, for example.
+            if place := self._kept_in_place.get(id(obj)):
                 return value_at, tuple(place)
             is_samplers = id(obj) in in_studies.in_samplers
             return in_studies.reduce(obj) or (None if is_samplers else seeds.current().reduce_common(obj))
@@ -114,6 +116,7 @@ class StateRecords:
         return chunks, pickler.has_script_definitions
 
     def _if_picklable(self, change: Change) -> Change | None:
+        """The change, a ``LeftBehind`` in its place, or None. Raises if a task could need what is lost."""
         try:
             self._dump([change])
         except SerializationError:
@@ -125,7 +128,7 @@ class StateRecords:
         place, state = Place.of(change), self.capture
         is_users = place.module in state.modules
         if is_users and (place.module not in state.fresh.modules or state.varies(place)):
-            return None  # Nothing shows that the script has changed it, so the node makes its own.
+            return None  # Nothing shows that the script has changed the value, so the node makes its own.
         message = printable(
             f"The script has changed {place.variable}, and the tasks cannot get that, as it cannot be "
             f"pickled: {problem}. Make that change inside the function, and not before you submit."
@@ -172,7 +175,7 @@ class StateRecords:
 
 
 def _with_own_state(change: Change) -> Change:
-    """The tensor that is to be filled is pickled as a reference, so its state must be another object."""
+    """Wrap the new state of a tensor, since the tensor itself is pickled as a reference to the node's own."""
     is_filled = change.how == "fill" and is_tensor(change.value)
     return (
         change._replace(value=module_objects.StandIn(change.value.__reduce_ex__(5))) if is_filled else change
@@ -180,7 +183,7 @@ def _with_own_state(change: Change) -> Change:
 
 
 def _impostors(changes: Sequence[Change]) -> set[int]:
-    """A wrapper has the name of the function that it replaces, so the node would take its own for it."""
+    """The ids of wrappers that have the name of the function they replace, and so must travel by value."""
     return {
         id(change.value)
         for change in changes

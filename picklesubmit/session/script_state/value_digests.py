@@ -1,4 +1,4 @@
-"""Digests of a module's values, by which two processes can tell that they have the same.
+"""Digests of a module's values, by which the script and a fresh import tell whether their values are equal.
 
 Unlike a fingerprint, such a digest is fast on large data, and does not ignore caches.
 """
@@ -30,7 +30,7 @@ _MOST_OBJECTS_PASSED_ON = 1000
 
 class Digest(NamedTuple):
     hash: bytes
-    # Somewhere inside is a lock, a connection or the like.
+    # The value holds something that cannot be pickled, such as a lock or a connection.
     has_resource: bool = False
 
 
@@ -48,12 +48,12 @@ def digest_of(value: object, objects: ModuleObjects | None = None) -> Digest:
 
 
 def is_plain(value: object) -> bool:
-    """Whether it holds only what the program has put there."""
+    """Whether the value is the user's own or a standard container, and so has no library's insides."""
     return is_users_code(value) or type(value).__module__ in _HOMES_OF_CONTAINERS
 
 
 def library_name_of(obj: object, objects: ModuleObjects) -> str | None:
-    """An object of an installed module is that module's affair, as ``sys.path`` and ``sys.stdout`` are."""
+    """The name of an object that belongs to a library, such as ``sys.stdout``. Only that name is compared."""
     if name := next((name for name in _OF_SYS if obj is getattr(sys, name)), None):
         return f"sys.{name}"
     return ".".join(place) if (place := objects.library_name_of(obj)) else None
@@ -74,7 +74,7 @@ def _name_of_resource(resource: object) -> str:
 
 
 class _Digester(pickle.Pickler):
-    """Hashes a pickle that does not depend on the process: on the order of its sets, or on shared strings."""
+    """Hashes a pickle that is the same in every process, however sets are ordered or strings are shared."""
 
     def __init__(self, objects: ModuleObjects) -> None:
         self._hash = hashed = hashlib.sha1(usedforsecurity=False)
@@ -88,7 +88,7 @@ class _Digester(pickle.Pickler):
     def digest(self, value: object) -> Digest:
         try:
             self.dump(value)
-        except Exception:  # It is nested too deeply, or changes while it is read.
+        except Exception:  # The value is nested too deeply, or changes while it is read.
             return Digest(name_of(type(value)).encode(), has_resource=True)
         return Digest(self._hash.digest(), self._has_resource)
 
@@ -132,21 +132,21 @@ def _scalars_in_closure(definition: object) -> list[object]:
     values = []
     if type(definition) is types.FunctionType and "<" in definition.__qualname__:
         for cell in definition.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It is empty.
+            with contextlib.suppress(ValueError):  # The cell is empty.
                 values.append(cell.cell_contents)
     return [value for value in values if type(value) in SCALARS]
 
 
 def _content_of(obj: Any) -> list[object] | None:
-    """What counts of an object whose own pickle will not do."""
+    """What to hash for an object whose own pickle is unsuitable, or None for any other object."""
     kind = type(obj)
-    if is_tensor(obj):  # Its pickle has an address.
+    if is_tensor(obj):  # A tensor's pickle holds a memory address.
         if obj.layout != sys.modules["torch"].strided:
             sparse = obj.to_sparse().coalesce()
             return [tuple(obj.shape), sparse.indices(), sparse.values()]
         flat = obj.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
         return [str(obj.dtype), str(obj.device), tuple(obj.shape), obj.requires_grad, flat.numpy()]
-    if (whole := whole_map_of(obj)) is not None and whole.mode != "c":  # Its content is the file's.
+    if (whole := whole_map_of(obj)) is not None and whole.mode != "c":  # The file has the content.
         start = obj.ctypes.data - whole.ctypes.data + whole.offset
         return [str(whole.filename), start, obj.shape, obj.strides, str(obj.dtype), obj.flags.writeable]
     if kind is ContextVar:
