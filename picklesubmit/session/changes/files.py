@@ -98,11 +98,10 @@ class FileComparison:
         now = self._look(self._sweep.submissions[number].submission, "stamp", path)
         writes = (entry for _, entry in self._used.entries(entries.WROTE) if entry.name == path)
         stamps = [entry.value for entry in writes if isinstance(entry.value, dict)]
-        if any(now == each["after"] for each in stamps):
+        if any(now == stamp["after"] for stamp in stamps):
             return False
-        return any(now == each["before"] for each in stamps) or memmaps.is_made_anew(
-            path, self._sweep.folder.path
-        )
+        is_as_before = any(now == stamp["before"] for stamp in stamps)
+        return is_as_before or memmaps.is_made_anew(path, self._sweep.folder.path)
 
     def _file_has_changed(self, submission: Submission, path: str, stamp: object) -> bool:
         now = self._look(submission, "stamp", path)

@@ -32,7 +32,7 @@ class Attempt(NamedTuple):
 
 class Process(NamedTuple):
     attempt: Attempt
-    # Its rank, or in a packed element its lane.
+    # Its rank, or in a packed element the number of its task process.
     writer: int
 
 

@@ -1,4 +1,4 @@
-"""Telling what an object merely remembers from what it is. In doubt an attribute counts."""
+"""Recognising an object's caches, which a fingerprint leaves out. In doubt, an attribute is not a cache."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ _NAME = re.compile(r"_(\w*_)?(cache|memo)")
 
 
 def is_cache(name: object, value: object) -> bool:
-    """A private table by such a name. A setting such as ``_use_cache`` or ``_cache_dir`` is none."""
+    """A private mapping, or None, named like ``_cache``. A setting such as ``_use_cache=True`` is not."""
     is_table = value is None or isinstance(value, Mapping)
     return is_table and isinstance(name, str) and _NAME.fullmatch(name) is not None
 
 
 def in_use(name: object, value: object, container: object) -> object:
-    """Of a public table that fills itself, the entries that the container refers to. Others are as given.
+    """For a public ``defaultdict`` cache, the entries that the container mentions. Other values pass as is.
 
-    OmegaConf remembers the time at which a config was composed. That counts only if it has a ``${now:...}``.
+    OmegaConf caches the time at which a config was composed, which matters only if it has a ``${now:...}``.
     """
     if container is None or not isinstance(value, defaultdict) or not _NAME.fullmatch(f"_{name}"):
         return value
@@ -40,7 +40,7 @@ def filled_properties(owner: object, state: Mapping[Any, Any]) -> list[str]:
 
 
 def computed_again(owner: object, names: Iterable[str]) -> dict[str, Any]:
-    """What the cached properties give on a copy that has forgotten them. One that fails is left out."""
+    """Compute the cached properties again, on a copy of their owner. A property that fails is left out."""
     values = {}
     with contextlib.suppress(Exception):
         if (twin := copy.copy(owner)) is owner or vars(twin) is vars(owner):

@@ -1,8 +1,9 @@
-"""Digests of values and code that agree between processes, as pickles do not.
+"""Fingerprints of arguments and code, by which a resume tells what has changed.
 
-A function or class that the script has under its own name counts by that name, and what it is goes to
-``definitions``, as do the globals that it reads. So editing it is a change of code, not of arguments.
-Any other, such as a lambda or one of several from a loop, counts by its content.
+Unlike pickles, they are the same in every process. A function or class that the script has under its own
+name counts only by that name. Its content goes to ``definitions``, as do the globals that it reads, so
+editing it is a change of code and not of arguments. Any other function or class, such as a lambda or one of
+several from a loop, counts by its content.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from ..payload import memmaps, studies
 from . import caches
 
 _LARGE = 1000
-# These are derived from the rest, or tell only where in its file a class stands.
+# Class attributes that follow from the others, or that tell only where in its file the class stands.
 _CLASS_BOOKKEEPING = {
     *("__dict__", "__weakref__", "__module__", "__doc__", "__slotnames__", "__firstlineno__", "_abc_impl"),
     *(
@@ -68,7 +69,7 @@ class Fingerprints:
         # Every short string that was met. Some may name a file or a module.
         self.texts: set[str] = set()
         self._name_of = name_of
-        # The innermost container of a class of its own, such as a tree of settings, that is being digested.
+        # The innermost custom container being digested, such as a config tree: see ``caches.in_use``.
         self._container: object = None
         self._refills: dict[int, tuple[set[str], object]] = {}
         self._postponed: deque[tuple[str, Callable[[], bytes]]] = deque()
@@ -93,7 +94,7 @@ class Fingerprints:
         return digest
 
     def definitions_in(self, value: Any) -> set[str]:
-        """The names in ``definitions`` that this value alone leads to."""
+        """The names in ``definitions`` that this value leads to, whatever else has been digested."""
         apart = Fingerprints(self._name_of)
         apart._known, apart._known_data = dict(self._known_data), self._known_data
         apart.of(value)
@@ -188,7 +189,7 @@ class Fingerprints:
         if isinstance(value, functools.singledispatchmethod):
             registry = self._join("dispatcher", value.dispatcher.registry.items(), ordered=False)
             return self._join("dispatching method", [kind, registry])
-        if kind is TypeVar:  # One that was loaded takes cloudpickle for its module.
+        if kind is TypeVar:  # Its module is left out: after loading, that is cloudpickle.
             return self._join("type variable", [value.__name__, value.__bound__, value.__constraints__])
         if lazy_annotations.is_forward_reference(value):
             return self._join("forward", lazy_annotations.reduce_forward_reference(value)[1])
@@ -229,13 +230,13 @@ class Fingerprints:
         return None
 
     def _reduced(self, value: Any) -> bytes:
-        """Any other object is what pickle would rebuild it from."""
+        """Digest any other object by what pickle would rebuild it from."""
         if random_streams.is_random_generator(value):
             self.generators.append(value)
         try:
             reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
             recipe = reduce(value) if reduce else value.__reduce_ex__(4)
-        except Exception:  # It cannot be pickled, so no stored value is of its type.
+        except Exception:  # The value cannot be pickled, so no stored value can be like it.
             return self._join("opaque", [type(value), getattr(value, "func", None)])
         if isinstance(recipe, str):
             module = getattr(value, "__module__", None)
@@ -275,7 +276,7 @@ class Fingerprints:
         return self._join("state", attributes, ordered=False) if attributes else None
 
     def _refilled(self, owner: Any, state: dict[Any, Any]) -> set[str]:
-        """The cached properties that would get the same value again. One that was assigned may not."""
+        """The cached properties that give the same value when computed again. An assigned one may not."""
         if not (names := caches.filled_properties(owner, state)):
             return set()
         if id(owner) not in self._refills:
@@ -286,7 +287,7 @@ class Fingerprints:
         return self._refills[id(owner)][0]
 
     def _is_same(self, one: Any, other: Any) -> bool:
-        """It is asked apart from this digest, so that a cache adds nothing to the definitions."""
+        """Compares with separate fingerprints, so that a cached value adds nothing to ``definitions``."""
         apart = Fingerprints(self._name_of)
         apart._refills = self._refills
         return apart._of(one) == apart._of(other)
@@ -358,7 +359,7 @@ def _without_address(item: tuple[Any, Any]) -> tuple[Any, Any]:
 
 
 def _has_only_attributes(cls: type) -> bool:
-    """A dataclass that derives from dict or int, say, has a content besides."""
+    """False for a dataclass that derives from dict or int, say, which has content besides its attributes."""
     return all(base is object or base.__module__ != "builtins" for base in cls.__mro__)
 
 
@@ -373,12 +374,12 @@ def _labels(table: Any) -> list[object]:
 
 
 def _loads_first_constant(code: types.CodeType) -> bool:
-    """A string that equals the docstring shares its place."""
+    """Whether the code uses the docstring's constant, as it does if one of its strings is equal to it."""
     return any(step.opcode in dis.hasconst and step.arg == 0 for step in dis.get_instructions(code))
 
 
 def _is_generated(cls: type, name: str, member: object) -> bool:
-    """What Python adds to a class differs a little between one that was defined and one that was loaded."""
+    """Whether Python or a library has added the member. Such members differ once a class is unpickled."""
     if isinstance(member, types.MemberDescriptorType | types.GetSetDescriptorType):
         return True
     if issubclass(cls, enum.Enum) and name.startswith("_") and not isinstance(member, types.FunctionType):
@@ -386,7 +387,7 @@ def _is_generated(cls: type, name: str, member: object) -> bool:
     if name.startswith("__") and name.endswith(("_namespace__", "_cache__", "_setattr_handlers__")):
         return True  # pydantic notes the frame that made the class, and fills tables as the class is used.
     if name == "__hash__" and "generated" in getattr(getattr(member, "__code__", None), "co_filename", ""):
-        return True  # The one that attrs generates holds a string's hash, which differs between processes.
+        return True  # attrs builds a string's hash into it, and that differs between processes.
     generated = dataclasses.is_dataclass(cls) and name in ("__repr__", "__replace__", "__match_args__")
     return generated or any(name in vars(base) and vars(base)[name] is member for base in cls.__mro__[1:])
 

@@ -1,4 +1,4 @@
-"""Noticing that a module's file is no longer what this process imported.
+"""Warning that a module's file has been edited since this process imported it.
 
 Python does not record when it imported a module. So a file counts as changed if it is not what it was when we
 first saw its module, or if its code differs from the functions in memory or from the bytecode that the import
@@ -34,7 +34,7 @@ _first_seen: dict[str, tuple[ModuleSpec, int]] = {}
 
 
 def warn_of_changes(files: Mapping[str, Entry], assigned: Container[Place]) -> list[str]:
-    """Returns the files that have changed. ``assigned`` has the places that the script assigns to."""
+    """Warn of the edited files, and return them. ``assigned`` has the places that the script assigns to."""
     changed = []
     for name, module in list(sys.modules.items()):
         spec = vars(module).get("__spec__") if type(module) is types.ModuleType else None
@@ -65,7 +65,7 @@ def _warn_of_constants(module: types.ModuleType, path: str, assigned: Container[
         ):
             name = getattr(node.targets[0] if isinstance(node, ast.Assign) else node.target, "id", "")
             is_constant = bound.count(name) == 1 and Place(module.__name__, (name,)) not in assigned
-            with contextlib.suppress(ValueError, KeyError):  # It is not a literal, or has been deleted.
+            with contextlib.suppress(ValueError, KeyError):  # Not a literal, or the name was deleted.
                 if is_constant and repr(ast.literal_eval(node.value)) != repr(vars(module)[name]):
                     warn(
                         f"Either the program has set {name}, or {path} changed after this process imported "
@@ -115,7 +115,7 @@ def _functions(
 
 
 def _process_start() -> int:
-    """Files older than this cannot have changed since their import. It is known only on Linux."""
+    """When this process started, or 0 off Linux. An older file cannot have changed since its import."""
     try:
         ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
     except OSError:

@@ -1,4 +1,4 @@
-"""The code inside a stored submission, set against the code that this process has now."""
+"""Comparing the code in a stored submission with the code that this process has now."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class AsStored(Loader):
 
 
 class AsOfToday(Loader):
-    """Puts today's class or function in the place of each stored one that the script had under its name."""
+    """Replaces each stored class or function of the script with the one that has its name today."""
 
     def __init__(self, sweep: SweepFolder) -> None:
         super().__init__(sweep)
@@ -78,22 +78,22 @@ class AsOfToday(Loader):
 
 
 def todays_definitions(names: Iterable[str]) -> list[object]:
-    """What the script now has for the functions and classes among these keys of ``definitions``."""
+    """Today's version of each function and class among these keys of ``Fingerprints.definitions``."""
     return [find_in_script(name.split()[1]) for name in names if not name.startswith("global")]
 
 
 def differences(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> list[str]:
-    """The names whose digests differ. One that was added or removed shows as a change to its user."""
+    """The names whose digests differ. An added or removed name shows as a change to the code that uses it."""
     return [name for name, digest in new.items() if old.get(name, digest) != digest]
 
 
 class ChangedFiles:
-    """The user's files that have changed since a submission's function was given."""
+    """The user's files that have changed since a submission froze its code."""
 
     def __init__(
         self, submission: Submission, texts: Collection[str], observed: Collection[str] = ()
     ) -> None:
-        """``texts`` are as for ``Usage.among``. Data files among ``observed`` are left out."""
+        """For ``texts``, see ``Usage.among``. Data files in ``observed`` count as inputs, so are left out."""
         settings = submission.runner_settings()
         number = settings.frozen_in
         origin = None if number is None else submission.folder.sweep.submission(number)
@@ -115,12 +115,12 @@ class ChangedFiles:
         self._used = functools.cache(lambda usage: usage.among(files, texts) & self.checksums.keys())
 
     def among(self, usage: Usage | None) -> list[str]:
-        """Those that a task may have used. If that is not known, it is all of them."""
+        """The changed files that a task may have used, or all of them if its usage is not known."""
         return sorted(self.checksums if usage is None else self._used(usage))
 
 
 def _todays_place(path: str, moves: Iterable[tuple[str, str]]) -> str:
-    """If the project has been moved or copied, its code comes from other folders of the import path."""
+    """Where a frozen file is now. A moved or copied project has it under another entry of the import path."""
     moved = (new + path.removeprefix(old) for old, new in moves if path.startswith(f"{old}/"))
     return next(filter(os.path.isfile, moved), path)
 

@@ -20,7 +20,7 @@ _COMMENT = re.compile(r"(?m)(?:^|\s)# .*$")
 
 class Usage(NamedTuple):
     imported: frozenset[str] = frozenset()
-    # More may have been imported where no runner saw it: in a child process, or in an attempt that was ended.
+    # The task may have imported more, unseen: in a child process, or in an attempt that was killed.
     is_partial: bool = False
     # The runner has recorded which data files Python opened.
     has_recorded_reads: bool = False
@@ -35,9 +35,9 @@ class Usage(NamedTuple):
     def among(self, files: Collection[str], texts: Iterable[str]) -> set[str]:
         """The files that may have had a part in a result. ``texts`` are the strings in the stored calls.
 
-        Code can be run without an import, as by ``runpy`` or another Python. So a file counts too if its
-        name occurs in what was used, and then so do the modules that it names. The same goes for data
-        files, which compiled code can read unseen.
+        Code can be run without an import, as by ``runpy`` or another Python. So a file also counts if those
+        strings or a used file mention its name, and so do the modules that it mentions in turn. The same
+        goes for data files, which compiled code can read unseen.
         """
         imported = {os.path.realpath(original_of(path)) for path in self.imported}
         code = {path for path in files if path.endswith(".py")}
