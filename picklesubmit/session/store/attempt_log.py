@@ -40,7 +40,7 @@ class Attempt(NamedTuple):
     errors: Mapping[int, Record]
     # Only for packed tasks: those that are running.
     running: frozenset[int]
-    # By lane.
+    # By writer: the number of the task process.
     first_starts: Mapping[int, Record]
     # By task: what its process waits for, now that the task has ended.
     finishing: Mapping[int, str]
@@ -54,7 +54,7 @@ class Start(NamedTuple):
     attempt: int
     writer: int
     earlier: Start | None
-    # This gets the next start in that attempt and lane, once there is one.
+    # This gets the next start in that attempt and task process, once there is one.
     following: list[Record]
 
 
@@ -75,7 +75,7 @@ class _AttemptFiles:
     marker_time: float = 0.0
     # False while the lack of an end flag shows that the marker has nothing new.
     may_have_ended: bool = True
-    # These are by rank, or in a packed element by lane.
+    # These are by writer: the rank, or in a packed element the number of the task process.
     readers: dict[int, RecordReader] = field(default_factory=dict)
     first_starts: dict[int, Record] = field(default_factory=dict)
     # The ``following`` of the latest start.
@@ -151,7 +151,7 @@ class AttemptLog:
         self.holders: dict[int, int] = {}
         self.spans = Spans(submission)
         self.reports = reports.Reports()
-        # By element, attempt and rank or lane: the outcomes that tell of imports or of children.
+        # By element, attempt and writer: the outcomes that tell of imports or of children.
         self.telling_outcomes: dict[tuple[int, int, int], list[Record]] = {}
         self._submission = submission
         self._files: dict[tuple[int, int], _AttemptFiles] = {}
@@ -179,7 +179,9 @@ class AttemptLog:
             self._add(name)
         self._names |= names
         if wanted is None or wanted:
-            self._urgent.update(each for each in self._growing if wanted is None or each.element in wanted)
+            self._urgent.update(
+                outcomes for outcomes in self._growing if wanted is None or outcomes.element in wanted
+            )
         due = self._growing.due(lambda files: len(files.readers) + files.may_have_ended)
         news: dict[int, set[int]] = {}
         for files in sorted({*due, *self._urgent}, key=lambda files: (files.element, files.number)):

@@ -83,7 +83,7 @@ class Submission:
     parameters: list[str]
     # Checksums of the user's imported modules that were not frozen, so that a change to them is seen too.
     unfrozen: dict[str, int]
-    # The tasks that each element was dealt: its hand.
+    # The tasks that each element was given at first.
     tasks_by_element: Mapping[int, Sequence[int]]
     # The sweep's tasks in the order shown. None keeps the order that an earlier submission gave.
     rows: list[int] | None
@@ -124,7 +124,7 @@ class Submission:
 
     @property
     def shares_tasks(self) -> bool:
-        """Whether any of its packed elements may run a task. In earlier releases each kept to its hand."""
+        """Whether any packed element may run any task. Otherwise each runs only its initial tasks."""
         return SHARED_TASKS in self.requires
 
     @property

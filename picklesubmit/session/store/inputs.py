@@ -17,7 +17,7 @@ class Inputs:
     def of(self, element: int, task: int) -> Record:
         if element not in self._by_element:
             stored = records.read_all(self._folder.input(element), events.INPUT)
-            self._by_element[element] = {each.number: each for each in stored}
+            self._by_element[element] = {task_input.number: task_input for task_input in stored}
         if task not in self._by_element[element]:
             raise DamagedRecord(f"{self._folder.input(element)} is cut short or altered")
         return self._by_element[element][task]

@@ -1,4 +1,4 @@
-"""What a task has printed. A lone task has its logs to itself; a packed one has stretches of them."""
+"""What a task has printed. A lone task has its logs to itself; a packed one has slices of them."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class LogSlice(NamedTuple):
 
 
 class Cursor:
-    """How far the stretches of one stream of one task have been read."""
+    """How far the log slices of one stream of one task have been read."""
 
     def __init__(self) -> None:
         self._reached: dict[tuple[Path, int], int] = {}

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class ReadSchedule(Generic[T]):
-    """While it has few members, all are due at each look. Beyond that they take turns, at a fixed rate."""
+    """Says which files to read at a poll: all if there are few, or else some in turn, at a fixed rate."""
 
     def __init__(self, few: int, opens_a_second: float) -> None:
         self._few, self._rate = few, opens_a_second
@@ -28,6 +28,7 @@ class ReadSchedule(Generic[T]):
         self._members.pop(member, None)
 
     def due(self, opens_for: Callable[[T], int] = lambda _: 1) -> list[T]:
+        """The members to read now. ``opens_for`` says how many files a member needs opened."""
         if len(self._members) <= self._few:
             return list(self._members)
         now = time.monotonic()

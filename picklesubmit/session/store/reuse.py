@@ -19,8 +19,8 @@ WORTH_FINDING = 1 << 17
 def with_code(folder: SubmissionFolder, archive: Chunks) -> int | None:
     """The number of a submission whose code.rec has exactly these bytes."""
     size = records.size_of(archive)
-    for other in _lasting(folder, lambda other: other.code.stat().st_size == size):
-        if _holds(other.code, 0, archive):
+    for other in _reusable(folder, lambda other: other.code.stat().st_size == size):
+        if _has_bytes(other.code, 0, archive):
             return other.number
     return None
 
@@ -35,17 +35,17 @@ class SharedRecords:
         self._by_size: dict[int, list[tuple[SubmissionFolder, int, int]]] = {}
 
     def take(self, payload: Chunks) -> tuple[int, int] | None:
-        """The submission and offset of a record with that payload.
+        """The submission's number and the offset of an earlier record with this payload.
 
-        Each is given only once, since two objects that are merely equal must not become one.
+        Each record is returned only once, since two objects that are merely equal must not become one.
         """
         if not self._is_listed:
             self._is_listed = True
-            for other in _lasting(self._folder, lambda other: other.shared.stat().st_size >= WORTH_FINDING):
+            for other in _reusable(self._folder, lambda other: other.shared.stat().st_size >= WORTH_FINDING):
                 self._list(other)
         candidates = self._by_size.get(records.size_of(payload), [])
         for place, (other, offset, start) in enumerate(candidates):
-            if _holds(other.shared, start, payload):
+            if _has_bytes(other.shared, start, payload):
                 del candidates[place]
                 return other.number, offset
         return None
@@ -60,10 +60,10 @@ class SharedRecords:
                 offset = record.payload_offset + record.payload_size
 
 
-def _lasting(
+def _reusable(
     folder: SubmissionFolder, is_of_use: Callable[[SubmissionFolder], bool]
 ) -> Iterator[SubmissionFolder]:
-    """The earlier submissions whose files stay for as long as those of ``folder`` do, the latest first."""
+    """The earlier submissions that cannot be taken back without ``folder`` going too, the latest first."""
     is_same_transaction, later = True, folder
     for other in map(folder.sweep.submission, reversed(range(folder.number))):
         try:
@@ -71,20 +71,20 @@ def _lasting(
         except OSError:
             is_same_transaction = False
         later = other
-        with contextlib.suppress(OSError):  # What cannot be read now is stored again.
-            if is_of_use(other) and (is_same_transaction or _counts(other)):
+        with contextlib.suppress(OSError):  # If the earlier file cannot be read, the data is stored again.
+            if is_of_use(other) and (is_same_transaction or _is_committed(other)):
                 yield other
 
 
-def _counts(folder: SubmissionFolder) -> bool:
+def _is_committed(folder: SubmissionFolder) -> bool:
     phase = deciding_phase(folder)
     return phase is Phase.COMMITTED or (phase is None and folder.description.exists())
 
 
-def _holds(path: Path, offset: int, chunks: Chunks) -> bool:
-    """The bytes are compared, not their checksums, so that a damaged file is never built on."""
+def _has_bytes(path: Path, offset: int, chunks: Chunks) -> bool:
+    """Compares the bytes and not their checksums, so that a damaged file is never reused."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         file.seek(offset)
-        blocks = (each[start : start + _BLOCK] for each in chunks for start in range(0, len(each), _BLOCK))
+        blocks = (chunk[start : start + _BLOCK] for chunk in chunks for start in range(0, len(chunk), _BLOCK))
         return all(file.read(len(block)) == bytes(block) for block in blocks)
     return False

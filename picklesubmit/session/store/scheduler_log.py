@@ -237,7 +237,7 @@ class SchedulerLog:
         elif record.event == events.GROWTH:
             new = Allowance(**known_fields(Allowance, record.facts))
             old = self.allowances.get(record.number, new)
-            self.allowances[record.number] = max(old, new, key=lambda each: each.first_attempt)
+            self.allowances[record.number] = max(old, new, key=lambda allowance: allowance.first_attempt)
             self.revision += 1
         elif record.event == events.REFUSAL:
             self.refusals.update(dict.fromkeys(record.facts["elements"], record.facts["words"]))
@@ -294,5 +294,5 @@ def refusal_note(elements: Sequence[int], words: str) -> records.Chunks:
 
 
 def _one_for_each(event: str, facts: Mapping[int, End] | Mapping[int, Allowance]) -> records.Chunks:
-    notes = (records.encode(event, element, (), **each._asdict()) for element, each in facts.items())
+    notes = (records.encode(event, element, (), **fields._asdict()) for element, fields in facts.items())
     return [chunk for note in notes for chunk in note]

@@ -32,7 +32,7 @@ class Span:
     element: int
     attempt: int
     writer: int
-    # This gets the lane's next start, once there is one.
+    # This gets the next start in that task process, once there is one.
     following: list[Record] = field(default_factory=list)
 
 
@@ -86,7 +86,7 @@ class Spans:
         self._lowest = 0
         # For each task from the lowest on, the number of its span, counted from 1.
         self._numbers: Sequence[int] = ()
-        # Tasks are mostly asked for in their order, in which every lane has one span at a time.
+        # Tasks are mostly asked for in their order, in which every task process has one span at a time.
         writers = len(self._tasks_by_element) * submission.options.get("tasks_at_once", 1)
         self._records = functools.lru_cache(2 * writers + 8)(_read)
 

@@ -139,8 +139,9 @@ def phase_of(folder: SubmissionFolder) -> Phase | None:
     """``None`` for a submission that the first release wrote, or that was uploaded from another host."""
     for _ in range(2):  # A listing can miss a file that is renamed at that moment.
         names = os.listdir(folder.path)
-        if phase := next((each for each in Phase if folder.transaction(each.value).name in names), None):
-            return phase
+        for phase in Phase:
+            if folder.transaction(phase.value).name in names:
+                return phase
     return None
 
 
