@@ -46,7 +46,8 @@ class Canceller:
         # One more attempt than is known, since one may have been starting at that moment.
         described = {element: self._judge.describe(element) for element in whole}
         ends = {
-            e: end_now("CANCELLED", each.job_id, count_of(each.attempts) + 1) for e, each in described.items()
+            element: end_now("CANCELLED", snapshot.job_id, count_of(snapshot.attempts) + 1)
+            for element, snapshot in described.items()
         }
         try:
             self._scheduler_log.add_ends(ends, urgent=True)

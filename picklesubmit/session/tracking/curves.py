@@ -78,7 +78,7 @@ def of(sweep: SweepSnapshot, tasks: Collection[int]) -> dict[int, Curves]:
 
 def by_row(sweep: SweepSnapshot) -> dict[int, Curves]:
     """By index, in order, for the tasks that are shown and have reported."""
-    if not any(each.reports.version for each in sweep.submissions.values()):
+    if not any(submission.reports.version for submission in sweep.submissions.values()):
         return {}
     found = of(sweep, sweep.rows)
     return {index: found[task] for index, task in enumerate(sweep.rows) if task in found}
@@ -86,7 +86,8 @@ def by_row(sweep: SweepSnapshot) -> dict[int, Curves]:
 
 def rule_of(sweep: SweepSnapshot) -> tuple[str, Mode] | None:
     """The metric and the mode of the sweep's latest ``prune=``, which tell us what the user calls better."""
-    rules = (each.submission.options.get("prune") for each in reversed(list(sweep.submissions.values())))
+    latest_first = reversed(list(sweep.submissions.values()))
+    rules = (snapshot.submission.options.get("prune") for snapshot in latest_first)
     return next(((rule["metric"], rule["mode"]) for rule in rules if rule), None)
 
 

@@ -130,7 +130,8 @@ def _forgiven(element: ElementSnapshot, marker: Marker | None, status: ElementSt
     )
     over = element.attempts if is_new_job else element.attempts[:-1]
     return max(
-        (each.number for each in over if each.marker and each.marker.ending is Ending.FAILED), default=-1
+        (attempt.number for attempt in over if attempt.marker and attempt.marker.ending is Ending.FAILED),
+        default=-1,
     )
 
 

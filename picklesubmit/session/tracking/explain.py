@@ -84,7 +84,8 @@ class Failure:
             self._options = self._options | allowance.as_changes(self._options)
         # The runner's word on a packed task that failed by itself, perhaps some attempts ago.
         self._failure_facts = self._task.failure.facts if self._task.failure else {}
-        own = (each for each in self._element.attempts if each.number == self._failure_facts.get("attempt"))
+        failed_in = self._failure_facts.get("attempt")
+        own = (attempt for attempt in self._element.attempts if attempt.number == failed_in)
         self._attempt = next(own, None) or latest_of(self._element.current_attempts)
         self._marker = self._attempt.marker if self._attempt else None
         self._job_id = self._marker.job if self._marker else self._element.job_id

@@ -1,6 +1,7 @@
-"""Turns what has been read of one submission into a verdict for each element and each task.
+"""Deciding the state of each element and each task of one submission, from what has been read of it.
 
-an element's evidence -> state.decide -> the tasks that it has taken -> the tasks that nobody has started
+``state.decide`` judges an element by its evidence. From that follow the verdicts on the tasks that the
+element has taken, and last those on the packed tasks that no element has started.
 """
 
 from __future__ import annotations
@@ -46,31 +47,35 @@ class Judge:
     def __init__(self, submission: Submission, attempt_log: AttemptLog, scheduler_log: SchedulerLog) -> None:
         self._submission, self._log, self._notes = submission, attempt_log, scheduler_log
         self._initial = InitialElements(submission)
+        self._element_count = len(self._initial.tasks_by_element)
         self.elements = dict.fromkeys(self._initial.tasks_by_element, ElementSnapshot())
         self.verdicts = dict.fromkeys(self._initial.tasks_by_element, _PENDING)
         # The tasks in the order in which they ended. One may stand here more than once.
         self.ended = array("q")
-        # Elements that wait for late files; and ends that have yet to be noted in the folder.
+        # Elements that are in their grace period, waiting for late files.
         self.in_grace: set[int] = set()
+        # By element: an end that has yet to be noted in the folder.
         self.new_ends: dict[int, End] = {}
-        # By task: the element in which it is to go again with more, and what that is to be allowed.
+        # By task that ran out of memory or time: the element that will rerun it, and its higher limits.
         self.growing: dict[int, tuple[int, Allowance]] = {}
         self._entries: dict[int, TaskSnapshot] = {}
         self._value_count = 0
         self._unstarted: dict[int, Verdict] = {}
-        # By element: the tasks without a value that it has taken, and what they were last judged by.
+        # By element: the tasks that it has taken and that have no value yet.
         self._held = {
             element: set() if submission.packed else set(tasks)
             for element, tasks in self._initial.tasks_by_element.items()
         }
+        # By element: its last verdict and last forgiven attempt. If they change, all its tasks are judged.
         self._last_judged: dict[int, tuple[Verdict, int]] = {}
+        # By task: a stored value that has failed its checksum.
         self._rejected: dict[int, Record] = {}
         self._cancelled: set[int] = set()
         self._table: TaskTable | None = None
 
     @property
     def table(self) -> TaskTable:
-        """It is the same object until something has changed."""
+        """The verdicts on all tasks. The same object is returned until something changes."""
         if self._table is None:
             self._table = TaskTable(self._initial, self._entries.copy(), self._log.spans, self._unstarted)
         return self._table
@@ -81,7 +86,7 @@ class Judge:
 
     @property
     def has_every_end(self) -> bool:
-        """Packed elements may outlast their tasks, or never be needed."""
+        """Whether every task has ended. Packed elements may still be running or queued by then."""
         if self.has_every_value or not self._submission.packed:
             return self.has_every_value
         held = (self._entries[task].verdict for tasks in self._held.values() for task in tasks)
@@ -92,11 +97,10 @@ class Judge:
         return len(self._entries) + self._log.spans.task_count < self._initial.task_count
 
     def as_rerun(self, element: int) -> RerunElement | None:
-        return (
-            RerunElement.of(element, len(self._initial.tasks_by_element))
-            if self._submission.shares_tasks
-            else None
-        )
+        """None unless the element exists to rerun one packed task with higher limits."""
+        if not self._submission.shares_tasks:
+            return None
+        return RerunElement.of(element, self._element_count)
 
     def describe(self, element: int) -> ElementSnapshot:
         notes, attempts = self._notes, self._log.attempts(element)
@@ -115,6 +119,7 @@ class Judge:
         return described
 
     def take_in_spans(self, summarised: Iterable[list[int]]) -> None:
+        """Note the tasks of new spans as ended, and drop their entries, which the spans replace."""
         for tasks in summarised:
             self._table = None
             self.ended.extend(tasks)
@@ -125,7 +130,7 @@ class Judge:
                     self._held[entry.element].discard(task)
 
     def disown(self, task: int, record: Record) -> int:
-        """Take back a value that is damaged. Returns the element that has to be judged again."""
+        """Forget a task's value because it is damaged. Returns the element that has to be judged again."""
         element = self.table.element_of(task)
         del self._log.values[task], self._entries[task]
         self._value_count -= 1
@@ -136,7 +141,7 @@ class Judge:
     def judge(
         self, tasks_by_element: Mapping[int, Iterable[int]], answers: Mapping[int, Answer | None]
     ) -> None:
-        """Judge each element, and the given tasks of it; or all of its tasks, if its own verdict changes."""
+        """Judge these elements and their given tasks. If an element's verdict changes, all its tasks too."""
         if tasks_by_element:
             self._table = None
             for element in sorted(tasks_by_element):
@@ -144,9 +149,10 @@ class Judge:
             if self._submission.packed:
                 self._judge_unstarted()
 
-    def held_by_each(self) -> dict[int, set[int]]:
+    def held_by_element(self) -> dict[int, set[int]]:
         """Every element that is known, with its tasks that have no value."""
-        return {e: set(self._held.get(e, ())) for e in (*self.elements, *self._notes.allowances)}
+        known = (*self.elements, *self._notes.allowances)
+        return {element: set(self._held.get(element, ())) for element in known}
 
     def _judge_element(self, element: int, tasks: Iterable[int], answer: Answer | None) -> None:
         self.in_grace.discard(element)
@@ -155,7 +161,7 @@ class Judge:
         if rerun := self.as_rerun(element):
             self._held[rerun.origin].discard(rerun.task)
             tasks = [rerun.task]
-        touched = [task for task in sorted(tasks) if self._sort_in(task, element)]
+        touched = [task for task in sorted(tasks) if self._update_holder(task, element)]
         if not held and (rerun or not self._submission.packed):
             self.verdicts[element] = DONE
             return
@@ -163,9 +169,9 @@ class Judge:
         evidence, in_grace, new_end, forgiven = gather_evidence(self._submission, element, described, answer)
         verdict = decide(evidence)
         if verdict.reason == NOT_SUBMITTED and self._notes.feeding:
-            verdict = self._while_unqueued(held, described)
+            verdict = self._verdict_while_unqueued(held, described)
         if self._notes.is_halted and not described.attempts and not (held and held <= self._notes.cancelled):
-            verdict = _HALTED  # Should its job still start, the launcher finds the limit reached.
+            verdict = _HALTED  # If its job still starts, the launcher finds max_failures reached.
         if element in self._notes.cancelled_elements and not verdict.final:
             verdict = _CANCELLED
         if new_end:
@@ -177,8 +183,8 @@ class Judge:
         if in_grace and not verdict.final:
             self.in_grace.add(element)
 
-    def _sort_in(self, task: int, element: int) -> bool:
-        """Returns whether the task is the element's, and still without a value."""
+    def _update_holder(self, task: int, element: int) -> bool:
+        """Note the task's value, or else that the element holds it. Returns whether the element now does."""
         log, entry = self._log, self._entries.get(task)
         if (entry and entry.values) or log.spans.of(task, len(log.spans.all)):
             return False
@@ -193,13 +199,13 @@ class Judge:
                 self._held[entry.element].discard(task)
             return False
         if entry and entry.element is not None and entry.element != element:
-            if entry.element > element:  # It has moved on to an element of its own.
+            if entry.element > element:  # The task has moved on to a rerun element.
                 return False
             self._held[entry.element].discard(task)
         self._held[element].add(task)
         return True
 
-    def _while_unqueued(self, held: set[int], element: ElementSnapshot) -> Verdict:
+    def _verdict_while_unqueued(self, held: set[int], element: ElementSnapshot) -> Verdict:
         if element.refusal:
             return Verdict(State.FAILED, Cause.REFUSED)
         if held and held <= self._notes.cancelled:
@@ -222,7 +228,7 @@ class Judge:
         elif self._submission.packed:
             own = decide_packed(own, packed_task_state(task, failure, attempt, is_cancelled))
             own = _LOST if own == DONE else own
-        elif own.final and is_cancelled:  # A late job has found the note, and has given up.
+        elif own.final and is_cancelled:  # A job that started late has seen the cancellation and quit.
             own = _CANCELLED
         self.growing.pop(task, None)
         if own.cause and GROWTH in self._submission.requires:
@@ -236,29 +242,27 @@ class Judge:
         self._entries[task] = TaskSnapshot(own, start, (), error, failure, damaged, holder)
 
     def _plan_growth(self, task: int, element: int, resource: Resource) -> bool:
+        """Plan to rerun the task with more of the resource. Returns False if it cannot get more."""
         options, described = self._submission.options, self.elements[element]
         more = (described.allowance or Allowance.at_first(options)).doubled(resource, options)
-        if more is None or not self._is_seen_to(element, resource):
+        if more is None or not self._will_be_queued_again(element, resource):
             return False
         if task not in self._notes.cancelled:
             if self._submission.packed and not self.as_rerun(element):
-                self.growing[task] = (
-                    RerunElement(task, element).element(len(self._initial.tasks_by_element)),
-                    more,
-                )
+                self.growing[task] = RerunElement(task, element).element(self._element_count), more
             else:
                 self.growing[task] = element, more._replace(first_attempt=count_of(described.attempts))
         return True
 
-    def _is_seen_to(self, element: int, resource: Resource) -> bool:
-        """Whether anybody is going to queue the element again."""
+    def _will_be_queued_again(self, element: int, resource: Resource) -> bool:
+        """Whether a feeder or the local supervisor is going to start the element again."""
         if self._submission.backend != "local":
             return self._notes.feeding is not None
-        # A supervisor allows more time before it notes an element's end. It does not enforce memory.
+        # The supervisor grants more time before it notes an element's end. It does not enforce memory.
         return resource == "time" and not self.elements[element].end
 
     def _judge_unstarted(self) -> None:
-        """Packed tasks that no element has taken."""
+        """Judge the packed tasks that no element has taken."""
         for task in self._notes.cancelled - self._cancelled:
             self._cancelled.add(task)
             if task not in self._entries and not self._log.spans.of(task, len(self._log.spans.all)):
@@ -279,13 +283,13 @@ class Judge:
         self._unstarted = unstarted
 
     def _is_halted_by_now(self) -> bool:
-        """The note may have come after the notes were read, and before the ends that it explains."""
+        """Looks on disk too: the halt may have come after we read the notes, and before the ends we saw."""
         is_limited = "max_failures" in self._submission.options
         return self._notes.is_halted or (is_limited and is_there(self._submission.folder.halted))
 
 
 def _for_unstarted_tasks(elements: Mapping[int, Verdict]) -> dict[int, Verdict]:
-    """For each hand, the verdict on a task that none of these elements has started, though any may."""
+    """By element, the verdict on its initial tasks that nobody has started. Any of these elements may yet."""
     live = Counter(verdict for verdict in elements.values() if not verdict.final)
     if any(verdict.state is State.RUNNING for verdict in live):
         return dict.fromkeys(elements, Verdict(State.PENDING, reason=WAITS_ITS_TURN))

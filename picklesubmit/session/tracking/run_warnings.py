@@ -1,4 +1,4 @@
-"""Warnings of mistakes that show only in what the tasks do. Each is given once for a handle."""
+"""Warnings about mistakes that show only once tasks run, such as pruning by a metric that none reports."""
 
 from __future__ import annotations
 
@@ -14,21 +14,27 @@ _MOST_SILENT_TASKS = 4
 
 
 class RunWarnings:
+    """Gives each warning once. A sweep's tracker has one of these."""
+
     def __init__(self) -> None:
-        # The metrics that have been found, or warned of.
+        # The pruning metrics that need no more checks: a task has reported them, or we have warned.
         self._settled: set[str] = set()
-        # By submission: how many values it had when its metric was last looked for.
+        # By submission: how many of its tasks were done when we last looked for its metric.
         self._checked_at: Counter[int] = Counter()
 
     def check(self, sweep: SweepSnapshot) -> None:
-        for number, each in sweep.submissions.items():
-            rule = each.submission.options.get("prune")
-            if rule and rule["metric"] not in self._settled and each.value_count > self._checked_at[number]:
-                self._checked_at[number] = each.value_count
-                self._check_metric(sweep, each, rule["metric"])
+        for number, snapshot in sweep.submissions.items():
+            rule = snapshot.submission.options.get("prune")
+            has_new_values = snapshot.value_count > self._checked_at[number]
+            if rule and rule["metric"] not in self._settled and has_new_values:
+                self._checked_at[number] = snapshot.value_count
+                self._check_metric(sweep, snapshot, rule["metric"])
 
     def _check_metric(self, sweep: SweepSnapshot, submission: SubmissionSnapshot, metric: str) -> None:
-        """Until a task has ended, the metric may only be a rare one. And a few may return at once."""
+        """Warn if no task has reported the metric, though some have run to their end.
+
+        A running task may report it later. A few tasks that end without any report may have returned early.
+        """
         names: dict[str, float] = {}
         has_run_to_end = submission.value_count >= min(_MOST_SILENT_TASKS + 1, len(submission.tasks))
         for task in submission.tasks:

@@ -80,7 +80,9 @@ class SubmissionSnapshot(NamedTuple):
     def has_told_imports(self, task: int) -> bool:
         """A task tells with its value or its error. The runners of earlier releases never do."""
         own, attempts = self.tasks[task], self.element(task).attempts
-        if not self.telling_outcomes or not own.verdict.final or any(each.damaged_files for each in attempts):
+        if not self.telling_outcomes or not own.verdict.final:
+            return False
+        if any(attempt.damaged_files for attempt in attempts):
             return False
         return bool(own.values or own.error or (attempts and attempts[-1].errors))
 
@@ -140,13 +142,15 @@ class SweepSnapshot(NamedTuple):
 
     def verdict_counts(self) -> Counter[Verdict]:
         """Of the rows. Unless a task is hidden or was retried, that needs no look at each."""
-        tables = [each.tasks for each in self.submissions.values()]
+        tables = [submission.tasks for submission in self.submissions.values()]
         if sum(map(len, tables)) != len(self.rows):
             return Counter(self.verdicts())
         return sum((table.counts() for table in tables), Counter())
 
     def attempts(self, task: int) -> int:
-        return sum(each.attempts(task) for each in self.submissions.values() if task in each.tasks)
+        return sum(
+            submission.attempts(task) for submission in self.submissions.values() if task in submission.tasks
+        )
 
     def is_pruned(self, task: int) -> bool:
         """A retry gives the task to a new submission, in which it starts unpruned."""

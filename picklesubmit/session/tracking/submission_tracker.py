@@ -200,7 +200,7 @@ class SubmissionTracker:
 
     def judge_all(self) -> None:
         """Call it after this process has noted something, which is then no news to it."""
-        self._judge_each(self._judge.held_by_each())
+        self._judge_each(self._judge.held_by_element())
 
     def reject(self, task: int, record: Record) -> None:
         if record in self._attempt_log.values.get(task, ()):
@@ -249,7 +249,7 @@ class SubmissionTracker:
             self._adopt_job_from_markers(news)
         stale = {*changed, *judge.in_grace, *(self._open if answer is not self._answer else ())}
         self._answer = answer
-        due: dict[int, set[int]] = judge.held_by_each() if must_judge_all else {e: set() for e in stale}
+        due: dict[int, set[int]] = judge.held_by_element() if must_judge_all else {e: set() for e in stale}
         for task, element in self._attempt_log.holders.items() if was_interrupted else ():
             due.setdefault(element, set()).add(task)
         for element, tasks in news.items():
@@ -290,9 +290,8 @@ class SubmissionTracker:
         }
         judge.judge(tasks_by_element, fresh)
         verdicts = {element: judge.verdicts[element] for element in tasks_by_element}
-        still_open = (
-            set() if judge.has_every_end else {e for e, each in judge.verdicts.items() if not each.final}
-        )
+        unended = (element for element, verdict in judge.verdicts.items() if not verdict.final)
+        still_open = set() if judge.has_every_end else set(unended)
         # The set is replaced only if it changes, because the back end then has to work out what to ask.
         if still_open != self._open:
             if (

@@ -113,7 +113,8 @@ class SweepTracker:
     def paths(self) -> tuple[str, ...]:
         """Where this process finds the sweep, and where the nodes do."""
         links.note_reference(self.folder)
-        there = (each.submission.node_folder.sweep.path for each in self.snapshot.submissions.values())
+        submissions = (snapshot.submission for snapshot in self.snapshot.submissions.values())
+        there = (submission.node_folder.sweep.path for submission in submissions)
         return tuple(dict.fromkeys(map(str, [self.folder.path, *there])))
 
     def find_submissions(self) -> SweepSnapshot:
@@ -250,9 +251,9 @@ class SweepTracker:
         self.refresh_anew(_PATIENCE_OF_FEEDER)
         return [
             checked
-            for each in self.backlogs()
-            if each.submission.user == host_for(each.submission.options).facts().uid
-            if not is_copy(each.submission) and (checked := self._with_awaited(each))
+            for backlog in self.backlogs()
+            if backlog.submission.user == host_for(backlog.submission.options).facts().uid
+            if not is_copy(backlog.submission) and (checked := self._with_awaited(backlog))
         ]
 
     def _with_awaited(self, backlog: Backlog) -> Backlog | None:
@@ -270,11 +271,11 @@ class SweepTracker:
         """How long ago something last happened that the scheduler has to be asked about."""
         with self._lock:
             return time.monotonic() - max(
-                (each.answer_needed_after for each in self._trackers.values()), default=0
+                (tracker.answer_needed_after for tracker in self._trackers.values()), default=0
             )
 
     def output(self, task: int, stream: output.Stream, rank: int) -> list[output.LogSlice]:
-        """Where that which the task has printed so far lies. No stretch has an open end."""
+        """The log slices that hold what the task has printed so far. None of them has an open end."""
         if rank not in range(ranks := self.snapshot.owner(task).submission.ranks):
             raise OptionError(f"rank={rank!r} is not valid. Expected a rank from 0 to {ranks - 1}.")
 
@@ -292,7 +293,7 @@ class SweepTracker:
             log_slices = owner.log_slices(task, stream, rank)
             if all(log_slice.end is not None for log_slice in log_slices):
                 return log_slices
-        # An open stretch takes in the next task's output if that task starts just before it is closed.
+        # An open slice takes in the next task's output if that task starts just before it is closed.
         while True:
             before = (owner := owner_now()).log_slices(task, stream, rank)
             closed = [log_slice.closed() for log_slice in before]
@@ -308,11 +309,11 @@ class SweepTracker:
             snapshot = self.refresh_anew(may_skip=True)  # Jobs can be ended even while their folder is away.
             count, owned = 0, snapshot.by_owner(snapshot.owners if tasks is None else tasks)
             try:
-                for number, each in snapshot.submissions.items():
+                for number, submission in snapshot.submissions.items():
                     # A job that arrived late may still hold tasks that a later submission has taken over.
-                    chosen = each.tasks if tasks is None else owned.get(number, ())
-                    unfinished = [task for task in chosen if not each.tasks.verdict(task).final]
-                    doubted = [*owned.get(number, ()), *(t for t in chosen if not each.element(t).job)]
+                    chosen = submission.tasks if tasks is None else owned.get(number, ())
+                    unfinished = [task for task in chosen if not submission.tasks.verdict(task).final]
+                    doubted = [*owned.get(number, ()), *(t for t in chosen if not submission.element(t).job)]
                     tracker = self._trackers[number]
                     tracker.canceller.cancel_presumed_ended(doubted, (Cause.LOST, Cause.CANCELLED))
                     tracker.canceller.cancel(unfinished, must_note=must_note)
@@ -409,7 +410,11 @@ class SweepTracker:
     def _find_submissions(self) -> None:
         with self._lock:
             (history := self._history).read_new()
-            new = [each for number, each in history.submissions.items() if number not in self._trackers]
+            new = [
+                submission
+                for number, submission in history.submissions.items()
+                if number not in self._trackers
+            ]
             self._trackers |= {
                 own.number: SubmissionTracker(own, self.require_trust, is_keeper=self._is_keeper)
                 for own in new

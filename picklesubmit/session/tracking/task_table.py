@@ -33,7 +33,7 @@ class TaskSnapshot(NamedTuple):
 
 
 class InitialElements:
-    """Which element each task was dealt to. That table is large, so it is made only if it is needed."""
+    """Which element each task was given to at first. ``element_of`` is large, so it is made on demand."""
 
     def __init__(self, submission: Submission) -> None:
         self.tasks_by_element = submission.tasks_by_element
@@ -45,7 +45,11 @@ class InitialElements:
 
 
 class TaskTable(Mapping[int, TaskSnapshot]):
-    """A task has an entry; or is in a span; or has left no trace, and then has its hand's verdict."""
+    """By task, what is known of it.
+
+    A task has an entry of its own, or is in a span of successes, or has left no trace so far. In the last
+    case it gets the verdict that ``unstarted`` has for its initial element.
+    """
 
     def __init__(
         self,
@@ -57,8 +61,9 @@ class TaskTable(Mapping[int, TaskSnapshot]):
         """``unstarted`` is empty for lone tasks that have yet to be judged."""
         self._initial, self._entries, self._unstarted = initial, entries, unstarted
         self._spans, self._span_count, self._in_spans = spans, len(spans.all), spans.task_count
+        # If all unstarted tasks have one verdict, we need not look up a task's initial element.
         distinct = set(unstarted.values()) or {Verdict(State.PENDING)}
-        self._for_every_hand = distinct.pop() if len(distinct) == 1 else None
+        self._common_verdict = distinct.pop() if len(distinct) == 1 else None
 
     def __len__(self) -> int:
         return self._initial.task_count
@@ -76,15 +81,15 @@ class TaskTable(Mapping[int, TaskSnapshot]):
         return self._from_span(span, task) if span else TaskSnapshot(self.verdict(task))
 
     def verdict(self, task: int) -> Verdict:
-        """Unlike a look-up of the task, this never reads a file."""
+        """Unlike ``table[task]``, this never reads a file."""
         if entry := self._entries.get(task):
             return entry.verdict
         if self._spans.of(task, self._span_count):
             return DONE
-        return self._for_every_hand or self._unstarted[self._initial.element_of[task]]
+        return self._common_verdict or self._unstarted[self._initial.element_of[task]]
 
     def element_of(self, task: int) -> int:
-        """The element that has taken the task, or else the one that it was dealt to."""
+        """The element that has taken the task, or else the one that it was given to at first."""
         holder = self._entries.get(task) or self._spans.of(task, self._span_count)
         return self.initial_element(task) if holder is None or holder.element is None else holder.element
 
@@ -92,17 +97,17 @@ class TaskTable(Mapping[int, TaskSnapshot]):
         return self._initial.element_of[task]
 
     def counts(self) -> Counter[Verdict]:
-        if not self._for_every_hand:
+        if not self._common_verdict:
             return Counter(map(self.verdict, self))
         counts = Counter(entry.verdict for entry in self._entries.values())
         counts[DONE] += self._in_spans
-        counts[self._for_every_hand] += len(self) - counts.total()
+        counts[self._common_verdict] += len(self) - counts.total()
         return +counts
 
     def _from_span(self, span: Span, task: int) -> TaskSnapshot:
         try:
             start, value, following = self._spans.records(span, task)
-        except DamagedRecord:  # It was whole when it was first read.
+        except DamagedRecord:  # The file has been damaged since the span was first read.
             damaged = Record("", task, b"{}", span.path, span.offset, 0, 0, None)
             return TaskSnapshot(DAMAGED, damaged=damaged, element=span.element)
         began = Start(start, span.element, span.attempt, span.writer, None, following)

@@ -87,7 +87,9 @@ class Wait:
                 self._tracker.refresh_and_feed(0.0, may_skip=True, tasks=lone),
                 self._previous.submissions,
             )
-            by_submission = (each.ended_since(earlier.get(n)) for n, each in snapshot.submissions.items())
+            by_submission = (
+                submission.ended_since(earlier.get(n)) for n, submission in snapshot.submissions.items()
+            )
             news = list(dict.fromkeys(chain.from_iterable(by_submission)))
         ended = [task for task in news if task in self._remaining and snapshot.verdict(task).final]
         self._remaining.difference_update(ended)
@@ -112,7 +114,7 @@ class Wait:
             )
         # A long wait looks less often, except while the scheduler's word on an exit is awaited.
         calm = min(time.monotonic() - self._started, self._tracker.seconds_since_last_event())
-        elements = sum(len(each.elements) for each in look.snapshot.submissions.values())
+        elements = sum(len(submission.elements) for submission in look.snapshot.submissions.values())
         shortest = _PAUSE_FOR_MANY if elements > _MANY_ELEMENTS else 0.02
         return min(max(shortest, min(calm / 20, 0.15), calm / 300), 1.0, left)
 
