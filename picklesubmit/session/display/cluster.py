@@ -34,7 +34,7 @@ def describe(options: Layer) -> Description:
     inventory = discover(controller)
     data, accounting = _as_data(inventory, options), inventory.accounting
     partitions = [["partition", "time", "nodes", "CPUs", "memory", "GPUs", "features"]]
-    partitions += (row for each in inventory.partitions.values() for row in _rows(each, options))
+    partitions += (row for partition in inventory.partitions.values() for row in _rows(partition, options))
     if accounting and accounting.qos:
         return Description(data, [partitions, _account_table(accounting), _qos_table(accounting)])
     why = "did not answer" if accounting is None else "is not set up"
@@ -59,17 +59,17 @@ def _rows(partition: Partition, options: Layer) -> Iterator[list[str]]:
 def _account_table(accounting: Accounting) -> Table:
     rows = (
         [
-            _marked(each.account, each.account == accounting.default_account),
-            each.partition or "any",
-            ", ".join(_marked(name, name == each.default_qos) for name in each.qos),
+            _marked(association.account, association.account == accounting.default_account),
+            association.partition or "any",
+            ", ".join(_marked(name, name == association.default_qos) for name in association.qos),
         ]
-        for each in accounting.associations
+        for association in accounting.associations
     )
     return [["account", "partition", "QOS"], *rows]
 
 
 def _qos_table(accounting: Accounting) -> Table:
-    usable = {name for each in accounting.associations for name in each.qos}
+    usable = {name for association in accounting.associations for name in association.qos}
     rows = (
         [
             name,
@@ -105,8 +105,8 @@ def _as_data(inventory: Inventory, options: Layer) -> dict[str, Any]:
         "name": inventory.name,
         "max_array_elements": min(inventory.array_limits) if inventory.array_limits else None,
         "partitions": [
-            vars(each) | {"nodes": list(map(nodes_as_json, each.nodes))}
-            for each in inventory.partitions.values()
+            vars(partition) | {"nodes": list(map(nodes_as_json, partition.nodes))}
+            for partition in inventory.partitions.values()
         ],
         "accounting": inventory.accounting and _accounting_as_data(inventory.accounting),
     }

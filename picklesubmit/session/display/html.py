@@ -45,13 +45,13 @@ def _table(latest: Brief | None) -> str:
 
 
 def _cells(states: list[State]) -> list[str]:
-    each = max(1, -(-len(states) // _MOST_CELLS))
+    tasks_per_cell = max(1, -(-len(states) // _MOST_CELLS))
     cells = []
-    for first in range(0, len(states), each):
-        counts = Counter(states[first : first + each])
+    for first in range(0, len(states), tasks_per_cell):
+        counts = Counter(states[first : first + tasks_per_cell])
         shown = next(state for state in _URGENCY if counts[state])
         title = f"task {first}: {shown}"
-        if each > 1:
+        if tasks_per_cell > 1:
             title = f"tasks {first}-{first + counts.total() - 1}: " + ", ".join(
                 f"{n} {s}" for s, n in counts.items()
             )

@@ -24,7 +24,7 @@ class TaskMetrics(NamedTuple):
 
 
 class Brief(NamedTuple):
-    """All cells are text that is safe to print."""
+    """The short table. All its cells are text that is safe to print."""
 
     headings: list[str]
     rows: list[list[str]]
@@ -32,7 +32,7 @@ class Brief(NamedTuple):
 
 
 def latest(sweep: SweepSnapshot) -> list[TaskMetrics]:
-    """One for each task that has reported, by index."""
+    """The latest metrics of each task that has reported, in the order of the tasks' indices."""
     return [
         TaskMetrics(index, sweep.verdict(task).state.value, sweep.is_pruned(task), *own.latest())
         for index, own in curves.by_row(sweep).items()
@@ -41,7 +41,10 @@ def latest(sweep: SweepSnapshot) -> list[TaskMetrics]:
 
 
 def contenders(sweep: SweepSnapshot, values: dict[int, float]) -> dict[int, float]:
-    """Of values by index, those that may be best. A task that crashed often had a good value just before."""
+    """Those of the values, by index, whose tasks may count as the best.
+
+    Failed and cancelled tasks do not: a task that crashed often had a good value just before.
+    """
     reporters = {number: set(owner.reports.tasks()) for number, owner in sweep.submissions.items()}
 
     def counts(task: int) -> bool:
@@ -54,30 +57,30 @@ def contenders(sweep: SweepSnapshot, values: dict[int, float]) -> dict[int, floa
 
 
 def brief(sweep: SweepSnapshot) -> Brief | None:
-    """The best tasks come first where ``prune=`` says what is best. Of too many others, those that run do."""
-    if not (every := latest(sweep)):
+    """The best tasks come first if ``prune=`` names a metric. Otherwise, if not all fit, the running ones."""
+    if not (reported := latest(sweep)):
         return None
-    names, which = list(dict.fromkeys(chain.from_iterable(each.metrics for each in every))), ""
+    names, which = list(dict.fromkeys(chain.from_iterable(entry.metrics for entry in reported))), ""
     if (rule := curves.rule_of(sweep)) and (metric := rule[0]) in names:
-        by_index = {standing.task: standing for standing in every}
+        by_index = {entry.task: entry for entry in reported}
         values = {index: own.metrics[metric] for index, own in by_index.items() if metric in own.metrics}
         order = curves.ranked(contenders(sweep, values), rule[1])
-        every = [by_index[index] for index in dict.fromkeys([*order, *by_index])]
+        reported = [by_index[index] for index in dict.fromkeys([*order, *by_index])]
         names, which = list(dict.fromkeys([metric, *names])), ", best first"
-    elif len(every) > _MOST_ROWS and any(each.state == State.RUNNING for each in every):
+    elif len(reported) > _MOST_ROWS and any(entry.state == State.RUNNING for entry in reported):
         which = ", running first"
-        every.sort(key=lambda each: each.state != State.RUNNING)
+        reported.sort(key=lambda entry: entry.state != State.RUNNING)
     shown = names[:_MOST_METRICS]
     rows = [
         [str(task), _state(state, pruned), f"{step:,}", *(_number(metrics.get(name)) for name in shown)]
-        for task, state, pruned, step, metrics in every[:_MOST_ROWS]
+        for task, state, pruned, step, metrics in reported[:_MOST_ROWS]
     ]
     remarks = []
-    if len(every) > _MOST_ROWS:
-        remarks.append(f"{_MOST_ROWS} of {len(every):,} tasks that have reported{which}")
+    if len(reported) > _MOST_ROWS:
+        remarks.append(f"{_MOST_ROWS} of {len(reported):,} tasks that have reported{which}")
     if len(names) > _MOST_METRICS:
         remarks.append(f"{_MOST_METRICS} of {len(names):,} metrics")
-    if pruned_count := sum(each.pruned for each in every):
+    if pruned_count := sum(entry.pruned for entry in reported):
         remarks.append(f"{pruned_count:,} pruned")
     headings = ["task", "state", "step", *(printable(name[:_LONGEST_NAME]) for name in shown)]
     return Brief(headings, rows, "; ".join(remarks))

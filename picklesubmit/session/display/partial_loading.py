@@ -1,4 +1,4 @@
-"""Loading as much of a pickle as can be loaded, so that one missing class does not cost a table its row."""
+"""Loading as much of a pickle as possible, so that a table still shows a row whose class is missing."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ _PythonUnpickler: Any = pickle._Unpickler
 
 
 class Unloadable:
-    """Stands in a table for an object that cannot be loaded here.
+    """The placeholder that a table shows for an object that cannot be loaded here.
 
     Attributes:
-        fields: The attributes that it was stored with.
+        fields: The attributes that the object was stored with.
     """
 
     def __init__(self, reason: str) -> None:
@@ -33,7 +33,7 @@ class Unloadable:
 
 
 class Salvager(pickles.Loader):
-    """``load`` works as usual. If that fails, ``salvage`` gives the rest."""
+    """``load`` works as usual. Where it fails, ``salvage`` returns the parts that can be loaded."""
 
     def __init__(self, sweep: SweepFolder) -> None:
         super().__init__(sweep)
@@ -41,7 +41,7 @@ class Salvager(pickles.Loader):
         self._salvaged: dict[pickles.Key, _Unpickler] = {}
 
     def resolve(self, reference: pickles.Reference) -> Any:
-        """A shared object may be large, so it is not tried again for every row."""
+        """Remembers a failure, since a shared object may be too large to try again for every row."""
         if failure := self._failures.get(reference[:2]):
             raise failure.with_traceback(None)
         try:
@@ -51,7 +51,7 @@ class Salvager(pickles.Loader):
             raise
 
     def salvage(self, record: Record) -> Any:
-        """Lists, dicts and the like stay, with an ``Unloadable`` for each object that is not whole."""
+        """Load the lists, dicts and the like, with an ``Unloadable`` for each object that fails."""
         return self._read(record).whole
 
     def salvage_shared(self, reference: pickles.Reference) -> Any:
@@ -71,17 +71,20 @@ class Salvager(pickles.Loader):
 
 
 class _Unpickler(_PythonUnpickler):  # type: ignore[misc]
-    """No code is ever given an ``Unloadable``, so that no object comes out looking whole when it is not."""
+    """Puts an ``Unloadable`` in the place of each object that fails to load.
+
+    An object that would be built from an ``Unloadable`` becomes one too, so none looks whole when it is not.
+    """
 
     def __init__(self, file: BinaryIO, loader: Salvager) -> None:
         super().__init__(file)
         self.whole: Any = None
         self._loader = loader
-        # By id: objects that were made but could not be filled, each with what stands for it.
+        # By id: objects that were made but whose state could not be set, each with its placeholder.
         self._unfilled: dict[int, tuple[object, Unloadable]] = {}
-        # What fills a function or class that travels by value.
+        # cloudpickle's helpers that set the state of a function or class that travels by value.
         self._state_setters: list[object] = []
-        # An unpickler finds dotted names only once it has seen a recent protocol.
+        # An unpickler finds dotted names only once it has seen a recent protocol, hence the empty load.
         self._usual = pickles._Unpickler(io.BytesIO(pickle.dumps(None, 5)), loader)
         self._usual.load()
         self.dispatch = dict(_PythonUnpickler.dispatch)
@@ -108,7 +111,7 @@ class _Unpickler(_PythonUnpickler):  # type: ignore[misc]
         self.stack[-1] = self.stand_in(self.stack[-1])
 
     def _call(self, code: bytes, count: int) -> None:
-        """For the instructions that turn the top ``count`` items of the stack into one."""
+        """Run a pickle instruction that turns the top ``count`` items of the stack into one."""
         place, (first, second, *_) = len(self.stack) - count, (operands := self.stack[-count:])
         failure = self._first_unloadable(operands) or _attempt(
             lambda: _PythonUnpickler.dispatch[code[0]](self)
@@ -126,7 +129,7 @@ class _Unpickler(_PythonUnpickler):  # type: ignore[misc]
         self.stack[place:] = [stand_in]
 
     def _fill(self, code: bytes) -> None:
-        """For the instructions that add items to a list or a mapping, which may be of a missing class."""
+        """Run a pickle instruction that adds items to a list or a mapping, whose class may be missing."""
         count = {pickle.APPEND: 1, pickle.SETITEM: 2}.get(code)
         target = self.stack[-count - 1] if count else self.metastack[-1][-1]
         if not isinstance(target, Unloadable):
@@ -157,7 +160,7 @@ def _attempt(action: Callable[[], Any]) -> Any:
 
 
 def _fields_in(state: Any) -> dict[str, Any]:
-    """A state is mostly a ``__dict__``, or that and the slots. pydantic has the former inside its own."""
+    """The public attributes in a pickled state: a ``__dict__``, maybe with slots. pydantic nests its own."""
     halves = state if type(state) is tuple else (state,)
     merged = {name: part for half in halves if type(half) is dict for name, part in half.items()}
     merged = merged["__dict__"] if type(merged.get("__dict__")) is dict else merged

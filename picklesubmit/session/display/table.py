@@ -72,7 +72,7 @@ def main_columns(
             columns[free_name(path, kind, taken)] = Column(kind, own_name + path.removeprefix(name), parts)
     for name, values in _metrics(sweep):
         columns[free_name(name, "metric", taken)] = Column("metric", name, values)
-    if curves.rule_of(sweep) or any(each.pruned_by_hand for each in sweep.submissions.values()):
+    if curves.rule_of(sweep) or any(submission.pruned_by_hand for submission in sweep.submissions.values()):
         pruned = list(map(sweep.is_pruned, sweep.rows))
         columns[free_name("pruned", "task", taken)] = Column("task", "pruned", pruned)
     return sweep, columns, load_errors
