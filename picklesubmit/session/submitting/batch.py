@@ -54,7 +54,7 @@ class NewInputs(Sequence[Input]):
     def __getitem__(self, position: slice) -> list[Input]: ...
     def __getitem__(self, position: int | slice) -> Input | list[Input]:
         if isinstance(position, slice):
-            return [self[each] for each in range(len(self))[position]]
+            return [self[index] for index in range(len(self))[position]]
         return Input(self.tasks[position], self.rows[position], self.calls[position % len(self)])
 
     def __iter__(self) -> Iterator[Input]:
@@ -73,7 +73,9 @@ class TaskBatch(NamedTuple):
     @property
     def tasks(self) -> Sequence[int]:
         return (
-            self.inputs.tasks if isinstance(self.inputs, NewInputs) else [each.task for each in self.inputs]
+            self.inputs.tasks
+            if isinstance(self.inputs, NewInputs)
+            else [task_input.task for task_input in self.inputs]
         )
 
 
@@ -135,7 +137,7 @@ def write_pickles(
 
 def _entries(inputs: Sequence[Input], positions: Sequence[int]) -> Iterator[_Entry]:
     if isinstance(inputs, NewInputs):
-        tasks, rows = (map(each.__getitem__, positions) for each in (inputs.tasks, inputs.rows))
+        tasks, rows = (map(column.__getitem__, positions) for column in (inputs.tasks, inputs.rows))
         return zip(positions, tasks, rows, inputs.calls.arguments(positions), itertools.repeat(0))
     return (
         (position, task, row, call if isinstance(call, bytes) else (call.args, call.kwargs), attempts)

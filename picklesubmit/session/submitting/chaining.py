@@ -61,7 +61,7 @@ def resolve(options: Layer, backend: str) -> Chain:
                 else:
                     jobs, elements = _jobs(sweep, owner, tasks)
                     parts.append(f"afterok:{':'.join(jobs)}")
-                    awaited += [str(there.attempts / str(each)) for each in elements]
+                    awaited += [str(there.attempts / str(element)) for element in elements]
         if part not in fed and (finishing := _finishing_jobs(tracker, options)):
             parts.append(f"afterany:{':'.join(finishing)}")
     resolved = layers.merge(options, {"dependency": [*parts, *fed] or None})

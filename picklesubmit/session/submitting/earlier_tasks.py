@@ -40,7 +40,9 @@ class EarlierTasks:
         self.first_environment = sweep.submissions[0].submission.environment_digest
         # For each task that has reported, the submission that has it from now on.
         self._owners = {
-            task: sweep.owners[task] for each in sweep.submissions.values() for task in each.reports.tasks()
+            task: sweep.owners[task]
+            for submission in sweep.submissions.values()
+            for task in submission.reports.tasks()
         }
         self._owners |= dict.fromkeys(filter(self._owners.__contains__, submitted), sweep.next_number)
 
@@ -99,8 +101,8 @@ class EarlierTasks:
         """What a task reported before its retry may have come from a bug, so it must not prune any other."""
         return {
             str(task): self._owners[task]
-            for number, each in self._sweep.submissions.items()
-            for task in each.reports.tasks()
+            for number, submission in self._sweep.submissions.items()
+            for task in submission.reports.tasks()
             if self._owners.get(task, number) > number
         }
 
@@ -108,11 +110,11 @@ class EarlierTasks:
         """By rung, the entries of tasks that ran without this rule, and so have not added their own."""
         rule = asha.Rule(**prune)
         entries: dict[str, dict[int, asha.Entry]] = {}
-        for number, each in self._sweep.submissions.items():
-            if each.submission.options.get("prune") == prune:
+        for number, snapshot in self._sweep.submissions.items():
+            if snapshot.submission.options.get("prune") == prune:
                 continue
-            owned = [task for task in each.reports.tasks() if self._owners.get(task) == number]
-            for task, starts in each.reports.of(owned).items():
+            owned = [task for task in snapshot.reports.tasks() if self._owners.get(task) == number]
+            for task, starts in snapshot.reports.of(owned).items():
                 for reported in starts:  # A later start's entries replace those of an earlier one.
                     first_at: dict[str, asha.Entry] = {}
                     fold = asha.Fold()

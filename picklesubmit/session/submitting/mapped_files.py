@@ -63,7 +63,7 @@ def _can_reach(spec: SubmissionSpec, path: str) -> bool:
 def _is_worth_mapping(spec: SubmissionSpec, sweep: Path, path: str) -> bool:
     """A temporary file may be gone when the tasks start, or lie on this machine's own disk."""
     folders = [
-        each for each in (tempfile.gettempdir(), "/tmp", "/dev/shm") if Path(path).is_relative_to(each)
+        folder for folder in (tempfile.gettempdir(), "/tmp", "/dev/shm") if Path(path).is_relative_to(folder)
     ]
     if folders and not Path(path).is_relative_to(spec.request.working_directory):
         is_in_sight = spec.backend == "local" or sweep.is_relative_to(folders[0])
@@ -92,7 +92,7 @@ def _shared_among_tasks(paths: set[str], batch: TaskBatch) -> set[str]:
     seen = files_in(batch.function)
     if seen:
         return seen
-    for call in (each.call for each in batch.inputs if isinstance(each.call, Call)):
+    for call in (task_input.call for task_input in batch.inputs if isinstance(task_input.call, Call)):
         if (own := files_in((call.args, call.kwargs))) & seen:
             return own & seen
         seen |= own

@@ -189,15 +189,15 @@ def _take_back(transaction: Transaction, begun: Sequence[_Begun], refusal: Excep
         f"The tasks stay in {transaction.folders[0].sweep.path}, where retry() submits those without a job."
     )
     try:
-        for each in reversed(begun):
-            each.backend.take_back()
+        for started in reversed(begun):
+            started.backend.take_back()
     except MaybeQueued as trouble:
         return MaybeQueued(f"{refusal}\n{trouble}\n{stays}")
     if not _withdraw(transaction):
         return MaybeQueued(f"{refusal}\nThe submission could not be taken back. {stays}")
-    for each in begun:
-        each.backend.discard(each.job)
-    if ids := ", ".join(job_id for each in begun for job_id in each.scheduler_log.jobs):
+    for started in begun:
+        started.backend.discard(started.job)
+    if ids := ", ".join(job_id for started in begun for job_id in started.scheduler_log.jobs):
         return SubmitError(f"{refusal}\nJob {ids} had been queued before that, and is cancelled.")
     return SubmitError(f"{refusal}\nNothing was queued.")
 

@@ -91,7 +91,7 @@ def extend(
 
     with seeds.for_calls(calls, is_whole_sweep=False):
         jobs = pipeline.add(tracker, plan)
-    added = sorted((each.row, each.task) for job in jobs for each in job.batches[0].inputs)
+    added = sorted((task_input.row, task_input.task) for job in jobs for task_input in job.batches[0].inputs)
     return [Task(tracker, row, task) for row, task in added]
 
 
@@ -111,7 +111,10 @@ def _plan_retry(
     owned = sweep.by_owner(index_of)
     earlier = [sweep.submissions[number].submission for number in owned]
     avoided = [] if sweep.roles or changes.keys() & {"exclude", "nodelist"} else report.bad_nodes(sweep)
-    planners = [_planner(sweep, each, changes, resources, avoided, same_code=fn is None) for each in earlier]
+    planners = [
+        _planner(sweep, submission, changes, resources, avoided, same_code=fn is None)
+        for submission in earlier
+    ]
     try:
         inputs = {task: sweep.owner(task).input(task) for task in index_of}
         calls = _stored_calls(sweep, inputs, earlier) if fn is None else _todays_calls(sweep, inputs, fn)
@@ -132,7 +135,9 @@ def _plan_retry(
     jobs = [
         job
         for planner, batch in zip(planners, batches, strict=True)
-        for job in planner.jobs(batch, None if fn else lambda each: Call(*loader.load(inputs[each.task])))
+        for job in planner.jobs(
+            batch, None if fn else lambda task_input: Call(*loader.load(inputs[task_input.task]))
+        )
     ]
     if sweep.roles:
         specs = [job.specs[0] for job in jobs]
@@ -238,13 +243,13 @@ def _warn_of_old_classes(calls: Iterable[Call], fn: Callable[..., Any]) -> None:
     with contextlib.suppress(RecursionError):
         stored.of([(call.args, call.kwargs) for call in calls])
         today.of(fn)
-    newer = {each.__qualname__: each for each in today.met}
+    newer = {definition.__qualname__: definition for definition in today.met}
     old = [
-        f"class {each.__qualname__}"
-        for each in stored.met
-        if isinstance(each, type)
-        and each not in today.met
-        and (newer.get(each.__qualname__) or find_in_script(each.__qualname__) or each) is not each
+        f"class {cls.__qualname__}"
+        for cls in stored.met
+        if isinstance(cls, type)
+        and cls not in today.met
+        and (newer.get(cls.__qualname__) or find_in_script(cls.__qualname__) or cls) is not cls
     ]
     if old:
         warn(
@@ -260,8 +265,7 @@ def _stored_calls(
     old, new, script = loader.fingerprints(), Fingerprints(), vars(sys.modules["__main__"])
     with contextlib.suppress(Exception):  # What does not load here may still load on the node.
         if any(getattr(value, "__module__", None) == "__main__" for value in list(script.values())):
-            functions = [records.read_first(each.folder.function, events.FUNCTION) for each in earlier]
-            for record in (*functions, *inputs.values()):
+            for record in (*_function_records(earlier), *inputs.values()):
                 old.of(loader.load(record))
             new.of(todays_definitions(old.definitions))
     changes = []
@@ -283,10 +287,14 @@ def _stored_calls(
     return {task: record.read() for task, record in inputs.items()}
 
 
+def _function_records(submissions: Iterable[Submission]) -> list[Record]:
+    return [records.read_first(submission.folder.function, events.FUNCTION) for submission in submissions]
+
+
 def _texts_in(sweep: SweepSnapshot, inputs: Iterable[Record], earlier: list[Submission]) -> set[str]:
     loader = AsStored(sweep.folder)
     stored = loader.fingerprints()
-    for record in (*(records.read_first(each.folder.function, events.FUNCTION) for each in earlier), *inputs):
+    for record in (*_function_records(earlier), *inputs):
         stored.of(loader.load(record))
     return stored.texts
 

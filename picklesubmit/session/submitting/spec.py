@@ -143,7 +143,9 @@ def as_group(specs: Mapping[str, SubmissionSpec], *, may_reorder: bool) -> dict[
     for place, name in enumerate(names):
         request = dataclasses.replace(specs[name].request, roles=tuple(names), role=place)
         if inventory:
-            own = grouping.without_inheritance(seen[name], [seen[each] for each in group], inventory)
+            own = grouping.without_inheritance(
+                seen[name], [seen[earlier_role] for earlier_role in group], inventory
+            )
             request = dataclasses.replace(request, flags=requests.build(own).flags)
         group[name] = specs[name]._replace(request=request)
     return group

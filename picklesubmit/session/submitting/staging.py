@@ -127,8 +127,8 @@ def stage(
             transactions.clear_files(folder)  # A try that met a passing error may have left files.
             parts.append(StagedSubmission(_fill(folder, spec, batch, tag, earlier_tasks), spec.request))
         if len(parts) > 1:
-            flags = [arrays.flags(request, each, [request.role]) for each, request in parts]
-            script = _script.group_script([each.node_folder for each, _ in parts], flags)
+            flags = [arrays.flags(request, staged, [request.role]) for staged, request in parts]
+            script = _script.group_script([staged.node_folder for staged, _ in parts], flags)
             _write_script(folders[-1].group_script, script)
         for submission, _ in parts:
             submission.write()
