@@ -51,7 +51,7 @@ def published(nodes: Nodes, kind: str) -> Published | None:
     """The GRES that states this GPU type's memory. An untyped one counts only on a node with one type."""
     kinds = (kind, "") if len(nodes.gpus) == 1 else (kind,)
     found = (Published(*key, amount) for key, amount in nodes.gres.items() if key[1] in kinds and amount)
-    return next((each for each in found if _GRES_NAME.fullmatch(each.name)), None)
+    return next((gres for gres in found if _GRES_NAME.fullmatch(gres.name)), None)
 
 
 def of(nodes: Nodes, kind: str, options: Layer) -> int | None:

@@ -55,7 +55,7 @@ def in_order_of_choice(roles: Mapping[str, Layer], inventory: Inventory) -> list
 
 def without_inheritance(options: Layer, earlier: Sequence[Layer], inventory: Inventory) -> Layer:
     """Spells out what the role would get by itself, wherever an earlier role's choice would reach it."""
-    inherited = {name for each in earlier for name in each} - options.keys()
+    inherited = {name for layer in earlier for name in layer} - options.keys()
     partition = next(iter(inventory.partitions_for(options.get("partition"))), None)
     usual: Layer = {"exclude": "", "signal": layers.DEFAULTS["signal"]}
     if partition:
@@ -78,8 +78,8 @@ def warn_of_early_end(roles: Mapping[str, Layer], inventory: Inventory) -> None:
     seconds = {
         name: min(
             (
-                each.default_time or each.max_time or math.inf
-                for each in inventory.partitions_for(options.get("partition"))
+                partition.default_time or partition.max_time or math.inf
+                for partition in inventory.partitions_for(options.get("partition"))
             ),
             default=0,
         )

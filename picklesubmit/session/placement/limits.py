@@ -34,16 +34,16 @@ def routes(inventory: Inventory, partition: Partition, options: Layer) -> list[R
     accounting = inventory.accounting
     found = [
         Route(
-            each.account,
+            association.account,
             name,
-            each,
-            each.account == (account or accounting.default_account),
-            name == (qos or each.default_qos),
+            association,
+            association.account == (account or accounting.default_account),
+            name == (qos or association.default_qos),
         )
-        for each in (accounting.associations_in(partition.name) if accounting else ())
-        if accounting and account in (None, each.account)
-        for name in ([qos] if qos else each.qos or [each.default_qos])
-        if not qos or qos in each.qos
+        for association in (accounting.associations_in(partition.name) if accounting else ())
+        if accounting and account in (None, association.account)
+        for name in ([qos] if qos else association.qos or [association.default_qos])
+        if not qos or qos in association.qos
     ]
     found.sort(key=lambda route: (not route.is_default_account, not route.is_default_qos))
     return found or [Route(account, qos)]
@@ -128,7 +128,7 @@ def _accounts_above(inventory: Inventory, route: Route) -> list[str] | None:
     if not inventory.covers_sub_accounts or route.account is None or (accounting and not accounting.qos):
         return []
     if accounting and accounting.knows_all_above(route.account):
-        return [each.name for each in accounting.lineage(route.account)]
+        return [account.name for account in accounting.lineage(route.account)]
     return None
 
 
@@ -165,10 +165,10 @@ def _check_resources(
     per_job = {name: amount * need.nodes for name, amount in per_node.items()}
     per_job |= {"cpu": need.shape.ranks * need.cpus_per_rank, "node": need.nodes}
     own = [association] if association else []
-    above = [(each.max_for_group, f"account {each.name!r}") for each in lineage]
+    above = [(account.max_for_group, f"account {account.name!r}") for account in lineage]
     for scope in SCOPES:
         by_qos = [(qos.max_by_scope[scope], f"QOS {qos.name!r}") for qos in ranked]
-        by_user = [(each.max_by_scope.get(scope, {}), f"account {each.account!r}") for each in own]
+        by_user = [(entry.max_by_scope.get(scope, {}), f"account {entry.account!r}") for entry in own]
         _check_amounts(per_job, "job", by_qos, by_user + above if scope == "group" else by_user)
     _check_amounts(per_node, "node", [(qos.max_per_node, f"QOS {qos.name!r}") for qos in ranked], [])
     # Slurm may round the others up, and sbatch_flags may ask for GPUs.
@@ -185,7 +185,7 @@ def _check_amounts(asked: Amounts, what: str, by_qos: list[_Limits], by_accounts
     """The first QOS that limits a resource overrules the rest. Without one, every account's limit binds."""
     for name, amount in asked.items():
         binding = [limits for limits in by_qos if name in limits[0]][:1] or by_accounts
-        most, under = min(((each.get(name, amount), under) for each, under in binding), default=(amount, ""))
+        most, under = min(((caps.get(name, amount), under) for caps, under in binding), default=(amount, ""))
         if amount > most:
             show = units.slurm_size if name == "mem" else str
             raise Misfit(f"allows at most {name}={show(most)} a {what} under {under}, not {show(amount)}")

@@ -33,7 +33,7 @@ def to_gpu_memory(options: Layer, groups: list[Nodes], gres_types: Collection[st
         if features := _telling_features(good, bad, options):
             terms = [*filter(None, [options.get("constraint")]), "|".join(features)]
             return options | {"constraint": values.constraint(terms)}
-    kinds = {each for nodes in within_reach for each in need.gpu_types(nodes)}
+    kinds = {gpu_type for nodes in within_reach for gpu_type in need.gpu_types(nodes)}
     if not kinds:
         size = units.slurm_size(options["gpu_memory"])
         raise OptionError(
@@ -43,7 +43,7 @@ def to_gpu_memory(options: Layer, groups: list[Nodes], gres_types: Collection[st
     if kind or "" in kinds or (good and len(kinds) > 1):
         return _excluding(options, bad)
     # Some nodes have GPUs of several types, or one type is all that will do.
-    kind = max(sorted(kinds), key=lambda each: max(nodes.gpus.get(each, 0) for nodes in within_reach))
+    kind = max(sorted(kinds), key=lambda gpu_type: max(nodes.gpus.get(gpu_type, 0) for nodes in within_reach))
     typed = dataclasses.replace(need.shape, gpu_type=kind)
     shape = {"nodes": typed.nodes, "ntasks": typed.ranks, "gres": (typed.gres or "").split(",")}
     too_small = [nodes for nodes in within_reach if kind in nodes.gpus and kind not in need.gpu_types(nodes)]

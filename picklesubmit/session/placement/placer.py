@@ -91,7 +91,8 @@ def submit_limit(options: Layer, controller: Controller) -> int | None:
         return None
     seen = as_slurm_sees(options, controller.host.facts().defaults)
     found = (
-        limits.max_queued(inventory, each, seen) for each in inventory.partitions_for(seen.get("partition"))
+        limits.max_queued(inventory, partition, seen)
+        for partition in inventory.partitions_for(seen.get("partition"))
     )
     return min((limit for limit in found if limit is not None), default=None)
 
@@ -101,8 +102,8 @@ def _candidates(options: Layer) -> list[Layer]:
     candidates = [layers.merge(base, entry) for entry in options.get("alternatives", [{}])]
     # gpus=0 takes back a profile's gpu_memory.
     return [
-        each if shape.resolve(each).gpus_per_node else layers.merge(each, {"gpu_memory": None})
-        for each in candidates
+        candidate if shape.resolve(candidate).gpus_per_node else layers.merge(candidate, {"gpu_memory": None})
+        for candidate in candidates
     ]
 
 
@@ -151,16 +152,18 @@ class _Placer:
     def confirm(self) -> Layer:
         inventory, named = self._inventory, self._effective.get("partition")
         usual = [
-            name for name, each in inventory.partitions.items() if each.is_default or inventory.rewrites_jobs
+            name
+            for name, partition in inventory.partitions.items()
+            if partition.is_default or inventory.rewrites_jobs
         ]
         names = named.split(",") if named else usual
-        known = [each for each in map(inventory.partitions.get, names) if each and each.nodes]
+        known = [found for found in map(inventory.partitions.get, names) if found and found.nodes]
         must_know = self._strict or _must_resolve(self._options)
         if must_know and not known:
             what = (
                 f"sinfo lists no nodes for partition={named!r}" if named else "there is no default partition"
             )
-            listed = ", ".join(name for name, each in inventory.partitions.items() if each.nodes)
+            listed = ", ".join(name for name, partition in inventory.partitions.items() if partition.nodes)
             raise NoFit(f"This request cannot be placed: {what}. Give partition='auto' or one of: {listed}.")
         fits, misfits = [], []
         for partition in known:
@@ -265,7 +268,7 @@ class _Placer:
         needs = (fit.options for fit in fits)
         most = max(
             needs,
-            key=lambda each: (memory_rules.is_asked(each), each.get("cpus_per_task", 0)),
+            key=lambda candidate: (memory_rules.is_asked(candidate), candidate.get("cpus_per_task", 0)),
         )
         changed = {name: most.get(name) for name in (*MEMORY_OPTIONS, "cpus_per_task", "exclusive")}
         dropped = [name for name in MEMORY_OPTIONS if name in self._options and name not in most]

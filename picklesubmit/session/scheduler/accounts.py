@@ -78,8 +78,8 @@ class Accounting:
 
     def associations_in(self, partition: str) -> list[Association]:
         """One for each account. Slurm prefers an association for this partition to the general one."""
-        usable = (each for scope in (None, partition.lower()) for each in self._only_for(scope))
-        return list({each.account: each for each in usable}.values())
+        usable = (association for scope in (None, partition.lower()) for association in self._only_for(scope))
+        return list({association.account: association for association in usable}.values())
 
     def lineage(self, name: str) -> list[Account]:
         """That account and its parents, as far up as they are known."""
@@ -91,16 +91,22 @@ class Accounting:
         return found
 
     def knows_all_above(self, name: str) -> bool:
-        return any(each.name == ROOT for each in self.lineage(name))
+        return any(account.name == ROOT for account in self.lineage(name))
 
     def with_accounts(self, accounts: Iterable[Account]) -> Accounting:
         """What is known already stays, and accounts that do not concern the user are left out."""
-        whole = dataclasses.replace(self, accounts={each.name: each for each in accounts} | self.accounts)
-        kept = {above.name: above for each in self.associations for above in whole.lineage(each.account)}
+        whole = dataclasses.replace(
+            self, accounts={account.name: account for account in accounts} | self.accounts
+        )
+        kept = {
+            above.name: above
+            for association in self.associations
+            for above in whole.lineage(association.account)
+        }
         return dataclasses.replace(self, accounts=kept)
 
     def _only_for(self, partition: str | None) -> list[Association]:
-        return [each for each in self.associations if each.partition == partition]
+        return [association for association in self.associations if association.partition == partition]
 
 
 def max_per_job(holder: Qos | Association) -> Amounts:

@@ -120,21 +120,24 @@ class _Database:
         # Each table refers to rows of the others, so a row that went missing can be noticed.
         users.require("user", [self._user.lower()] if associations else [])
         own.require("account", [default_account])
-        qos.require("name", (name for each in associations for name in each.qos))
-        qos.require("name", (each.qos for each in partitions.values()))
+        qos.require("name", (name for association in associations for name in association.qos))
+        qos.require("name", (partition.qos for partition in partitions.values()))
 
         # A relative QOS's limits are shares of its partition, or of the cluster if it has none.
-        totals = {each.qos: each.totals for each in partitions.values()}
+        totals = {partition.qos: partition.totals for partition in partitions.values()}
         whole = self._cluster_totals() if any(map(accounts.is_relative, qos.rows)) else {}
         limits = (accounts.parse_qos(row, totals.get(row["name"].lower(), whole)) for row in qos.rows)
-        known = Accounting(default_account, associations, {each.name: each for each in limits})
+        by_name = {qos_limits.name: qos_limits for qos_limits in limits}
+        known = Accounting(default_account, associations, by_name)
         return self._with_accounts_above(known) if associations else known
 
     def _with_accounts_above(self, known: Accounting) -> Accounting:
         """Add the parent accounts. PrivateData may hide them, which is not an error."""
         rows = self._if_shown(accounts.ACCOUNT_COLUMNS, "assoc", "user=", self._cluster)
         known = known.with_accounts(accounts.parse_account(row) for row in rows if not row["user"])
-        if self._has_lineage and not all(known.knows_all_above(each.account) for each in known.associations):
+        if self._has_lineage and not all(
+            known.knows_all_above(association.account) for association in known.associations
+        ):
             rows = self._if_shown(accounts.LINEAGE_COLUMNS, "assoc", f"user={self._user}", self._cluster)
             known = known.with_accounts(account for row in rows for account in accounts.parse_lineage(row))
         return known

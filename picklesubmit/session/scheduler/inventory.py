@@ -100,7 +100,9 @@ class Inventory:
         """The partitions in a comma-separated list, or the default partition if there is no list."""
         named = names.split(",") if names else None
         return [
-            each for each in self.partitions.values() if (each.name in named if named else each.is_default)
+            partition
+            for partition in self.partitions.values()
+            if (partition.name in named if named else partition.is_default)
         ]
 
 
@@ -158,8 +160,8 @@ def parse_partitions(
         pairs = fields.pairs(line)
         name = pairs["PartitionName"]
         per_cpu = (
-            fields.count(each.get(key))
-            for each in (pairs, config)
+            fields.count(source.get(key))
+            for source in (pairs, config)
             for key in ("DefMemPerCPU", "MaxMemPerCPU")
         )
         partitions[name] = Partition(
