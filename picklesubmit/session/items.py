@@ -150,7 +150,7 @@ def check_calls(fn: Callable[..., Any], calls: Mapping[int, Call]) -> None:
 def arguments_of(calls: Mapping[int, Call]) -> Iterator[Arguments]:
     if isinstance(calls, Calls):
         return calls.arguments(calls)
-    return ((each.args, each.kwargs) for each in calls.values())
+    return ((task_call.args, task_call.kwargs) for task_call in calls.values())
 
 
 def positional_parameters(fn: Callable[..., Any]) -> list[str]:
@@ -159,7 +159,9 @@ def positional_parameters(fn: Callable[..., Any]) -> list[str]:
     except (TypeError, ValueError):
         return []
     return [
-        each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        parameter.name
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     ]
 
 

@@ -136,7 +136,8 @@ def timing(sweep: SweepSnapshot, task: int) -> Timing:
     if own.start is None or own.verdict.state is State.PENDING:
         return Timing(owner.submission.created)
     began = own.start.record.facts
-    attempt = next(each for each in owner.element(task).attempts if each.number == own.start.attempt)
+    attempts = owner.element(task).attempts
+    attempt = next(attempt for attempt in attempts if attempt.number == own.start.attempt)
     last = own.values or [own.error, own.failure, *attempt.errors.values()]
     ends = [facts for facts in (record.facts for record in last if record) if facts["time"] >= began["time"]]
     ended = max((facts["time"] for facts in ends), default=None)

@@ -149,15 +149,15 @@ class Sweep(Sequence[Task[R]]):
     def job_ids(self) -> list[str]:
         """The id of each array, in the order of submission."""
         submissions = self._tracker.refresh().submissions.values()
-        return list(dict.fromkeys(job for each in submissions for job in each.job_ids))
+        return list(dict.fromkeys(job for submission in submissions for job in submission.job_ids))
 
     @property
     def script(self) -> str:
         """The latest batch script's text. For a local sweep, it is what Slurm would have been given."""
-        for each in reversed(list(self._tracker.find_submissions().submissions.values())):
-            if each.tasks:
-                folder = each.submission.folder
-                script = folder.group_script if each.submission.is_component else folder.launch_script
+        for snapshot in reversed(list(self._tracker.find_submissions().submissions.values())):
+            if snapshot.tasks:
+                folder = snapshot.submission.folder
+                script = folder.group_script if snapshot.submission.is_component else folder.launch_script
                 return retry_io(script.read_bytes, script).decode(errors="replace")
         return ""
 
@@ -327,7 +327,7 @@ class Sweep(Sequence[Task[R]]):
         return self[cast("int", choice)].id
 
     def _warn_if_copy(self, action: str) -> None:
-        if any(is_copy(each.submission) for each in self._tracker.snapshot.submissions.values()):
+        if any(is_copy(snapshot.submission) for snapshot in self._tracker.snapshot.submissions.values()):
             warn(f"{self.folder} is a copy, so its jobs go on. To end them, {action} the original sweep.")
 
     def extend(

@@ -97,7 +97,7 @@ class Task(Generic[R]):
     def job_id(self) -> str | None:
         """``ARRAYID_INDEX``, as Slurm's commands take it, or ``None`` if the task has not been queued.
 
-        For a packed task it is the element that has taken it, or else the one that it was dealt to.
+        For a packed task it is the element that has taken it, or else the one that it was given to at first.
         """
         return self._tracker.refresh().owner(self._id).element(self._id).job_id
 

@@ -86,7 +86,7 @@ def _of_rank(given: Mapping[str, str]) -> Iterator[str]:
     is_torchs = world != "1" and ("RANK" in given or "LOCAL_RANK" in given)
     if is_torchs or any(sign in given for sign in _SIGNS_OF_A_RANK):
         yield from filter(_OF_A_RANK.fullmatch, given)
-    # The runner fits this to a task's CPUs or a lane's, and torchrun sets it to 1.
+    # The runner fits this to the CPUs of a task or of a task process, and torchrun sets it to 1.
     chosen = ["1"] * ("TORCHELASTIC_RUN_ID" in given)
     if protocol.THREADS_VARIABLE in given:
         chosen += given[protocol.THREADS_VARIABLE], given.get("SLURM_CPUS_PER_TASK", "")
@@ -97,7 +97,7 @@ def _of_rank(given: Mapping[str, str]) -> Iterator[str]:
 def _temporary(given: Mapping[str, str], stays_here: bool) -> Iterator[str]:
     """A temporary folder that the user has chosen for good, such as /scratch/me/tmp, is not among them."""
     at_start = notebook.at_start() or given
-    roots = {"/tmp", *(each.get(name) for each in (given, at_start) for name in _TEMPORARY_FOLDERS)}
+    roots = {"/tmp", *(variables.get(name) for variables in (given, at_start) for name in _TEMPORARY_FOLDERS)}
     temporary = tuple(os.path.join(root, "") for root in roots if root)
     roots_at_start = {os.path.join(at_start.get(name, ""), "") for name in _TEMPORARY_FOLDERS}
     # These go when the submitter ends, or its job or login.

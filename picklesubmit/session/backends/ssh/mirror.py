@@ -53,13 +53,17 @@ class Mirror:
 
             def frames() -> Iterator[Frame]:
                 yield _whole(".gitignore", b"*\n")
-                yield from (_whole(self._name_of(each.folder.upload_stamp), b"") for each in submissions)
+                for submission in submissions:
+                    yield _whole(self._name_of(submission.folder.upload_stamp), b"")
                 for path in files:
                     yield from _blocks(self._name_of(path), path)
-                for each in submissions:
-                    yield _whole(self._name_of(each.folder.description), _as_seen_there(each).to_json())
+                for submission in submissions:
+                    description = _as_seen_there(submission).to_json()
+                    yield _whole(self._name_of(submission.folder.description), description)
 
-            folders = [self._name_of(path) for each in submissions for path in each.folder.subfolders]
+            folders = [
+                self._name_of(path) for submission in submissions for path in submission.folder.subfolders
+            ]
             self._connection.request("put", upload=frames, root=self._root, folders=folders)
         except Unreachable:
             self._has_uploaded = False  # There is no point in trying to take it back.
@@ -73,7 +77,7 @@ class Mirror:
             ) from None
 
     def _files_to_upload(self, submissions: Sequence[Submission]) -> list[Path]:
-        sweep, own = self._submission.folder.sweep, {each.number for each in submissions}
+        sweep, own = self._submission.folder.sweep, {submission.number for submission in submissions}
         runner, every = (
             sweep.runner(self._submission.runner),
             map(sweep.submission, submission_numbers(sweep)),
@@ -87,28 +91,31 @@ class Mirror:
             raise Diverged(
                 f"This is a copy of {origin}, which owns {self._root}. Add to that, or rename the copy."
             )
-        earlier = [each for each in every if each.number < min(own)]
+        earlier = [folder for folder in every if folder.number < min(own)]
         # The far side has these from earlier submissions, unless its scratch space has been purged.
         needed = [
             runner.archive,
             runner.entry,
-            *(path for each in earlier for path in (each.shared, each.code)),
+            *(path for folder in earlier for path in (folder.shared, folder.code)),
         ]
         needed = list(filter(Path.exists, needed))
-        folders = [*earlier, *(each.folder for each in submissions)]
-        signs = [path for each in folders for path in (each.path, each.description, each.upload_stamp)]
+        folders = [*earlier, *(submission.folder for submission in submissions)]
+        signs = [
+            path for folder in folders for path in (folder.path, folder.description, folder.upload_stamp)
+        ]
         there = self._existing([*needed, *signs]) if earlier else set()
-        if any(each.description in there and each.upload_stamp not in there for each in folders):
+        if any(folder.description in there and folder.upload_stamp not in there for folder in folders):
             raise Diverged(
                 f"{self._root} was retried or added to on the cluster itself, which this copy does not "
                 "follow. Carry on with it there, or submit a new sweep."
             )
-        if taken := [each.number for each in submissions if each.folder.path in there]:
+        if taken := [submission.number for submission in submissions if submission.folder.path in there]:
             raise Diverged(f"Another client has used submission {taken[0]} of {self._root}. Try again.")
         files = [sweep.manifest, *(path for path in needed if path not in there)]
-        for each in submissions:
-            kept_here = {each.folder.description, *(each.folder.transaction(phase.value) for phase in Phase)}
-            files += sorted(path for path in set(each.folder.path.rglob("*")) - kept_here if path.is_file())
+        for submission in submissions:
+            folder = submission.folder
+            kept_here = {folder.description, *(folder.transaction(phase.value) for phase in Phase)}
+            files += sorted(path for path in set(folder.path.rglob("*")) - kept_here if path.is_file())
         return files
 
     def discard(self, submissions: Sequence[Submission]) -> None:
@@ -117,8 +124,8 @@ class Mirror:
             if self._has_uploaded and self._submission.number == 0:
                 self.remove_sweep()
             elif self._has_uploaded:
-                for each in submissions:
-                    self._connection.request("remove", path=str(each.node_folder.path))
+                for submission in submissions:
+                    self._connection.request("remove", path=str(submission.node_folder.path))
 
     def remove_sweep(self) -> None:
         self._connection.request("remove", path=self._root)
@@ -190,8 +197,8 @@ class Mirror:
 def _as_seen_there(submission: Submission) -> Submission:
     """Without the host, so that ``load`` works on the cluster too."""
     options, asked = (
-        {name: value for name, value in each.items() if name != "host"}
-        for each in (submission.options, submission.asked)
+        {name: value for name, value in layer.items() if name != "host"}
+        for layer in (submission.options, submission.asked)
     )
     return dataclasses.replace(submission, options=options, asked=asked, node_root=None)
 
