@@ -214,7 +214,9 @@ class Executor(concurrent.futures.Executor):
                 self._waiting = []
                 self._taker.forget()
             for batch in self._ready:
-                batch.calls[:] = [each for each in batch.calls if not self._finish_if_cancelled(each.future)]
+                batch.calls[:] = [
+                    pending for pending in batch.calls if not self._finish_if_cancelled(pending.future)
+                ]
             # Slurm limits each array separately, so an array waits if it might take the total over the limit.
             if self._ready and (
                 not self._queued or len(self._queued) + len(self._ready[0].calls) <= self._most_at_once
@@ -240,7 +242,8 @@ class Executor(concurrent.futures.Executor):
             for pending, fault in zip(calls, faults if any(faults) else [error] * len(calls), strict=True):
                 if fault:
                     self._finish_future(pending.future, error=fault)
-            self._queue(batch._replace(calls=[each for each in calls if each.future in self._unfinished]))
+            unfinished = [pending for pending in calls if pending.future in self._unfinished]
+            self._queue(batch._replace(calls=unfinished))
 
     def _submit(self, batch: _Batch) -> list[ps.Task[Any]]:
         name, fn, calls = _support.as_one_array([pending.call for pending in batch.calls])

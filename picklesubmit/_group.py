@@ -76,11 +76,11 @@ def submit_group(
     layers.check_for_group(shared)
     fixed = layers.FIXED_IN_A_GROUP | {"name": shared["name"] or "group"}
     merged = {
-        name: merge_options(each._fn, layers.overlay(shared, each._options) | fixed, backend).options
-        for name, each in roles.items()
+        name: merge_options(member._fn, layers.overlay(shared, member._options) | fixed, backend).options
+        for name, member in roles.items()
     }
     # The batch script, and so every role, ends at the first component's limit.
-    limits = [each["time"] for each in merged.values() if "time" in each]
+    limits = [role_options["time"] for role_options in merged.values() if "time" in role_options]
     longest = {"time": 0 if 0 in limits else max(limits)} if limits else {}
     # Whichever role needs Slurm decides for all.
     chosen = spec.choose_backend(backend, dry_run, dict(ChainMap(*merged.values())))

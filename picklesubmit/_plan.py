@@ -91,8 +91,8 @@ def plan(
         merged, sources = merge_options(fn, layers.normalise(options), backend)
         chosen = choose_backend(backend, dry_run, merged)
 
-        def prepare_elsewhere(each: layers.Layer) -> SubmissionSpec:
-            spec = prepare(each, chosen, dry_run, root, lenient=True)
+        def prepare_elsewhere(layer: layers.Layer) -> SubmissionSpec:
+            spec = prepare(layer, chosen, dry_run, root, lenient=True)
             return spec._replace(node_root=spec.node_root or str(root))
 
         planner = Planner(merged, prepare_elsewhere, resources)
@@ -104,7 +104,7 @@ def plan(
     spec = jobs[0].specs[0]
 
     limits = site.array_limits(Controller.of(spec.options)) if chosen == "slurm" else None
-    groups = [sorted(each.tasks_by_element) for each in submissions]
+    groups = [sorted(submission.tasks_by_element) for submission in submissions]
     if limits and 0 not in limits:
         groups = [group for elements in groups for group in arrays.split(elements, limits)]
     placed = {name for name, value in spec.options.items() if spec.asked.get(name) != value}

@@ -86,7 +86,7 @@ def submit_array(
     _check_resume(resume, options)
     chosen = choose_backend(backend, dry_run, merged)
     with links.submitting_to(root):
-        planner = Planner(merged, lambda each: prepare(each, chosen, dry_run, root), resources)
+        planner = Planner(merged, lambda layer: prepare(layer, chosen, dry_run, root), resources)
         calls = items.checked_calls(fn, args_list)
         with seeds.for_calls(calls, is_whole_sweep=True):
             if resume:

@@ -182,7 +182,7 @@ def reason_of(error: BaseException) -> Reason | None:
 
 def latest_metrics(sweep: Sweep[Any]) -> list[dict[str, Any]]:
     """For each task that has reported. Unlike the sweep's table, it needs no pickle."""
-    return [each._asdict() for each in metrics_table.latest(sweep._tracker.refresh())]
+    return [metrics._asdict() for metrics in metrics_table.latest(sweep._tracker.refresh())]
 
 
 def brief_metrics(sweep: Sweep[Any]) -> metrics_table.Brief | None:

@@ -48,7 +48,10 @@ class Multirun:
         keywords_by_job = dict(map(self._compose, itertools.count(first_number), job_overrides))
         jobs = list(keywords_by_job)
         returns = list(map(_expected_return, jobs))
-        calls = [ps.call(job, **_columns(each)) for job, each in zip(jobs, job_overrides, strict=True)]
+        calls = [
+            ps.call(job, **_columns(own_overrides))
+            for job, own_overrides in zip(jobs, job_overrides, strict=True)
+        ]
         sweep, tasks = self._submit(calls, keywords_by_job)
         _log.info("Submitted %d job(s) to the sweep in %s", len(tasks), sweep.folder)
         for job, overrides in zip(jobs, job_overrides, strict=True):
@@ -107,7 +110,7 @@ class Multirun:
 
 def _columns(overrides: Sequence[str]) -> dict[str, Any]:
     parsed = OverridesParser.create().parse_overrides(list(filter_overrides(overrides)))
-    return {each.get_key_element().lstrip("+"): each.value() for each in parsed}
+    return {override.get_key_element().lstrip("+"): override.value() for override in parsed}
 
 
 def _expected_return(job: Job) -> JobReturn:

@@ -103,8 +103,8 @@ def overlay(lower: Layer, upper: Layer) -> Layer:
     if any(map(values.is_on_a_gpu, upper.get("gres") or ())):
         displaced.update(GPU_OPTIONS)
     elif chosen.intersection(GPU_OPTIONS):
-        for each in (merged, *(merged.get("alternatives") or ())):
-            _drop_gpus_from_gres(each)
+        for layer in (merged, *(merged.get("alternatives") or ())):
+            _drop_gpus_from_gres(layer)
     overruled = displaced | upper.keys()
     merged.update(dict.fromkeys(displaced))
     _drop_flags(merged, overruled)

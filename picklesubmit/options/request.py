@@ -176,7 +176,7 @@ def _check_packing(options: Layer, layout: Shape) -> None:
             f"{packed} cannot pack tasks that have {layout.ranks} ranks each. "
             "Leave it out; or, to run tasks side by side, use cpus_per_task= and tasks_at_once=."
         )
-    # Each task's output is a stretch of its element's log, which must therefore outlast a requeue.
+    # Each task's output is a slice of its element's log, which must therefore outlast a requeue.
     if options.get("open_mode") == "truncate":
         raise OptionError(f"{packed} needs logs that are appended to. Leave out open_mode='truncate'.")
     for name in ("output_file", "error_file"):
@@ -234,11 +234,11 @@ def _resources(layout: Shape, gpu_flag: str) -> dict[str, str | None]:
         return others
     if gpu_flag == "--gres":
         return {"gres": layout.gres}
-    kind, each = f"{layout.gpu_type}:" if layout.gpu_type else "", layout.gpus_per_node
+    kind, per_node = f"{layout.gpu_type}:" if layout.gpu_type else "", layout.gpus_per_node
     nodes = 1 if layout.ranks == 1 else layout.nodes
     # Slurm gives every node at least one out of a total, but may spread the rest unevenly.
-    is_total_enough = nodes is not None and 1 in (nodes, each)
+    is_total_enough = nodes is not None and 1 in (nodes, per_node)
     return others | {
-        "gpus": f"{kind}{each * nodes}" if nodes else None,
-        "gpus_per_node": None if is_total_enough else f"{kind}{each}",
+        "gpus": f"{kind}{per_node * nodes}" if nodes else None,
+        "gpus_per_node": None if is_total_enough else f"{kind}{per_node}",
     }

@@ -82,21 +82,23 @@ def _check_sharing(options: Layer, asks: list[Ask]) -> None:
 
 def _ranks_for_gpus(options: Layer, asks: list[Ask]) -> Layer:
     """Derives the ranks from ``ntasks_per_gpu``. sbatch would not, since we always pass it ``--ntasks``."""
-    each, nodes, ranks = int(options["ntasks_per_gpu"]), options.get("nodes"), options.get("ntasks")
+    per_gpu, nodes, ranks = int(options["ntasks_per_gpu"]), options.get("nodes"), options.get("ntasks")
     if not asks:
-        if ranks and ranks % each:
-            raise OptionError(f"ntasks={ranks} is no multiple of ntasks_per_gpu={each}. Change one of them.")
-        return {"ntasks": ranks or (nodes or 1) * each}
+        if ranks and ranks % per_gpu:
+            raise OptionError(
+                f"ntasks={ranks} is no multiple of ntasks_per_gpu={per_gpu}. Change one of them."
+            )
+        return {"ntasks": ranks or (nodes or 1) * per_gpu}
     ask = asks[0]
     if ask.option == "gpus_per_task" or not ask.amount:
-        raise OptionError(f"Slurm cannot combine {ask} and ntasks_per_gpu={each}. Give only one of them.")
-    wanted = ask.amount * each
+        raise OptionError(f"Slurm cannot combine {ask} and ntasks_per_gpu={per_gpu}. Give only one of them.")
+    wanted = ask.amount * per_gpu
     if ask.option != "gpus":
         nodes = nodes or max(1, (ranks or 0) // wanted)
         wanted *= nodes
     if ranks not in (None, wanted):
         raise OptionError(
-            f"{ask} at ntasks_per_gpu={each} makes {wanted} ranks, not ntasks={ranks}. Leave ntasks out."
+            f"{ask} at ntasks_per_gpu={per_gpu} makes {wanted} ranks, not ntasks={ranks}. Leave ntasks out."
         )
     return {"ntasks": wanted, "nodes": nodes}
 
