@@ -1,1 +1,1 @@
-"""Running many tasks in one element. ``packer.py`` is the way in."""
+"""Running many tasks in one element. Start reading at ``packer.py``."""

@@ -1,8 +1,9 @@
 """The files in ``claims/``, by which packed elements share out the tasks that nobody has started.
 
-An element's hand, the tasks that it was dealt, is cut into a few runs. Each run has one empty file, whose
-name says how many of its tasks are left and who holds it. A change is a rename, so of two elements that try
-at once only one succeeds. Only a run's holder may start its tasks, and does so in their order.
+Each element is assigned one input file, whose tasks are cut into a few task ranges. Each range has one empty
+file, its claim, whose name says how many of its tasks are left and which element holds it. A change is a
+rename, so of two elements that try at once only one succeeds. Only the holder of a range may start its tasks,
+and it starts them in order.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from ..system.shared_disk import retry_io, with_room
 
 _MOST_RANGES_FOR_A_PROCESS = 7
 _TASKS_FOR_ANOTHER_RANGE = 32
+# In these stored names, "run" means a task range.
 _CLAIM = re.compile(r"run\.(\d+)\.(\d+)\.(\d+)(?:\.(\d+)-(\d+))?")
 
 
@@ -45,22 +47,24 @@ class Claim(NamedTuple):
         return cls(int(match[1]), int(match[2]), int(match[3]), holder)
 
 
-def ranges_of(task_count: int, processes: int) -> list[range]:
-    """The positions in a hand that each run has. Later runs are shorter, which keeps a sweep's tail short."""
-    count = min(_MOST_RANGES_FOR_A_PROCESS, 1 + task_count // (processes * _TASKS_FOR_ANOTHER_RANGE))
+def ranges_of(task_count: int, process_count: int) -> list[range]:
+    """The positions in an input file of each task range. Later ranges are shorter, for a short tail."""
+    count = min(_MOST_RANGES_FOR_A_PROCESS, 1 + task_count // (process_count * _TASKS_FOR_ANOTHER_RANGE))
     ends = [task_count - task_count * n * (n + 1) // (count * (count + 1)) for n in range(count, -1, -1)]
     ranges = (
-        range(ends[n] + process, ends[n + 1], processes) for n in range(count) for process in range(processes)
+        range(ends[n] + writer, ends[n + 1], process_count)
+        for n in range(count)
+        for writer in range(process_count)
     )
     return [task_range for task_range in ranges if task_range]
 
 
-def create(folder: SubmissionFolder, task_counts: Mapping[int, int], processes: int) -> int:
-    """Returns the number of runs."""
+def create(folder: SubmissionFolder, task_counts: Mapping[int, int], process_count: int) -> int:
+    """Creates a free claim for every task range. Returns how many there are."""
     claims = [
         Claim(input_file, number, len(task_range))
-        for input_file, size in task_counts.items()
-        for number, task_range in enumerate(ranges_of(size, processes))
+        for input_file, task_count in task_counts.items()
+        for number, task_range in enumerate(ranges_of(task_count, process_count))
     ]
     folder.claims.mkdir(exist_ok=True)
     for claim in claims:
@@ -69,13 +73,13 @@ def create(folder: SubmissionFolder, task_counts: Mapping[int, int], processes: 
 
 
 def listing(folder: SubmissionFolder) -> list[Claim]:
-    """It can miss a run that is renamed at that moment, or show it under both names."""
+    """The listing can miss a claim that is being renamed, or show it under both names."""
     names = retry_io(lambda: os.listdir(folder.claims), folder.path)
     return list(filter(None, map(Claim.named, names)))
 
 
 def change(folder: SubmissionFolder, old: Claim, new: Claim) -> bool:
-    """Returns ``False`` if another element has changed the run first."""
+    """Renames the claim. Returns ``False`` if another element has changed it first."""
 
     def change_once() -> bool:
         try:
@@ -92,7 +96,7 @@ def change(folder: SubmissionFolder, old: Claim, new: Claim) -> bool:
 class SuccessCount:
     """An empty file, whose name tells the scripts how many of an element's tasks have succeeded.
 
-    It also says whether the element is needed: it is, as long as a task that it has started has no value.
+    The name also says whether the element is needed, which it is while a task that it started has no value.
     """
 
     def __init__(self, folder: SubmissionFolder, element: int) -> None:
@@ -118,6 +122,6 @@ def is_needed(folder: SubmissionFolder, element: int) -> bool:
 
 
 def _success_count_file(folder: SubmissionFolder, element: int) -> str:
-    """The file's name, or nothing."""
+    """The file's name, or "" if there is no such file."""
     pattern = folder.success_count(element, "*", "*").name
     return next(iter(fnmatch.filter(os.listdir(folder.claims), pattern)), "")

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..format.protocol import DEADLINE_VARIABLE
 
 # After a suspension the launcher wakes together with us, and needs a moment to ask for the new limit.
-_SECONDS_FOR_NEWS = 1.0
+_SECONDS_FOR_EXTENSION = 1.0
 
 
 class Deadline:
@@ -27,12 +27,12 @@ class Deadline:
 
     def has_passed(self) -> bool:
         now = time.time()
-        if not self._has_passed and now >= self._time - _SECONDS_FOR_NEWS:
+        if not self._has_passed and now >= self._time - _SECONDS_FOR_EXTENSION:
             with contextlib.suppress(OSError, ValueError):
                 self._time = max(self._time, float(self._extension.read_bytes()))
-            if now < self._time - _SECONDS_FOR_NEWS:
+            if now < self._time - _SECONDS_FOR_EXTENSION:
                 self._near_since = None
             else:
                 self._near_since = self._near_since or now
-                self._has_passed = now >= self._near_since + _SECONDS_FOR_NEWS
+                self._has_passed = now >= self._near_since + _SECONDS_FOR_EXTENSION
         return self._has_passed

@@ -15,7 +15,7 @@ from ..system.shared_disk import retry_io, with_room
 
 
 def count_failure(sweep: SweepFolder, submissions: Sequence[int], task: int, limit: int) -> bool:
-    """Returns whether the limit is reached. The ``submissions`` were made by one call, and share it."""
+    """Returns whether the limit is reached. The ``submissions`` come from one call, and share the limit."""
     folder = sweep.failures(submissions[0])
 
     def count_once() -> bool:
@@ -25,7 +25,7 @@ def count_failure(sweep: SweepFolder, submissions: Sequence[int], task: int, lim
         if len(os.listdir(folder)) < limit:
             return False
         for number in submissions:
-            # Over SSH a later one may still be on its way. Its first element then finds the count.
+            # Over SSH a later submission may not be uploaded yet. Its first element then finds the count.
             with contextlib.suppress(FileNotFoundError):
                 records.publish(sweep.submission(number).halted, [protocol.HALTED])
         return True

@@ -1,6 +1,7 @@
-"""Noticing that a packed task has left work under way, which must not share the next task's process.
+"""Noticing that a packed task has left threads or processes running, so the next needs a new process.
 
-The user's code would take the next task's context for its own, and a save would die with a task that crashes.
+Otherwise the user's leftover code would see the next task's context, and a save in the background would die
+if that task crashed.
 """
 
 from __future__ import annotations
@@ -15,22 +16,28 @@ from ..system import callers
 
 
 def has_work_under_way() -> bool:
-    """A library's daemons and an idle pool do not count, as most would cost a process each task."""
-    process = sys.modules.get("multiprocessing.process")
-    if not (_thread._count() or (process and process._children)):
+    """A library's daemons and an idle pool do not count, or many tasks would each cost a new process."""
+    process_module = sys.modules.get("multiprocessing.process")
+    if not (_thread._count() or (process_module and process_module._children)):
         return False
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     stacks = {ident: list(callers.stack(innermost)) for ident, innermost in frames.items()}
     if any(callers.owner_of(frame) is callers.Owner.USER for stack in stacks.values() for frame in stack):
         return True
-    threads = [each for each in threading.enumerate() if each is not threading.current_thread()]
-    if any(_is_about_to_call(each) or _is_awaited(each, stacks.get(each.ident or 0, [])) for each in threads):
+    threads = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    if any(
+        _is_about_to_call(thread) or _is_awaited(thread, stacks.get(thread.ident or 0, []))
+        for thread in threads
+    ):
         return True
     pooled = {
-        child for each in threads if _runs_process_pool(each) for child in vars(each)["processes"].copy()
+        child
+        for thread in threads
+        if _runs_process_pool(thread)
+        for child in vars(thread)["processes"].copy()
     }
-    children = process.active_children() if process else ()
+    children = process_module.active_children() if process_module else ()
     return any(not child.daemon and child.pid not in pooled for child in children)
 
 
@@ -46,7 +53,7 @@ def _is_about_to_call(thread: Any) -> bool:
 
 
 def _is_awaited(thread: Any, stack: list[FrameType]) -> bool:
-    """Whether Python's exit would have to wait for it."""
+    """Whether Python would have to wait for the thread before it could exit."""
     if _runs_process_pool(thread):
         return bool(thread.pending_work_items)
     pools = sys.modules.get("concurrent.futures.thread")

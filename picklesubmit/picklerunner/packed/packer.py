@@ -1,10 +1,10 @@
 """Runs the many tasks of a packed element, so that one task's failure does not affect another.
 
-    own hand, then own retries, then others' hands -> lanes -> a last line that tells the launcher what next
+    own input file, then own retries, then others' files -> task processes -> a last line for the launcher
 
-This process runs no code of the user's. A task that nobody has started is any element's to take, but once
-started it stays with its element. An error is final only once "failed" has been added, because the task may
-have raised only since the job was being stopped.
+This process, the packer, runs none of the user's code. Any element may take a task that nobody has started,
+but a started task stays with its element. An error is final only once a "failed" record follows it, because
+the task may have raised only because the job was being stopped.
 """
 
 from __future__ import annotations
@@ -63,19 +63,19 @@ class Packer:
             else UnstartedTasks(assignment, inputs)
         )
         self._claims: dict[TaskProcess, Claim] = {}
-        # Tasks that were started before. Those that need the whole time limit go ahead of all others.
+        # Tasks to start again. The urgent ones go ahead of all others, the rest after the element's own.
         self._urgent: deque[int] = deque()
         self._again: deque[int] = deque()
         self._paused: list[int] = []
         self._cancelled = NotedTasks(assignment.folder, events.CANCEL)
         self._kill_at: dict[TaskProcess, float] = {}
-        # The task that each of these lanes was killed for, as it had passed ``task_time``.
+        # For each process that was killed for passing ``task_time``, the task that it was running.
         self._overdue: dict[TaskProcess, int] = {}
         self._watch = NodeWatch(assignment)
-        # The paused element whose next task a lane is trying.
+        # For each process that is trying a paused element's next task, that element.
         self._tries_for: dict[TaskProcess, ElementOnNode] = {}
-        # The facts of failures that are not final yet, since the node may be to blame.
-        self._in_doubt: dict[int, dict[str, int | None]] = {}
+        # By task, the facts of failures that are not final yet, because the node may have caused them.
+        self._provisional_failures: dict[int, dict[str, int | None]] = {}
         self._deadline = Deadline(assignment.folder.deadline(assignment.element))
         self._may_requeue = settings.may_requeue and protocol.NO_REQUEUE_VARIABLE not in os.environ
         self._may_grow = bool(os.environ.get(protocol.MAY_GROW_VARIABLE))
@@ -96,11 +96,11 @@ class Packer:
             busy = [process for process in self._processes if process.current]
             pause = (
                 self._unstarted.pause()
-                if self._unstarted and len(busy) < len(self._processes) and self._may_take
+                if self._unstarted and len(busy) < len(self._processes) and self._may_take_from_others
                 else None
             )
             if not busy:
-                if pause is None and not self._awaits_blame:
+                if pause is None and not self._awaits_node_check:
                     break
                 self._success_count.write(self._progress.succeeded, is_needed=True)
             longest = SECONDS_TO_SETTLE if self._claims else _TICK_SECONDS
@@ -117,15 +117,15 @@ class Packer:
         return 128 + signal.SIGTERM if self._stopping else self._write_last_line()
 
     def _end_processes(self, wake_up: int) -> None:
-        """Their exit handlers may take long, but must not cost the element its requeue."""
+        """Ends the task processes. Their exit handlers may be slow, but must not cost the requeue."""
         for process in self._processes:
             process.close()
         while True:
             for process in self._processes:
                 process.exit_status()
-            if not (left := [process for process in self._processes if process.follow_exits()]):
+            if not (alive := [process for process in self._processes if process.follow_exits()]):
                 return
-            for process in left if self._out_of_time() else ():
+            for process in alive if self._out_of_time() else ():
                 process.send_to_all(signal.SIGKILL)
             if select.select([wake_up], [], [], _TICK_SECONDS)[0]:
                 os.read(wake_up, 4096)
@@ -136,16 +136,16 @@ class Packer:
             process.send_to_all(signal.SIGTERM)
 
     def _take_up_earlier_tasks(self) -> None:
-        progress, process = self._progress, self._processes[0]
+        progress, first_process = self._progress, self._processes[0]
         for task, interruption in progress.interrupted.items():
             if interruption.began_late:
                 progress.cut_short.add(task)
             elif interruption.ending is Ending.OVERRAN:
-                self._fail(process, task, timed_out=True)
+                self._fail(first_process, task, timed_out=True)
             elif interruption.ending is Ending.RETRY:  # The whole element was killed.
                 memory = {"out_of_memory": True} if progress.ran_out_of_memory(interruption) else {}
                 self._fail_or_retry(
-                    process, task, status=-signal.SIGKILL, attempt=interruption.attempt, **memory
+                    first_process, task, status=-signal.SIGKILL, attempt=interruption.attempt, **memory
                 )
         for task in sorted(self._left_to_run(), key=progress.starts.__getitem__):
             (self._urgent if task in progress.cut_short else self._again).append(task)
@@ -158,7 +158,7 @@ class Packer:
         return self._inputs.input_at(place).number
 
     def _check_processes(self) -> None:
-        """Pass the warning on, give up what waits behind a slow task, and end tasks that must not go on."""
+        """Passes the warning on, frees ranges held up by a slow task, and ends tasks that must stop."""
         warning = self._settings.warning_signal
         if warning and context.has_been_warned() and not self._warning_passed_on:
             self._warning_passed_on = True
@@ -184,13 +184,11 @@ class Packer:
             elif process in self._kill_at:
                 if now > self._kill_at[process]:
                     process.send(signal.SIGKILL)
-            elif (
-                not process.may_move_on and (current := process.current) and self._is_cancelled(current.place)
-            ):
+            elif not process.may_move_on and (to_run := process.current) and self._is_cancelled(to_run.place):
                 self._kill_at[process] = now + _SECONDS_BEFORE_KILL
                 process.send(signal.SIGTERM)
-            elif (current := process.current) and self._is_overdue(process):
-                self._kill_at[process], self._overdue[process] = now, self._task_at(current.place)
+            elif (to_run := process.current) and self._is_overdue(process):
+                self._kill_at[process], self._overdue[process] = now, self._task_at(to_run.place)
                 process.send(signal.SIGKILL)  # No other signal ends a task that is stuck in C code.
 
     def _is_overdue(self, process: TaskProcess) -> bool:
@@ -211,8 +209,8 @@ class Packer:
         return self._stopping or self._out_of_time() or (self._may_requeue and context.has_been_warned())
 
     @property
-    def _may_take(self) -> bool:
-        """Another's task is left alone if it would probably run into this element's time limit."""
+    def _may_take_from_others(self) -> bool:
+        """Another element's task is left alone if it would probably run into this element's time limit."""
         has_time = self._deadline.seconds_left() > self._longest_call
         return has_time and self._may_start_new and not (self._is_winding_down or self._assignment.by_hand)
 
@@ -221,17 +219,17 @@ class Packer:
         return self._watch.status is Status.WORKS and not self._cancelled.is_halted
 
     @property
-    def _may_move(self) -> bool:
+    def _may_change_node(self) -> bool:
         """Whether a requeue can take this element's tasks to another node."""
         return self._may_requeue and not self._watch.has_come_back
 
     @property
     def _is_leaving(self) -> bool:
-        return self._watch.status is Status.BLAMED and self._may_move
+        return self._watch.status is Status.FAULTY and self._may_change_node
 
     @property
-    def _awaits_blame(self) -> bool:
-        """Whether it is paused, and will have something to do once it is known who is to blame."""
+    def _awaits_node_check(self) -> bool:
+        """Whether the element is paused, and has work to do once it is known if its node is at fault."""
         if self._watch.status is not Status.PAUSED or self._is_winding_down:
             return False
         has_new = self._unstarted and self._unstarted.pause() is not None and not self._cancelled.is_halted
@@ -242,8 +240,8 @@ class Packer:
         for process in self._processes:
             if process.current:
                 continue
-            while self._in_doubt and not is_held_up:
-                task, facts = self._in_doubt.popitem()
+            while self._provisional_failures and not is_held_up:
+                task, facts = self._provisional_failures.popitem()
                 self._fail(process, task, **facts)
             if is_held_up or self._urgent or not self._may_start_new:
                 self._advance(process, 0, keep=False)
@@ -265,23 +263,27 @@ class Packer:
                 elif task not in self._cancelled.tasks:
                     place = self._inputs.find(task, self._progress.unfinished[task])
                     return [TaskToRun(place, self._progress.starts[task])]
-            elif unstarted and self._may_take and (claim := unstarted.take_any()):
+            elif unstarted and self._may_take_from_others and (claim := unstarted.take_any()):
                 self._claims[process] = claim
             else:
                 return []
 
     def _take_next(self, unstarted: UnstartedTasks, process: TaskProcess) -> Claim | None:
-        """The next task of a paused element goes ahead of this one's own."""
-        if not self._tries_for and (inputs := self._watch.input_files_to_try()) and self._may_take:
+        """Claims the next task of a paused element if there is one to try, or else this element's own."""
+        if (
+            not self._tries_for
+            and (paused_by_file := self._watch.input_files_to_try())
+            and self._may_take_from_others
+        ):
             unstarted.look_if_due()
-            for input_file, paused in inputs.items():
+            for input_file, paused in paused_by_file.items():
                 if claim := unstarted.take_from(input_file):
                     self._tries_for[process] = paused
                     return claim
         return unstarted.take_from(self._assignment.element)
 
     def _tasks_of(self, process: TaskProcess, claim: Claim) -> list[TaskToRun]:
-        """The run's tasks up to the next that must not start. If that is the very next, it is passed over."""
+        """The range's next tasks, up to one that is done or cancelled. If that comes first, it is skipped."""
         assert self._unstarted
         places = self._unstarted.places(claim, 1 if process in self._tries_for else MOST_TASKS_AT_A_TIME)
         done, cancelled = self._other_attempts.tasks_with_values(), self._cancelled.tasks
@@ -300,10 +302,11 @@ class Packer:
     def _collect(self, process: TaskProcess, has_replied: bool) -> None:
         reply = os.read(process.replies, 1) if has_replied else b""
         status, pid, was_signalled = None, process.pid, process in self._kill_at
-        self._memory_kills.note_victims(each.pid for each in self._processes)
+        self._memory_kills.note_victims(other.pid for other in self._processes)
         if not reply or was_signalled:
             if reply:
-                process.send(signal.SIGKILL)  # It has been sent a TERM that must not hit the next task.
+                # The process has been sent a TERM, which must not hit the next task.
+                process.send(signal.SIGKILL)
             status = process.exit_status(block=has_replied and not process.last_reply)
             if status is None and (was_signalled or not (reply := process.set_aside())):
                 return
@@ -311,8 +314,8 @@ class Packer:
         with contextlib.suppress(OSError):  # The next task must not start if it has been cancelled.
             self._cancelled.read_if_due(_TICK_SECONDS)
         ended, (place, _), has_started = process.take_back()
-        for current, has_succeeded in ended:
-            self._note_quick_end(current.place, has_succeeded)
+        for earlier, has_succeeded in ended:
+            self._note_unreported_end(earlier.place, has_succeeded)
         task = self._task_at(place)
         if status is not None:
             self._kill_at.pop(process, None)
@@ -320,11 +323,12 @@ class Packer:
             last = process.mend()
             if last and last.number == task and last.event in (events.START, events.ERROR, events.DONE):
                 has_started, reply = True, SUCCEEDED if last.event == events.DONE else reply
-                if last.event == events.ERROR and self._out_of_time():  # It had raised before we killed it.
+                if last.event == events.ERROR and self._out_of_time():  # The task raised before we killed it.
                     reply = FAILED
             if status in (-signal.SIGTERM, -signal.SIGKILL) and not (self._stopping or self._out_of_time()):
                 time.sleep(SECONDS_FOR_OWN_SIGNAL)
-        # A lane's death is not laid on a task that had yet to begin, unless no lane can begin any.
+        # If the process died before the task began, the task is not charged with that. A new process is the
+        # exception, or one that always dies at its start would be forked for ever.
         is_taken = has_started or (process.is_new and not (ended or self._stopping or was_signalled))
         if not is_taken and process not in self._claims:
             self._again.appendleft(task)
@@ -336,7 +340,7 @@ class Packer:
         self._overdue.pop(process, None)
         self._advance(process, len(ended) + is_taken, keep=not self._tries_for.pop(process, None))
 
-    def _note_quick_end(self, place: Place, has_succeeded: bool) -> None:
+    def _note_unreported_end(self, place: Place, has_succeeded: bool) -> None:
         self._has_progressed = True
         if has_succeeded:
             self._progress.succeeded += 1
@@ -354,19 +358,20 @@ class Packer:
         *,
         was_signalled: bool,
     ) -> None:
-        """Decide what follows the last task of a lane's turns."""
+        """Decides what becomes of the last task that the process reached."""
         if reply == SUCCEEDED:
             self._progress.note_success(task)
             self._has_progressed = True
             self._watch.note_success(self._tries_for.get(process), task)
         elif task in self._cancelled.tasks:
-            with contextlib.suppress(OSError):  # Its retry waits for this, but not for ever.
+            # A retry of the task waits for this note, though not for ever.
+            with contextlib.suppress(OSError):
                 self._note(process, events.STOPPED, task)
         elif self._stopping:
             return
         elif self._overdue.get(process) == task:
             self._judge_failure(process, task, 0, {"timed_out": True, "task_time": self._settings.task_time})
-        elif was_signalled:  # The signal was meant for the lane's previous task, so this one runs again.
+        elif was_signalled:  # The signal was meant for the previous task, so this task runs again.
             self._again.appendleft(task)
         elif reply == PAUSED or (crash["status"] or 0) == self._settings.requeue_exit_code:
             self._paused.append(task)
@@ -374,7 +379,7 @@ class Packer:
         elif reply != FAILED and self._out_of_time():
             began_late = is_late(process.began, self._first_began or process.began, time.monotonic())
             if began_late and task not in self._progress.cut_short:
-                self._has_progressed = True  # It goes first next time, so this cannot go on for ever.
+                self._has_progressed = True  # The task goes first next time, so this cannot repeat for ever.
                 self._note(process, events.PAUSED, task, cut_short=True)
             else:
                 self._fail(process, task, timed_out=True)
@@ -387,8 +392,8 @@ class Packer:
         self, process: TaskProcess, task: int, kind: int, facts: dict[str, int | None]
     ) -> None:
         input_file, tried_for = self._progress.unfinished[task], self._tries_for.get(process)
-        # Memory is the same on every node.
-        is_spared = not facts.get("out_of_memory") and self._watch.note_failure(
+        # Running out of memory says nothing about the node, as the limit is the same everywhere.
+        is_over_node_limit = not facts.get("out_of_memory") and self._watch.note_failure(
             task, input_file, kind, tried_for
         )
         if not (facts or self._settings.retries or self._settings.max_failures) and self._watch.is_routine(
@@ -396,17 +401,18 @@ class Packer:
         ):
             process.routine_kind = kind
         is_last_try = "task_time" in facts or self._progress.setbacks[task] >= self._settings.retries
-        if is_last_try and is_spared and self._may_move:
-            self._in_doubt[task] = facts
+        if is_last_try and is_over_node_limit and self._may_change_node:
+            self._provisional_failures[task] = facts
             self._note(process, events.PAUSED, task)
         elif is_last_try:
             self._fail(process, task, **facts)
         elif self._fail_or_retry(process, task, **facts):
-            # Were it to wait for all the others, none would have failed for good before all had started.
+            # With max_failures the retry goes first, or no failure would be final until all tasks had
+            # started.
             (self._urgent if self._settings.max_failures else self._again).append(task)
 
     def _fail_or_retry(self, process: TaskProcess, task: int, **facts: object) -> bool:
-        """Returns whether the task is to be retried. One that will get more memory keeps its retries."""
+        """Returns whether the task is to be retried. A task that will get more memory keeps its retries."""
         if self._progress.setbacks[task] >= self._settings.retries or (
             self._may_grow and facts.get("out_of_memory")
         ):
@@ -430,7 +436,7 @@ class Packer:
             )
 
     def _note(self, process: TaskProcess, event: str, task: int, **facts: object) -> None:
-        """Call this only while the lane is idle, so that its file has one writer at a time."""
+        """Call this only while the process is idle, so that its outcomes have one writer at a time."""
         facts |= self._assignment.facts_of_input_file(self._progress.unfinished[task])
         records.append(process.outcomes, records.encode(event, task, (), time=time.time(), **facts))
 
@@ -445,18 +451,18 @@ class Packer:
         has_progressed = self._has_progressed or self._is_leaving
         if not has_progressed and self._may_requeue:
             self._charge_requeues()
-        # It comes back for the tasks that it had no time to take, since the others may all end as it does.
+        # The element requeues for tasks that it had no time to take, as all others may run out of time too.
         has_left_some = (
             self._unstarted and self._unstarted.pause() is not None and not self._assignment.by_hand
         )
-        is_dismissed = self._cancelled.is_halted or (
-            self._watch.status is Status.BLAMED and not self._may_move
+        must_take_no_more = self._cancelled.is_halted or (
+            self._watch.status is Status.FAULTY and not self._may_change_node
         )
-        if self._left_to_run() or (has_left_some and self._may_requeue and not is_dismissed):
+        if self._left_to_run() or (has_left_some and self._may_requeue and not must_take_no_more):
             # Only an attempt in which no task ended or paused counts towards the launcher's max_requeues.
             line = protocol.WANTS_TO_CONTINUE if has_progressed or self._paused else protocol.WANTS_REQUEUE
             status = protocol.EXIT_REQUEUE
-        elif self._progress.unfinished or self._has_skipped or (has_left_some and is_dismissed):
+        elif self._progress.unfinished or self._has_skipped or (has_left_some and must_take_no_more):
             line, status = protocol.CONCLUDED, 1  # A job that depends on this one must not start.
         else:
             line, status = protocol.FINISHED, 0

@@ -17,7 +17,7 @@ from ..system.shared_disk import retry_io
 
 _SECONDS_STILL_EARLY, _SHARE_STILL_EARLY = 0.25, 0.01
 
-_RECALLED = {events.START, events.CHARGED, events.DONE, events.FAILED, events.SETBACK, events.PAUSED}
+_RELEVANT_EVENTS = {events.START, events.CHARGED, events.DONE, events.FAILED, events.SETBACK, events.PAUSED}
 
 
 class Interruption(NamedTuple):
@@ -26,7 +26,7 @@ class Interruption(NamedTuple):
     attempt: int
     ending: Ending | None
     job: str | None
-    # The time limit cut the task off, though it had not had all of it.
+    # The time limit cut the task off, but the task had started well after the element's first.
     began_late: bool
 
 
@@ -37,11 +37,11 @@ def is_late(began: float, first_began: float, cut_off: float) -> bool:
 
 class ElementProgress:
     def __init__(self, assignment: Assignment) -> None:
-        # For each task that was started and has no value, the hand that has its input.
+        # For each task that was started and has no value, its input file.
         self.unfinished: dict[int, int] = {}
         self.succeeded = 0
         self.failed: set[int] = set()
-        # Tasks that the time limit has cut off, though they had not had all of it.
+        # Tasks that started late and were cut off by the time limit.
         self.cut_short: set[int] = set()
         self.interrupted: dict[int, Interruption] = {}
         self.starts: Counter[int] = Counter()
@@ -51,11 +51,11 @@ class ElementProgress:
         if rerun := RerunElement.of(assignment.element, assignment.settings.hand_count):
             self.unfinished[rerun.task] = rerun.origin
             for attempt in assignment.attempts_of(rerun.origin):
-                self._recall(rerun.origin, attempt, only=rerun.task)
+                self._read_attempt(rerun.origin, attempt, only=rerun.task)
             self.failed.clear()
             self.interrupted.clear()
         for attempt in range(assignment.attempt):
-            self._recall(assignment.element, attempt)
+            self._read_attempt(assignment.element, attempt)
 
     def note_success(self, task: int) -> None:
         self.succeeded += 1
@@ -70,28 +70,30 @@ class ElementProgress:
             return bool(re.search(protocol.MEMORY_KILL, section))
         return False
 
-    def _recall(self, element: int, attempt: int, only: int | None = None) -> None:
+    def _read_attempt(self, element: int, attempt: int, only: int | None = None) -> None:
         path = self._assignment.folder.marker(element, attempt)
         marker = retry_io(functools.partial(Marker.read, path), path) or Marker("")
-        stored = [each for each in self._assignment.outcomes_of(element, attempt) if each.event in _RECALLED]
-        if self._assignment.settings.tasks_at_once != 1:  # A retried task may have changed lanes.
+        outcomes = self._assignment.outcomes_of(element, attempt)
+        stored = [record for record in outcomes if record.event in _RELEVANT_EVENTS]
+        if self._assignment.settings.tasks_at_once != 1:  # A retried task may have changed processes.
             stored.sort(key=lambda record: record.facts.get("time", 0))
         running: dict[int, Record] = {}
-        for record in stored if only is None else [each for each in stored if each.number == only]:
+        for record in stored if only is None else [record for record in stored if record.number == only]:
             self._take_in(element, record)
             if record.event == events.START:
                 running[record.number] = record
             elif record.event != events.CHARGED:
                 running.pop(record.number, None)
         for task, start in running.items():
-            first = next(each for each in stored if each.event == events.START)
+            first = next(record for record in stored if record.event == events.START)
             has_overrun = marker.ending is Ending.OVERRAN
             began_late = has_overrun and is_late(
                 start.facts["time"], first.facts["time"], retry_io(path.stat, path).st_mtime
             )
             self.interrupted[task] = Interruption(attempt, marker.ending, marker.job, began_late)
         if marker.ending is Ending.FAILED:
-            self.failed.clear()  # It has been queued again, by hand or with more, to retry the failed tasks.
+            # The element was queued again, by hand or with higher limits, to retry the failed tasks.
+            self.failed.clear()
 
     def _take_in(self, element: int, record: Record) -> None:
         task = record.number
@@ -99,7 +101,7 @@ class ElementProgress:
             if record.is_intact():
                 self.note_success(task)
         elif b'"hand"' in record.facts_json:  # Parsing every record would slow a large element down.
-            self.unfinished[task] = record.facts["hand"]
+            self.unfinished[task] = record.facts["hand"]  # This is the stored word for the input file.
         else:
             self.unfinished.setdefault(task, element)
         if record.event != events.CHARGED:

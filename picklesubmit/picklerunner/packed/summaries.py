@@ -9,12 +9,12 @@ from pathlib import Path
 
 from ..format import events, records
 
-# Only the tasks of a hand that is this large are summed up.
+# Only the tasks of an input file with at least this many tasks are summed up.
 LARGE_INPUT_FILE = 1000
 MOST_BYTES = 1 << 17
 
 _TASKS_FOR_A_SPAN = 256
-# A client must read these facts and records, so it cannot pass over a span that has one.
+# A client must read these facts and records, so a span that contains any of them gets no summary.
 _MUST_BE_READ = (
     b'"imported":',
     b'"children":',
@@ -23,7 +23,7 @@ _MUST_BE_READ = (
 
 
 class Summariser:
-    """One lane's. A span holds a ``start`` and a ``done`` for each of its tasks, and nothing else."""
+    """Sums up one task process's outcomes. A span holds only a ``start`` and a ``done`` for each task."""
 
     def __init__(self, outcomes: Path) -> None:
         self._outcomes = outcomes
@@ -31,7 +31,7 @@ class Summariser:
         self._offset = 0
 
     def add(self, task: int, offset: int) -> None:
-        """For a task that has succeeded at its first start, which is recorded at ``offset``."""
+        """Adds a task that succeeded at its first start. ``offset`` is that of its ``start`` record."""
         if not self._tasks:
             self._offset = offset
         self._tasks.append(task)
@@ -41,7 +41,7 @@ class Summariser:
             self.drop()
 
     def drop(self) -> None:
-        """Begin a new span, since something else than a plain success is recorded."""
+        """Begins a new span. Call it when anything but a plain success is recorded."""
         self._tasks = []
 
     def _write(self) -> None:

@@ -1,9 +1,9 @@
 """A child process that runs packed tasks one after another, with outcomes and logs of its own.
 
-    packer --(turns: tasks to run)--> lane --(one byte: how its last task ended)--> packer
+    packer --(tasks to run)--> task process --(one byte: how its last task ended)--> packer
 
 The process is kept from task to task, since a fork costs many times what a short task does. Even waking the
-packer costs as much as one, so the lane takes turn after turn for as long as they end within a moment.
+packer costs as much as such a task, so the child keeps starting tasks for 20 ms before it replies.
 """
 
 from __future__ import annotations
@@ -35,27 +35,27 @@ from .variables import Variables
 
 SUCCEEDED, FAILED, PAUSED = b"s", b"f", b"p"
 
-# This many turns fit in 512 bytes, which every system's pipes deliver in one piece.
+# A message with this many tasks fits in 512 bytes, which every system's pipes deliver in one piece.
 MOST_TASKS_AT_A_TIME = 60
 
-# A message has the time, the routine kind of error and the hand. Then it has a position in that hand and an
-# attempt for each turn.
+# A message has the time, the routine kind of error and the input file. Then, for each task, it has the
+# position in that file and the attempt.
 _HEAD = struct.Struct("dqI")
 _TASK = struct.Struct("II")
-_SECONDS_ON_ITS_OWN = 0.02
-# After this long a lane has surely begun the last of the turns that it will take.
-SECONDS_TO_SETTLE = 2 * _SECONDS_ON_ITS_OWN
-# A signal for the whole job may reach a lane this long before it reaches the packer.
+_SECONDS_WITHOUT_REPLY = 0.02
+# After this long the child has surely begun the last task that it will run before it replies.
+SECONDS_TO_SETTLE = 2 * _SECONDS_WITHOUT_REPLY
+# A signal for the whole job may reach the child this long before it reaches the packer.
 SECONDS_FOR_OWN_SIGNAL = 0.3
-# The child writes these bytes for the packer: which turn it has reached, for how many it has recorded a
-# start, the reply with which it has ended itself, the kind of its last error, and from there on one for each
-# turn, which is set if that task has failed.
+# The child writes these bytes in shared memory for the packer: which of the message's tasks it has reached,
+# how many starts it has recorded, its reply if it exits instead of sending one, and the kind of its last
+# error. Then comes one byte for each task, which is set if that task has failed.
 _REACHED, _STARTED, _LAST_REPLY, _KIND_OF_ERROR = range(4)
 _KIND = struct.Struct("I")
 _FAILURES = _KIND_OF_ERROR + _KIND.size
 _THREAD_VARIABLES = ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS")
 # The next task waits this long for a process that is finishing a save, and then starts beside it.
-_SECONDS_TO_MAKE_WAY = 10.0
+_SECONDS_BEFORE_SETTING_ASIDE = 10.0
 _MOST_SET_ASIDE = 8
 
 
@@ -65,7 +65,7 @@ class TaskToRun(NamedTuple):
 
 
 class _Exit:
-    """What one process of a lane waits for as it ends. The packer notes that, as a file has one writer."""
+    """What one child waits for as it exits. The packer records that, as a file has only one writer."""
 
     _FORMAT = struct.Struct("q255p")
 
@@ -86,97 +86,101 @@ class _Exit:
 
 
 class TaskProcess:
-    def __init__(self, assignment: Assignment, inputs: PackedInputs, number: int) -> None:
-        self.number = number
-        self.outcomes = assignment.outcomes(number)
+    """Both sides of the pipes. It forks a new child whenever the last has died or been set aside."""
+
+    def __init__(self, assignment: Assignment, inputs: PackedInputs, writer: int) -> None:
+        # The number in the names of its outcomes and logs.
+        self.writer = writer
+        self.outcomes = assignment.outcomes(writer)
         self.pid: int | None = None
         self.replies = self._requests = -1
         self._assignment = assignment
         self.began = 0.0
-        # The lane may call an error of this kind final by itself, since the packer would do no more.
+        # The child may record an error of this kind as final by itself, since the packer would do no more.
         self.routine_kind = -1
-        # Its process was started for the present turns.
+        # Whether the child was forked for the present message.
         self.is_new = True
         self._inputs = inputs
         self._whole_up_to = 0
         self._to_run: list[TaskToRun] = []
-        self._progress = mmap.mmap(-1, _FAILURES + MOST_TASKS_AT_A_TIME)
+        self._shared_state = mmap.mmap(-1, _FAILURES + MOST_TASKS_AT_A_TIME)
         self._summariser = summaries.Summariser(self.outcomes)
-        # The last is of the latest process. Any other has been set aside, or has just ended.
+        # The last entry is for the latest child. Any other child has been set aside, or has just ended.
         self._exits: list[_Exit] = []
         self._leaving_since: float | None = None
 
     @property
     def current(self) -> TaskToRun | None:
-        """The one that the lane is taking, or None if it is idle."""
-        return self._to_run[self._progress[_REACHED]] if self._to_run else None
+        """The task that the child has reached, or None if the child is idle."""
+        return self._to_run[self._shared_state[_REACHED]] if self._to_run else None
 
     @property
     def may_move_on(self) -> bool:
-        """Whether the lane may still start another task by itself, which a signal could then hit."""
+        """Whether the child may still start another task by itself, which a signal could then hit."""
         return time.monotonic() < self.began + SECONDS_TO_SETTLE
 
     @property
     def last_reply(self) -> bytes:
-        """How its last task has ended, if the process has then ended itself instead of replying."""
-        return self._progress[_LAST_REPLY : _LAST_REPLY + 1].strip(b"\0")
+        """How the last task ended, if the child has then begun to exit instead of replying."""
+        return self._shared_state[_LAST_REPLY : _LAST_REPLY + 1].strip(b"\0")
 
     @property
     def kind_of_error(self) -> int:
-        return int(_KIND.unpack_from(self._progress, _KIND_OF_ERROR)[0])
+        return int(_KIND.unpack_from(self._shared_state, _KIND_OF_ERROR)[0])
 
     def settled_count(self) -> int | None:
-        """How many of its turns the lane will take, once that is certain and their starts are recorded."""
+        """How many of its tasks the child will run, once that is certain and their starts are recorded."""
         if not self._to_run or self.may_move_on:
             return None
-        reached, started = self._progress[_REACHED:_LAST_REPLY]
+        reached, started = self._shared_state[_REACHED:_LAST_REPLY]
         return started if started > reached else None
 
     def begin(self, to_run: list[TaskToRun], others: Sequence[TaskProcess]) -> None:
-        """The turns are from one hand."""
+        """Sends the child its next tasks, which must all be from one input file."""
         self.is_new = self.pid is None
         if self.is_new:
             self._fork(others)
-        self._to_run, self.began, self._progress[:] = to_run, time.monotonic(), bytes(len(self._progress))
-        with contextlib.suppress(BrokenPipeError):  # It has just died, which the packer will notice.
+        self._to_run, self.began = to_run, time.monotonic()
+        self._shared_state[:] = bytes(len(self._shared_state))
+        with contextlib.suppress(BrokenPipeError):  # The child has just died, which the packer will notice.
             body = b"".join(_TASK.pack(place.position, attempt) for place, attempt in to_run)
             os.write(
                 self._requests, _HEAD.pack(self.began, self.routine_kind, to_run[0].place.input_file) + body
             )
 
     def take_back(self) -> tuple[list[tuple[TaskToRun, bool]], TaskToRun, bool]:
-        """Returns the earlier turns and whether each succeeded; then the last, and whether it has started.
+        """Returns the earlier tasks and whether each succeeded; then the last, and whether it has started.
 
-        Call this once the lane has replied or died.
+        Call this once the child has replied or died.
         """
         to_run, self._to_run = self._to_run, []
-        reached, started = self._progress[_REACHED:_LAST_REPLY]
-        earlier = [(current, not self._progress[_FAILURES + n]) for n, current in enumerate(to_run[:reached])]
+        reached, started = self._shared_state[_REACHED:_LAST_REPLY]
+        earlier = [(task, not self._shared_state[_FAILURES + n]) for n, task in enumerate(to_run[:reached])]
         return earlier, to_run[reached], started > reached
 
-    def warn(self, number: int) -> None:
+    def warn(self, signal_number: int) -> None:
         if self.pid is not None:
-            os.kill(self.pid, number)
+            os.kill(self.pid, signal_number)
 
-    def send(self, number: int) -> None:
-        """Signals the lane and any subprocesses of its task."""
+    def send(self, signal_number: int) -> None:
+        """Signals the child and any subprocesses of its task."""
         if self.pid is not None:
-            processes.signal_group(self.pid, number)
+            processes.signal_group(self.pid, signal_number)
 
-    def send_to_all(self, number: int) -> None:
-        """Also to the processes that have been set aside."""
-        for each in self._exits:
-            if not each.has_ended:
-                processes.signal_group(each.pid, number)
+    def send_to_all(self, signal_number: int) -> None:
+        """Like ``send``, but it also signals the children that have been set aside."""
+        for child in self._exits:
+            if not child.has_ended:
+                processes.signal_group(child.pid, signal_number)
 
     def set_aside(self) -> bytes:
-        """If the process is slow to end after a success, leaves it to that and returns its reply."""
-        # Beside it, the next task would find the GPU's memory taken.
+        """If the child is slow to exit after a success, stops waiting for it and returns its reply."""
+        # With GPUs we keep waiting, or the next task would find their memory taken.
         if self.last_reply != SUCCEEDED or self._assignment.rank_info.gpus:
             return b""
         self._leaving_since = self._leaving_since or time.monotonic()
         if (
-            time.monotonic() < self._leaving_since + _SECONDS_TO_MAKE_WAY
+            time.monotonic() < self._leaving_since + _SECONDS_BEFORE_SETTING_ASIDE
             or len(self._exits) > _MOST_SET_ASIDE
         ):
             return b""
@@ -185,15 +189,15 @@ class TaskProcess:
         return SUCCEEDED
 
     def follow_exits(self) -> bool:
-        """Notes what its processes wait for, unless a task may be writing. Returns whether any is left."""
-        for each in self._exits:
-            if each.pid != self.pid and not each.has_ended and os.waitpid(each.pid, os.WNOHANG)[0]:
-                processes.signal_group(each.pid, signal.SIGKILL)
-                each.has_ended = True
+        """Records what exiting children wait for, unless a task may be writing. True if any is alive."""
+        for child in self._exits:
+            if child.pid != self.pid and not child.has_ended and os.waitpid(child.pid, os.WNOHANG)[0]:
+                processes.signal_group(child.pid, signal.SIGKILL)
+                child.has_ended = True
         if not self._to_run or self.last_reply:
-            for each in self._exits:
-                each.note_in(self.outcomes)
-            self._exits = [each for each in self._exits if not each.has_ended]
+            for child in self._exits:
+                child.note_in(self.outcomes)
+            self._exits = [child for child in self._exits if not child.has_ended]
         return bool(self._exits)
 
     def exit_status(self, *, block: bool = False) -> int | None:
@@ -203,7 +207,7 @@ class TaskProcess:
         pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
         if not pid:
             return None
-        self.send(signal.SIGKILL)  # This ends any subprocesses that it left behind.
+        self.send(signal.SIGKILL)  # This ends any subprocesses that the child left behind.
         self.pid, self._exits[-1].has_ended = None, True
         self.close()
         return os.waitstatus_to_exitcode(status)
@@ -234,8 +238,8 @@ class TaskProcess:
             os.setpgid(self.pid, self.pid)
         if self.pid == 0:
             processes.die_with_parent()
-            for process in others:
-                process.close()
+            for other in others:
+                other.close()
             try:
                 self._serve(requests, replies)
             except Exception as error:  # The child must never unwind into the packer's code.
@@ -248,28 +252,28 @@ class TaskProcess:
         assignment = self._assignment
         gc.freeze()  # This keeps garbage collection from walking the list of tasks and copying its pages.
         signal.set_wakeup_fd(-1)
-        for each in (signal.SIGTERM, signal.SIGCHLD):
-            signal.signal(each, signal.SIG_DFL)
-        if self.number and not assignment.by_hand:
+        for signal_number in (signal.SIGTERM, signal.SIGCHLD):
+            signal.signal(signal_number, signal.SIG_DFL)
+        if self.writer and not assignment.by_hand:
             self._open_own_logs()
         rank_info = assignment.rank_info._replace(gpus=self._take_share())
-        caller = Caller(assignment._replace(rank_info=rank_info), self.number)
+        caller = Caller(assignment._replace(rank_info=rank_info), self.writer)
         variables, own_exit, task = Variables(), self._exits[-1], 0
         import_hook.around_imports(lambda _: variables.importing())
         while message := os.read(requests, _HEAD.size + MOST_TASKS_AT_A_TIME * _TASK.size):
             began, routine_kind, input_file = _HEAD.unpack_from(message)
             to_run = list(_TASK.iter_unpack(message[_HEAD.size :]))
-            for number, (position, attempt) in enumerate(to_run):
+            for index, (position, attempt) in enumerate(to_run):
                 variables.put_back()
                 variables.set(
-                    protocol.CURRENT_TASK_VARIABLE, f"{input_file} {position} {attempt} {self.number}"
+                    protocol.CURRENT_TASK_VARIABLE, f"{input_file} {position} {attempt} {self.writer}"
                 )
                 task = self._inputs[input_file][position].number
                 reply = self._run_task(caller, input_file, position, attempt)
-                self._progress[_FAILURES + number] = reply == FAILED
-                _KIND.pack_into(self._progress, _KIND_OF_ERROR, caller.kind_of_error)
+                self._shared_state[_FAILURES + index] = reply == FAILED
+                _KIND.pack_into(self._shared_state, _KIND_OF_ERROR, caller.kind_of_error)
                 if assignment.settings.fresh_process or leftovers.has_work_under_way():
-                    self._progress[_LAST_REPLY] = reply[0]
+                    self._shared_state[_LAST_REPLY] = reply[0]
                     if reply == FAILED:
                         _let_signal_reach_packer(time.monotonic() - began)
                     if not assignment.settings.fresh_process:
@@ -277,7 +281,7 @@ class TaskProcess:
                     shutdown.leave(0, functools.partial(own_exit.tell, task), has_returned=reply == SUCCEEDED)
                 if reply == FAILED and caller.kind_of_error != routine_kind:
                     break
-                if number + 1 == len(to_run) or not self._move_on(number + 1, reply, began):
+                if index + 1 == len(to_run) or not self._move_on(index + 1, reply, began):
                     break
                 if reply == FAILED:
                     self._record_failure(self._inputs[input_file][position])
@@ -291,17 +295,17 @@ class TaskProcess:
         records.append(self.outcomes, records.encode(events.FAILED, task.number, (), **facts))
 
     def _move_on(self, following: int, reply: bytes, began: float) -> bool:
-        """Returns whether the lane goes on to that turn without a word from the packer."""
-        # An error can be called final here if no handler can have raised it.
+        """Returns whether the child goes on to the task at ``following`` without replying to the packer."""
+        # The child may treat an error as final only if no TERM handler can have raised it.
         is_final = reply == SUCCEEDED or (
             reply == FAILED and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         )
         if not is_final or context.has_been_warned():
             return False
         # This is written before the clock is read, so a packer that looks after the time is up sees it.
-        self._progress[_REACHED] = following
-        if time.monotonic() > began + _SECONDS_ON_ITS_OWN:
-            self._progress[_REACHED] = following - 1
+        self._shared_state[_REACHED] = following
+        if time.monotonic() > began + _SECONDS_WITHOUT_REPLY:
+            self._shared_state[_REACHED] = following - 1
             return False
         return True
 
@@ -310,7 +314,7 @@ class TaskProcess:
         logs = None if self._assignment.by_hand else retry_io(_sizes_of_logs, self.outcomes)
         task = self._inputs[input_file][position]
         offset = caller.record_start(task, logs=logs, **self._assignment.facts_of_input_file(input_file))
-        self._progress[_STARTED] += 1
+        self._shared_state[_STARTED] += 1
         try:
             reply = FAILED if caller.run(task, attempt) else SUCCEEDED
         except context.RequeueRequested:
@@ -325,7 +329,7 @@ class TaskProcess:
     def _take_share(self) -> list[str]:
         """Narrow this process to its part of the element's CPUs and GPUs. Returns those GPUs."""
         siblings = self._assignment.settings.tasks_at_once or 1
-        gpus = share_of(self._assignment.rank_info.gpus, self.number, siblings)
+        gpus = share_of(self._assignment.rank_info.gpus, self.writer, siblings)
         if siblings > 1:
             cpus = int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or 1)
             for name in _THREAD_VARIABLES:
@@ -335,23 +339,23 @@ class TaskProcess:
                 os.environ.update(showing_only(gpus, os.environ))
             # We know which CPUs are the element's only if Slurm has bound it to them.
             if hasattr(os, "sched_getaffinity") and len(allowed := sorted(os.sched_getaffinity(0))) == cpus:
-                os.sched_setaffinity(0, share_of(allowed, self.number, siblings))
+                os.sched_setaffinity(0, share_of(allowed, self.writer, siblings))
         return gpus
 
     def _open_own_logs(self) -> None:
         folder, element = self._assignment.folder, self._assignment.element
         for descriptor, name in ((1, folder.stdout), (2, folder.stderr)):
-            first, own = name(element, 0), name(element, self.number)
+            first, own = name(element, 0), name(element, self.writer)
             if first.is_symlink() and not own.is_symlink():  # The user has named the logs.
                 named = first.readlink()
-                own.symlink_to(named.with_stem(f"{named.stem}.{self.number}") if named.is_file() else named)
+                own.symlink_to(named.with_stem(f"{named.stem}.{self.writer}") if named.is_file() else named)
             with retry_io(functools.partial(own.open, "ab"), own) as file:
                 os.dup2(file.fileno(), descriptor)
 
 
 def _let_signal_reach_packer(seconds_run: float) -> None:
-    """An error may come from a TERM handler, and the packer calls it final unless it has had the TERM too."""
-    if seconds_run > SECONDS_TO_SETTLE:  # Quick failures must stay cheap, so they keep this risk.
+    """Waits, since a TERM handler may have raised the error. The packer knows that only from its own TERM."""
+    if seconds_run > SECONDS_TO_SETTLE:  # Quick failures must stay cheap, so they do not wait.
         time.sleep(min(SECONDS_FOR_OWN_SIGNAL, seconds_run / 2))
 
 

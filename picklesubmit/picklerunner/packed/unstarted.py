@@ -1,4 +1,4 @@
-"""One packer's view of the tasks that nobody has started: which run to take, and whether to wait for one."""
+"""Choosing which unstarted tasks a packed element takes next, and whether it waits for more."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from . import claims
 from .claims import Claim, Holder
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 2.5
-# A holder renames its claim this often, so that those who wait for it can see that it is at work.
+# A holder renames its claim this often, so that waiting elements can see that it is at work.
 _SECONDS_BETWEEN_UPDATES = 3.0
-# These say how long a claim may stand still before its holder's marker is read, before Slurm is asked about
-# the holder, and before waiting for it ends. No claim is ever taken merely because time has passed.
+# How long a claim may stay unchanged before we read its holder's marker, before we ask Slurm about the
+# holder, and before we stop waiting for it. No claim is ever taken merely because time has passed.
 _SECONDS_BEFORE_MARKER, _SECONDS_BEFORE_SLURM, _SECONDS_OF_WAITING = 1.0, 8.0, 30.0
 _TRIES_FOR_A_LISTING = 4
 _TAKES_A_TASK = {events.START, events.FAILED, events.SETBACK, events.PAUSED}
@@ -31,10 +31,10 @@ class UnstartedTasks:
         self._assignment, self._folder, self._inputs = assignment, assignment.folder, inputs
         self._me = Holder(assignment.element, assignment.attempt)
         self._ranges = functools.cache(self._ranges_of)
-        # By hand and run: each claim as it was last seen, and since when it has been so.
+        # By input file and task range: each claim as it was last seen, and since when it has been so.
         self._claims: dict[tuple[int, int], tuple[Claim, float]] = {}
         self._damaged_input_files: set[int] = set()
-        # For each claim, how long it had stood still when Slurm was last asked.
+        # For each claim, how long it had been unchanged when Slurm was last asked.
         self._asked_slurm_after: dict[Claim, float] = {}
         self._idle_since: float | None = None
         self._next_listing = 0.0
@@ -42,12 +42,12 @@ class UnstartedTasks:
         self._list()
 
     def places(self, claim: Claim, most: int) -> list[Place]:
-        """The next tasks of a run."""
+        """The next tasks of a claim's range."""
         positions = self._ranges(claim.input_file)[claim.task_range][-claim.left :]
         return [Place(claim.input_file, position) for position in positions[:most]]
 
     def take_from(self, input_file: int) -> Claim | None:
-        """The run with the earliest task that is left of that hand."""
+        """Claims the free range that has the earliest task left in that input file."""
         own = [
             claim
             for claim in self._free()
@@ -64,7 +64,7 @@ class UnstartedTasks:
         for _ in range(_TRIES_FOR_A_LISTING):
             if not (free := self._free()):
                 return None
-            # The choice among the long runs is random, or all idle elements would try for the same one.
+            # The choice among the long ranges is random, or all idle elements would try for the same one.
             longest = max(claim.left for claim in free)
             long = [claim for claim in free if 2 * claim.left > longest]
             if taken := self._take(long[int.from_bytes(os.urandom(4), "big") % len(long)]):
@@ -73,7 +73,7 @@ class UnstartedTasks:
         return None
 
     def advance(self, claim: Claim, count: int, *, keep: bool) -> Claim | None:
-        """Note that so many more of a run's tasks were taken. Returns the claim, if it is still ours."""
+        """Notes that ``count`` more of a range's tasks were taken. Returns the claim if it is still ours."""
         on_disk, since = self._claims[claim[:2]]
         left = claim.left - count
         new = Claim(claim.input_file, claim.task_range, left, self._me if keep and left else None)
@@ -82,9 +82,9 @@ class UnstartedTasks:
         return new if self._change(on_disk, new) and new.holder else None
 
     def pause(self) -> float | None:
-        """How long to wait for a run to become free, or None if no other element is likely to free one."""
+        """How long to wait for a range to become free, or None if no other element is likely to free one."""
         now = time.monotonic()
-        # A listing can miss a run, but one that stays missing has been removed.
+        # A listing can miss a claim, but a claim that stays missing has been removed.
         may_show = len(self._claims) < self._assignment.settings.run_count
         is_hopeful = (may_show and now < (self._idle_since or now) + _SECONDS_OF_WAITING) or any(
             claim.left
@@ -113,7 +113,7 @@ class UnstartedTasks:
         return claims.ranges_of(len(self._inputs[input_file]), self._assignment.settings.tasks_at_once or 1)
 
     def _is_readable(self, input_file: int) -> bool:
-        """A damaged hand is left to its own element, which fails with an error that names the file."""
+        """A damaged input file is left to its own element, which fails with an error that names the file."""
         try:
             self._ranges(input_file)
         except DamagedRecord:
@@ -129,7 +129,7 @@ class UnstartedTasks:
 
     def _change(self, old: Claim, new: Claim) -> bool:
         has_changed = claims.change(self._folder, old, new)
-        # After a failure it counts as another's, until the next listing tells whose it is.
+        # If the rename failed, the claim counts as another element's until a listing tells whose it is.
         self._claims[old[:2]] = new if has_changed else old._replace(holder=Holder(-1, 0)), time.monotonic()
         return has_changed
 
@@ -167,7 +167,7 @@ class UnstartedTasks:
         return False
 
     def _recover(self, claim: Claim, holder: Holder) -> None:
-        """Free what a dead attempt had not started. Its outcomes tell how far it came."""
+        """Frees the tasks that a dead attempt had not started. Its outcomes tell how far it came."""
         if self._is_readable(claim.input_file):
             stored = self._assignment.outcomes_of(*holder)
             taken = {record.number for record in stored if record.event in _TAKES_A_TASK}

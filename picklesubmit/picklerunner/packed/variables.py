@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 
 class Variables:
-    """Those of this process, as they are when it is made."""
+    """Remembers this process's variables as they are now, and puts them back between tasks."""
 
     def __init__(self) -> None:
         # os.environ itself would decode each variable, which costs more than a short task.
