@@ -1,6 +1,7 @@
 """The name of every kind of record. docs/folder-format.md lists their facts and payloads.
 
-The names are stored, so they never change. A reader skips any event that it does not know.
+The strings are stored, so they never change, even where the code has another word for the thing. A reader
+skips any event that it does not know.
 """
 
 # What the client writes for the nodes: function.rec, shared.rec, code.rec and inputs/.
@@ -24,7 +25,7 @@ FINISHING = "finishing"
 
 # What tasks write for one another: in rungs/, and from rank 0 to the other ranks.
 RUNG = "rung"
-AGREEMENT = "agreement"
+RANK_SYNC = "agreement"
 
 # What the packer adds to the outcomes of a packed task.
 FAILED = "failed"

@@ -1,4 +1,4 @@
-"""The name of every file in a sweep's folder. docs/folder-format.md describes their contents."""
+"""The names of the files in a sweep's folder. docs/folder-format.md describes their contents."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ DEFAULT_FOLDER = ".picklesubmit"
 # A sweep's folder is renamed with this prefix while it is being deleted.
 DELETED_PREFIX = ".deleted-"
 
-# It is above the number of tasks that a sweep can have.
-_LONGEST_RUN = 4_000_000
+# A cancel flag's range is cut off here, which is above the number of tasks that a sweep can have.
+_LONGEST_RANGE = 4_000_000
 _THAWED = re.compile(r".*/submissions/\d+/thawed/[^/]+(?=/)")
 _ATTEMPT_FILE = re.compile(r"(\d+)\.(\d+)\.(?:marker|over|(\d+)\.rec)")
 
@@ -39,15 +39,17 @@ class SweepFolder:
     def workdir(self, task: int, since: int = 0) -> WorkFolder:
         """``since`` is the submission in which the task last started afresh.
 
-        That gives it a new folder, so the paths in earlier results hold, and a dying run cannot reach it.
+        A fresh start gets a new folder, so that the paths in earlier results stay valid and a dying run
+        cannot write into the new one.
         """
         return WorkFolder(self.path / "work" / (f"{task}.{since}" if since else str(task)))
 
     def failures(self, first_submission: int) -> Path:
-        """With ``max_failures``, it has a file for each failed task of that submission's transaction."""
+        """With ``max_failures``, this folder has a file for each failed task of the whole transaction."""
         return self.path / "failures" / str(first_submission)
 
-    def agreement(self, task: int, submission: int, attempt: int) -> Path:
+    def rank_sync(self, task: int, submission: int, attempt: int) -> Path:
+        """The file in which rank 0 tells the other ranks whether the task is pruned."""
         return self.workdir(task).path / f".agreement.{submission}.{attempt}.rec"
 
 
@@ -79,7 +81,7 @@ class RunnerFolder:
 class SubmissionFolder:
     """Where a number is expected, the scripts pass the name of a shell variable instead.
 
-    A packed element has one rank, and its lanes take the place of ranks in these names.
+    A packed element has one rank, and the numbers of its task processes replace the rank in these names.
     """
 
     def __init__(self, path: Path) -> None:
@@ -149,8 +151,9 @@ class SubmissionFolder:
         """In a submission of many elements, this lets a client see from a listing that an attempt is over."""
         return self.attempts / f"{element}.{attempt}.over"
 
-    def success_count(self, element: int | str, succeeded: int | str, standing: str) -> Path:
-        return self.claims / f"tally.{element}.{succeeded}.{standing}"
+    def success_count(self, element: int | str, succeeded: int | str, need: str) -> Path:
+        """``need`` is "needed" or "spare". "tally" is the stored word for a success count."""
+        return self.claims / f"tally.{element}.{succeeded}.{need}"
 
     def deadline(self, element: int | str) -> Path:
         """This file exists only if the time limit of a packed element has been extended."""
@@ -172,9 +175,9 @@ class SubmissionFolder:
 
     @staticmethod
     def cancelled_by(name: str, what: str) -> range:
-        """It is empty unless the file is a flag for ``what``."""
+        """The tasks or elements that the file cancels: none, unless it is a flag for ``what``."""
         match = re.fullmatch(rf"cancel\.{what}\.(\d+)-(\d+)", name)
-        return range(int(match[1]), int(match[2]) + 1)[:_LONGEST_RUN] if match else range(0)
+        return range(int(match[1]), int(match[2]) + 1)[:_LONGEST_RANGE] if match else range(0)
 
     def stdout(self, element: int | str, rank: int | str) -> Path:
         return self.logs / f"{element}.{rank}.out"
@@ -191,7 +194,7 @@ class SubmissionFolder:
         return self.path / f"sbatch-{token}.json"
 
     def next_attempt(self, element: int, attempt: int = 0) -> int:
-        """The first that has not begun, from ``attempt`` on."""
+        """The first attempt that has not begun, from ``attempt`` on."""
         while self.marker(element, attempt).exists() or self.outcomes(element, attempt, 0).exists():
             attempt += 1
         return attempt

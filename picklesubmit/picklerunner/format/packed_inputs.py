@@ -1,4 +1,4 @@
-"""The inputs of a packed submission, by the element that they were dealt to."""
+"""Finding a packed task's input. There is one input file for each element that was assigned tasks."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class Place(NamedTuple):
 
 
 class PackedInputs(dict[int, list[Record]]):
-    """Each hand is read when it is first needed."""
+    """The records of each input file, by the file's number. A file is read when it is first needed."""
 
     def __init__(self, folder: SubmissionFolder) -> None:
         self._folder = folder
@@ -34,15 +34,15 @@ class PackedInputs(dict[int, list[Record]]):
     def find(self, task: int, input_file: int) -> Place:
         if input_file not in self._positions:
             self._positions[input_file] = {
-                each.number: position for position, each in enumerate(self[input_file])
+                record.number: position for position, record in enumerate(self[input_file])
             }
         return Place(input_file, self._positions[input_file][task])
 
 
 class RerunElement(NamedTuple):
-    """A packed task that has run out of memory or time goes again alone, in an element made for it.
+    """An extra element that reruns one packed task which ran out of memory or time.
 
-    That element's number lies above those that were dealt a hand, and says all that it needs to know.
+    Its number lies above those of the elements that have input files, and encodes both of these fields.
     """
 
     task: int

@@ -1,4 +1,4 @@
-"""The words that the scripts, the runner and the client use with one another."""
+"""The variables, exit codes, markers and settings that the scripts, the runner and the client share."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from . import events, records
 ELEMENT_VARIABLE = "PICKLESUBMIT_ELEMENT"
 ATTEMPT_VARIABLE = "PICKLESUBMIT_ATTEMPT"
 WARNED_VARIABLE = "PICKLESUBMIT_WARNED"
-# The helper sets this if Python is its child, and has not replaced it.
+# helper.sh sets this if it runs Python as a child instead of with exec.
 HELPER_STAYS_VARIABLE = "PICKLESUBMIT_HELPER_STAYS"
 # The number that the runner gave OMP_NUM_THREADS, if the user had set none.
 THREADS_VARIABLE = "PICKLESUBMIT_THREADS"
-# The time at which a packed element is to requeue, or a local run ends; and the task that a lane is running.
+# The time at which a packed element is to requeue, or a local run ends.
 DEADLINE_VARIABLE = "PICKLESUBMIT_DEADLINE"
+# The packed task that a task process is running, for the processes that the task spawns.
 CURRENT_TASK_VARIABLE = "PICKLESUBMIT_TURN"
 # The launcher sets this for a packed element if it finds that it cannot requeue the job.
 NO_REQUEUE_VARIABLE = "PICKLESUBMIT_NO_REQUEUE"
@@ -52,10 +53,10 @@ WANTS_REQUEUE = bytes(records.encode(events.REQUEUE)[0])
 # A packer writes the first if all tasks have ended but some failed, and the second if some need a new job.
 CONCLUDED = bytes(records.encode(events.CONCLUDED)[0])
 WANTS_TO_CONTINUE = bytes(records.encode(events.CONTINUE)[0])
-# These two are all that their notes hold, so the batch script can write them.
+# Each of these lines is a whole note, so the batch script can write it.
 HALTED = bytes(records.encode(events.HALTED)[0])
 BAD_NODE = bytes(records.encode(events.BAD_NODE)[0])
-# A node is suspected once so many tasks in a row have failed on it.
+# A node is suspected once this many tasks in a row have failed on it.
 FAILURES_OF_A_BAD_NODE = 3
 
 # This opens each attempt's part of the job log.
@@ -97,11 +98,11 @@ class Ending(str, Enum):
     FAILED = "failed"
     RETRY = "retry"
     REQUEUE = "requeue"
-    # These three are requeues that cost no budget.
+    # These three are requeues that do not count towards ``max_requeues``.
     PREEMPTED = "preempted"
     CONTINUE = "continue"  # A packed element has ended some tasks and has more.
     OVERRAN = "overran"  # A packed element reached its time limit sooner than expected.
-    STOPPED = "stopped"  # It was ended from outside, and only the scheduler knows why.
+    STOPPED = "stopped"  # The attempt was ended from outside, and only the scheduler knows why.
     OUT_OF_REQUEUES = "out-of-requeues"
     REQUEUE_REFUSED = "requeue-refused"
     HALTED = "halted"  # Nothing was started, since ``max_failures`` had been reached.
@@ -163,22 +164,22 @@ class RunnerSettings(NamedTuple):
     retries: int
     max_requeues: int
     may_requeue: bool
-    # How many elements were dealt a hand, and into how many runs the hands are cut.
+    # The number of input files ("hands"), one for each element at first; and of all task ranges ("runs").
     hand_count: int = 0
     run_count: int = 0
     # The entries of ``path_before`` that came from PYTHONPATH, and the submitter's site-packages.
     path_inherited: list[str] | None = None
     path_installed: list[str] | None = None
-    # The entries of those two that go behind the node's own, as the set-up may choose other libraries.
+    # The entries of those two lists that go behind the node's own, as the set-up may choose other libraries.
     path_last: list[str] | None = None
     # The submission that brought the function.
     code_from: int = 0
-    # The fields of ``rungs.Rule``; and by rung, the entries of earlier tasks that ran without that rule.
+    # The fields of ``asha.Rule``; and by rung, the entries of earlier tasks that ran without that rule.
     prune: dict[str, Any] | None = None
     earlier_rungs: dict[str, list[Any]] | None = None
     # For each task that has reported in an earlier submission, its highest step.
     last_steps: dict[str, int] | None = None
-    # For each of those, the times between which it ran.
+    # For each of those tasks, the times between which it ran.
     earlier_spans: dict[str, list[float]] | None = None
     # For each task that has reported and was then retried, the submission from which its entries count.
     retried_in: dict[str, int] | None = None
@@ -193,9 +194,9 @@ class RunnerSettings(NamedTuple):
     # In seconds, for each packed task.
     task_time: int | None = None
     max_failures: int | None = None
-    # The submissions that share that limit, since one call made them.
+    # The submissions that share ``max_failures``, since one call made them.
     counted_together: list[int] | None = None
-    # A task that reaches its element's time limit may go again with more.
+    # A task that reaches its element's time limit may be rerun with a higher limit.
     may_get_more_time: bool = False
 
     @classmethod

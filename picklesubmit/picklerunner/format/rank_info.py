@@ -1,4 +1,4 @@
-"""Where this rank runs, read from the variables that srun and the local supervisor set."""
+"""This rank's number, nodes and GPUs, read from the variables that srun and the local supervisor set."""
 
 from __future__ import annotations
 
@@ -65,14 +65,14 @@ def find_roles(
 
 
 def export_ranks_per_node() -> None:
-    """Lightning needs it, and Slurm sets it only for ``ntasks_per_node``. Uneven nodes get none."""
+    """Lightning needs this variable, which Slurm sets only for ``ntasks_per_node``. Uneven nodes get none."""
     counts = set(expand_counts(os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")))
     if len(counts) == 1:
         os.environ["SLURM_NTASKS_PER_NODE"] = str(*counts)
 
 
 def export_threads() -> None:
-    """Libraries would start a thread for each core of the node. OpenBLAS, MKL and BLIS heed this name too."""
+    """Keeps libraries from using every core of the node. OpenBLAS, MKL and BLIS heed this variable too."""
     cpus = os.environ.get("SLURM_CPUS_PER_TASK")
     if not cpus and (on_node := os.environ.get("SLURM_CPUS_ON_NODE")):
         cpus = str(max(1, int(on_node) // _ranks_here(os.environ)))
@@ -95,7 +95,10 @@ def free_port() -> int:
 
 
 def gpu_variable(environment: Mapping[str, str]) -> str:
-    """The variable that lists this process's GPUs. One that a set-up has copied from nothing is empty."""
+    """The variable that lists this process's GPUs.
+
+    An empty HIP_VISIBLE_DEVICES is skipped, as a set-up may have copied it from a variable that was not set.
+    """
     names = [name for name in GPU_VARIABLES if name in environment]
     if len(names) > 1 and names[0] == "HIP_VISIBLE_DEVICES" and not environment[names[0]]:
         return names[1]
@@ -103,7 +106,7 @@ def gpu_variable(environment: Mapping[str, str]) -> str:
 
 
 def showing_only(gpus: list[str], environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables to set. The others must stay as they are, since AMD's drivers combine them."""
+    """The variables that show only ``gpus``. The others must stay as they are: AMD's drivers combine them."""
     own = gpu_variable(environment)
     synonyms = [name for name in _SYNONYMS if own in _SYNONYMS and environment.get(name)]
     return dict.fromkeys([own, *synonyms], ",".join(gpus))

@@ -32,7 +32,7 @@ _CHECKSUM_DIGITS = 8
 _LINE_START = rb"[0-9a-f]{8} [a-z]+ \d+ \d+ [0-9a-f]+ \{"
 # NFS may show a file at its full size before all of it has arrived. The rest then reads as zeros.
 _GAP = bytes(64)
-# A run of reports is given as one record, of up to this many bytes. report_format.py has the reason.
+# Consecutive reports are read as one record, of up to this many bytes. reports.py explains how.
 _RUN_BYTES = 1 << 15
 _REPORT = events.REPORT.encode()
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -116,7 +116,7 @@ class RecordReader:
         return self.offset < self.size
 
     def read_new(self, most: int = sys.maxsize, *, past_damage: bool = False) -> list[Record]:
-        """``past_damage`` skips damaged records. Use it once the writer has gone, as they will stay so."""
+        """``past_damage`` skips damaged records. Use it once the writer has gone, when they cannot heal."""
         try:
             return self.read_existing(most, past_damage=past_damage)
         except MissingRecord:
@@ -186,13 +186,13 @@ class RecordReader:
         )
 
     def _read_run(self, file: BinaryIO, task: int, first: bytes) -> Record:
-        """A whole report and those with the same line that follow it. The record's payload is all of them."""
+        """Reads ``first`` and the following reports with the same line, as the payload of one record."""
         start, size = self.offset, len(first)
         ahead = os.pread(file.fileno(), min(max(_RUN_BYTES, size), self.size - start), start)
         # Equal lines begin with equal checksums. Each slice takes one digit of it from every report ahead.
         digits = [ahead[place::size] for place in range(_CHECKSUM_DIGITS)]
         count = min(len(ahead) // size, *map(_count_leading_equals, digits))
-        # As each report ends in its own CRC-32, a whole run has the same CRC-32 as so many copies of one.
+        # Each report ends in its own CRC-32, so an intact run has the same CRC-32 as ``count`` copies of one.
         checksum = zlib.crc32(memoryview(ahead)[: count * size])
         if not count or checksum != zlib.crc32(first * count):  # Then they are read, and checked, one by one.
             count, checksum = 1, zlib.crc32(first)
@@ -212,7 +212,9 @@ class RecordReader:
 def read_all(path: Path, *kinds: str) -> list[Record]:
     """The records of a file that is known to be complete. If events are given, others are skipped."""
     reader = RecordReader(path)
-    records = [each for each in retry_io(reader.read_existing, path) if not kinds or each.event in kinds]
+    records = [
+        record for record in retry_io(reader.read_existing, path) if not kinds or record.event in kinds
+    ]
     if reader.cut_short or not records:
         raise DamagedRecord(f"{path} is cut short or altered")
     return records
@@ -288,7 +290,7 @@ def publish(
 ) -> None:
     """Replace a file in one step: readers find the old content or the new, never a part.
 
-    ``unless`` is asked at the last moment, and can keep the old content.
+    ``unless`` is called just before the rename. If it returns true, the old content stays.
     """
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:

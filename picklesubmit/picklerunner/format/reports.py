@@ -25,12 +25,12 @@ STEP, TIME = "step", "@ms"
 
 _INTEGER, _FLOAT = "q", "d"
 _NUMBER_SIZE, _CHECKSUM_SIZE = 8, 4
-# Up to this many, a report has room for the metrics of those before it too, so that the line stays the same.
+# Up to this many names, a report keeps room for earlier reports' metrics, so that its line stays the same.
 _MOST_NAMES_KEPT = 32
 
 
 class Encoder:
-    """For the reports of one start of a task."""
+    """Encodes the reports of one start of a task."""
 
     def __init__(self, task: int) -> None:
         self._task = task
@@ -62,7 +62,7 @@ class Encoder:
 
 
 def decode(run: bytes) -> Columns:
-    """``run`` is whole reports that have one line."""
+    """``run`` holds whole reports that all begin with the same line."""
     line = run[: run.index(b"\n") + 1]
     types = json.loads(line[line.index(b"{") :])["types"]
     size = len(line) + struct.calcsize(_layout(types)) + _CHECKSUM_SIZE

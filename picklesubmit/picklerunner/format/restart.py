@@ -27,9 +27,9 @@ class AttemptReport(NamedTuple):
     status: int
     # The size in bytes of all its files of outcomes.
     written: int
-    # For each of those files that ends with one of ``LAST_LINES``, that line.
+    # The last line of each of those files, if it is one of ``LAST_LINES``.
     last_lines: Sequence[bytes]
-    # True if it was ended from outside, as by a cancellation or the time limit.
+    # True if the attempt was ended from outside, as by a cancellation or the time limit.
     stopped: bool
 
 
@@ -63,4 +63,4 @@ def _packed_wants(attempt: AttemptReport) -> Ending:
         return Ending.REQUEUE
     if CONCLUDED in attempt.last_lines or not attempt.written or attempt.status == EXIT_CANNOT_WRITE:
         return Ending.FAILED
-    return Ending.RETRY  # The packer was killed. The next one charges that to the tasks that were running.
+    return Ending.RETRY  # The packer was killed. The next attempt charges the tasks that were running.

@@ -1,8 +1,8 @@
-"""ASHA without a server: tasks compare themselves at set steps, the rungs, through files in the folder.
+"""ASHA pruning without a server: tasks compare themselves at set steps, the rungs, through shared files.
 
-A task adds a file with its own entry, reads those of the rung's files that its process has not read yet, and
-merges the small ones. A file never changes and goes only after its entries are in another, so no lock is
-needed, no entry is lost, and a cache cannot serve an old content.
+A task adds a file with its own entry, reads the rung's files that its process has not read yet, and merges
+the small ones. A file never changes, and is deleted only after its entries are in another. So no lock is
+needed, no entry is lost, and a cache cannot serve old content.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Rule(NamedTuple):
         return rung
 
     def score(self, value: float) -> float:
-        """Lower is better, and NaN is better than nothing."""
+        """A lower score is better. NaN gets the worst score."""
         return math.inf if value != value else value if self.mode == "min" else -value
 
 
@@ -95,7 +95,7 @@ class RungChecker:
         if self._undecided is None:
             return False
         name, own = self._undecided
-        # It is taken out while in use, so that one which an exception has left half changed is dropped.
+        # The rung leaves the cache while in use, so that an exception cannot leave it there half changed.
         key = self._folder.path, self.rule, name
         rung = _known_rungs.pop(key, None) or _Rung(self._folder.sweep, self._settings, name)
         try:
@@ -118,14 +118,14 @@ class RungChecker:
 
 
 class _Rung:
-    """What this process has read of one rung. It is kept for the next packed task."""
+    """What this process has read of one rung, which it keeps for the next packed task."""
 
     def __init__(self, sweep: SweepFolder, settings: RunnerSettings, name: str) -> None:
         self._folder, self._rule = sweep.rungs, Rule(**settings.prune or {})
         self._prefix = f"{zlib.crc32(ascii(self._rule.metric).encode()):08x}-{name}-"
         self._entries_by_file: dict[str, list[Entry]] = {}
         self._entry_by_task: dict[int, Entry] = {}
-        # The scores of the entries that count under those settings, in order.
+        # The sorted scores of the entries that count under ``_settings``.
         self._scores: list[float] = []
         self._settings: RunnerSettings | None = None
         self._hidden: set[int] = set()
@@ -134,7 +134,7 @@ class _Rung:
     def enter(self, own: Entry, settings: RunnerSettings) -> None:
         """Adds the entry, and catches up with the others. ``settings`` say which of them count."""
         self._folder.mkdir(exist_ok=True)
-        # It is published first, so that of two tasks that come at once, at least one sees the other.
+        # The entry is published first, so that of two tasks that arrive at once, at least one sees the other.
         self._publish([own])
         self._take_in([own])
         self._read_new_files()
@@ -146,9 +146,9 @@ class _Rung:
             self._merge_small_files()
 
     def stops(self, own: Entry) -> bool:
-        """A tie counts in the task's favour."""
+        """Whether the task must stop at this rung. A tie counts in its favour."""
         stored, score = self._entry_by_task[own.task], self._rule.score(own.value)
-        if stored.step < own.step:  # It was judged in an attempt before its checkpoint.
+        if stored.step < own.step:  # The task passed this rung in an attempt before its checkpoint.
             return False
         rivals, better = len(self._scores), bisect.bisect_left(self._scores, score)
         if self._counts(stored):  # A task is not its own rival.
@@ -156,7 +156,7 @@ class _Rung:
         return math.isnan(own.value) or better >= max(1, (rivals + 1) // self._rule.factor)
 
     def _counts(self, entry: Entry) -> bool:
-        """None does until ``enter`` has given the settings, and sorts all scores in one go."""
+        """No entry counts until ``enter`` has set the settings. ``enter`` then sorts all scores in one go."""
         if self._settings is None or entry.task in self._hidden:
             return False
         retried_in = self._settings.retried_in
@@ -174,7 +174,7 @@ class _Rung:
                 bisect.insort(self._scores, self._rule.score(entry.value))
 
     def _read_new_files(self) -> None:
-        """A file that has gone since the listing has been merged into a new one, so it lists again."""
+        """A file that is gone since the listing was merged into a new one, so the folder is listed again."""
         for _ in range(_MOST_LISTINGS):
             listed = {name for name in os.listdir(self._folder) if name.startswith(self._prefix)}
             for name in listed - self._entries_by_file.keys():
@@ -211,7 +211,7 @@ _known_rungs: dict[tuple[Path, Rule, str], _Rung] = {}
 
 
 def _latest_settings(own: SubmissionFolder) -> RunnerSettings | None:
-    """Those of a later submission, if there is one. It may have hidden or retried tasks since this began."""
+    """The settings of the latest later submission, if any. It may have hidden or retried tasks meanwhile."""
     numbers = (int(name) for name in os.listdir(own.sweep.submissions) if name.isdigit())
     later = (own.sweep.submission(n).runner_settings for n in sorted(numbers, reverse=True) if n > own.number)
     return next((_read_settings(path) for path in later if path.exists()), None)

@@ -1,4 +1,4 @@
-"""What ``context.report`` takes as a step and as a metric."""
+"""Checking the step and the metrics that are passed to ``context.report``."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What stands behind ``context.report`` and ``context.pruned`` during one start of a task."""
+"""Carrying out ``context.report`` and ``context.pruned`` during one start of a task."""
 
 from __future__ import annotations
 
@@ -43,13 +43,13 @@ class Reporter:
         # The task's records from its earlier starts in this submission, once they are needed.
         self._earlier: list[records.Record] | None = None
         self._pid = os.getpid()
-        # It is re-entrant, because a signal handler may report too.
+        # The lock is re-entrant, because a signal handler may report too.
         self._lock = threading.RLock()
         self._encoder = reports.Encoder(task)
         self._writer: ReportWriter | None = None
         self._rank_sync: RankSync | None = None
         self._is_closed = self._is_pruned = False
-        # It is None until it is known whether this start goes on from an earlier one.
+        # This is None until we know whether this start continues an earlier one.
         self._highest_step: int | None = None
 
     def report(self, step: int | None, values: Mapping[str, float]) -> None:
@@ -59,7 +59,7 @@ class Reporter:
             explain_child()
             return
         with self._lock:
-            self._recall()
+            self._earlier_records()
             highest = self._step_so_far()
             step = highest + 1 if step is None else step
             self._highest_step = max(step, highest)
@@ -78,14 +78,14 @@ class Reporter:
                 self._rank_sync = self._rank_sync or RankSync(self._assignment, self._task)
                 if self._assignment.rank_info.rank:
                     return self._rank_sync.follow()
-            self._recall()
+            self._earlier_records()
             self._is_pruned = self._is_pruned or self._task in self._notes
             if self._rank_sync:
                 self._rank_sync.announce(self._is_pruned)
             return self._is_pruned
 
     def progress(self) -> dict[str, Any]:
-        """Call it for each checkpoint. Returns what that must hold for a later attempt to count on."""
+        """Call it for each checkpoint. Returns the facts from which a later attempt continues the steps."""
         self._files.note_checkpoint()
         if self._assignment.rank_info.rank or os.getpid() != self._pid:
             return {}
@@ -114,7 +114,7 @@ class Reporter:
             log(f"picklesubmit: prune= waits for the metric {metric!r}, which this task never reported")
 
     def close(self) -> None:
-        """The runner is about to append the outcome, which no report must get in the way of."""
+        """Stops writing reports, because the runner is about to append the outcome to the same file."""
         with self._lock:
             self._is_closed = True
             if self._writer:
@@ -125,22 +125,22 @@ class Reporter:
             self._writer = self._writer or ReportWriter(self._outcomes, self._lock)
             self._writer.add(record)
 
-    def _recall(self) -> list[records.Record]:
-        """Returns the records of the task's earlier starts, and takes up a pruning from them."""
+    def _earlier_records(self) -> list[records.Record]:
+        """Returns the records of the task's earlier starts, and notes whether ASHA had pruned it there."""
         if self._earlier is None:
             self._earlier = [] if self._is_first_start else self._assignment.records_of(self._task)
             self._is_pruned = any(record.event == events.OUTRANKED for record in self._earlier)
         return self._earlier
 
     def _step_so_far(self) -> int:
-        """A start that takes up nothing of an earlier one begins again at its first step."""
+        """The highest step so far. It is 0 for a start that uses no checkpoint or file of an earlier one."""
         if self._highest_step is not None:
             return self._highest_step
         highest = (self._assignment.settings.last_steps or {}).get(str(self._task), 0)
-        if not ((highest or self._recall()) and self._has_taken_up_files()):
+        if not ((highest or self._earlier_records()) and self._has_read_own_checkpoint()):
             return 0
         fold = asha.Fold()
-        for record in self._recall():
+        for record in self._earlier_records():
             if record.event == events.START:
                 fold = asha.Fold(fold.number)
             elif record.event == events.REPORT:
@@ -154,12 +154,12 @@ class Reporter:
             self._rung_checker.fold = asha.Fold(fold.number)
         return highest
 
-    def _has_taken_up_files(self) -> bool:
-        """A task may keep checkpoints of its own: in its workdir, or in any file from while it ran before."""
+    def _has_read_own_checkpoint(self) -> bool:
+        """A task may keep its own checkpoints: in its workdir, or in any file written while it ran before."""
         spans = (
             [span] if (span := (self._assignment.settings.earlier_spans or {}).get(str(self._task))) else []
         )
-        spans += [[record.facts.get("time", 0), math.inf] for record in self._recall()[:1]]
+        spans += [[record.facts.get("time", 0), math.inf] for record in self._earlier_records()[:1]]
         times = self._files.times_of_inputs
         return self._files.has_continued or any(
             began - _SECONDS_OF_A_CLOCK_TICK <= moment <= ended for began, ended in spans for moment in times

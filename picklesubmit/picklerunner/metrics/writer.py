@@ -1,4 +1,4 @@
-"""Appending small records to a file of outcomes, faster than opening the file for each."""
+"""Appending reports to a file of outcomes, without opening the file for each."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ class ReportWriter:
     """
 
     def __init__(self, outcomes: Path, lock: threading.RLock) -> None:
-        """``lock`` is held by whoever calls this object, and is taken by its timer."""
+        """Callers must hold ``lock``. The timer takes it too."""
         self._outcomes = outcomes
         self._lock = lock
         self._descriptor: int | None = None
         self._timer: threading.Timer | None = None
         self._closed_at = -_SECONDS_BETWEEN_CLOSES
         self._unwritten = bytearray()
-        # What has been written since the last close, at which NFS may yet report a full disk.
+        # The records written since the last close. NFS may still refuse them at the next, for a full disk.
         self._unconfirmed = bytearray()
         self._has_complained = False
 
