@@ -1,4 +1,4 @@
-"""What a runner process has been started to do, and which of its tasks have been stopped since."""
+"""What a runner process has been started to do, and which tasks have been cancelled or pruned since."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Assignment(NamedTuple):
     rank_info: RankInfo
     # True if a user ran helper.sh directly, so that no launcher writes the marker or opens the logs.
     by_hand: bool
-    # Where the set-up commands have left off. Each task starts there.
+    # The directory in which the set-up commands ended. Each task starts there.
     directory: str
 
     @classmethod
@@ -41,25 +41,26 @@ class Assignment(NamedTuple):
         attempt = folder.next_attempt(element) if given is None else int(given)
         try:
             directory = os.getcwd()
-        except OSError:  # The shared folder is away, for which each task waits.
+        except OSError:  # The shared folder is unreachable. Each task waits for it before it starts.
             directory = os.environ.get("PWD", settings.working_directory)
         rank_info = RankInfo.from_environment(os.environ)
         return cls(folder, settings, element, attempt, rank_info, given is None, directory)
 
     def outcomes(self, writer: int) -> Path:
-        """The file that a rank or a lane writes in this attempt."""
+        """The file that a rank or a task process writes in this attempt."""
         return self.folder.outcomes(self.element, self.attempt, writer)
 
     def facts_of_input_file(self, input_file: int) -> dict[str, int]:
-        """What a record must say for a later attempt to find the task's input."""
+        """The facts by which a later attempt finds a task's input file, which is stored as "hand" here."""
         return {} if input_file == self.element else {"hand": input_file}
 
     def attempts_of(self, element: int) -> list[int]:
         names = retry_io(lambda: os.listdir(self.folder.attempts), self.folder.path)
-        return sorted({each[1] for each in map(parse_attempt_file, names) if each and each[0] == element})
+        parsed = filter(None, map(parse_attempt_file, names))
+        return sorted({attempt for owner, attempt, _ in parsed if owner == element})
 
     def outcomes_of(self, element: int, attempt: int) -> list[Record]:
-        """The records of all the lanes of a packed attempt."""
+        """The records of all the task processes of a packed attempt."""
         writers = range(self.settings.tasks_at_once or 1)
         return [record for writer in writers for record in self.earlier_outcomes(element, attempt, writer)]
 
@@ -68,7 +69,8 @@ class Assignment(NamedTuple):
         attempts = [(self.element, attempt) for attempt in range(self.attempt + 1)]
         if self.settings.hand_count and (rerun := RerunElement.of(self.element, self.settings.hand_count)):
             attempts[:0] = [(rerun.origin, attempt) for attempt in self.attempts_of(rerun.origin)]
-        return [record for each in attempts for record in self.outcomes_of(*each) if record.number == task]
+        stored = (record for element, attempt in attempts for record in self.outcomes_of(element, attempt))
+        return [record for record in stored if record.number == task]
 
     def earlier_outcomes(self, element: int, attempt: int, writer: int) -> list[Record]:
         """Waits if the folder is unreachable, because overlooking a file would run its tasks again."""
@@ -104,7 +106,7 @@ class NotedTasks:
             self._read_new()
 
     def _read_new(self) -> None:
-        """Such a note is always a new file, which appears whole, so no file is read twice."""
+        """A cancel or prune note is always a new file, which appears whole, so no file is read twice."""
         changed_at = self._notes.stat().st_mtime_ns
         for name in set(os.listdir(self._notes)) - self._read:
             for record in RecordReader(self._notes / name).read_new():
@@ -118,7 +120,7 @@ class NotedTasks:
 
 
 class PruneNotes:
-    """The tasks that ``sweep.prune`` has named. One process's tasks share it, so that it is read seldom."""
+    """The tasks that ``sweep.prune`` has named. A process keeps one instance, so notes are seldom read."""
 
     def __init__(self, assignment: Assignment) -> None:
         self._folder = assignment.folder

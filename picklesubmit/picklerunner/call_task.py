@@ -1,4 +1,4 @@
-"""Calling the function for one task, and storing what came of it."""
+"""Calling the user's function for one task, and storing its value or its error."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Caller:
     """Runs tasks in one process, and appends to that process's file of outcomes."""
 
     def __init__(self, assignment: Assignment, writer: int) -> None:
-        """``writer`` is the process's rank, or in a packed element its lane."""
+        """``writer`` is the process's rank, or in a packed element the number of its task process."""
         self._assignment = assignment
         self._folder = assignment.folder
         self._sweep = assignment.folder.sweep
@@ -157,7 +157,7 @@ class Caller:
         if self._script_state is None:
             return self._loader.load(self._function), *self._loader.load(task)
         call = self._script_state.load(self._function, task)
-        if reporter:  # A process that the task has spawned must not repeat the task's numbers.
+        if reporter:  # A spawned process has no reporter, and must not repeat the task's random numbers.
             self._script_state.streams.begin(
                 task.number, attempt, self._rank_info.rank, self._loader.generators
             )
@@ -180,18 +180,17 @@ class Caller:
         adapting.adapt(package, self._settings)
 
     def _adapt_optuna(self, optuna: ModuleType) -> None:
-        from .adapters import optuna as for_optuna
+        from .adapters import optuna as optuna_adapter
 
-        for_optuna.adapt(optuna)
+        optuna_adapter.adapt(optuna)
 
     def _new_loader(self) -> pickles.Loader:
         if not self._settings.tasks_at_once:
             return pickles.Loader(self._sweep, self._define)
-        from .pickling.packed_loader import (
-            Reloader,  # A lone task loads only once, and starts faster without this.
-        )
+        # A lone task loads only once, and starts faster without this.
+        from .pickling.packed_loader import PackedLoader
 
-        return Reloader(self._sweep, self._define)
+        return PackedLoader(self._sweep, self._define)
 
     def _define(self, obj: Any, named_by_annotations: dict[str, Any]) -> None:
         """Plain pickle, as process pools use it, looks for the script's definitions in ``__main__``."""
@@ -203,7 +202,7 @@ class Caller:
     def _diagnose(
         self, task: Record, fault: Fault, error: BaseException, value: object
     ) -> tuple[Fault, dict[str, str]]:
-        """The exact fault, and the facts that name the object to blame."""
+        """The exact fault, and the facts that name the object which caused it."""
         if fault is Fault.UNPICKLABLE_VALUE:
             return fault, context.locate_unpicklable("result", value)
         from .script_state import left_behind  # Only a failure needs it.
@@ -214,7 +213,7 @@ class Caller:
         if fault is not Fault.UNLOADABLE_INPUT:
             return context.mark_of(error) or (fault, {})
         facts = load_errors.locate(error, "arguments" if self._loader.failed is task else "function")
-        if self._loader.failed is None:  # It failed before any pickle was read.
+        if self._loader.failed is None:  # The task failed before any pickle was read.
             del facts["where"]
         return Fault.MISSING_MODULE if isinstance(error, ImportError) else fault, facts
 
@@ -262,7 +261,8 @@ class Caller:
 
 
 def _summary(error: BaseException) -> str:
-    if isinstance(error, SyntaxError):  # Its usual text begins with the place, over several lines.
+    # A SyntaxError's usual text begins with its place, over several lines.
+    if isinstance(error, SyntaxError):
         return f"{type(error).__name__}: {error}"
     return "".join(traceback.format_exception_only(error)).strip()
 

@@ -66,14 +66,14 @@ class Context:
     def pruned(self) -> bool:
         """Whether the task should stop, by ``prune=`` or ``sweep.prune``.
 
-        All ranks see it turn at the same read, so each must read it equally often.
+        It becomes true at the same read in all ranks, so every rank must read it equally often.
         """
         return False
 
     def report(self, /, step: int | None = None, **metrics: Any) -> None:
         """Store numbers for ``sweep.history()``, ``plot`` and ``best``. Only those of rank 0 count.
 
-        Without ``step`` it counts from 1, or on from the checkpoint that the attempt has loaded.
+        Without ``step``, reports are numbered from 1, or on from the checkpoint that the attempt has loaded.
 
         Raises:
             TypeError: A value is not a number.
@@ -111,7 +111,7 @@ class Context:
 
 
 class TaskContext(Context):
-    # It is None in a process that the task has spawned, and in a context that has been pickled.
+    # This is None in a process that the task has spawned, and in a context that has been pickled.
     _reporter: Reporter | None = None
     # A context that an earlier release has pickled lacks these too.
     _submission = _afresh_since = 0
@@ -168,7 +168,7 @@ class TaskContext(Context):
         self.save_pickle(self._work.checkpoint(self.rank), obj)
 
     def save_pickle(self, path: Path, obj: object) -> None:
-        """``path`` is in the workdir. What a later attempt has saved there stays."""
+        """Saves ``obj`` at ``path`` in the workdir, unless a later attempt has already saved there."""
         path = self.workdir / path.name
         facts = {"saved_by": self._order, **(self._reporter.progress() if self._reporter else {})}
         try:
@@ -209,7 +209,7 @@ class TaskContext(Context):
         return self._work.resubmission(code_from)
 
     def lightning_path(self, code_from: int, name: str, kind: str) -> Path:
-        """Where the workdir was kept for a new function, the file has the number of an earlier submission."""
+        """If a new function has kept the workdir, the file may have the number of an earlier submission."""
         names = os.listdir(self.workdir)
         paths = [self._work.lightning_file(number, name, kind) for number in range(code_from, -1, -1)]
         return next((path for path in paths if path.name in names), paths[0])
@@ -219,7 +219,8 @@ class TaskContext(Context):
         look = is_there if self.attempt or self.world_size > 1 else exists
         path = next(filter(look, map(self._work.checkpoint, (self.rank, 0))), None)
         if path is None:
-            self._sweep.path.stat()  # While the whole folder is away, a checkpoint would only seem absent.
+            # This raises if the folder is unreachable, which could hide a checkpoint.
+            self._sweep.path.stat()
         return path
 
     def requeue(self) -> None:
@@ -247,7 +248,7 @@ def enter(task_context: Context | None) -> Context | None:
 
 
 def locate_unpicklable(name: str, value: object) -> dict[str, str]:
-    """The facts that say which part of ``value`` is to blame. It never raises, which would hide the error."""
+    """The facts that name the unpicklable part of ``value``. Raising here would hide the real error."""
     with contextlib.suppress(Exception, SystemExit):
         from .pickling import find_unpicklable
 
@@ -257,7 +258,7 @@ def locate_unpicklable(name: str, value: object) -> dict[str, str]:
 
 
 def _mark(error: Exception, fault: Fault, facts: dict[str, str]) -> None:
-    """The task may catch the error by its own type. If it does not, the runner stores the mark."""
+    """Notes the fault on the error itself, so that the task can still catch it by its own type."""
     vars(error)[_MARK] = fault.value, facts
 
 

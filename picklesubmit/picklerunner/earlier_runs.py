@@ -1,4 +1,4 @@
-"""Other runs of the same task: one that is still dying, or one that has stored a value meanwhile."""
+"""Keeping two runs of one task apart: waiting for a cancelled run, and noticing another run's value."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Run(NamedTuple):
 
 
 def await_end(folder: SubmissionFolder, settings: RunnerSettings, task: int) -> None:
-    """A cancelled run saves its state as it dies, which must not land on top of what its retry has saved."""
+    """Waits for the task's cancelled run, whose last save must not overwrite what its retry saves."""
     if not (settings.dying_runs and (fields := settings.dying_runs.get(str(task)))):
         return
     run = Run(*fields)
@@ -66,7 +66,7 @@ class OtherAttempts:
     """Follows the values that other attempts of a packed element store. Slurm may start a job twice."""
 
     def __init__(self, assignment: Assignment) -> None:
-        """Make it before the earlier attempts are first read, so that no value falls in between."""
+        """Create this before the earlier attempts are first read, so that no value is missed in between."""
         self._assignment, self._folder = assignment, assignment.folder
         self._readers: dict[Path, RecordReader] = {}
         self._tasks: set[int] = set()
@@ -87,10 +87,10 @@ class OtherAttempts:
         return self._tasks
 
     def have_value(self, task: int) -> bool:
-        """For a task that has been started before, and so may have gone again in an element of its own."""
-        element, hand_count = self._assignment.element, self._assignment.settings.hand_count
-        if hand_count and not RerunElement.of(element, hand_count):
-            rerun = RerunElement(task, element).element(hand_count)
+        """For a task that has been started before, and so may have a value from a rerun element."""
+        element, element_count = self._assignment.element, self._assignment.settings.hand_count
+        if element_count and not RerunElement.of(element, element_count):
+            rerun = RerunElement(task, element).element(element_count)
             with contextlib.suppress(OSError):
                 if self._assignment.attempt and self._folder.marker(rerun, 0).exists():
                     for attempt in range(self._folder.next_attempt(rerun)):

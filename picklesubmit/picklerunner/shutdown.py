@@ -1,6 +1,7 @@
 """Ending the process once its outcome is stored, as a script ends: after its threads, children and handlers.
 
-Python itself does the waiting. A thread beside it says what for, and ends a wait that lasts too long.
+Python itself does the waiting. Two extra threads report what it waits for, and end a wait that lasts too
+long.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from .system.shared_disk import log
 MOST_SECONDS = 30 * 60.0
 # An error is reported, and a retry starts, only once the process has ended.
 _SECONDS_AFTER_FAILURE = 20.0
-# Exit handlers get this long once the threads and children have been given up.
+# Exit handlers get this long once we have stopped waiting for threads and children.
 SECONDS_FOR_EXIT_HANDLERS = 60.0
 # A job that ran into its limit would count as failed for the jobs that depend on it, and not be requeued.
 _SECONDS_BEFORE_LIMIT = 5.0
@@ -35,9 +36,9 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 def leave(
     status: int, tell: Callable[[str], None] = lambda _: None, *, has_returned: bool = True
 ) -> NoReturn:
-    """``tell`` is given what the process waits for."""
+    """Exits the process. ``tell`` is called with a description of whatever the exit waits for."""
     watch = _Watch(status, tell, has_returned)
-    # Both start now, since Python may start no thread once it has begun to exit.
+    # Both threads start now, since Python may refuse to start one once it has begun to exit.
     for action in (watch.follow, watch.enforce_end):
         with contextlib.suppress(RuntimeError):  # The task may have used up the thread limit.
             threading.Thread(target=action, daemon=True).start()
@@ -64,7 +65,7 @@ class _Watch:
                 told = awaited
                 log(f"picklesubmit: the task has ended, and its process waits for {told}")
                 self._tell(told)
-            if time.time() > limit:  # It may have been extended.
+            if time.time() > limit:  # The limit may have been extended.
                 limit = self._time_limit() - _SECONDS_BEFORE_LIMIT
             if time.time() > min(self._give_up_at, limit):
                 break
@@ -102,7 +103,11 @@ def note(outcomes: Path, task: int, awaited: str) -> None:
 
 
 def _lasting_threads() -> list[threading.Thread]:
-    return [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
+    return [
+        thread
+        for thread in threading.enumerate()
+        if not thread.daemon and thread is not threading.main_thread()
+    ]
 
 
 def _awaited() -> str:
@@ -115,7 +120,7 @@ def _awaited() -> str:
     while frame and frame.f_back:
         frame = frame.f_back
     module = frame.f_globals.get("__name__") if frame else None
-    if frame and frame.f_code.co_name == "<module>":  # It has yet to begin its exit.
+    if frame and frame.f_code.co_name == "<module>":  # The main thread has not begun to exit yet.
         return ""
     if module == "threading" or (module == "multiprocessing.util" and names):
         return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")

@@ -1,8 +1,8 @@
 """The runner's entry: ``python start.py <submitter's Python version> <submission folder>``.
 
-A copy lies in each sweep, beside an archive of picklesubmit and cloudpickle, so the node's Python need
-have neither. It keeps to syntax that old Pythons parse, so that a wrong version is reported as such. It
-defines a single name because its namespace stands in for the user's script.
+Each sweep has a copy of this file, beside an archive of picklesubmit and cloudpickle, so the node's Python
+needs neither installed. The file keeps to syntax that old Pythons parse, so that a wrong version is reported
+as such. It defines a single name because its namespace stands in for the user's script.
 """
 
 
@@ -28,12 +28,13 @@ def _picklesubmit_start() -> None:
 
     archive = os.path.join(here, "runner.zip")
     sys.path.insert(0, archive)
-    gc.disable()  # What imports make stays for good, so searching it, now and at exit, is time lost.
+    # Imports create no garbage worth collecting, so looking for it, now or at exit, wastes time.
+    gc.disable()
     from picklesubmit.picklerunner.worker import Worker
 
     gc.freeze()
     gc.enable()
-    sys.path.append(sys.path.pop(0))  # It stays for the task's own pools, which are handed this path.
+    sys.path.append(sys.path.pop(0))  # The archive stays on the path, for the task's own process pools.
     worker = Worker(os.environ["PICKLESUBMIT_SUBMISSION"])
     if spawned:
         worker.define_script(globals())

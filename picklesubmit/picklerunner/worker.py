@@ -1,9 +1,9 @@
-"""Runs one rank of one element.
+"""The runner's main program, which runs one rank of one element.
 
     inputs/<element>.rec + function.rec -> call -> attempts/<element>.<attempt>.<rank>.rec
 
 A lone task runs in this very process, the one that gets srun's signals on every cluster.
-Packed tasks run in its children: see packing.py.
+Packed tasks run in its children: see packed/packer.py.
 """
 
 from __future__ import annotations
@@ -114,7 +114,7 @@ class Worker:
         return inputs
 
     def _restore_import_path(self) -> None:
-        """Call this after the runner's last import, so that a user's module cannot shadow one of those."""
+        """Call this after the runner's last import, so that a user's module cannot shadow what it needs."""
         settings = self._settings
         before, last = settings.path_before[::-1], settings.path_last or []
         for entry in filter(before.__contains__, last):
@@ -175,7 +175,9 @@ class Worker:
             while time.monotonic() < deadline:
                 with contextlib.suppress(OSError):
                     stored = reader.read_new() if is_there(reader.path) else []
-                    if any(each.event in (events.REQUEUE, events.FINISHED, events.ERROR) for each in stored):
+                    if any(
+                        record.event in (events.REQUEUE, events.FINISHED, events.ERROR) for record in stored
+                    ):
                         break
                 time.sleep(0.05)
 

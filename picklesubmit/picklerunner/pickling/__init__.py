@@ -1,1 +1,1 @@
-"""Turning objects into bytes and back. ``pickles.py`` is the way in."""
+"""Turning objects into bytes and back. Start reading at ``pickles.py``."""

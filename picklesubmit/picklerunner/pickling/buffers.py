@@ -1,6 +1,7 @@
-"""The large buffers in a shared pickle, which a packed task gets as a private mapping of the file.
+"""Giving each packed task the large buffers of a shared pickle as a private memory mapping of the file.
 
-They lie inside the pickle as usual, so any unpickler can read it. The record's ``buffers`` say where.
+The buffers lie inside the pickle as usual, so any unpickler can read it. The record's fact ``buffers`` says
+where they are.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from pathlib import Path
 
 from ..format.records import Chunks, Record
 
-# Vector instructions want this, and no element's type wants more.
+# Vector instructions want this alignment, and no dtype needs more.
 ALIGNMENT = 64
 # Below this total, reading costs less than mapping.
 _WORTH_MAPPING = 1 << 18
@@ -45,7 +46,7 @@ def aligned(chunks: Chunks) -> tuple[Chunks, list[Span]]:
 
 
 def _instruction_for(chunk: bytes | memoryview, before: bytes | memoryview) -> bytes | None:
-    """None unless the chunk is a buffer whose owner takes a view of any memory in its place."""
+    """The instruction before the chunk, if the chunk is a buffer that a view of any memory can replace."""
     if not isinstance(chunk, memoryview) or isinstance(chunk.obj, bytes | bytearray):
         return None
     size = len(chunk).to_bytes(8, "little")
@@ -61,7 +62,7 @@ class Mapper:
         self._live: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
     def split(self, record: Record, spans: Sequence[Span]) -> tuple[bytes, list[memoryview]] | None:
-        """The pickle without its buffers, and new private views of those. None if it has to be read."""
+        """The pickle without its buffers, and new private views of them. None if mapping is not possible."""
         if (payload := self._map(record)) is None:
             return None
         pieces: list[bytes | memoryview] = []
@@ -92,7 +93,7 @@ class Mapper:
     def _descriptor(self, path: Path) -> int:
         with contextlib.suppress(KeyError, OSError):
             descriptor, details = self._open[path]
-            # A task may have closed it, and another file may have its number now.
+            # A task may have closed the descriptor, and another file may have its number now.
             if os.path.samestat(os.fstat(descriptor), details):
                 return descriptor
         descriptor = os.open(path, os.O_RDONLY)

@@ -22,7 +22,7 @@ _making = after_fork.Renewed()
 
 
 def make(maker: Callable[..., type], by_value: Container[type], *arguments: Any) -> type:
-    """``by_value`` has the classes that came in pickles, whose registries came along."""
+    """``by_value`` has the classes that came in pickles, along with whatever their hooks had registered."""
     with _making.lock:
         return _make(maker, by_value, arguments)
 
@@ -36,7 +36,8 @@ def _make(maker: Callable[..., type], by_value: Container[type], arguments: tupl
     ]
     hooks += [(cls, name) for cls in metaclass.__mro__ for name in _HOOKS_OF_METACLASS]
     hooks = [(cls, name) for cls, name in dict.fromkeys(hooks) if _is_in_python(vars(cls).get(name))]
-    # An imported class's hook is left out only if it fails, as it may have to tell its module of the class.
+    # An imported class's hook is skipped only if it fails, as it may have to register the class in its
+    # module.
     choices: list[Callable[[type], bool]] = [
         lambda cls: cls in by_value,
         lambda cls: cls in by_value or cls.__module__ in user_modules(),

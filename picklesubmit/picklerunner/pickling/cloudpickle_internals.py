@@ -34,9 +34,8 @@ def travels_by_value(definition: Any) -> bool:
     module = definition.__module__
     if module == "__main__" or module not in sys.modules:
         return True
-    if (
-        getattr(definition, "__globals__", {}).get("__name__") == "__main__"
-    ):  # It has another's name by wraps.
+    # ``functools.wraps`` may have given a function of the script another module's name.
+    if getattr(definition, "__globals__", {}).get("__name__") == "__main__":
         return True
     return "<" in definition.__qualname__ and module.partition(".")[0] not in sys.stdlib_module_names
 
@@ -91,7 +90,7 @@ def metaclass_and_bases(arguments: Sequence[Any]) -> tuple[type, tuple[Any, ...]
 
 
 def live_class(arguments: Sequence[Any]) -> type | None:
-    """The class that its maker would give, after it has made another and thrown that away."""
+    """The live class with this id, if any. The maker would return it too, but only after building another."""
     found: type | None = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(arguments[-2] or "")
     return found
 

@@ -1,4 +1,4 @@
-"""A library's function or class that a script's patch has displaced, and that the patch may still call."""
+"""Pickling a library's function or class that the script has monkey-patched, and the patch may call."""
 
 from __future__ import annotations
 

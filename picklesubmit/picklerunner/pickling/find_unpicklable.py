@@ -1,4 +1,4 @@
-"""The named parts of an object as pickle sees them, and the search for one that cannot be pickled.
+"""Finding and naming the part of an object that cannot be pickled.
 
 A task imports this module only after a failure, when a user's module could shadow any that is not loaded yet.
 So it imports nothing that the runner has not.
@@ -43,8 +43,8 @@ def find_unpicklable(names: Mapping[str, object]) -> Culprit | None:
     candidates: Iterable[Part] = names.items()
     while len(steps) < _DEEPEST:
         tried = ((step, part, _error_of(part, owners)) for step, part in candidates)
-        step, part, error = next((each for each in tried if each[2] is not None), ("", None, None))
-        # A chain that is too long is named where it begins.
+        step, part, error = next((trial for trial in tried if trial[2] is not None), ("", None, None))
+        # For a chain that is nested too deeply, the path ends where the chain begins.
         if error is None or (is_too_deep(error) and _repeats(step, part, steps, owners.values())):
             break
         steps.append(step)
@@ -115,7 +115,7 @@ def globals_read(code: types.CodeType) -> Iterator[str]:
 
 
 def _error_of(value: object, owners: Mapping[int, object]) -> Exception | None:
-    """The ``owners`` are left out, or a part would be blamed for pointing back to one of them."""
+    """The ``owners`` are not pickled, or a part would fail merely for pointing back to one of them."""
     try:
         if type(value) not in _PLAIN:
             pickles.ReferringPickler(lambda obj: (0, 0, 0) if id(obj) in owners else None).dump_chunks(value)
@@ -173,7 +173,7 @@ def _of_instance(value: Any) -> Iterator[Part]:
     if recipe is NotImplemented:
         reduce = pickler.dispatch_table.get(kind)
         recipe = reduce(value) if reduce else value.__reduce_ex__(5)
-    if isinstance(recipe, str):  # It travels as a name.
+    if isinstance(recipe, str):  # The object is pickled as a name.
         return
     padded: list[Any] = [*recipe, None, None, None]
     make, arguments, state, items, pairs = padded[:5]

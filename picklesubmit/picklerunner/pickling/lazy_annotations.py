@@ -1,7 +1,7 @@
-"""Annotations that Python 3.14 and later evaluate only on demand, made fit to be pickled.
+"""Pickling the annotations that Python 3.14 and later evaluate only on demand.
 
-They are evaluated here, since the node lacks the script's globals. A name that does not exist, such as one
-imported only for type checkers, travels as a forward reference.
+They are evaluated as they are pickled, since the node lacks the script's globals. A name that does not exist,
+such as one imported only for type checkers, travels as a forward reference.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ def note_missing(error: BaseException, module: str, name: str) -> None:
 
 
 def locate(error: BaseException, payload: str) -> dict[str, str]:
-    """The fact ``where``, which begins with ``payload``, and ``library`` if one lacks a name."""
+    """The fact ``where``, which begins with ``payload``; and ``library``, if a library lacks a name."""
     module, name = vars(error).get(_NEEDED, (None, None))
     needed = f"{module}.{name}" if name else _class_that_raised(error)
     facts = {"where": f"{payload}, while loading {needed}" if needed else payload}

@@ -1,4 +1,4 @@
-"""Mapping a file as the script had mapped it. Stored pickles name these functions: they must stay here."""
+"""Reopening the script's memory-mapped arrays. Stored pickles name these functions: they must stay here."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Objects that belong to a module. They travel by name, so that the receiver uses its own and not a copy.
+"""Pickling by name the objects that belong to a module, so that the receiver uses its own and not a copy.
 
 A copy of a sentinel fails ``is``, a copy of a global generator repeats its numbers, and a copy of a
 singleton is cut off from its library. Data always travels by value.
@@ -35,7 +35,7 @@ _REFILLABLE = (object, types.SimpleNamespace, *_CONTAINERS)
 
 
 class StandIn:
-    """It is pickled by the given recipe."""
+    """A placeholder that is pickled by the given recipe."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -45,10 +45,10 @@ class StandIn:
 
 
 class ModuleObjects:
-    """Decides for the objects of one submission, or for outcomes."""
+    """Decides which objects travel by name, either in one submission or in outcomes."""
 
     def __init__(self, *, is_submission: bool) -> None:
-        # Names that get their value from the pickle which is being made, and so cannot stand for it.
+        # Names whose values come from the pickle that is being made, so that pickle cannot refer to them.
         self.left_out: set[FullName] = set()
         # By the id of an argument's copy, the object that it was made from.
         self.originals: Mapping[int, object] = {}
@@ -58,14 +58,14 @@ class ModuleObjects:
         self._in_classes: dict[int, FullName] = {}
         self._stand_ins: dict[int, StandIn] = {}
         self._module_count = 0
-        self._on_trial: set[int] = set()
+        self._being_tested: set[int] = set()
 
     def reduce(self, obj: object, dump: Callable[[object], object]) -> Recipe | None:
         """``None`` for an object that travels as usual. ``dump`` pickles an object, to see whether it can."""
         if (place := self._name_of(self.originals.get(id(obj), obj))) is None:
             script = list(vars(sys.modules["__main__"]).items()) if type(obj) is object else []
             return next(((_sentinel_of_script, (name,)) for name, value in script if value is obj), None)
-        if not place[1]:  # It stands in a module's place.
+        if not place[1]:  # The object has taken a module's place in sys.modules.
             return importlib.import_module, (place[0],)
         if travels_by_value(type(obj)) or _travels_by_name(obj):
             return None
@@ -91,7 +91,7 @@ class ModuleObjects:
             return None
         is_widely_held = cls is object or (self._is_submission and is_random_generator(obj))
         place = self._index(None if is_widely_held else str(cls.__module__)).get(id(obj))
-        if place is None or id(obj) in self._on_trial or _find(*place) is not obj:
+        if place is None or id(obj) in self._being_tested or _find(*place) is not obj:
             return None
         return None if self._is_left_out(place) else place
 
@@ -99,7 +99,7 @@ class ModuleObjects:
         return (place[0], place[1].partition(".")[0]) in self.left_out
 
     def _must_be_the_nodes(self, obj: object, place: FullName, dump: Callable[[object], object]) -> bool:
-        """No copy can stand for a module's generator, a library's singleton, or what cannot be pickled."""
+        """True for a module's generator, a library's singleton, and an object that cannot be pickled."""
         is_of_user = place[0] in user_modules()
         return (
             (is_random_generator(obj) and (is_of_user or not _is_assigned_later(*place)))
@@ -137,17 +137,17 @@ class ModuleObjects:
         return None
 
     def _can_pickle(self, obj: object, dump: Callable[[object], object]) -> bool:
-        self._on_trial.add(id(obj))
+        self._being_tested.add(id(obj))
         try:
             dump(obj)
         except Exception:
             return False
         finally:
-            self._on_trial.discard(id(obj))
+            self._being_tested.discard(id(obj))
         return True
 
     def _index(self, home: str | None) -> dict[int, FullName]:
-        """What the user's modules hold, and the packages around the module ``home``; or all modules."""
+        """By id, the names in the user's modules, ``home`` and its parents; or with None, in all modules."""
         if self._module_count != len(sys.modules):
             self._module_count, self._indices, self._in_classes = len(sys.modules), {}, {}
         if home not in self._indices:
@@ -174,7 +174,7 @@ class ModuleObjects:
 
 
 class Node:
-    """What a process that runs tasks knows. In any other, loading a pickle must leave modules as they are."""
+    """State that only a process which runs tasks has. Elsewhere, loading a pickle must not change modules."""
 
     # The places whose objects get the submitted state for each task.
     refilled: set[FullName] | None = None
@@ -212,8 +212,8 @@ def with_originals(originals: Mapping[int, object]) -> Iterator[None]:
 def _find(module: str, name: str) -> object:
     first, *rest = name.split(".")
     found = namespace_of(sys.modules.get(module)).get(first) if name else sys.modules.get(module)
-    for each in rest:
-        found = vars(found).get(each) if isinstance(found, type) else None
+    for attribute in rest:
+        found = vars(found).get(attribute) if isinstance(found, type) else None
     return found
 
 
@@ -231,8 +231,8 @@ def _class_attributes(
 
 def _imported(module: str, name: str) -> Any:
     found: Any = importlib.import_module(module)
-    for each in name.split("."):
-        found = getattr(found, each, None)
+    for attribute in name.split("."):
+        found = getattr(found, attribute, None)
     return found
 
 
@@ -249,7 +249,7 @@ def _with_a_copy_to_compare(obj: object, place: FullName) -> Recipe | None:
 
 
 def _travels_by_name(obj: object) -> bool:
-    """Such an object has a name that its library keeps stable, which ours may not be."""
+    """Whether the object pickles itself by name. Its library keeps that name stable, unlike one we find."""
     with contextlib.suppress(Exception):
         return isinstance(obj.__reduce_ex__(5), str) or copy.copy(obj) is obj
     return False
@@ -257,7 +257,7 @@ def _travels_by_name(obj: object) -> bool:
 
 def _is_singleton(obj: object, place: FullName) -> bool:
     is_data = isinstance(obj, dict | list | set | tuple) or hasattr(obj, "__dataclass_fields__")
-    # A table that checks what is put into it, as one of settings does, is more than its content.
+    # A mapping that checks what is put into it, such as one of settings, is more than its content.
     is_watched = isinstance(getattr(type(obj), "__setitem__", None), types.FunctionType)
     return (is_watched or not is_data) and not _is_assigned_later(*place)
 
@@ -298,7 +298,7 @@ def _is_native(cls: type) -> bool:
 
 
 def _leads_back(obj: object) -> bool:
-    """Such an object cannot be made from a copy of itself, as the copy's parts would need it first."""
+    """Whether a part refers back to the object, which then cannot be rebuilt from a copy of itself."""
     met = []
 
     class Search(cloudpickle.Pickler):  # type: ignore[misc]
@@ -325,7 +325,7 @@ def _own(module: str, name: str, class_name: str) -> object:
 def _sentinel_of_script(name: str) -> object:
     """Stored pickles name this function: it must stay importable from here."""
     script = vars(sys.modules["__main__"])
-    # On a node it gets its name, so that a result can refer to it in turn.
+    # On a node the sentinel is stored under its name, so that a result can refer to it in turn.
     found = script.get(name) if Node.refilled is None else script.setdefault(name, object())
     return found if type(found) is object else object()
 
@@ -342,7 +342,8 @@ def _own_refilled(module: str, name: str, duplicate: Any) -> object:
     """Stored pickles name this function: it must stay importable from here."""
     if Node.refilled is None:
         return _own_if_equal(module, name, duplicate)
-    # One that differs unasked may hold what the module has worked out for this node, which must stay.
+    # No task assigns to this object, so if the node's own differs, leave it alone. It may hold this node's
+    # device.
     if (module, name) not in Node.refilled and _own_if_equal(module, name, duplicate) is duplicate:
         return duplicate
     if type(own := _imported(module, name)) is not type(duplicate):

@@ -1,4 +1,4 @@
-"""Where the modules are now that a release's pickles name. A name inside such a module must not change."""
+"""The new paths of moved modules that stored pickles name. The names inside them must not change."""
 
 MOVED_MODULES = {
     f"picklesubmit.{old}": f"picklesubmit.{new}"

@@ -12,7 +12,8 @@ from ..system import gc_control
 from . import buffers, tables
 from .pickles import WHOLE, Key, Loader, OnDefinition, Parts
 
-# Tables that tasks take turns with are kept up to this size, as pickles. In memory they are several times it.
+# Tables that the present task does not use are kept up to this total size, counted as pickles. In memory they
+# are several times as large.
 _MOST_IDLE_BYTES = 16 << 20
 # A pickle of this size has neither a table nor a large buffer.
 _LITTLE = 10_000
@@ -24,7 +25,7 @@ class _Kept(NamedTuple):
     size: int
 
 
-class Reloader(Loader):
+class PackedLoader(Loader):
     """After each ``forget``, it gives new mappings of large buffers and new copies of tables."""
 
     def __init__(self, sweep: SweepFolder, on_definition: OnDefinition) -> None:
@@ -71,7 +72,7 @@ class Reloader(Loader):
         return lambda place: counterpart(original_part(place))
 
     def _size_kept(self) -> int:
-        return sum(each.size for each in self._kept.values())
+        return sum(kept.size for kept in self._kept.values())
 
     def _drop_idle(self) -> None:
         """Frees the memory of tables that the task has not asked for, before it loads another."""

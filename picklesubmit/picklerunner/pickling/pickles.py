@@ -1,4 +1,4 @@
-"""cloudpickle, with exceptions that survive the trip and classes that are defined only once."""
+"""Pickling and unpickling: cloudpickle, plus exceptions that load again and classes defined only once."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ from .moved import MOVED_MODULES
 Reference = tuple[int, int, int]
 # A record in a shared.rec: the first two parts of a reference.
 Key = tuple[int, int]
-# It gives the object at a place in one copy of a shared object.
+# A function that gives the object at a place in one copy of a shared object.
 Parts = Callable[[int], Any]
-# It is given each function and class that is loaded by value, and the script's names that a class needs.
+# A callback for each function and class that is loaded by value, with the script's names that a class needs.
 OnDefinition = Callable[[Any, dict[str, Any]], None]
 # The place that stands for the shared object itself.
 WHOLE = -1
@@ -53,11 +53,11 @@ def dump(value: object) -> Chunks:
 
 
 def dump_exception(error: BaseException) -> Chunks:
-    """Most are built-in ones with a message, which need nothing of cloudpickle."""
+    """Most exceptions are built-in ones with a message, for which plain pickle is enough."""
     if type(error).__module__ == "builtins" and getattr(builtins, type(error).__name__, None) is type(error):
         reduction: Any = error.__reduce__()
         _, args, *state = reduction
-        if not any(state) and all(type(each) in _SCALARS or type(each) is str for each in args):
+        if not any(state) and all(type(arg) in _SCALARS or type(arg) is str for arg in args):
             return [pickle.dumps(error, 5)]
     return dump(error)
 
@@ -78,7 +78,7 @@ def _forget_classes() -> None:
 
 
 class Loader:
-    """Unpickles payloads. Those that one loader reads have one copy of each shared object between them."""
+    """Unpickles payloads. All payloads that one loader reads get the same copy of each shared object."""
 
     def __init__(self, sweep: SweepFolder, on_definition: OnDefinition | None = None) -> None:
         self._on_definition = on_definition
@@ -175,10 +175,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.has_script_definitions = False
         # The ids of functions that must travel by value, though they seem to be a module's own.
         self.impostors: Container[int] = ()
-        # It is asked for each instance's recipe. A submission treats some objects in its own way.
+        # Called for each instance's recipe, since a submission treats some objects in its own way.
         self.special_recipe: Callable[[object], internals.Recipe | None] | None = None
         self._follows_annotations = True
-        self._of_map = reducers.for_maps.get()
+        self._reduce_memmap = reducers.for_maps.get()
         super().__init__(self._sink, protocol=5)
 
     def dump_chunks(self, value: object) -> Chunks:
@@ -197,7 +197,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.names.update(obj.co_names)
             return internals.reduce_code(obj)
         if isinstance(obj, enum.Enum) and _is_plain_member(obj):
-            # A member is stored by name, because its value may mean another one once the enum is edited.
+            # A member is stored by name, because its value may mean another member once the enum is edited.
             return getattr, (type(obj), obj.name)
         if callable(obj) and (original := displaced.reduce(obj)):
             return original
@@ -207,7 +207,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if lazy_annotations.is_forward_reference(obj):
             return lazy_annotations.reduce_forward_reference(obj)
         if not issubclass(type(obj), type | types.FunctionType):
-            return (self._of_map and self._of_map(obj)) or self._reduce_instance(obj) or NotImplemented
+            return (
+                (self._reduce_memmap and self._reduce_memmap(obj))
+                or self._reduce_instance(obj)
+                or NotImplemented
+            )
         reduced = self._reduce_definition(obj)
         if reduced is NotImplemented:
             self.names.update([str(obj.__module__), *obj.__qualname__.split(".")])
@@ -221,8 +225,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not internals.has_maker(reduced):
             return reduced
         if not isinstance(obj, type):
-            slots, owners = internals.function_slots(reduced), module_objects.current.get()
-            slots["__globals__"] = {name: owners.for_global(v) for name, v in slots["__globals__"].items()}
+            slots, objects = internals.function_slots(reduced), module_objects.current.get()
+            slots["__globals__"] = {name: objects.for_global(v) for name, v in slots["__globals__"].items()}
         elif issubclass(obj, enum.Enum) and (states := _states_of_members(obj)):
             internals.class_attributes(reduced)[_STATES_OF_MEMBERS] = states
         if self._follows_annotations:

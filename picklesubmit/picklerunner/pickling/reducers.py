@@ -1,4 +1,4 @@
-"""Ordinary things that pickle and cloudpickle refuse, or carry badly."""
+"""Recipes for ordinary objects that pickle and cloudpickle refuse, or carry badly."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from .cloudpickle_internals import Recipe, travels_by_value
 
 _WEAK_MAPPINGS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _KEPT_OF_DISPATCHER = ("__module__", "__name__", "__qualname__", "__doc__")
-# While a submission is pickled, this gives the recipe of a memory-mapped array. An outcome has a copy.
+# While a submission is pickled, this gives the recipe of a memory-mapped array. An outcome stores a copy.
 for_maps: contextvars.ContextVar[Callable[[object], Recipe | None] | None] = contextvars.ContextVar(
     "for_maps", default=None
 )
 
 
 def of_instance(obj: Any) -> Recipe | None:
-    """These hold a lock, a weak reference or no state, or have a name that only the script knows."""
+    """The recipe for an object that holds a lock, a weak reference or no state, or that the script named."""
     cls = type(obj)
     if issubclass(cls, functools.cached_property):
         return cls, (obj.func,), {name: value for name, value in vars(obj).items() if name != "lock"}
@@ -78,9 +78,9 @@ def named_in(
     annotations: Mapping[str, Any], namespace: Mapping[str, Any], can_pickle: Callable[[object], bool]
 ) -> dict[str, object]:
     """What ``typing.get_type_hints`` will look up for annotations that are, or contain, text."""
-    texts = (each if isinstance(each, str) else repr(each) for each in annotations.values())
+    texts = (hint if isinstance(hint, str) else repr(hint) for hint in annotations.values())
     spelt = (
-        text for text, each in zip(texts, annotations.values(), strict=True) if text is each or "'" in text
+        text for text, hint in zip(texts, annotations.values(), strict=True) if text is hint or "'" in text
     )
     found: dict[str, object] = {}
     for name in sorted(set(re.findall(r"(?<![\w.])[^\W\d]\w*", " ".join(spelt))) & namespace.keys()):

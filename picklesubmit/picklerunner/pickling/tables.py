@@ -1,4 +1,4 @@
-"""Tables: built-in containers that hold only constants and one another, and so can be copied quickly.
+"""Quick copies of tables, which are built-in containers that hold only constants and one another.
 
 A copy has its own lists, dicts and sets. It shares the constants, which no task can change.
 """
@@ -28,7 +28,7 @@ class Survey(NamedTuple):
 
 
 def survey(whole: object) -> Survey:
-    """It goes level by level, which leaves the loops over the parts to C."""
+    """Finds out whether ``whole`` is a table. Going level by level leaves the loops over the parts to C."""
     mutable: dict[int, Any] = {}
     # What lies inside a tuple must be constant, as a tuple is not copied.
     level, inside, size = [whole], list[Any](), 0
@@ -81,7 +81,7 @@ def _is_scalar(kind: type) -> bool:
 
 def _has_plain_factory(mapping: Any) -> bool:
     """A factory that the script defines has globals, which belong to one task."""
-    return any(mapping.default_factory is each for each in _FACTORIES)
+    return any(mapping.default_factory is factory for factory in _FACTORIES)
 
 
 def _among(values: Collection[Any], kinds: Collection[type]) -> Iterable[Any]:
