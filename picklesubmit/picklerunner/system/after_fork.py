@@ -1,4 +1,4 @@
-"""A forked child inherits every lock and pause, but not the threads that would end them."""
+"""Resetting locks and the like in a forked child, which lacks the threads that would release them."""
 
 from __future__ import annotations
 

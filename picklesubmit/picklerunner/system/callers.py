@@ -1,4 +1,4 @@
-"""Whose code is running: the user's, a library's, or the runner's own."""
+"""Telling from the stack whose code is running: the user's, a library's, or the runner's own."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _CODE_READERS = (
     *("zipimport", "pkgutil", "linecache"),
 )
 
-# The runner's function that calls the task's. It counts as the user's, since the task's may be a built-in.
+# The runner's function that calls the task. It counts as the user's, since the task may be a built-in.
 task_callers: set[CodeType] = set()
 # The runner's stand-ins for Python's own functions.
 transparent: set[CodeType] = set()
@@ -36,7 +36,7 @@ class Origin(NamedTuple):
     """Who has asked for a file: the user's code, or else a library."""
 
     is_user: bool
-    # It has called glob, in any of its forms.
+    # Whether the request came through glob, in any of its forms.
     is_glob: bool
 
 
@@ -70,7 +70,7 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def origin_of(innermost: FrameType | None) -> Origin | None:
-    """Who has called into the standard library. It is None for the runner, and for the import system."""
+    """Who has called into the standard library. Returns None for the runner and for the import system."""
     is_glob = False
     for frame in stack(innermost):
         if (owner := owner_of(frame)) is not Owner.PYTHON:

@@ -30,17 +30,16 @@ def write_directly_to(logs: list[Path]) -> None:
 def fork_task(warning_signal: str | None) -> None:
     """Returns in the child. The parent exits as the child does."""
     if task := os.fork():
-        _attend(task, signal.Signals[f"SIG{warning_signal}"] if warning_signal else 0)
+        _forward_signals(task, signal.Signals[f"SIG{warning_signal}"] if warning_signal else 0)
     processes.die_with_parent()
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
 
 
-def _attend(task: int, warning: int) -> NoReturn:
+def _forward_signals(task: int, warning: int) -> NoReturn:
     watched = [processes.wake_on_signals(), 0]
-    for number in {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, warning} - {
-        0
-    }:
+    forwarded = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, warning}
+    for number in forwarded - {0}:
         signal.signal(number, lambda number, _: os.kill(task, number))
     while True:
         ended, status = os.waitpid(-1, os.WNOHANG)
@@ -48,8 +47,8 @@ def _attend(task: int, warning: int) -> NoReturn:
             code = os.waitstatus_to_exitcode(status)
             os._exit(code if code >= 0 else 128 - code)
         for descriptor in select.select(watched, [], [], 0 if ended else None)[0]:
-            news = os.read(descriptor, 4096)
+            received = os.read(descriptor, 4096)
             if descriptor == 0:
-                os.kill(task, warning if news else signal.SIGKILL)
-            if not news:
+                os.kill(task, warning if received else signal.SIGKILL)
+            if not received:
                 watched.remove(descriptor)

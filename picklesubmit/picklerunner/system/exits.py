@@ -1,4 +1,4 @@
-"""Telling the ``sys.exit`` that ends a ``main`` from one that cuts it short."""
+"""Deciding whether a task that calls ``sys.exit`` has succeeded."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def is_success(stop: SystemExit) -> bool:
 
 
 def _handles_signal(frame: FrameType, caller: FrameType) -> bool:
-    """Python hands a handler the frame that it interrupts, which then seems to have called it."""
+    """Whether ``frame`` is a signal handler's: Python passes a handler the frame that it interrupts."""
     given = frame.f_locals
     names = frame.f_code.co_varnames[: frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount + 1]
     values = [given.get(name) for name in names]

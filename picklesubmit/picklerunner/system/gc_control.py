@@ -1,4 +1,4 @@
-"""Freeing what one packed task has left, before the next one needs the memory."""
+"""Controlling garbage collection: freeing memory between packed tasks, and pausing it for large loads."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _pauses: set[object] = set()
 
 
 class Collector:
-    """A function and its globals often form a cycle. Python ignores its bytes, and lets such pile up."""
+    """Collects between tasks. A function and its globals often form a cycle, and Python lets those pile up.
+
+    Python's own collector counts objects, not bytes, so it does not notice that a cycle holds a large array.
+    """
 
     def __init__(self) -> None:
         self._promotions = _promotions()
@@ -31,7 +34,7 @@ class Collector:
         self._least_memory = _memory()
 
     def collect(self, *, is_urgent: bool) -> None:
-        """Frees what earlier tasks have left. Unless that has grown old, it takes microseconds."""
+        """Frees what earlier tasks left. That takes microseconds unless it is in the oldest generation."""
         if (start := time.monotonic()) < self._collected_at + _SECONDS_TO_FILL and not is_urgent:
             return
         self._has_old_garbage |= _promotions() != self._promotions
@@ -49,7 +52,7 @@ class Collector:
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """The collector would walk new containers again and again, which takes longer than making them."""
+    """Pauses the collector, whose repeated walks over new containers take longer than making them."""
     if not (_pauses or gc.isenabled()):  # The user has turned it off.
         yield
         return
@@ -87,4 +90,4 @@ def _memory() -> int:
 
 def _promotions() -> int:
     """The number of collections whose survivors have joined the oldest generation."""
-    return sum(each["collections"] for each in gc.get_stats()[1:])
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])

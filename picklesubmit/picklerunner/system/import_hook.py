@@ -1,4 +1,4 @@
-"""Acting at the moment that a task imports something, so that other tasks pay nothing."""
+"""Running our code when a task imports a module, so that tasks which do not import it pay nothing."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from .shared_disk import log
 from .user_modules import is_installed
 
 Adapter = Callable[[ModuleType], None]
-# It is given the module's name. That module is in sys.modules already, but still empty.
-Surrounding = Callable[[str], AbstractContextManager[object]]
+# A wrapper is given the module's name. That module is in sys.modules already, but still empty.
+ImportWrapper = Callable[[str], AbstractContextManager[object]]
 
 
 class _Finder(threading.local):
@@ -41,7 +41,7 @@ class _Finder(threading.local):
             execute, is_library = spec.loader.exec_module, is_installed(spec.origin or "")
 
             def execute_and_adapt(module: ModuleType) -> None:
-                with self._surrounded(name, is_library):
+                with self._enter_wrappers(name, is_library):
                     execute(module)
                     if module.__name__ == name:  # The loader of an archive serves other modules too.
                         _adapt(module)
@@ -49,12 +49,12 @@ class _Finder(threading.local):
             spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
         return spec
 
-    def _surrounded(self, name: str, is_library: bool) -> contextlib.ExitStack:
+    def _enter_wrappers(self, name: str, is_library: bool) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         if not self._in_library and (is_library or not self._in_users):
             flag = "_in_library" if is_library else "_in_users"
-            for surrounding in _wrappers:
-                stack.enter_context(surrounding(name))
+            for wrapper in _wrappers:
+                stack.enter_context(wrapper(name))
             setattr(self, flag, True)
             stack.callback(setattr, self, flag, False)
         return stack
@@ -62,11 +62,11 @@ class _Finder(threading.local):
 
 _finder = _Finder()
 _adapters: dict[str, list[Adapter]] = {}
-_wrappers: list[Surrounding] = []
+_wrappers: list[ImportWrapper] = []
 
 
 def _adapt(module: ModuleType, adapters: Sequence[Adapter] | None = None) -> None:
-    """A release that lacks something which we wrap must still import."""
+    """Runs the adapters. A release of the library that lacks something which we wrap must still import."""
     for adapter in adapters or _adapters.get(module.__name__, ()):
         try:
             adapter(module)
@@ -86,12 +86,12 @@ def on_import(adapters: Mapping[str, Adapter]) -> None:
     _install()
 
 
-def around_imports(surrounding: Surrounding) -> None:
+def around_imports(wrapper: ImportWrapper) -> None:
     """Runs each import in that context manager, but not the further imports that it leads to.
 
-    A library that a module of the user's imports is surrounded too, since the module may use it at once.
+    A library that a module of the user's imports is wrapped too, since the module may use it at once.
     """
-    _wrappers.append(surrounding)
+    _wrappers.append(wrapper)
     _install()
 
 

@@ -23,7 +23,7 @@ def has_stopped(job: str) -> bool:
 
 
 def own_end_time() -> float:
-    """It is infinite if the job has no limit, or if that cannot be learnt."""
+    """When this job's time limit ends. Infinite if it has no limit, or if that cannot be learnt."""
     array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
     end, _ = _ask(f"{array}_{index}" if array else os.environ["SLURM_JOB_ID"], "%e")
     return float(end if end.isdecimal() else os.environ.get("SLURM_JOB_END_TIME") or "inf")

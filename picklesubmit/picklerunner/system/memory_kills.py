@@ -19,7 +19,7 @@ class MemoryKills:
         self._count = self._read()
 
     def note_victims(self, children: Iterable[int | None]) -> None:
-        """Call it often, and before reaping: a new kill is put down to the children that are dying now."""
+        """Call it often, and before reaping. A new kill is attributed to the children that are dying now."""
         before, self._count = self._count, self._read()
         if self._count > before:
             self.victims.update(pid for pid in children if pid and _is_being_killed(pid))

@@ -19,9 +19,9 @@ SECONDS_FOR_ROOM = 30.0
 PAUSE_SECONDS = 0.2
 
 # NFS, Lustre and FUSE give these errors while a server restarts or fails over.
-_PASSING = {errno.ESTALE, errno.EIO, errno.ESHUTDOWN}
+_TEMPORARY = {errno.ESTALE, errno.EIO, errno.ESHUTDOWN}
 # The user's own code can cause these too, so they count as temporary only for our own files.
-_PASSING_FOR_OUR_FILES = {errno.ENOENT, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN}
+_TEMPORARY_FOR_OUR_FILES = {errno.ENOENT, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN}
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # When we last gave up on each file, so that later tasks do not all wait for one that is gone for good.
 _given_up_at: dict[object, float] = {}
@@ -29,13 +29,13 @@ _given_up_at: dict[object, float] = {}
 
 def is_temporary(error: OSError, within: Path) -> bool:
     """Whether the error may be temporary. ``within`` is the file or folder of ours that was being used."""
-    if error.errno in _PASSING_FOR_OUR_FILES:
+    if error.errno in _TEMPORARY_FOR_OUR_FILES:
         return str(error.filename).startswith(str(within))
-    return error.errno in _PASSING
+    return error.errno in _TEMPORARY
 
 
 def retry_io(action: Callable[[], T], within: Path) -> T:
-    """Repeat ``action`` for as long as its error may pass."""
+    """Repeats ``action`` while its error is temporary, up to a time limit."""
     first_failure = None
     while True:
         try:

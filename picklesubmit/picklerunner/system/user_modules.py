@@ -1,4 +1,4 @@
-"""Telling the user's modules from installed ones without making any load, and finding a value in them."""
+"""Telling the user's modules from installed ones, without loading lazy ones, and finding values in them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-# These hold whatever was last shown or raised, or are the script itself.
+# No object belongs to these modules: they hold whatever was last shown or raised, or are the script itself.
 OWN_NOTHING = ("builtins", "sys", "__main__", "__mp_main__")
 # An attribute's name, or a key or index inside a tuple of one.
 Step = str | tuple[Any]
@@ -53,7 +53,7 @@ def library(name: str) -> Any:
 
 
 def home_of(obj: Any) -> str:
-    """The module whose code it is. Unlike ``__module__``, a decorator's ``wraps`` does not disguise this."""
+    """The module that defines ``obj``. Unlike ``__module__``, ``functools.wraps`` does not change it."""
     kind = type(obj)
     if kind is types.FunctionType:
         return str(obj.__globals__.get("__name__"))
@@ -73,7 +73,7 @@ def forget_user_modules() -> None:
 
 
 def namespace_of(module: object) -> dict[str, Any]:
-    """The plain look-up would make a lazy module load itself."""
+    """A module's ``__dict__``. The plain look-up would make a lazy module load itself."""
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
 
 
