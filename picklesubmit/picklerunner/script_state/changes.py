@@ -15,7 +15,7 @@ How = Literal["assign", "put", "fill", "delete", "register", "bind", "set", "upd
 
 
 class Change(NamedTuple):
-    """It is stored as a plain tuple, so that no pickle names this class."""
+    """A change is stored as a plain tuple, so that no pickle names this class."""
 
     module: str
     # The steps from the module to the place. For "set" it is the name of a library's setting.
@@ -72,7 +72,7 @@ def _fill(old: Any, value: Any) -> bool:
     if type(old) is not type(value) or old is value:
         return old is value
     if is_tensor(old) and old.is_leaf:
-        # An optimiser goes on holding it, and it stays on the device that the node has chosen.
+        # The tensor is changed in place, since an optimiser may hold it. It stays on the node's device.
         old.data = value.data.to(old.device) if value.is_cpu else value.data
         old.requires_grad_(value.requires_grad)
         return True
@@ -86,7 +86,7 @@ def is_tensor(obj: object) -> bool:
 
 
 class LeftBehind:
-    """It takes the place of a changed value that cannot be pickled, and that no task seemed to need.
+    """Stands in for a changed value that cannot be pickled and that no task seemed to need. Any use raises.
 
     Stored pickles name this class: it must stay importable from here.
     """

@@ -1,4 +1,4 @@
-"""Telling that a task has failed for want of something that only its script has."""
+"""Recognising that a task has failed because it needs something that exists only in its script."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _LONGEST_CHAIN = 10
 
 
 def what_is_missing(error: BaseException | None, facts: Facts) -> dict[str, str]:
-    """Its name, and the library that the script has registered it with. Other errors give no facts."""
+    """The missing name, and any library that the script registered it with. Other errors give no facts."""
     for _ in range(_LONGEST_CHAIN):
         if error is None:
             break
@@ -20,7 +20,8 @@ def what_is_missing(error: BaseException | None, facts: Facts) -> dict[str, str]
         message = " ".join(part for part in error.args if isinstance(part, str))
         words = re.findall(r"\w+", message)
         is_lookup = isinstance(error, ModuleNotFoundError) or "__main__" in words
-        if frames and homes[-1] not in facts.needed:  # There it is a slip in that module.
+        # In one of the user's modules, such an error is that module's own bug.
+        if frames and homes[-1] not in facts.needed:
             is_lookup |= isinstance(error, NameError) and not isinstance(error, UnboundLocalError)
             is_lookup |= isinstance(error, KeyError) and "globals" in frames[-1].f_code.co_names
         quoted = [message, *re.findall(r"['\"`](\w+)['\"`]", message)]

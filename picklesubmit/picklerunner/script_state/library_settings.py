@@ -29,10 +29,10 @@ class Row(NamedTuple):
 
     # All settings by name.
     get: Callable[[Any], Values]
-    # These two are given a setting's name and value. A default does not travel, so the node keeps its own.
+    # These two are also given a setting's name and value. Defaults do not travel, so the node keeps its own.
     set: Callable[[Any, Any, Any], object]
     is_default: IsDefault
-    # A pattern for the names of those that can change a result, which a resume compares.
+    # A pattern for the names of the settings that can change a result. A resume compares only those.
     compared: str = ".*"
     # The settings act on tasks that never import the library, so the node imports it for them.
     acts_on_others: bool = False
@@ -126,7 +126,7 @@ def _set_filters(_: object, __: str, filters: list[tuple[Any, ...]]) -> None:
         warnings.filters.append((action, message, category, *where))  # type: ignore[attr-defined]
 
 
-# On a node these come from a PYTHONWARNINGS that was given to the tasks, which must hold.
+# On a node these filters come from a PYTHONWARNINGS that was given to the tasks, so they must be kept.
 _FILTERS_OF_OPTIONS = _get_filters(None)["filters"][: len(sys.warnoptions)]
 
 
@@ -182,7 +182,7 @@ def _sklearn_defaults(sklearn: Any) -> Values:
 
 @functools.cache
 def _rc_names(matplotlib: Any) -> list[str]:
-    """The back end belongs to the machine, and reading it would choose one."""
+    """The settings that travel. The back end depends on the machine, and reading it would choose one."""
     return [name for name in matplotlib.rcParams if not name.startswith(("backend", "interactive"))]
 
 
@@ -234,8 +234,8 @@ _TORCH_BACKENDS = {
 def _get_torch(torch: Any) -> Values:
     values = {}
     for name in (*_TORCH, *_TORCH_BACKENDS):
-        # A release has the older way to set the precision or both, and reading the one not in use raises.
-        # Reading the device imports a module, and we may have been called for that very import.
+        # A release has only the older way to set the precision, or both ways, and reading the unused way
+        # raises. Reading the device imports a module, and we may have been called for that very import.
         with contextlib.suppress(AttributeError, RuntimeError, ImportError):
             is_plain = name in _TORCH
             values[name] = _TORCH[name][0](torch) if is_plain else getattr(*_backend_of(torch, name))
@@ -255,7 +255,7 @@ def _backend_of(torch: Any, name: str) -> tuple[object, str]:
 
 
 def _is_jax_default(_: object, name: str, value: object) -> bool:
-    """JAX does not tell its defaults, so most options travel. Not so one that a variable has set."""
+    """JAX does not tell its defaults, so most options travel. One set by an environment variable does not."""
     is_from_variable = os.environ.get(name.upper(), "").lower() == str(value).lower()
     return is_from_variable or value is None or (name == "jax_enable_x64" and not value)
 
@@ -267,13 +267,13 @@ def _set_jax(jax: Any, name: str, value: object) -> None:
 
 
 def _resolvers(omegaconf: Any) -> Values:
-    """OmegaConf has no public way to list them."""
+    """The registered resolvers, which OmegaConf has no public way to list."""
     resolvers: Values = omegaconf.basecontainer.BaseContainer._resolvers
     return resolvers
 
 
 def _get_autologging(_: object) -> Iterator[tuple[str, Values]]:
-    """``mlflow.autolog`` turns on the flavours that it has marked as configured globally."""
+    """Skips the flavours marked as configured globally, since ``mlflow.autolog`` turns those on itself."""
     utilities = sys.modules.get("mlflow.utils.autologging_utils")
     for flavour, config in list(getattr(utilities, "AUTOLOGGING_INTEGRATIONS", {}).items()):
         if config and not config.get("globally_configured"):
@@ -301,9 +301,9 @@ LIBRARIES = {
         compared="",
     ),
     "multiprocessing": Row(
-        get=lambda processes: {"start_method": processes.get_start_method(allow_none=True)},
-        set=lambda processes, _, method: processes.set_start_method(method, force=True),
-        is_default=lambda processes, _, method: method in (None, processes.get_all_start_methods()[0]),
+        get=lambda module: {"start_method": module.get_start_method(allow_none=True)},
+        set=lambda module, _, method: module.set_start_method(method, force=True),
+        is_default=lambda module, _, method: method in (None, module.get_all_start_methods()[0]),
         compared="",
     ),
     "numpy": Row(

@@ -1,4 +1,4 @@
-"""Giving a task what its script had set up around it: imports, the state of modules, and settings."""
+"""Restoring the script's state on the node: its imports, its changes to modules, and its settings."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ from .changes import Change
 
 
 class Facts(NamedTuple):
-    """The facts of the record. Its payload, if it has one, is a list of changes to the user's modules."""
+    """The facts of the script state record. Its payload, if any, lists changes to the user's modules."""
 
     argv: Sequence[str] = ()
     # For a resume: the user's modules that the tasks may need, and the arguments that they have parsed.
     needed: Sequence[str] = ()
     parsed: dict[str, str] = {}  # noqa: RUF012
-    # The file of each module that an import would not find; or "" for a package that only holds such.
+    # The file of each module that an import would not find; or "" for a package that only holds such modules.
     files: dict[str, str] = {}  # noqa: RUF012
     # Modules to import before the changes are made, and after.
     before: Sequence[str] = ()
@@ -64,9 +64,9 @@ class Facts(NamedTuple):
 class Timing(NamedTuple):
     """The facts of a further record of changes, which say when to make those."""
 
-    # They wait until this library is imported. It is "" for the user's modules.
+    # The changes wait until this library is imported. It is "" for the user's modules.
     library: str
-    # They hold the script's functions or classes, which each task gets anew along with its function.
+    # The changes hold the script's functions or classes, which each task gets anew with its function.
     for_each_task: bool
 
     @classmethod
@@ -75,12 +75,15 @@ class Timing(NamedTuple):
 
     @property
     def follows_function(self) -> bool:
-        """The script imported its libraries before it made their warnings errors, so the node does too."""
+        """Whether the changes wait until the function is loaded.
+
+        Warning filters do, since the script imported its libraries before it made their warnings errors.
+        """
         return self.for_each_task or self.library == "warnings"
 
 
 class ScriptStateRestore:
-    """One process's. Modules keep their state from task to task, so most of the work is done once."""
+    """Restores the state in one process. Modules outlast a task, so most of the work is done only once."""
 
     def __init__(self, stored: Sequence[Record], loader: Loader, *, is_packed: bool) -> None:
         self._record, self._loader = stored[0], loader
@@ -90,7 +93,7 @@ class ScriptStateRestore:
         self._is_packed, self._is_set_up, self._is_changing = is_packed, False, False
         # The records whose changes are to be made as soon as their library is imported.
         self._due: list[tuple[Timing, Record]] = []
-        # What every packed task starts with.
+        # The library settings that every packed task starts with.
         self._settings: dict[str, library_settings.Values] = {}
         module_objects.Node.refilled = {(module, name) for module, name in self.facts.edited}
         sys.meta_path.insert(0, self)
@@ -112,7 +115,7 @@ class ScriptStateRestore:
         self._due += [entry for entry in late if is_first or entry[0].for_each_task]
         self._make_due_changes()
         if is_first:
-            self._set_levels()  # It comes last, because importing a library may set that library's level.
+            self._set_levels()  # This comes last, because importing a library may set that library's level.
             self._settings = library_settings.current() if self._is_packed else {}
         elif facts.has_subclasses:
             gc.collect()  # Until then, a module's class lists the subclasses of earlier tasks too.
@@ -120,7 +123,7 @@ class ScriptStateRestore:
         return call
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        """As a finder, it gives the modules that the script has loaded from a path."""
+        """This object is also an import finder, for the modules that the script loaded from a path."""
         if (file := self.facts.files.get(name)) is None:
             return None
         return frozen.spec_of_file(name, file) if file else ModuleSpec(name, None, is_package=True)
@@ -180,7 +183,8 @@ class ScriptStateRestore:
         for change in map(Change._make, self._loader.load(record)):
             if change.module in self.facts.after:
                 self._import([change.module])
-            if change.module in sys.modules:  # If its import has failed, so does a task that needs it.
+            # If the module failed to import, only a task that needs it fails.
+            if change.module in sys.modules:
                 change.make()
         if is_lasting:
             self.streams.keep(generators[known:])

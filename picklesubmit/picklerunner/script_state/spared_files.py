@@ -1,4 +1,4 @@
-"""Keeping a module's import on the node from emptying a file that its import in the script has begun."""
+"""Keeping an import on the node from emptying a file, such as a log, that the script has begun to fill."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import IO, Any
 
 @contextlib.contextmanager
 def sparing(paths: Collection[str]) -> Iterator[None]:
-    """What the block writes to these files, such as a header, is dropped. One left open then appends."""
+    """Drops what the block writes to these files, such as a header. A file left open then appends."""
     real_open, spared = io.open, set(filter(os.path.exists, paths))
     opened: list[tuple[IO[Any], str]] = []
 

@@ -1,7 +1,7 @@
 """Importing the user's modules as they were at submission, out of code.rec.
 
 A module keeps its own ``__file__``, so whatever it reads or writes beside itself is where the user expects.
-package_data.py sees to the frozen data files there.
+package_data.py deals with the frozen data files in that folder.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Archive:
         facts = index.facts
         self._start = index.payload_offset + index.payload_size
         self.files = {path: Entry(*entry) for path, entry in facts["files"].items()}
-        # Top-level names that an editable install maps to a place, without that being on the import path.
+        # Top-level modules that an editable install maps to a path which is not on the import path.
         self.mapped: dict[str, str] = facts["mapped"]
         self.folders: set[str] = set()
         for path in self.files:
@@ -153,7 +153,7 @@ class _MappedFinder:
 
 def spec_of_file(name: str, path: str) -> ModuleSpec | None:
     """For a module that is loaded from a path. The frozen file is used if there is one."""
-    archive = next((each for each in _installed if path in each.files), None)
+    archive = next((installed for installed in _installed if path in installed.files), None)
     loader = _Loader(name, path, archive) if archive else SourceFileLoader(name, path)
     return importlib.util.spec_from_file_location(name, path, loader=loader)
 

@@ -1,7 +1,7 @@
-"""A frozen package's data files, which tasks read as they were at submission, and may write.
+"""Letting tasks read a frozen package's data files as they were at submission, and still write to them.
 
 The package keeps its own folder, so whatever it writes there, by whatever means, is where the user expects.
-Only the reading of a file that has changed since is turned aside, to a copy under thawed/.
+Only the reading of a file that has changed since is redirected, to a copy under thawed/.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ class PackageData:
         self._archive, self._thawed = archive, thawed
         # The data files of the packages that have been imported, less those that tasks have written.
         self._watched: set[str] = set()
-        # For each of those that had changed by then: its version at that time, and its copy.
+        # For each of those files that had changed by the import: its version at that time, and its frozen
+        # copy.
         self._changed: dict[str, tuple[object, str]] = {}
         self._copied_packages: tuple[str, ...] = ()
         sys.addaudithook(lambda event, arguments: self._audit(event, arguments) if event in _EVENTS else None)
@@ -42,24 +43,24 @@ class PackageData:
         inside = [path for path in self._archive.files if path.startswith(base + os.sep)]
         data = {path for path in inside if not path.endswith(".py")} - self._watched
         differing = {path: version_of(path) for path in data if not self._archive.is_unchanged(path)}
-        # What a task of this sweep has written is no edit, and must be seen as in a plain loop.
-        changed = {path: now for path, now in differing.items() if not is_there(self._sign_of_write(path))}
+        # A file that a task of this sweep wrote is not an edit. Later tasks must see it, as in a plain loop.
+        changed = {path: now for path, now in differing.items() if not is_there(self._write_flag(path))}
         if None in changed.values():
             return self._copy_package(base, inside)
         self._watched |= data
         if changed:
             log(f"picklesubmit: Python reads these as they were at submission: {', '.join(sorted(changed))}")
             self._changed |= {path: (now, self._copy_file(path)) for path, now in changed.items()}
-            self._turn_reads_aside()
+            self._redirect_reads()
         return base
 
     def path_for(self, file: Any, *, is_read: bool) -> Any:
-        """For compiled code that is about to open the file."""
+        """The path to give to compiled code that is about to open ``file``."""
         if not is_read:
             self._before_write(os.path.abspath(file))
         return self._copy_of(file) or file
 
-    def _sign_of_write(self, path: str) -> pathlib.Path:
+    def _write_flag(self, path: str) -> pathlib.Path:
         return self._thawed / f"{self._archive.files[path].offset}.written"
 
     def _copy_file(self, path: str) -> str:
@@ -69,20 +70,20 @@ class PackageData:
         return str(copy)
 
     def _copy_of(self, file: Any) -> str | None:
-        """What to read in the file's place. Compiled code writes unseen, so a newer version counts."""
+        """The frozen copy to read instead, unless the file has changed again: compiled code writes unseen."""
         if isinstance(file, str | bytes | os.PathLike):
             known = self._changed.get(path := os.path.abspath(os.fsdecode(file)))
             return known[1] if known and known[0] == version_of(path) else None
         return None
 
-    def _turn_reads_aside(self) -> None:
+    def _redirect_reads(self) -> None:
         if isinstance(io.open, _Open):
             return
         callers.transparent.add(_Open.__call__.__code__)
         original, stand_in = io.open, _Open(io.open, self)
         if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 has kept the original there.
             accessor.open = stand_in
-        # Beside builtins and io, libraries such as NumPy keep it in tables of their own.
+        # Besides builtins and io, libraries such as NumPy keep ``open`` in tables of their own.
         for holder in (*gc.get_referrers(original), vars(builtins), vars(io), vars(sys.modules["_io"])):
             if type(holder) is dict and holder is not vars(stand_in):
                 holder.update({key: stand_in for key, value in list(holder.items()) if value is original})
@@ -109,7 +110,7 @@ class PackageData:
             self._changed.pop(path, None)
             with contextlib.suppress(OSError):
                 self._thawed.mkdir(exist_ok=True)
-                self._sign_of_write(path).touch()
+                self._write_flag(path).touch()
         is_in_copy = self._copied_packages and os.path.realpath(path).startswith(self._copied_packages)
         if is_in_copy and "__pycache__" not in path and not os.path.isdir(path):
             raise PermissionError(
@@ -151,7 +152,7 @@ _EVENTS = {
 
 
 class _Open:
-    """It stands for ``open``. Unlike a function, it does not become a method of a class that keeps it."""
+    """Replaces ``open``. Unlike a function, it does not become a method of a class that stores it."""
 
     def __init__(self, original: Any, data: PackageData) -> None:
         functools.update_wrapper(self, original)

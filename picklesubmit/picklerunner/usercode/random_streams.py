@@ -1,4 +1,4 @@
-"""Giving each task a stream of random numbers of its own, from every generator that tasks have in common."""
+"""Seeding the random generators that tasks have in common, so that each task gets numbers of its own."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _CLASSES = {
     "numpy": {"Generator", "RandomState", "BitGenerator", "SeedSequence"},
     "torch": {"Generator"},
 }
-# Some generators take only 32 bits of a seed. Multiples of this spread the tasks evenly over those.
+# Some generators take only 32 bits of a seed. Multiples of this spread the tasks evenly over those bits.
 _STRIDE = 0x9E3779B1
 # The search of modules for generators is cut off here, since every task pays for it.
 _MOST_OBJECTS_SEARCHED = 10_000
@@ -65,7 +65,7 @@ class Shared(NamedTuple):
     """A generator that several tasks refer to."""
 
     generator: Any
-    # How often it had been submitted before.
+    # How often the generator had been submitted before.
     submitted: int
 
 
@@ -75,10 +75,10 @@ def shared(generator: object, submitted: int) -> object:
 
 
 class Streams:
-    """One process's. A stream depends on the task and the attempt, never on what the process ran before."""
+    """Seeds one process's generators by task, attempt and rank, whatever the process ran before."""
 
     def __init__(self, seeds: Mapping[str, int], earlier_sweeps: int | None) -> None:
-        """The arguments are those of ``Facts``."""
+        """The arguments are the fields of the same names in ``script_state.restore.Facts``."""
         self._seeds, self._earlier_sweeps = seeds, earlier_sweeps
         # By id, the generators that outlast a task, each with the number that its streams are derived from.
         self._lasting: dict[int, tuple[object, int]] = {}
@@ -111,7 +111,7 @@ class Streams:
 
     @contextlib.contextmanager
     def during_import(self, name: str) -> Iterator[None]:
-        """Only the first task of a process runs an import, so what it draws or seeds must leave no trace."""
+        """Undoes what an import draws or seeds, since only the first task of a process runs that import."""
         imported = [home for home in GLOBAL_GENERATORS if self._task and home != name and library(home)]
         states = {home: GLOBAL_GENERATORS[home].get_state(sys.modules[home]) for home in imported}
         try:
@@ -126,7 +126,7 @@ class Streams:
                 self._search_modules()
 
     def _set_globals(self, states: Mapping[str, object]) -> None:
-        """Each generator gets its state, stays as it is if that is ``None``, and is seeded if it has none."""
+        """Restores each generator that is in ``states``, unless its state is ``None``. Seeds the others."""
         for number, (name, generator) in enumerate(GLOBAL_GENERATORS.items()):
             if name in states:
                 if states[name] is not None:
@@ -203,9 +203,10 @@ def _parts(value: Any) -> Iterable[object]:
         return [value.__self__]
     if issubclass(kind, type):
         return vars(value).values() if value.__module__ in user_modules() else ()
-    if issubclass(kind, types.ModuleType) or kind.__module__ == "optuna.study.study":  # See for_optuna.py.
+    # adapters/optuna.py seeds a study's generators.
+    if issubclass(kind, types.ModuleType) or kind.__module__ == "optuna.study.study":
         return ()
-    # These are its attributes and its class; before Python 3.11, a dict of the attributes.
+    # The referents are the value's class and its attributes, or before Python 3.11 a dict of the attributes.
     return gc.get_referents(value) if kind.__dictoffset__ or hasattr(kind, "__slots__") else ()
 
 
@@ -220,13 +221,13 @@ def _reseed(whole: object, seed: int) -> None:
     generator: Any
     for generator in with_parts(whole):
         if hasattr(generator, "n_children_spawned"):
-            # A sequence of seeds must give the same ones as ever. Only what it spawns is the task's own.
+            # A SeedSequence must still give the same seeds. Only the sequences that it spawns differ by task.
             generator.__init__(**generator.state | {"n_children_spawned": seed % (1 << 31)})
         elif hasattr(generator, "random_raw"):
             generator.state = type(generator)(seed).state
         elif hasattr(generator, "manual_seed"):
             generator.manual_seed(seed)
-        elif hasattr(generator, "get_state"):  # A RandomState may hold back a normal number.
+        elif hasattr(generator, "get_state"):  # A RandomState may have cached a Gaussian number.
             generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0})
         elif hasattr(generator, "getstate"):
             generator.seed(seed)

@@ -1,4 +1,4 @@
-"""Which of the user's files the tasks have imported. A resume need not mind a change to any other."""
+"""Recording which of the user's files the tasks import, so that a resume can ignore edits to the others."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _RUNNER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
 class Watch:
-    """Gives the facts for one process's outcomes. Each is given only once, so most outcomes have none."""
+    """Gives the facts for one process's outcomes. A fact is given only once, so most outcomes have none."""
 
     def __init__(self) -> None:
         self._told: set[str] = set()
@@ -25,7 +25,7 @@ class Watch:
         facts: dict[str, object] = {}
         if (sizes := (len(sys.modules), len(executed))) != self._sizes:
             new = _users_files() - self._told
-            if new or self._sizes is None:  # Even an empty list shows that this runner keeps watch.
+            if new or self._sizes is None:  # Even an empty list shows that this runner records imports.
                 facts["imported"] = sorted(new)
             self._told |= new
             self._sizes = sizes
