@@ -1,4 +1,4 @@
-"""Noticing that a module keeps what is being read, so that later packed tasks get it without a read."""
+"""Noticing that a module caches a file that it reads, so later packed tasks use the file without a read."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..system.user_modules import namespace_of
 
 
 def watch() -> Callable[[], bool] | None:
-    """Returns a test for when the task has ended: has a cache on the present stack taken something in?"""
+    """Returns a test to run when the task ends: has a cache on the present stack gained an entry?"""
     containers: list[Any] = []
     for frame in filter(_is_in_users_module, callers.stack(sys._getframe())):
         code, namespace = frame.f_code, frame.f_globals

@@ -1,4 +1,4 @@
-"""Giving a task the script's ``sys.argv``, and recording a read of it, for a resume to go by."""
+"""Giving a task the script's ``sys.argv``, and recording for a resume whether the task reads it."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from types import FrameType
 from ..system import callers
 from . import entries, recorder
 
-# These read it for the user. Other libraries only log it.
+# These libraries read sys.argv on the user's behalf. Others only log it.
 _PARSERS = ("argparse", "optparse", "click", "typer", "fire", "absl", "docopt", "jsonargparse", "omegaconf")
 
 
 def set_argv(arguments: Sequence[str]) -> None:
-    """A subclass of list could see its own reads, but YAML and others refuse those. So ``sys`` is asked."""
+    """Reads are seen through ``sys.__getattr__``, because YAML and others refuse a subclass of list."""
     argv = list(arguments)
 
     def get_missing_attribute(name: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Libraries whose compiled code opens files, which raises no audit event. Their public calls are wrapped."""
+"""Recording the files that torch, h5py and polars open in compiled code, which raises no audit event."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def adapt(recorder: Recorder, library: ModuleType) -> None:
         holder = operator.attrgetter(holder_name)(library) if holder_name else library
         if original := getattr(holder, attribute, None):  # Not every release has every call.
             setattr(holder, attribute, wrapper := _wrapped(recorder, original, *call))
-            # Pickle, and so a function that has imported the name, looks where it is defined.
+            # Pickle looks a function up in the module that defines it, so the wrapper goes there too.
             if getattr(home := sys.modules.get(original.__module__), attribute, None) is original:
                 setattr(home, attribute, wrapper)
 
@@ -66,9 +66,8 @@ def _wrapped(recorder: Recorder, original: Callable[..., Any], position: int, ke
             given = actual
         for path in (given if isinstance(given, list | tuple) else [given]) if recorder.is_recording else ():
             if isinstance(path, str | os.PathLike):
-                with contextlib.suppress(
-                    ValueError, OSError
-                ):  # The call itself is about to say what is wrong.
+                # The call itself is about to say what is wrong.
+                with contextlib.suppress(ValueError, OSError):
                     record(os.path.expanduser(os.fsdecode(path)), mode)
         return original(*args, **kwargs)
 

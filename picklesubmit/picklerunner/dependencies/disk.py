@@ -22,7 +22,7 @@ def digest(content: bytes) -> str:
 
 
 def stamp(path: str) -> Any:
-    """What stands for the file's content. It is None if there is no such file."""
+    """A digest of a small file, or the size and time of a large one. None if there is no such file."""
     try:
         details = os.stat(path)
         if not stat.S_ISREG(details.st_mode):
@@ -36,7 +36,7 @@ def stamp(path: str) -> Any:
 
 
 def stamp_if_readable(path: str) -> Any:
-    """For a word that may well be no path. It is None unless that is a file which can be read."""
+    """Like ``stamp``, for a word that may well be no path. None unless it names a readable file."""
     return stamp(path) if os.path.isfile(path) and os.access(path, os.R_OK) else None
 
 
@@ -82,7 +82,7 @@ def changed_since(folder: str, since_ns: int, skipped: str) -> Dict[str, int]:
 
 
 def attempt(function: str, *arguments: Any) -> Tuple[Any, Optional[str]]:
-    """The answer of that function here, and the error if there is one."""
+    """Calls the function of that name in this module. Returns its answer, and the error if there is one."""
     try:
         return globals()[function](*arguments), None
     except OSError as error:

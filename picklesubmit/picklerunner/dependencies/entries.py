@@ -1,4 +1,4 @@
-"""The lines of a file in ``used/``. They are stored, so the kinds and the order of fields never change."""
+"""The format of the lines in ``used/``. The kinds and the order of fields are stored, so never change."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ WROTE = "wrote"
 NEW_FOLDER = "folder"
 # These stand for all the files below a folder, once there are too many to record singly.
 READ_FOLDER, WROTE_FOLDER = "read-folder", "wrote-folder"
-# The task has taken up a checkpoint or a file in its workdir.
+# The task has read a checkpoint, or a file that an earlier attempt left in its workdir.
 CONTINUED = "continued"
-# The task has written something, through which what it had read until then can reach a later attempt.
+# The task has written something, so what it had read until then can affect a later attempt.
 SAVED = "saved"
 VARIABLE = "variable"
 # The name of such an entry, if the task has copied or searched the whole environment.

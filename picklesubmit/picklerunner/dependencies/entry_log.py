@@ -1,4 +1,4 @@
-"""Appending entries to a file in ``used/``. Each is written at once, so a killed attempt has told too."""
+"""Appending entries to a file in ``used/``. Each is written at once, so a killed attempt loses none."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class EntryLog:
     """Any thread may call it, and so may a forked child: each entry is appended in one write."""
 
     def __init__(self, path: Path) -> None:
-        # As for ``Entry``. The start is -1 in a process that the task has spawned.
+        # The fields of the same names in ``Entry``. The start is -1 in a process that the task has spawned.
         self.task, self.start = 0, -1
         self._path = path
         self._unwritten: list[bytes] = []
@@ -43,7 +43,7 @@ class EntryLog:
             retry_io(lambda: with_room(self._write), self._path)
 
     def server_time(self) -> int:
-        """Files get their times from the server's clock, which may differ from the node's."""
+        """The file server's present time, by which files get their times. It may differ from the node's."""
         try:
             self._path.parent.mkdir(exist_ok=True)
             self._path.touch()

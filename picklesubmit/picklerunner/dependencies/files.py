@@ -103,7 +103,7 @@ class FileRecorder:
         if self._read.get(path) != bool(version):
             self._read[path] = bool(version)
             stamp = named.stamp if named and named.version == version else _stamp(source)
-            # Any other task that has had this file from a cache has it among its own arguments too.
+            # A named file needs no site: a task that gets it from a cache has it among its own arguments too.
             self._add_file(entries.READ, path, version, stamp, None if named else callers.site())
             if not named and stamp != disk.NOT_A_FILE and (has_cached := caches.watch()):
                 self._maybe_cached.append((path, stamp, has_cached))
@@ -116,7 +116,7 @@ class FileRecorder:
             self._add_file(entries.NAMED, path, named.version, named.stamp, None)
 
     def map(self, path: str, *, is_writable: bool) -> None:
-        """The task has an array on the file. That is an output if it changes meanwhile, and else an input."""
+        """The task has memory-mapped the file, which is an output if it changes, and otherwise an input."""
         if is_writable:
             self.name(path, THE_USER)
             self._writable_maps.add(path)
@@ -142,7 +142,8 @@ class FileRecorder:
 
     def write(self, given: str, origin: Origin, value: str | None = None) -> None:
         path = os.path.abspath(given)
-        if path.startswith(self._workdirs):  # Reading it back is then no sign of an earlier attempt.
+        # If the task reads the file back, that must not count as continuing an earlier attempt.
+        if path.startswith(self._workdirs):
             self._written.add(path)
             self._needs_reset = True
         elif not self._counts(path, origin):
@@ -213,7 +214,7 @@ class FileRecorder:
         return not path.startswith(self._sweep) and self._scope.counts(path, is_users_choice=origin.is_user)
 
     def _count_towards_limit(self, path: str, limit: paths.Limit, kind: str) -> bool:
-        """Returns whether a folder that counts as a whole stands for the path."""
+        """Returns whether the path is covered by a folder that is recorded as a whole."""
         self._needs_reset = True
         if limit.covers(path):
             return True
@@ -240,7 +241,7 @@ class FileRecorder:
 
 
 def _stamp(path: str) -> object:
-    """A file that cannot be described matches nothing later, unless the task cannot read it either."""
+    """After an error the stamp matches nothing later, unless the task may not read the file either."""
     try:
         return disk.stamp(path)
     except PermissionError:

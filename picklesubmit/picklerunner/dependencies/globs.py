@@ -1,4 +1,4 @@
-"""Which names can matter to a listing that glob makes."""
+"""Working out which names in a folder a glob can match, so that only those are recorded."""
 
 from __future__ import annotations
 

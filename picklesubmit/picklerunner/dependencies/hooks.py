@@ -1,4 +1,4 @@
-"""Telling a recorder of the files that Python opens, and of the variables that the user's code reads."""
+"""The hooks that tell a recorder which files Python opens, and which variables the user's code reads."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ def _watch_files(recorder: Recorder) -> None:
                 whole = files.folders_written if arguments[2] & _CREATES else files.folders_read
                 if arguments[0].rpartition("/")[0] in whole:
                     return
-            # If it is no valid path, the call itself is about to say so.
+            # If the path is not valid, the call itself is about to say so.
             with contextlib.suppress(TypeError, ValueError, OSError):
                 handlers[event](*(arguments[1:3] if event == "subprocess.Popen" else arguments))
 
@@ -112,7 +112,8 @@ def _watch_variables(recorder: Recorder) -> None:
     """Reading a variable raises no audit event, so two methods of ``os.environ`` are wrapped."""
     environ: Any = type(os.environ)
     get, iterate = environ.__getitem__, environ.__iter__
-    # A copy of the environment reads every variable, by the very objects that the iteration gave.
+    # Copying the environment reads every variable, using the very name objects that the iteration gave. That
+    # tells such reads from the user's own.
     iterated: dict[str, str] = {}
 
     def get_and_record(self: Any, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Recording in the worker processes of joblib, which are new Pythons that know nothing of the task."""
+"""Recording dependencies in joblib's workers, which are new Pythons that know nothing of the task."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def adapt(recorder: Recorder, module: ModuleType) -> None:
 
 def _recording(address: tuple[Any, ...], fn: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        """It travels by value, because the worker may find another release of this package first."""
+        """This travels by value, because the worker may find another release of this package first."""
         try:
             from picklesubmit.picklerunner.dependencies.loky import recorder_in_worker
         except ImportError:

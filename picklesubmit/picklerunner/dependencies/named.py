@@ -1,4 +1,4 @@
-"""The files that a call names. Compiled code and other programs open them where no hook can see it."""
+"""Finding file paths in a task's arguments and code, since compiled code and programs open files unseen."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def files_in_arguments(arguments: Sequence[object]) -> list[str]:
 
 
 def files_in_code(function: object) -> list[str]:
-    """Among the constants and globals of the user's code that the function leads to."""
+    """The files named by the constants and globals of the user's code that the function leads to."""
     search = _CodeSearch()
     texts = _texts([function], search.parts_of)
     while wanted := search.take_wanted_values():
@@ -56,7 +56,9 @@ def files_in_code(function: object) -> list[str]:
 def words_of_command(text: str) -> tuple[list[str], list[str]]:
     """The words of shell text that may name an input, and those that output is redirected to."""
     matches = _SHELL_WORD.findall(text)
-    return [word for sign, word in matches if not sign], [word for sign, word in matches if sign]
+    return [word for redirection, word in matches if not redirection], [
+        word for redirection, word in matches if redirection
+    ]
 
 
 def _texts(values: Iterable[object], parts_of: Callable[[Any], Iterable[object]]) -> list[str]:
@@ -94,7 +96,7 @@ def _parts_of_data(value: Any) -> Iterable[object]:
 
 
 class _CodeSearch:
-    """Of a dict, an object or a module, it follows only the entries whose names the code spells out.
+    """In a dict, an object or a module, the search follows only the entries whose names the code spells out.
 
     A script's settings also hold paths that the function never looks at, such as that of the final table.
     """

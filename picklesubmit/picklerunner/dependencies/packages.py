@@ -21,7 +21,7 @@ class ImportedPackages:
         self._modules = set(sys.modules)
         self._count = len(sys.modules)
         self._told: dict[str, set[str]] = {}
-        # It is looked up now, as an upgrade while the task runs does not reach what it has imported.
+        # This is looked up now, as an upgrade while the task runs does not change what it has imported.
         self._installed = {folder: _installed_in(folder) for folder in filter(is_third_party, sys.path)}
 
     def news(self) -> Iterator[tuple[str, dict[str, Any]]]:

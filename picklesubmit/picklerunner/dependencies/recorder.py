@@ -64,7 +64,7 @@ class Recorder:
             self.log.add(entries.VARIABLE, name, None, WHOLE_PROCESS)
 
     def read_sweep(self, sweep: Path, part: str, describe: Callable[[], object]) -> None:
-        """``describe`` gives the state of that part. It is asked again at the end, as the task may wait."""
+        """``describe`` gives that part's state. It is called again at the end, since the task may wait."""
         if not self.has_read_sweep(sweep, part) and sweep.name != self._own_sweep:
             self._sweeps_read[sweep, part] = (site := callers.site()), describe
             self.log.add(entries.OUTCOME, str(sweep), [part, describe()], site)
