@@ -1,4 +1,4 @@
-"""What Optuna needs when a task has a copy of a study. Nothing here imports it.
+"""Making Optuna work when each task has a copy of a study. Nothing here imports Optuna.
 
 The copies of a stored study would all draw the same numbers, and the copy of an in-memory one would keep its
 new trials to itself.
@@ -38,7 +38,7 @@ def adapt(optuna: Any) -> None:
         study = trial.study
         if _sampler_by_study.get(study) is not study.sampler:
             _sampler_by_study[study] = study.sampler
-            # Whoever runs the first trial keeps the seed, so a study that a task has to itself is as ever.
+            # The first trial keeps the user's seed, so a study that one task has to itself is unchanged.
             if trial.number and not isinstance(trial.storage, in_memory):
                 _reseed(study.sampler, trial.number)
         return suggest(trial, *args, **kwargs)
@@ -64,7 +64,7 @@ def _refusing_copies(write: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _reseed(sampler: Any, trial_number: int) -> None:
-    """The storage gives each number out once, so the stream is new for each task, attempt and rank.
+    """Reseeds by the trial's number, which is unique, so each task, attempt and rank gets a new stream.
 
     ``reseed_rng`` is what ``n_jobs`` calls, but it forgets the user's seed, and a sampler need not have it.
     """

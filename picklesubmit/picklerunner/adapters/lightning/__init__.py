@@ -1,5 +1,5 @@
-"""What Lightning needs in order to run in a task. Nothing here imports it.
+"""Making Lightning work in a task. Nothing here imports Lightning.
 
-Lightning takes itself to be alone in a job that it may requeue. It has no setting that says otherwise for
-every ``Trainer``, so some of its private methods are wrapped. tests/frameworks/ runs the real package.
+Lightning assumes that it is alone in a job which it may requeue. No setting changes that for every
+``Trainer``, so we wrap some of its private methods. tests/frameworks/ runs the real package.
 """

@@ -14,7 +14,7 @@ def adapt(package: ModuleType, settings: RunnerSettings) -> None:
     if package.__name__.endswith("fabric"):
         patches.apply(devices.patches(package, package.connector._Connector, settings))
         return
-    # This guard is applied separately, so that it holds even if another patch does not fit.
+    # The device patches are applied separately, so that they hold even if another patch does not fit.
     connector_class = package.trainer.connectors.accelerator_connector._AcceleratorConnector
     patches.apply(devices.patches(package, connector_class, settings))
     parts = (module.patches(package, settings) for module in (resuming, requeueing, loggers))

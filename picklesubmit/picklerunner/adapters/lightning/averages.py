@@ -1,4 +1,4 @@
-"""What an epoch has logged so far, which Lightning's checkpoint leaves out."""
+"""Saving and restoring an epoch's logged metrics so far, which Lightning's checkpoint leaves out."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def restore_metrics(package: Any, trainer: Any, saved: Averages) -> None:
 
 
 def merge_numbers(trainer: Any, saved: Averages) -> None:
-    """Lightning makes a number's record when it is first logged. Those merged are taken out of ``saved``."""
+    """Moves saved numbers into Lightning's results, where each appears only once it has been logged again."""
     results = trainer.fit_loop.epoch_loop._results
     for key in saved.numbers.keys() & results.keys():
         result, (value, weight) = results[key], saved.numbers.pop(key)

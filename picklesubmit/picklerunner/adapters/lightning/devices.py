@@ -1,6 +1,6 @@
-"""Several devices in one task: each gets a process, or the task fails and says what to write.
+"""Lightning with several devices in one task: each gets a process, or an error says which options to set.
 
-Under Slurm, Lightning takes every process to be one of srun's. Those that it spawns would each train alone.
+Under Slurm, Lightning assumes that srun started every process. Those that it spawns would each train alone.
 """
 
 from __future__ import annotations
@@ -52,7 +52,9 @@ def patches(package: Any, connector_class: Any, settings: RunnerSettings) -> Ite
         strategy, trainer = launcher._strategy, kwargs.get("trainer")
         if strategy.num_nodes > 1 or settings.ranks > 1:
             obstacle = "over several ranks or nodes"
-        elif any(getattr(each, "requeues_at_warning", False) for each in getattr(trainer, "callbacks", ())):
+        elif any(
+            getattr(callback, "requeues_at_warning", False) for callback in getattr(trainer, "callbacks", ())
+        ):
             obstacle = "with a SweepCallback"
         else:
             return spawn(launcher, *args, **kwargs)
@@ -72,6 +74,6 @@ def _options(wanted: Any) -> str:
 
 
 def _choose_port() -> None:
-    """Lightning would derive it from the job id, which packed tasks share."""
+    """Picks a free port. Lightning would derive one from the job id, which packed tasks share."""
     if "MASTER_PORT" not in os.environ:
         os.environ["MASTER_PORT"] = str(free_port())

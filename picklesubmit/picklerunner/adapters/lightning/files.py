@@ -1,4 +1,4 @@
-"""Files in the workdir, by which a later attempt takes up what an earlier one began."""
+"""Naming the files in the workdir through which a later attempt continues an earlier attempt's fit."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The state that decides in which order a fit's loaders give their data."""
+"""Saving and restoring the random state that decides in which order a fit's loaders give their data."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _COUNTERS = ("epoch", "_epoch")
 
 
 class States(NamedTuple):
-    # Those of random, NumPy and torch.
+    # The states of the global generators of random, NumPy and torch.
     of_libraries: dict[str, Any]
     # By the path from the loader: the state of a generator, or the number of the epoch.
     of_loaders: dict[str, Any]

@@ -1,4 +1,4 @@
-"""What tells one fit from another, in terms that are the same in each attempt at a task."""
+"""Telling one fit from another, by digests that are the same in each attempt at a task."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from datetime import date, datetime, timezone
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-# Data is sampled. Each level of an object shares its room out among its parts.
+# Data is only sampled. An object divides this budget of parts among its own parts, level by level.
 _ROOM = 1_000_000
 _MOST_ITEMS = 256
 _MOST_ROWS, _MOST_COLUMNS = 4096, 8
-# These depend on the node, or lead away from the fit.
+# These attributes are private, depend on the node, or lead away from the fit.
 _PASSED_OVER = re.compile(r"_.*|.*workers.*|trainer")
 _RECENT_SECONDS = 3600
 _MOMENT = re.compile(
@@ -34,7 +34,7 @@ class Identity(NamedTuple):
     """Two fits are the same if either digest is."""
 
     exact: str
-    # It leaves out the present time, which a run's name or folder often holds.
+    # This digest leaves out the present time, which a run's name or folder often holds.
     timeless: str
 
     @classmethod
@@ -126,7 +126,7 @@ def _sample(items: Sequence[Any]) -> Iterator[Any]:
 
 
 def _sample_of_array(array: Any) -> str:
-    """It takes NumPy's, torch's and pandas'."""
+    """Samples a NumPy array, a torch tensor or a pandas frame."""
     if not array.shape:
         return repr(array.item())
     steps = [1 + array.shape[0] // _MOST_ROWS, 1 + array.shape[-1] // _MOST_COLUMNS]

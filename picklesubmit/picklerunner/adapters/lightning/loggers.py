@@ -1,4 +1,4 @@
-"""Each task's own folders for logs and checkpoints, which stay the same from one attempt to the next."""
+"""Giving each task its own folders for Lightning's logs and checkpoints, the same in every attempt."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def _reserve_checkpoint_folders(module: Any, settings: RunnerSettings) -> Patch:
             return f"{usual}_{number}" if number else str(usual)
 
         def reserve() -> int:
-            if _rank():  # It gets rank 0's folder in a moment, and must find no checkpoint till then.
+            if _rank():  # This rank soon gets rank 0's folder, and must find no checkpoint till then.
                 return -1
             file_system = get_filesystem(usual)
             file_system.makedirs(trainer.default_root_dir, exist_ok=True)
@@ -86,7 +86,7 @@ def _claim(file_system: Any, folder: str) -> bool:
 
 
 def _as_in_first_attempt(note: Path, choose: Callable[[], int]) -> int:
-    """``ModelCheckpoint`` forgets its best score when a fit resumes in another folder."""
+    """Repeats the first choice, since ``ModelCheckpoint`` forgets its best score in another folder."""
     is_asked_again = not _rank() and count_use(note.name) > 1
     if is_asked_again or was_left_earlier(note):
         return int(note.read_bytes())

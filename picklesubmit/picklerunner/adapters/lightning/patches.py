@@ -1,4 +1,4 @@
-"""Changes to Lightning's classes, which work only together and so are made all or not at all."""
+"""Applying patches to Lightning's classes. They work only together, so either all are applied or none."""
 
 from __future__ import annotations
 

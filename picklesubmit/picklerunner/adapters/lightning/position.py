@@ -1,4 +1,4 @@
-"""A rank's place in its training data, so that a resumed fit goes on with the batch that was due.
+"""Saving a rank's place in its training data, so that a resumed fit goes on with the batch that was due.
 
 Lightning restores only the count of batches. So we note the generators' states as each epoch begins, and a
 resumed fit begins that epoch again from them and passes over the batches that it has had.
@@ -30,7 +30,7 @@ class _Pass(NamedTuple):
 
 
 class Position(NamedTuple):
-    # It is None between two epochs.
+    # This is None between two epochs.
     current_pass: _Pass | None
     batches: int
     states: States
@@ -53,7 +53,7 @@ def of(package: Any, trainer: Any, *, is_mid_epoch: bool) -> Position:
         so_far.numbers.update(_unmerged[trainer].numbers)
     return Position(
         _pass_by_fetcher[fetcher] if is_mid_epoch else None,
-        # Of a stream without a length, Lightning has fetched one batch ahead.
+        # From a stream without a length, Lightning has fetched one batch ahead.
         fetcher.fetched - len(getattr(fetcher, "batches", ())),
         generators.get(package, combined.flattened),
         combined._state_dicts(),
@@ -64,7 +64,7 @@ def of(package: Any, trainer: Any, *, is_mid_epoch: bool) -> Position:
 
 
 def go_to(trainer: Any, position: Position) -> None:
-    """It takes effect when the fit's loop starts."""
+    """Sets the position from which the fit goes on, once its loop starts."""
     _destinations[trainer] = position
     warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
 
@@ -82,7 +82,7 @@ def patches(package: Any) -> Iterator[Patch]:
         fit_class.on_advance_start,
         epoch_class.on_run_start,
     )
-    # Those that we only call are looked up too, as nothing may be patched if one is missing.
+    # The functions that we only call are looked up too, as nothing may be patched if one is missing.
     _ = package.utilities.seed._collect_rng_states, package.utilities.seed._set_rng_states
 
     def note_and_make_iterator(fetcher: Any) -> Any:

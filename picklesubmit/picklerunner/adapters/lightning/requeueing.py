@@ -1,4 +1,4 @@
-"""One way for a fit to checkpoint and requeue, whether Lightning or ``SweepCallback`` asks for it.
+"""Checkpointing and requeueing a fit, whether Lightning or ``SweepCallback`` asks for it.
 
 Lightning's own way saves in the midst of a step, to a folder that all tasks share, and calls ``scontrol``
 behind the launcher's back.
@@ -30,7 +30,7 @@ class _Fit:
         self._settings = settings
 
     def after_batch(self, trainer: Any) -> None:
-        """An epoch that is ending must first run its last hooks, and a checkpoint holds no gradients."""
+        """Requeues if asked, unless the epoch's last hooks are due or unsaved gradients have accumulated."""
         loop = trainer.fit_loop
         position.after_batch(trainer)
         if self._is_asked(trainer) and not (
@@ -43,14 +43,14 @@ class _Fit:
             self._requeue(trainer, is_mid_epoch=False)
 
     def end(self, trainer: Any) -> None:
-        """If a later attempt skipped a finished fit, the next fold would resume from its checkpoint."""
+        """Removes the checkpoint. If a later attempt skipped this fit, the next fold would resume from it."""
         if self._checkpoint and not trainer.interrupted:
             trainer.strategy.remove_checkpoint(self._checkpoint)
 
     def _is_asked(self, trainer: Any) -> bool:
         environment = trainer._accelerator_connector.cluster_environment
         own_signal = Signals(environment.requeue_signal) if getattr(environment, "auto_requeue", 0) else None
-        has_callback = any(getattr(each, "requeues_at_warning", False) for each in trainer.callbacks)
+        has_callback = any(getattr(callback, "requeues_at_warning", False) for callback in trainer.callbacks)
         if not (self._settings.may_requeue and (own_signal or has_callback)):
             return False
         # If Lightning's signal is our warning, Lightning installs no handler, so we must act for it.

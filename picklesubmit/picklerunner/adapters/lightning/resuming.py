@@ -1,4 +1,4 @@
-"""Which checkpoint belongs to which fit, and how a fit takes it up.
+"""Finding the checkpoint that belongs to a fit, and resuming the fit from it.
 
 A task may make several fits, and a later attempt need not make the same ones: it may skip the folds that it
 has finished, or draw new trials. A fit that resumed from another's checkpoint would give a wrong result.
@@ -23,12 +23,12 @@ from .files import count_use, file_for, was_left_earlier
 from .identity import Identity
 from .patches import Patch
 
-# In our checkpoints, it has each rank's position, pickled.
+# The key under which our checkpoints have each rank's position, pickled.
 _POSITIONS = "picklesubmit_positions"
 # Earlier releases have the names that we patch, but their loops go on from a checkpoint in other ways.
 _OLDEST_RELEASE = (2, 6)
 
-# It is None for a fit that cannot be told from an earlier one of the same attempt.
+# The path is None for a fit that cannot be told from an earlier fit of the same attempt.
 checkpoint_by_trainer: weakref.WeakKeyDictionary[Any, Path | None] = weakref.WeakKeyDictionary()
 # The fits that have been called but have not yet looked for their checkpoint, each with its model's facts.
 _starting: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
@@ -43,7 +43,7 @@ def patches(package: Any, settings: RunnerSettings) -> Iterator[Patch]:
     dump = connector_class.dump_checkpoint
 
     def note_fit(connector: Any, stage: Any, *args: Any, **kwargs: Any) -> Any:
-        """It is the first thing that ``fit``, ``validate``, ``test`` and ``predict`` call."""
+        """This is the first thing that ``fit``, ``validate``, ``test`` and ``predict`` call."""
         trainer, model = connector.trainer, connector.trainer.lightning_module
         checkpoint_by_trainer.pop(trainer, None)
         _starting.pop(trainer, None)
@@ -118,7 +118,7 @@ def save(trainer: Any, path: Path, own_position: position.Position) -> None:
 
 
 def name_of_starting_fit() -> str:
-    """It is for a logger, which asks for its version before the data is set up. Outside a fit it is empty."""
+    """A name for a logger, which asks for its version before the data is set up. Outside a fit it is ""."""
     for trainer, facts in _starting.items():
         if not trainer.interrupted:
             return Identity.of([*facts, *identity.of_data(trainer)]).timeless
@@ -132,7 +132,7 @@ def _checkpoint_of(trainer: Any, of_model: list[str], settings: RunnerSettings) 
     with_weights = _of_all_ranks(trainer, [*facts, *identity.of_weights(trainer)])
     if count_use(with_weights.timeless) > 1:
         return None, False
-    # Only a repeat goes by its initial weights, since they are new in each attempt unless they are seeded.
+    # Initial weights count only for a repeated fit, since unseeded weights are new in each attempt.
     own = with_weights if count_use(own.timeless) > 1 else own
     if context().attempt:
         names = (f"{own.exact}-*", f"*-{own.timeless}")

@@ -1,1 +1,1 @@
-"""What code that was written for submitit expects of its task. Nothing here imports submitit."""
+"""Making code that was written for submitit work in a task. Nothing here imports submitit."""

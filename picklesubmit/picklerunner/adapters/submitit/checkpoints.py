@@ -38,7 +38,7 @@ def checkpoint_method(call: Call) -> Callable[[], Any] | None:
 
 @contextlib.contextmanager
 def resumed(call: Call, context: TaskContext, settings: RunnerSettings) -> Iterator[Call]:
-    """Gives the call to make: the last that was checkpointed, or else ``call``. A warning checkpoints it."""
+    """Yields the last checkpointed call, or else ``call``. A warning during the block saves a checkpoint."""
     path = context.resubmission_path(settings.code_from)
     if context.attempt and retry_io(lambda: is_there(path), path):
         call = Call(*context.load_pickle(path))
@@ -60,7 +60,7 @@ def resumed(call: Call, context: TaskContext, settings: RunnerSettings) -> Itera
         signal.signal(number, on_warning)
         # A wait for a subprocess would be restarted without the handler having run, unless it is interrupted.
         signal.siginterrupt(number, PACKAGE in sys.modules)
-        if PACKAGE in sys.modules and has_been_warned():  # It came while the task was being loaded.
+        if PACKAGE in sys.modules and has_been_warned():  # The warning came while the task was being loaded.
             context.requeue()
         yield call
     finally:

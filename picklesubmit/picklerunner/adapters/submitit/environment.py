@@ -1,4 +1,4 @@
-"""True answers from ``submitit.JobEnvironment()`` and ``submitit.helpers.TorchDistributedEnvironment()``."""
+"""Making submitit's ``JobEnvironment`` and ``TorchDistributedEnvironment`` describe the running task."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...system.shared_disk import is_there, retry_io
 
 
 def adapt(submitit: Any, assignment: Assignment, writer: int) -> None:
-    """``writer`` is the number of this process's logs: its rank, or in a packed element its lane.
+    """``writer`` numbers this process's logs: its rank, or in a packed element its task process.
 
     submitit would find a plugin only among installed packages, and a node need not have picklesubmit.
     """
@@ -92,7 +92,7 @@ def _environment_class(submitit: Any, assignment: Assignment, writer: int) -> ty
 
 
 def _job_id(assignment: Assignment) -> str:
-    """The launcher has written it in the marker, as ``task.job_id`` gives it."""
+    """The id that ``task.job_id`` gives, which the launcher has written in the marker."""
     path = assignment.folder.marker(assignment.element, assignment.attempt)
     marker = retry_io(lambda: Marker.read(path) if is_there(path) else None, path)
     return marker.job if marker else BY_HAND
