@@ -14,7 +14,7 @@ from helpers import PATIENCE, gated, has_started, is_running, only_file, open_ga
 import picklesubmit as ps
 from picklesubmit.picklerunner.format import events, records
 from picklesubmit.picklerunner.packed.variables import Variables
-from picklesubmit.session.submitting.batch import deal
+from picklesubmit.session.submitting.batch import distribute
 
 
 def kinds(sweep):
@@ -30,11 +30,11 @@ def test_many_tasks_take_few_elements_and_few_files(submit):
 
 
 def test_no_corner_of_a_grid_lands_on_one_element():
-    hands = deal(list(range(800)), 8)
+    hands = distribute(list(range(800)), 8)
     assert {len(hand) for hand in hands.values()} == {100}
     for slow in (range(7, 800, 8), range(0, 800, 7), range(700, 800)):
         assert max(len(set(hand).intersection(slow)) for hand in hands.values()) <= len(slow) / 4
-    assert deal([4, 9], 8) == {0: [4], 1: [9]}
+    assert distribute([4, 9], 8) == {0: [4], 1: [9]}
 
 
 @pytest.mark.parametrize(

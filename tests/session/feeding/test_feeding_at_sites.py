@@ -223,7 +223,7 @@ def test_a_keeper_opens_no_file_of_the_parts_that_have_succeeded(slurm, monkeypa
     until(lambda: [slurm.job(keeper)["Reason"] for keeper in queued(slurm)[1]] == ["Dependency"])
     watching = f"""
         import pathlib, sys
-        from picklesubmit.picklerunner.layout import SweepFolder
+        from picklesubmit.picklerunner.format.layout import SweepFolder
         from picklesubmit.session.tracking.sweep_tracker import SweepTracker
         sys.addaudithook(lambda event, args: event == "open" and print(args[0]))
         folder = SweepFolder(pathlib.Path({str(sweep.folder)!r}))
