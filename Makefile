@@ -50,6 +50,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	shellcheck picklesubmit/_script/*/*.sh
 
 compatibility: oldest newest
 

@@ -35,6 +35,7 @@ ONE_RELEASE = {"test_shared_folder.py", "test_unreadable_replies.py"}
 # `make quick` runs these, and the tests that are marked ``quick``.
 QUICK = {
     "test_advice.py",
+    "test_bash_names.py",
     "test_cloudpickle_internals.py",
     "test_inventory.py",
     "test_items.py",

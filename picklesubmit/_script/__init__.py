@@ -1,11 +1,13 @@
-"""The text of the scripts, and all quoting. No I/O happens here.
+"""The text of the scripts, and all quoting.
 
 sbatch [group.sh ->] launch.sh -> srun helper.sh -> [container ->] python start.py
+
+The bash is in batch/, for the scripts that Slurm queues, and in rank/, for helper.sh. Each module here
+chooses the files for one script, and gives them their values.
 """
 
 from .group import group_script
-from .helper import helper_command, helper_script
-from .interpreter import Interpreter
+from .helper import Interpreter, helper_command, helper_script
 from .keeper import KEEPER_PYTHONS, keeper_script
 from .launch import launch_script
 from .quoting import directive, quote

@@ -4,20 +4,12 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterable
-from string import Template
 
 from ..options.sbatch_flags import Flag
 
-# These shellcheck rules mistake a `$`, `~`, backslash or typographic quote in the user's text for an error.
-QUOTED_TEXT_CHECKS = "SC1003,SC1111,SC1112,SC2016,SC2026,SC2088,SC2089,SC2090,SC2123,SC2140"
 # Control characters but tab and newline, and the bytes of a file name that is not UTF-8.
 _UNPRINTABLE = r"[\x00-\x08\x0b-\x1f\x7f\udc80-\udcff]"
 _SHELL_KEYWORDS = {"do", "done", "elif", "else", "esac", "fi", "then"}
-
-
-class Script(Template):
-    delimiter = "@@"  # The dollar sign is the shell's.
 
 
 def quote(text: str) -> str:
@@ -35,7 +27,3 @@ def directive(flag: Flag) -> str:
         return f"#SBATCH {flag}"
     escaped = re.sub(r'[\\"]', r"\\\g<0>", flag.value)
     return f'#SBATCH --{flag.name}="{escaped}"'
-
-
-def join(words: Iterable[str]) -> str:
-    return " ".join(map(quote, words))

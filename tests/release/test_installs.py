@@ -37,7 +37,8 @@ def wheel():
     run(sys.executable, "-m", "build", "--outdir", "dist", REPOSITORY)
     (path,) = Path("dist").absolute().glob("*.whl")
     names = zipfile.ZipFile(path).namelist()
-    assert "picklesubmit/py.typed" in names
+    bash = {path.relative_to(REPOSITORY).as_posix() for path in REPOSITORY.glob("picklesubmit/**/*.sh")}
+    assert {"picklesubmit/py.typed", *bash} <= set(names)
     assert [name for name in names if not name.startswith("picklesubmit")] == [HYDRA_PLUGIN]
     return path
 

@@ -1,14 +1,16 @@
-"""The two scripts as things that people read, check and run by hand."""
+"""The scripts as things that people read, check and run by hand."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import PATIENCE, shellcheck, until
+from helpers import PATIENCE, REPOSITORY, shellcheck, until
 
 import picklesubmit as ps
 
+BASH = REPOSITORY / "picklesubmit/_script"
 EVERYTHING = {
     "name": "it's $(a) name",
     "nodes": 2,
@@ -50,6 +52,43 @@ IN_A_CONTAINER = {
 def test_both_scripts_pass_shellcheck(options):
     launch = ps.to_array_batch_script("a b's", abs, [1], **options).script_path
     assert shellcheck(launch, launch.with_name("helper.sh")) == ""
+
+
+@pytest.mark.parametrize("setup", [[], EVERYTHING["setup_commands"]], ids=["plain", "set-up"])
+def test_the_scripts_of_a_fed_sweep_that_awaits_others_pass_shellcheck(slurm, setup):
+    earlier = [ps.submit_array(abs, [1], hold=True, workers=workers) for workers in (None, 1)]
+    options = {"dependency": earlier, "environment": EVERYTHING["environment"], "setup_commands": setup}
+    scripts = {path.name: path for path in ps.submit_array(abs, [1], **options).folder.rglob("*.sh")}
+    assert "awaited_claims=('/" in scripts["launch.sh"].read_text()
+    assert shellcheck(scripts["launch.sh"], scripts["keeper.sh"]) == ""
+
+
+def export_every_name(monkeypatch):
+    """Gives the user a variable for each lower-case word in the .sh files."""
+    text = "".join(path.read_text() for path in BASH.glob("*/*.sh"))
+    names = set(re.findall(r"\b(?!picklesubmit_)[a-z]\w*", text))
+    variables = {name: f"(the user's ${name} *)" for name in names} | {"status": "", "srun": "7"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    return variables
+
+
+@pytest.mark.parametrize("options", [{"ntasks": 2, "retries": 1}, {"workers": 1, "retries": 1}], ids=str)
+def test_the_scripts_leave_the_users_variables_alone(slurm, monkeypatch, options):
+    variables = export_every_name(monkeypatch)
+
+    def task():
+        assert ps.context().attempt > 0
+        return {name: value for name, value in os.environ.items() if name in variables}
+
+    assert ps.submit_array(task, [()], setup_commands="true", **options).results(PATIENCE) == [variables]
+
+
+def test_set_up_commands_neither_disturb_the_helper_nor_export_its_variables(local):
+    names = set(re.findall(r"\b_[a-z]\w*", "".join(path.read_text() for path in BASH.glob("rank/*.sh"))))
+    setup = ["set -aeu; IFS=,", " ".join(f"{name}=x" for name in names)]
+    sweep = local(lambda: list(os.environ), [()], setup_commands=[*setup, "trap : EXIT # conda"])
+    assert [name for name in sweep[0].result(PATIENCE) if re.match("picklesubmit_|BASH_FUNC_", name)] == []
 
 
 def test_a_script_queued_by_hand_is_followed(slurm):

@@ -27,6 +27,7 @@ _LIBRARIES = (
     "typing_extensions",
     *(["tomli"] if sys.version_info < (3, 11) else []),
 )
+_SOURCE_SUFFIXES = (".py", ".sh")
 # A worker imports these, and cannot cache the bytecode of an archive.
 _COMPILED = ("cloudpickle/", "picklesubmit/picklerunner/", "picklesubmit/__init__.py")
 # Bytecode that is not checked against its source: see PEP 552.
@@ -59,9 +60,8 @@ def _files() -> tuple[bytes, bytes]:
 def _version() -> str:
     """It goes by the sources, as the same bytecode is not always written the same way."""
     with zipfile.ZipFile(io.BytesIO(_files()[1])) as archive:
-        checksums = [
-            (each.filename, each.CRC) for each in archive.infolist() if each.filename.endswith(".py")
-        ]
+        sources = [file for file in archive.infolist() if file.filename.endswith(_SOURCE_SUFFIXES)]
+    checksums = [(file.filename, file.CRC) for file in sources]
     return hashlib.sha256(repr(checksums).encode()).hexdigest()[:8]
 
 
@@ -73,7 +73,8 @@ def _archive() -> bytes:
         for module in map(importlib.import_module, ("picklesubmit", *_LIBRARIES)):
             top = Path(str(module.__file__))
             is_package = hasattr(module, "__path__")
-            for path in sorted(top.parent.rglob("*.py")) if is_package else [top]:
+            sources = (path for suffix in _SOURCE_SUFFIXES for path in top.parent.rglob(f"*{suffix}"))
+            for path in sorted(sources) if is_package else [top]:
                 name = path.relative_to(top.parents[1] if is_package else top.parent).as_posix()
                 archive.writestr(name, path.read_bytes())
                 if name.startswith(_COMPILED):

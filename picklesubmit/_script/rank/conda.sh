@@ -1,15 +1,5 @@
-"""Letting set-up commands say ``conda activate``, which needs a shell function that a batch job lacks."""
-
-from __future__ import annotations
-
-import re
-from collections.abc import Sequence
-
-# A sourced file may activate an environment too.
-_MAY_ACTIVATE = re.compile(r"conda|mamba|(?<![^\s;&|({])(source|\.)\s")
-
-# A trap is used, because a stand-in function would mislead `command -v conda`.
-_BEFORE = r"""# Just before `conda activate`, load what `conda init` would have put in ~/.bashrc.
+# `conda activate` needs a shell function that `conda init` puts in ~/.bashrc, and a batch job lacks it.
+# A DEBUG trap loads it just in time. A stand-in function would mislead `command -v conda`.
 # shellcheck disable=SC1090,SC1091,SC2317,SC2329
 picklesubmit_conda() {
     local tool=$1 known=${MAMBA_EXE-} program profiles hook
@@ -31,6 +21,7 @@ picklesubmit_conda() {
         eval "$(CONDA_AUTO_ACTIVATE_BASE=false "$program" shell.bash hook)"
     fi
 }
+
 # shellcheck disable=SC2317,SC2329
 picklesubmit_watch() {
     case "$BASH_COMMAND " in
@@ -42,11 +33,6 @@ picklesubmit_watch() {
         ;;
     esac
 }
+
 set -T
-trap 'picklesubmit_watch "$_"' DEBUG # The argument keeps $_ as it was."""
-_AFTER = "trap - DEBUG\nset +T"
-
-
-def with_activation(lines: list[str], commands: Sequence[str]) -> list[str]:
-    """``lines`` run the set-up ``commands``. They stay as they are unless one may activate an environment."""
-    return [_BEFORE, *lines, _AFTER] if any(map(_MAY_ACTIVATE.search, commands)) else lines
+trap 'picklesubmit_watch "$_"' DEBUG # The argument keeps $_ as it was.

@@ -1,0 +1,3 @@
+trap - DEBUG
+set +T
+export -n picklesubmit_activated # The set-up may have said `set -a`.
