@@ -1,6 +1,7 @@
 """The scripts as things that people read, check and run by hand."""
 
 import os
+import pwd
 import re
 import subprocess
 from pathlib import Path
@@ -143,3 +144,25 @@ def test_the_helper_runs_a_task_on_the_terminal(without_slurm):
     assert (good.returncode, good.stdout, bad.returncode) == (0, "hi\n", 1)
     value, error = ps.load("dest").results(PATIENCE, return_exceptions=True)
     assert (value, type(error)) == (0.25, ZeroDivisionError)
+
+
+@pytest.mark.parametrize(
+    ("slurm_says", "expected"),
+    [
+        (
+            {"ARRAY_JOB_ID": 7, "JOB_ID": 9, "STEP_ID": 1, "NODEID": 3, "RESTART_COUNT": 4},
+            "7-012-2-0009-9.1-n-3-4-1-0-a%j",
+        ),
+        ({}, r"(.+)-012-2-\1_12-\1_12.0-n-0-0-0-0-a%j"),
+    ],
+    ids=["in a job", "without Slurm"],
+)
+def test_the_helper_fills_in_every_pattern_of_a_logs_name(slurm_says, expected):
+    pattern = "logs/%3u/%A-%3a-%b-%4j-%J-%3N-%n-%r-%s-%t-%x"
+    launch = ps.to_array_batch_script("dest", print, range(13), name="a%j", output_file=pattern).script_path
+    variables = {f"SLURM_{name}": str(value) for name, value in slurm_says.items()}
+    variables |= {"SLURMD_NODENAME": "n", "PICKLESUBMIT_ELEMENT": "12", "PICKLESUBMIT_ATTEMPT": "0"}
+    subprocess.run(["bash", "-eu", launch.with_name("helper.sh")], env=os.environ | variables, check=True)
+    (log,) = Path("logs", pwd.getpwuid(os.getuid()).pw_name).iterdir()
+    assert re.fullmatch(expected, log.name)
+    assert (launch.parent / "logs/12.0.out").read_text() == "12\n"
