@@ -10,11 +10,11 @@ from ..picklerunner.format.layout import RunnerFolder, SubmissionFolder
 from ..picklerunner.system.shared_disk import SECONDS_FOR_MISSING
 from . import set_up
 from .assembly import Script
-from .launch import NO_CONTACT
 
 _START = (
     "import sys; sys.path.insert(0, sys.argv.pop(1)); from picklesubmit.session.keeper import main; main()"
 )
+_NO_PYTHON = "it may need a client, since the keeper finds no Python 3.10 or later that works on its node"
 
 # The plain name comes last, since some systems keep an old Python under it.
 KEEPER_PYTHONS = (*(f"python3.{minor}" for minor in range(14, 9, -1)), "python3")
@@ -39,9 +39,11 @@ def keeper_script(request: Request, folder: SubmissionFolder, runner: RunnerFold
         working_directory=request.working_directory,
         stranded_note=folder.stranded,
         stranded_record=bytes(records.encode(events.STRANDED)[0]),
+        no_python_note=folder.no_python,
+        no_python_record=b"".join(records.encode(events.TROUBLE, 0, (), serial=1, words=_NO_PYTHON)),
+        good_passes_file=folder.good_passes,
         exit_try_again=protocol.EXIT_REQUEUE,
         seconds_for_missing=int(SECONDS_FOR_MISSING),
-        no_contact=NO_CONTACT,
     )
     if request.setup_commands:
         set_up.add_environment(script, request)

@@ -61,12 +61,13 @@ class _Converter:
         self._open: dict[int, tuple[int, object]] = {}
         # The first place that the object being converted refers to.
         self._earliest = 0
-        self._characters = 0
+        self._characters = self._too_deep = 0
 
     def convert(self, value: Any, depth: int) -> Any:
         if isinstance(value, str | int | float | None):
             return self._counted(_scalar(value))
         if id(value) in self._open or depth > _DEEPEST:
+            self._too_deep += depth > _DEEPEST
             # What lies too deep is never looked at, so it may refer to anything.
             self._earliest = min(self._earliest, self._open.get(id(value), (0, None))[0])
             return self._counted(_LEFT_OUT)
@@ -116,8 +117,11 @@ class _Converter:
 
     def _convert_object(self, value: Any, depth: int) -> Any:
         """Its text, unless that leaves something out. Its attributes go first, as the text may not end."""
-        attributes = _attributes(value)
+        attributes, too_deep = _attributes(value), self._too_deep
         parts = {name: self.convert(part, depth) for name, part in attributes.items()}
+        if self._too_deep > too_deep:  # Nothing is known of the size of its text.
+            public = {name: part for name, part in parts.items() if not name.startswith("_")}
+            return self._counted({"__class__": type(value).__name__, **public})
         text = _text(value)
         if not _ELLIPSIS.search(text):
             # What an object hides without saying so may be a password, so only its public data counts.

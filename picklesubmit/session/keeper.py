@@ -37,6 +37,7 @@ def _feed(sweep: SweepFolder, keeper_name: str, own_job: OwnJob) -> None:
     tracker = SweepTracker(sweep, trusted=True, is_keeper=True)
     try:
         if missing := [name for name in ("sbatch", "squeue", "scontrol") if not shutil.which(name)]:
+            tracker.refresh(patience=0)  # This finds the submissions that are to be marked.
             raise Stranded(f"{missing[0]} is not on this node's PATH")
         later_parts.receive_environment(keeper_name)
         # An element that stands in holds the tasks' resources, so it does not wait.
@@ -48,11 +49,11 @@ def _feed(sweep: SweepFolder, keeper_name: str, own_job: OwnJob) -> None:
             records.publish(backlog.submission.folder.stranded, records.encode(events.STRANDED))
     else:
         with contextlib.suppress(OSError):
-            _save_later_work(tracker)
+            _record_progress(tracker)
 
 
-def _save_later_work(tracker: SweepTracker) -> None:
-    """Note which elements the next keeper need not read, and whether an element need look for a keeper."""
+def _record_progress(tracker: SweepTracker) -> None:
+    """Save later jobs work: record the elements that succeeded, and the submissions that need no feeding."""
     unfinished = {backlog.submission.number for backlog in tracker.backlogs()}
     for number, snapshot in tracker.snapshot.submissions.items():
         submission = snapshot.submission

@@ -372,3 +372,5 @@ def test_export_describes_a_large_value_however_it_shares_its_parts():
     assert exported("x" * 100_001) == f"<str of length 100001: {left_out}"
     for pair in (lambda part: [part, part], lambda part: types.SimpleNamespace(a=part, b=part)):
         assert exported(functools.reduce(lambda part, _: pair(part), range(40), 0)).endswith(left_out)
+    for pair in (lambda part: ValueError(part, part), lambda part: functools.partial(print, part, part)):
+        assert len(str(exported(functools.reduce(lambda part, _: pair(part), range(80), 0)))) < 200_000

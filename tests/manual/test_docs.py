@@ -31,7 +31,8 @@ def test_the_code_runs(request, slurm, code):
         lines = (f"{name} = {json.dumps(value, default=str)}\n" for name, value in options.items())
         Path("picklesubmit.toml").write_text("".join(lines))
     run_script(code)
-    assert {bool(sweep.failures()) for sweep in ps.sweeps()} == {False}
+    shows_a_failure = '"failed": ' in code
+    assert {bool(sweep.failures()) for sweep in ps.sweeps()} == {shows_a_failure}
 
 
 @pytest.mark.parametrize("text", blocks("toml"))
@@ -61,9 +62,9 @@ def test_links_lead_somewhere():
 def test_the_architecture_names_only_files_that_exist():
     files = [f"/{path}" for folder in ("picklesubmit", "tests") for path in (REPOSITORY / folder).rglob("*")]
     named = re.findall(r"`([\w/]+(?:\.py|\.sh|/))`", (REPOSITORY / "docs/architecture.md").read_text())
-    in_a_sweep = {"submissions/0/", "used/", "notes/"}
+    in_a_sweep = {"submissions/0/", "used/", "notes/", "launch.sh", "helper.sh"}
     missing = {name for name in named if not any(file.endswith(f"/{name.rstrip('/')}") for file in files)}
-    assert missing == in_a_sweep
+    assert missing - {"picklesubmit/"} == in_a_sweep
 
 
 @pytest.mark.quick

@@ -1,2 +1,3 @@
-feed_with "$_python_after_set_up"
-give_up_on_python
+_pythons=("$_python_after_set_up" "${_pythons[@]}")
+feed
+keep_trying

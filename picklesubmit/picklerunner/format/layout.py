@@ -108,6 +108,8 @@ class SubmissionFolder:
         self.stranded = self.notes / "once-stranded.rec"
         self.all_queued = path / "all-queued"
         self.backoff = path / "backoff.json"
+        self.good_passes = path / "good-passes"
+        self.no_python = self.notes / "once-no-python.rec"
         self.succeeded = path / "succeeded.json"
         self.keeper_log = self.logs / "job-keeper.log"
         # Only a packed submission has these.

@@ -46,7 +46,8 @@ def warn_of_changes(files: Mapping[str, Entry], assigned: Container[Place]) -> l
             if rewritten or (file.mtime_ns > _PROCESS_STARTED and _differs(module, spec)):
                 changed.append(spec.origin)
             elif file.mtime_ns > _PROCESS_STARTED and sys.dont_write_bytecode:
-                _warn_of_constants(module, spec.origin, assigned)
+                with contextlib.suppress(SyntaxError):  # The tasks that import the file will report it.
+                    _warn_of_constants(module, spec.origin, assigned)
     if changed:
         warn(
             f"{', '.join(changed)} changed after this process imported it. "

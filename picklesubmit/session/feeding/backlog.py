@@ -19,47 +19,47 @@ class Backlog(NamedTuple):
     submission: Submission
     notes: SchedulerLog
     backend: SlurmBackend
-    # The elements that no job has.
+    # The elements that have not been queued yet.
     unqueued: list[int]
-    # Elements that are to be allowed more, and then queued.
+    # Elements that ran out of memory or time, each with its new limits.
     growing: dict[int, Allowance]
     may_yet_grow: bool
     so_far: SoFar
-    # The names of the folders of sweeps that have to succeed first, and have yet to.
+    # The folder names of the sweeps that this submission still waits for.
     awaited: tuple[str, ...] = ()
 
     @property
     def most_elements(self) -> int | None:
-        """How many of the sweep's elements may be in the queue before one of these is added."""
+        """The cap on the sweep's queued elements, if there is one."""
         # Slurm throttles each array alone, so between arrays a throttle has to be a limit on the queue.
         options = self.submission.options
         return min(filter(None, map(options.get, ("max_queued", "array_parallelism"))), default=None)
 
     def note_finding(self, event: str) -> bool:
-        """Tell all later feeders. Returns whether it is news."""
+        """Record the finding for later feeders. Returns False if it was recorded already."""
         if is_new := event not in self.notes.findings:
             self.backend.share(records.encode(event))
         return is_new
 
     def note_trouble(self, words: str) -> None:
-        """The tasks that are not queued yet give it as their reason."""
+        """Record why feeding is held up. Tasks that are not queued yet show this as their reason."""
         if (words := " ".join(words.split())) != self.notes.trouble.words:
             self.backend.share(trouble_note(Trouble(self.notes.trouble.serial + 1, words)))
 
     def parts(self) -> Iterator[tuple[list[int], Allowance | None]]:
-        """Elements that one array can take. A job stands for all that lie between its first and its last."""
+        """Split the waiting elements into arrays without gaps, as a job's note has only its two ends."""
         initial, allowances = sorted(self.submission.tasks_by_element), self.notes.allowances
         # Those that go again come first, since they have waited longest.
         waiting = sorted(
             {*self.unqueued, *self.growing}, key=lambda element: (element not in allowances, element)
         )
 
-        def neighbourhood(numbered: tuple[int, int]) -> tuple[int, int, Allowance | None]:
+        def array_key(numbered: tuple[int, int]) -> tuple[int, int, Allowance | None]:
             place, element = numbered
-            alone = 0 if element in self.submission.tasks_by_element else element
-            return alone, bisect.bisect_left(initial, element) - place, allowances.get(element)
+            rerun_element = 0 if element in self.submission.tasks_by_element else element
+            return rerun_element, bisect.bisect_left(initial, element) - place, allowances.get(element)
 
-        for (*_, allowance), run in itertools.groupby(enumerate(waiting), neighbourhood):
+        for (*_, allowance), run in itertools.groupby(enumerate(waiting), array_key):
             yield [element for _, element in run], allowance
 
 

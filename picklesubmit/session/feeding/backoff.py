@@ -12,14 +12,14 @@ from ...picklerunner.format import records
 from ...picklerunner.format.layout import SubmissionFolder
 
 SHORTEST_GAP, LONGEST_GAP = 5, 900
-# Slurm's outright refusal is believed sooner than a full queue or an outage.
+# How long to keep trying: after an outright refusal, and after a full queue or an outage.
 SECONDS_FOR_REFUSAL, SECONDS_FOR_ANY_TROUBLE = 90 * 60, 12 * 3600
 
 
 class Backoff(NamedTuple):
     """It is stored in the folder, because each keeper is a new process."""
 
-    # A digest of all that the last feeder saw, and since when every feeder has seen the same.
+    # A digest of the queue as the last feeder saw it, and the time at which it stopped changing.
     situation: str = ""
     since: float | None = None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections.abc import Sequence
 
@@ -19,6 +18,9 @@ _SECONDS_FOR_KEEPER = 15.0
 _SHORTEST_GAP, _LONGEST_GAP = 1.0, 60.0
 # A site could rewrite a keeper so that we do not know it in the queue. Each look would then add another.
 _MOST_UNSEEN_KEEPERS = 3
+_TRIES_AT_SUBMISSION = 3
+# A keeper that is pending for one of these starts by itself.
+_USUAL_REASONS = ("Priority", "Resources", "BeginTime", "None", "")
 _MOST_NAMES_SHOWN = 5
 _NEEDS_A_CLIENT = "the rest of this sweep is queued only while a client waits for it or asks for its status"
 
@@ -44,10 +46,17 @@ class ClientFeeding:
             latest.note_finding(events.FULL_KEEPER)
         if obstacle := site_rules.obstacle_on_nodes(latest.submission):
             self._warn_once("nodes", f"{obstacle}, so {_NEEDS_A_CLIENT}.")
-        self.feed(backlogs, patience)
+        for _ in range(_TRIES_AT_SUBMISSION):
+            if not (trouble := self.feed(backlogs, patience)):
+                return
+        self._warn_once(
+            "begin",
+            f"No job could be left to queue the rest of this sweep: {trouble}\n"
+            "Call sweep.status() before you log out, which tries again.",
+        )
 
     def is_needed(self, backlogs: Sequence[Backlog]) -> bool:
-        """It is decided once for each reply of Slurm's."""
+        """Whether this client should feed now. It is False until squeue has given a new reply."""
         latest = backlogs[-1]
         rows = latest.backend.rows_since(-float("inf"))
         if rows is None or rows is self._last_rows:
@@ -60,11 +69,14 @@ class ClientFeeding:
             self._gap, self._next_pass = _SHORTEST_GAP, 0.0
         return self._has_cause(backlogs, room) and time.monotonic() >= self._next_pass
 
-    def feed(self, backlogs: Sequence[Backlog], patience: float) -> None:
-        latest, feeding = backlogs[-1], None
+    def feed(self, backlogs: Sequence[Backlog], patience: float) -> Exception | None:
+        """Returns what has kept the pass from finishing. A later look tries again."""
+        latest, feeding, trouble = backlogs[-1], None, None
         self._warn_of_variables(latest)
-        with contextlib.suppress(Postponed, OSError, PickleSubmitError):  # A later look tries again.
+        try:
             feeding = self._feeder.feed(self._keeper_name, patience=patience)
+        except (Postponed, OSError, PickleSubmitError) as error:
+            trouble = error
         # The reply on which the feeding was based is out of date by now.
         self._last_rows, self._keeper_late_since = latest.backend.rows_since(-float("inf")), None
         self._next_pass, self._gap = time.monotonic() + self._gap, min(2 * self._gap, _LONGEST_GAP)
@@ -72,6 +84,7 @@ class ClientFeeding:
         self._left_queue = room.elements, room.other_jobs
         if feeding:
             self._note_keeper(latest, feeding)
+        return trouble
 
     def _has_cause(self, backlogs: Sequence[Backlog], room: Room) -> bool:
         latest = backlogs[-1]
@@ -87,8 +100,16 @@ class ClientFeeding:
             return False
         self._keeper_late_since = self._keeper_late_since or time.monotonic()
         is_late = time.monotonic() > self._keeper_late_since + _SECONDS_FOR_KEEPER
-        # A late keeper is better than jobs with other variables.
-        return is_late and not later_parts.differing_variables(latest.submission)
+        # If this process's variables differ from the submitter's, only the keeper has the right ones.
+        if is_late and later_parts.differing_variables(latest.submission):
+            if is_due and keepers[0].reason not in _USUAL_REASONS:
+                self._warn_once(
+                    "late",
+                    f"The rest of this sweep waits for its keeper, job {keepers[0].array}, which is pending: "
+                    f"{keepers[0].reason}. To feed the sweep from here instead, cancel that job.",
+                )
+            return False
+        return is_late
 
     def _note_keeper(self, latest: Backlog, feeding: FeedingPass) -> None:
         self._unseen_keepers += feeding.has_queued_keeper and feeding.keeper is not None
@@ -98,14 +119,14 @@ class ClientFeeding:
         refusal = feeding.keeper_refusal
         self._is_keeper_refused = refusal is not None
         is_at_limit = refusal is not None and refusal._reason == "submit-limit"
-        # At the limit, the next element to end leaves a place, which the one after it gives to a keeper.
+        # With two elements queued, the first to end frees a place, and the next queues a keeper in it.
         if refusal and not (is_at_limit and len(feeding.room.elements) > 1):
-            effect = (
-                "Unless your other jobs free a place first, it goes on only while a client waits for it."
-                if is_at_limit
-                else "Its elements do that work as they end, and so does a client that waits for it. "
-                "keeper_flags= changes what that job asks for."
-            )
+            effect = "Its elements do that work as they end, and so does a client that waits for it."
+            if is_at_limit:
+                effect = "Unless your other jobs free a place, it goes on only while a client waits for it."
+            elif not feeding.room.elements:
+                effect = "It goes on only while a client waits for it."
+            effect += "" if is_at_limit else " keeper_flags= changes what that job asks for."
             what = f"Slurm did not take the job that queues the rest of this sweep: {refusal}"
             self._warn_once("keeper", f"{what}\n{effect}")
 

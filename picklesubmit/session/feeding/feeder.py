@@ -27,7 +27,7 @@ _NODE_IS_BARRED = "Access/permission denied"
 
 
 class Postponed(Exception):
-    """No keeper is left to feed the sweep, for a reason that may pass."""
+    """This pass could not finish, and no keeper may be queued. The caller must try again later."""
 
 
 class Stranded(Exception):
@@ -89,13 +89,14 @@ class FeedingPass:
         if self._defer_to_running_keeper():
             return
         if not self.keeper and self._own_job and self._own_job.id in self.room.elements:
-            self.room.elements.remove(self._own_job.id)  # It is about to end, and nobody else will refill.
-        is_full = self._queue_parts()
-        if is_full and self.keeper and not (self.room.elements or self._trouble):
+            # This element is about to end. Its place counts as free, since no keeper will refill it.
+            self.room.elements.remove(self._own_job.id)
+        has_unqueued = self._queue_parts()
+        if has_unqueued and self.keeper and not (self.room.elements or self._trouble):
             self._dismiss_keeper()  # It has taken the last place.
-            is_full = self._queue_parts()
-        if is_full or any(backlog.may_yet_grow or backlog.awaited for backlog in self._backlogs):
-            self._arrange_next_pass(_conditions(self._backlogs, self.room, is_full))
+            has_unqueued = self._queue_parts()
+        if has_unqueued or any(backlog.may_yet_grow or backlog.awaited for backlog in self._backlogs):
+            self._arrange_next_pass(_conditions(self._backlogs, self.room, has_unqueued))
         else:
             self._dismiss_keeper()
 
@@ -125,7 +126,7 @@ class FeedingPass:
                 latest.note_finding(events.NODES_SUBMIT)
 
     def _defer_to_running_keeper(self) -> bool:
-        """A client that reaches the cluster by SSH has its lock on another disk than the keeper."""
+        """Over SSH, the client's lock does not exclude a running keeper, so that keeper makes the pass."""
         submission = self._latest.submission
         running = [row.array for row in self.room.keepers_of(submission) if row.state == "RUNNING"]
         if self._own_job or not (running and submission.node_root):
@@ -136,15 +137,15 @@ class FeedingPass:
 
     def _queue_parts(self) -> bool:
         """Returns whether some elements are left."""
-        is_full = False
+        has_unqueued = False
         for backlog in (backlog for backlog in self._backlogs if not backlog.awaited):
             try:
-                is_full |= not self._queue_parts_of(backlog)
+                has_unqueued |= not self._queue_parts_of(backlog)
             except (SubmitError, OSError) as trouble:
-                is_full, self._trouble = True, self._trouble or trouble
+                has_unqueued, self._trouble = True, self._trouble or trouble
                 if isinstance(trouble, SubmitError) and trouble._reason == "refused":
                     self._refused.append((backlog, str(trouble)))
-        return is_full
+        return has_unqueued
 
     def _queue_parts_of(self, backlog: Backlog) -> bool:
         """Returns whether all of its elements are queued."""
@@ -161,7 +162,9 @@ class FeedingPass:
     def _arrange_next_pass(self, conditions: list[str]) -> None:
         trouble = self._describe_trouble(conditions)
         folder = self._latest.submission.folder
-        situation = self.room.elements, conditions, [len(backlog.unqueued) for backlog in self._backlogs]
+        # If a part is refused, the coming and going of the user's other jobs is no progress.
+        awaited = [] if self._trouble else conditions
+        situation = self.room.elements, awaited, [len(backlog.unqueued) for backlog in self._backlogs]
         backoff = Backoff.read(folder).after(situation, has_failed=bool(trouble))
         with contextlib.suppress(OSError):  # If the disk stays full, the next feeder fails to take the lock.
             backoff.write(folder)
@@ -171,7 +174,7 @@ class FeedingPass:
         if (self._trouble or not conditions) and backoff.seconds_without_progress > patience:
             self._give_up(trouble)
         elif self.keeper:
-            self._tell_keeper(Wake(() if self._trouble else conditions, backoff.gap))
+            self._tell_keeper(Wake(awaited, backoff.gap))
         elif self._own_job and self._own_job.is_keeper:
             own = KeeperJob(self._own_job.id, self._latest.submission)
             # Without a place for a successor, this keeper goes back to the queue itself.
@@ -183,7 +186,7 @@ class FeedingPass:
             return f"the last try to queue it failed: {self._trouble}"
         if self.keeper_refusal and not (self.keeper_refusal._reason == "submit-limit" and conditions):
             return f"it may need a client, since Slurm refuses the sweep's keeper: {self.keeper_refusal}"
-        return "" if conditions else "it waits, but for no job that is in the queue"
+        return "" if conditions else "the job that it waits for is not in the queue; it will be tried again"
 
     def _tell_keeper(self, wake: Wake) -> None:
         if self.keeper and not self.keeper.wake_on(wake):
@@ -193,7 +196,8 @@ class FeedingPass:
                 old.dismiss()
 
     def _give_up(self, trouble: str) -> None:
-        # If a node's keeper is refused too, the refusal may be of the node and not of the tasks.
+        # The tasks fail only if the refusal is about them. If a node cannot queue a keeper either, that
+        # node may be the cause.
         if self._refused and (self.keeper or not self._own_job):
             for backlog, words in self._refused:
                 left = [e for e in (*backlog.unqueued, *backlog.growing) if not backlog.notes.job_of(e)]
@@ -210,11 +214,11 @@ class FeedingPass:
             self.keeper, self.room.keeper_count = None, self.room.keeper_count - 1
 
 
-def _conditions(backlogs: Sequence[Backlog], room: Room, is_full: bool) -> list[str]:
+def _conditions(backlogs: Sequence[Backlog], room: Room, has_unqueued: bool) -> list[str]:
     """Slurm's conditions, any of which means that there may be something to feed."""
     awaited = [name for backlog in backlogs for name in backlog.awaited]
     arrays = [row.array for row in room.live_rows if any(name in row.origin for name in awaited)]
-    if is_full:
+    if has_unqueued:
         return on_any("afterany", arrays) + on_any("afterany", room.elements or room.other_jobs)
     if not any(backlog.may_yet_grow for backlog in backlogs):
         return on_any("afterany", arrays)

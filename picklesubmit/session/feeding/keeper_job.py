@@ -39,7 +39,7 @@ class Wake(NamedTuple):
     seconds: int
 
 
-# Until a new keeper is told what to wait for. So it starts even if the feeder that queued it is killed.
+# A new keeper starts after 120 s unless it is told otherwise, so it runs even if its feeder is killed.
 _BACKSTOP = Wake((), 120)
 
 
@@ -81,12 +81,12 @@ class KeeperJob:
 
 
 def dismiss_all(submission: Submission) -> None:
-    """A pending keeper would leave by itself, but only once it has had its turn on a node."""
+    """A pending keeper would leave by itself, but only after it has started on a node."""
     Controller.of(submission.options).run("scancel", "--state=PENDING", f"--name={submission.keeper_name}")
 
 
 def on_any(kind: str, job_ids: Iterable[str]) -> list[str]:
-    """Of many jobs it takes some that are spread over the later half, so that the keeper wakes less often."""
+    """A condition for each job. Of many jobs it samples the later half, so the keeper wakes less often."""
     ids = list(dict.fromkeys(job_ids))
     if len(ids) > _MOST_CONDITIONS:
         ids = ids[len(ids) // 2 :: math.ceil(len(ids) / 2 / _MOST_CONDITIONS)]
@@ -103,7 +103,7 @@ def _own_flags(submission: Submission) -> list[Flag]:
 
 
 def _sizes(backlog: Backlog, request: Request) -> Iterator[tuple[list[Flag], str]]:
-    """Each has its flags, and a pattern for the submitter's SBATCH_* variables that it must not get.
+    """The requests to try, smallest first: the flags, and a pattern of the SBATCH_* variables to drop.
 
     The last size is the tasks' own request, which the site has accepted before.
     """

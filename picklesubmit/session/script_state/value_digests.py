@@ -144,7 +144,8 @@ def _content_of(obj: Any) -> list[object] | None:
         if obj.layout != sys.modules["torch"].strided:
             sparse = obj.to_sparse().coalesce()
             return [tuple(obj.shape), sparse.indices(), sparse.values()]
-        flat = obj.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
+        flat = obj.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+        flat = flat.view(sys.modules["torch"].uint8)
         return [str(obj.dtype), str(obj.device), tuple(obj.shape), obj.requires_grad, flat.numpy()]
     if (whole := whole_map_of(obj)) is not None and whole.mode != "c":  # The file has the content.
         start = obj.ctypes.data - whole.ctypes.data + whole.offset

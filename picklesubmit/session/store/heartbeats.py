@@ -33,7 +33,9 @@ class Heartbeat(NamedTuple):
         if time.time() - self.last_beat < allowed or age_of(self.last_beat, self.path.parent) < allowed:
             return False
         # A laptop that has slept has a later clock, and its processes have had no chance to beat.
-        return not (self._is_here() and self.is_running() is None and self._beats_again())
+        # A Mac shows no start times, and may wake under another host name.
+        may_have_slept = self.facts.get("started", "") is None and self.is_running() is None
+        return not (may_have_slept and self._beats_again())
 
     def is_running(self) -> bool | None:
         """``None`` where that cannot be seen from here, as for a process on another host."""

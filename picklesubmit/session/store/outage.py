@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...errors import FolderUnreadable, PickleSubmitError, warn
@@ -13,6 +14,18 @@ from ..settings import settings
 
 # Failures that lie further apart than this belong to different outages.
 _SECONDS_BETWEEN_OUTAGES = 5.0
+# A sweep waits no longer than this for another sweep whose file system is away.
+SECONDS_FOR_AWAITED_FOLDER = 3600.0
+
+
+def is_gone_for_good(paths: Sequence[str], error: Exception) -> bool:
+    """Whether ``error`` shows that the sweep at any of the paths is deleted or damaged, and not just away."""
+    if any(map(os.path.isdir, paths)):
+        return not isinstance(error, FolderUnreadable) and not isinstance(error.__cause__ or error, OSError)
+    for path in paths:
+        with contextlib.suppress(OSError):  # If the folder above is missing too, it may be on a lost mount.
+            return os.path.basename(path) not in os.listdir(os.path.dirname(path))
+    return False
 
 
 class Outages:

@@ -7,11 +7,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ...errors import FolderUnreadable, PickleSubmitError
+from ...errors import PickleSubmitError
 from ...picklerunner.format.layout import SweepFolder
-
-# A file system that has been away for this long is not waited for any longer.
-_SECONDS_FOR_AN_OUTAGE = 3600.0
+from ..store.outage import SECONDS_FOR_AWAITED_FOLDER, is_gone_for_good
 
 
 class Awaited:
@@ -25,14 +23,11 @@ class Awaited:
             try:
                 outcome = self._outcome_of(folder)
             except (OSError, PickleSubmitError) as error:
-                is_passing = isinstance(error, FolderUnreadable) or isinstance(
-                    error.__cause__ or error, OSError
-                )
-                if _is_deleted(folder) or (os.path.isdir(folder) and not is_passing):
+                if is_gone_for_good([folder], error):
                     return False
                 self._trackers[folder] = None
                 self._away_since = self._away_since or time.monotonic()
-                return None if time.monotonic() < self._away_since + _SECONDS_FOR_AN_OUTAGE else False
+                return None if time.monotonic() < self._away_since + SECONDS_FOR_AWAITED_FOLDER else False
             self._away_since = None
             if not outcome:
                 return outcome
@@ -48,11 +43,3 @@ class Awaited:
         tracker = self._trackers[folder] or SweepTracker(SweepFolder(Path(folder)), trusted=False)
         self._trackers[folder] = tracker
         return tracker.lets_followers_start()
-
-
-def _is_deleted(folder: str) -> bool:
-    """A sweep is missing from its place. If that place is gone too, it may be on a lost mount."""
-    try:
-        return os.path.basename(folder) not in os.listdir(os.path.dirname(folder))
-    except OSError:
-        return False

@@ -10,13 +10,14 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ...errors import FolderUnreadable, OptionError, PickleSubmitError
+from ...errors import OptionError, PickleSubmitError
 from ...picklerunner.format.layout import SweepFolder
 from ...picklerunner.format.protocol import ELEMENT_VARIABLE
 from ...picklerunner.format.records import SMALL_PAYLOAD, Record
 from ...picklerunner.system import after_fork
 from ...picklerunner.system.shared_disk import is_there, retry_io, surely_exists
 from ..feeding.backlog import Backlog, by_keeper
+from ..feeding.backoff import Backoff
 from ..feeding.client_feeding import ClientFeeding
 from ..feeding.feeder import Feeder, OwnJob
 from ..hosts.connection import connection_for, host_for
@@ -26,7 +27,7 @@ from ..store import links, output
 from ..store.attempt_log import Attempt, is_damaged
 from ..store.descriptions import Manifest, is_copy
 from ..store.history import History
-from ..store.outage import Outages
+from ..store.outage import SECONDS_FOR_AWAITED_FOLDER, Outages, is_gone_for_good
 from ..store.read_schedule import ReadSchedule
 from ..store.transactions import await_end_of_latest
 from ..store.trust import require_trust
@@ -248,7 +249,7 @@ class SweepTracker:
         self.find_submissions()
         for tracker in self._trackers.values():
             tracker.answer_needed_after = time.monotonic()
-        self.refresh_anew(_PATIENCE_OF_FEEDER)
+        self.refresh_anew(settings.command_timeout if self._is_keeper else _PATIENCE_OF_FEEDER)
         return [
             checked
             for backlog in self.backlogs()
@@ -260,7 +261,9 @@ class SweepTracker:
         """Returns None, and cancels the tasks, if a sweep that they depend on cannot succeed any more."""
         awaited = []
         for paths in () if backlog.notes.jobs else backlog.submission.awaited_sweeps:
-            if (outcome := _has_succeeded(paths, may_feed=self.may_feed)) is False:
+            stalled_for = Backoff.read(backlog.submission.folder).seconds_without_progress
+            may_be_away = not backlog.notes.trouble.words or stalled_for < SECONDS_FOR_AWAITED_FOLDER
+            if (outcome := _has_succeeded(paths, may_feed=self.may_feed, may_be_away=may_be_away)) is False:
                 tracker = self._trackers[backlog.submission.number]
                 tracker.canceller.cancel(list(tracker.snapshot().tasks))
                 return None
@@ -469,18 +472,16 @@ class SweepTracker:
         self.snapshot = self.snapshot._replace(submissions=submissions)
 
 
-def _has_succeeded(paths: Sequence[str], *, may_feed: bool) -> bool | None:
+def _has_succeeded(paths: Sequence[str], *, may_feed: bool, may_be_away: bool) -> bool | None:
     """``None`` until a task of that sweep fails or all succeed."""
     try:
         if not any(surely_exists(Path(path)) for path in paths):
-            return False
+            raise FileNotFoundError(paths[0])
         tracker = SweepTracker.at_any_of(paths)
         tracker.may_feed = may_feed
         return tracker.lets_followers_start()
-    except FolderUnreadable:
-        return None
-    except PickleSubmitError:  # It was deleted.
-        return False
+    except (OSError, PickleSubmitError) as error:
+        return None if may_be_away and not is_gone_for_good(paths, error) else False
 
 
 def _fresh_until(seconds_spent: float) -> float:

@@ -147,6 +147,12 @@ def test_other_jobs_that_may_not_count_do_not_stop_the_feeding():
     assert list(Room([others], SweepFolder(Path("sweep"))).sizes_to_try(50, 20)) == [20, 10, 5, 2, 1]
 
 
+def test_one_element_is_tried_even_if_the_keeper_seems_to_take_the_last_place():
+    room = Room([], SweepFolder(Path("sweep")))
+    room.keeper_count = 1
+    assert list(room.sizes_to_try(5, 1)) == [1]
+
+
 def test_a_copy_of_the_folder_is_not_fed(slurm):
     sweep = ps.submit_array(abs, range(3), max_queued=1, hold=True)
     ps.settings.grace = 0
@@ -160,6 +166,7 @@ def test_it_is_fed_on_the_far_side(slurm, ssh):
     sweep = ps.submit_array(abs, range(4), host="cluster", max_queued=2)
     sweep.extend(abs, [-4])
     until(lambda: not slurm.live_jobs())
+    assert len(list(ssh.home.rglob("attempts/*.marker"))) == 5  # No client has looked yet.
     assert ps.load(sweep.folder).results(PATIENCE) == list(range(5))
     assert all(task.job_id for task in ps.load(sweep.folder))
 

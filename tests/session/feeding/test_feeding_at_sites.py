@@ -142,9 +142,10 @@ def test_later_parts_get_the_submitters_directory_and_variables(custom_slurm, mo
         slurm.run("scancel", *queued(slurm)[1])
     slurm.run("scontrol", "release", *queued(slurm)[0])
     assert unattended(slurm, sweep)[0] == [([os.getcwd(), "2"], secret[::-1], [])] * 3
-    assert not [
-        path for path in sweep.folder.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()
-    ]
+    # The variables pass from job to job compressed, where the large ones would still take over 100 kB.
+    files = {path.name: path.read_bytes() for path in sweep.folder.rglob("*") if path.is_file()}
+    assert {name for name, content in files.items() if len(content) > 1e5} <= {"runner.zip", "code.rec"}
+    assert [name for name, content in files.items() if secret.encode() in content] == []
 
 
 def test_each_call_keeps_its_own_variables(slurm, monkeypatch):
@@ -158,6 +159,15 @@ def test_each_call_keeps_its_own_variables(slurm, monkeypatch):
     assert len(queued(slurm)[1]) == 2
     slurm.run("scontrol", "release", *queued(slurm)[0])
     assert unattended(slurm, sweep) == (["first"] * 2 + ["second"] * 2, 1)
+
+
+def test_a_retry_gets_todays_value_of_a_variable_that_does_not_count_as_a_difference(slurm, monkeypatch):
+    for name in ("first", "second"):
+        os.mkdir(name)
+    monkeypatch.setenv("TMPDIR", os.path.abspath("first"))
+    sweep = ps.submit_array(lambda: os.environ["TMPDIR"], [()], max_queued=1).wait(PATIENCE)
+    monkeypatch.setenv("TMPDIR", os.path.abspath("second"))
+    assert sweep.retry(only=0).results(PATIENCE) == [os.path.abspath("second")]
 
 
 def test_a_client_that_replaces_a_lost_keeper_names_the_variables_that_differ(slurm, monkeypatch):
@@ -240,7 +250,7 @@ def test_a_long_sweep_does_not_hold_its_keeper_back(slurm, wrap):
     assert Path("calls").read_text().splitlines()[-1].endswith("StartTime=now+0")
 
 
-def test_nodes_whose_sbatch_refuses_in_words_of_its_own_are_tried_seldom_and_status_says_so(slurm, wrap):
+def test_nodes_whose_sbatch_refuses_in_words_of_its_own_are_named_by_status(slurm, wrap):
     wrap("sbatch", f'{ON_A_NODE} && {REFUSE}\nexec "$REAL" "$@"')
     sweep = ps.submit_array(abs, range(2), max_queued=1)
     assert until(lambda: "Unspecified error" in ps.load(sweep.folder)._repr_html_())

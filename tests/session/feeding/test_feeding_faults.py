@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import time
 from datetime import datetime
 from pathlib import Path
 
 import pytest
-from helpers import ON_A_NODE, gated, has_started, only_file, open_gate, queued, unattended, until
+from helpers import ON_A_NODE, PATIENCE, gated, has_started, only_file, open_gate, queued, unattended, until
 
 import picklesubmit as ps
 from picklesubmit.session.feeding import backoff
@@ -38,7 +39,7 @@ def waiting_keeper(slurm):
     def look():
         _, keepers = queued(slurm)
         fields = slurm.job(keepers[0]) if len(keepers) == 1 else {}
-        return fields if fields.get("Reason") == "BeginTime" else None
+        return fields if fields.get("Reason") == "BeginTime" and fields["StartTime"] != "Unknown" else None
 
     return until(look)
 
@@ -159,3 +160,99 @@ def test_a_keeper_that_wakes_for_nothing_waits_longer_each_time(slurm, wrap):
 
     first, second, third = until(lambda: gaps()[2:] and gaps()[:3])
     assert (first, second, third >= 5) == (0, 5, True)
+
+
+def run_keeper_by_hand(sweep, restarts, **variables):
+    in_a_job = os.environ | {"SLURM_JOB_ID": "1", "SLURM_RESTART_COUNT": str(restarts)} | variables
+    return subprocess.Popen(["/bin/bash", only_file(sweep, "keeper.sh")], env=in_a_job)
+
+
+def is_stranded(sweep):
+    return bool(list(sweep.folder.glob("*/*/notes/once-stranded.rec")))
+
+
+@pytest.fixture
+def abandoned(slurm):
+    """A fed sweep that has no job left."""
+    sweep = ps.submit_array(abs, range(4), max_queued=1, hold=True)
+    slurm.drain_queue()
+    return sweep
+
+
+def test_a_keeper_outlasts_a_controller_in_standby_also_after_many_good_passes(slurm, wrap, abandoned):
+    for command in ("squeue", "scontrol"):
+        fail_while_flagged(wrap, command, 'echo "Slurm backup controller in standby mode" >&2')
+    assert run_keeper_by_hand(abandoned, 70).wait(PATIENCE) == 0
+    slurm.drain_queue()
+    Path("fault").touch()
+    keeper = run_keeper_by_hand(abandoned, 72)
+    until(lambda: "scontrol" in failures())
+    os.unlink("fault")
+    assert (keeper.wait(PATIENCE), is_stranded(abandoned)) == (0, False)
+
+
+def test_a_keeper_whose_python_is_away_says_so_and_tries_again(slurm, wrap):
+    for name in ("python3", *(f"python3.{minor}" for minor in range(10, 15))):
+        wrap(name, "exit 1")
+    python = Path("python").absolute()
+    sweep = ps.submit_array(abs, range(2), max_queued=1, hold=True)
+    slurm.drain_queue()
+    script = only_file(sweep, "keeper.sh")
+    script.write_text(script.read_text().replace(sys.executable, str(python)))
+    keeper = run_keeper_by_hand(sweep, 0)
+    until(lambda: "finds no Python" in ps.load(sweep.folder)._repr_html_())
+    python.symlink_to(sys.executable)
+    assert (keeper.wait(PATIENCE), is_stranded(sweep)) == (0, False)
+    assert len(queued(slurm)[0]) == 1
+
+
+def test_a_node_without_sbatch_is_reported(abandoned):
+    assert run_keeper_by_hand(abandoned, 0, PATH="/nowhere").wait(PATIENCE) == 0
+    with pytest.warns(ps.PickleSubmitWarning, match="The nodes cannot queue jobs"):
+        ps.load(abandoned.folder).status()
+
+
+def test_the_users_other_jobs_are_no_progress_for_a_refused_part(slurm, wrap, abandoned):
+    fail_while_flagged(wrap, "sbatch", THROTTLED, "[[ $* == *--wrap* ]]")
+    Path("fault").touch()
+    began = []
+    for _ in range(2):
+        slurm.drain_queue()
+        slurm.run("sbatch", "--hold", "--output=/dev/null", "--wrap=true")
+        run_keeper_by_hand(abandoned, 0).wait(PATIENCE)
+        began.append(backoff.Backoff(**json.loads(only_file(abandoned, "backoff.json").read_text())).since)
+    assert began[0] == began[1] is not None
+
+
+def test_a_sweep_waits_for_another_whose_folder_is_away(slurm):
+    first = ps.submit_array(gated, ["a", "b"], max_queued=1, folder="mount/sweeps")
+    later = ps.submit_array(abs, [-1], dependency=first)
+    os.rename("mount", "away")
+    run_keeper_by_hand(later, 0).wait(PATIENCE)
+    os.rename("away", "mount")
+    open_gate()
+    assert later.results(PATIENCE) == [1]
+
+
+def test_a_submission_warns_if_it_could_leave_no_keeper(slurm, wrap):
+    first = ps.submit_array(gated, ["a", "b"], max_queued=1)
+    fail_while_flagged(wrap, "squeue", AWAY)
+    Path("fault").touch()
+    with pytest.warns(ps.PickleSubmitWarning, match="No job could be left"):
+        later = ps.submit_array(abs, [-1], dependency=first)
+    os.unlink("fault")
+    open_gate()
+    assert later.results(PATIENCE) == [1]
+
+
+@pytest.mark.long
+def test_a_client_with_other_variables_names_a_keeper_that_is_held(slurm, monkeypatch):
+    sweep = ps.submit_array(lambda n: n or gated(n), range(2), max_queued=1)
+    slurm.run("scontrol", "hold", *queued(slurm)[1])
+    open_gate()
+    monkeypatch.setenv("DATA", "other")
+    command = [sys.executable, "-c", f"import picklesubmit as ps; ps.load({str(sweep.folder)!r}).wait()"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as client:
+        assert any("which is pending: JobHeld" in line for line in client.stderr)
+        slurm.run("scontrol", "release", *queued(slurm)[1])
+        assert client.wait(PATIENCE) == 0

@@ -49,12 +49,13 @@ def as_after_sleep(path, **changes):
     os.utime(path, (time.time() - 3600,) * 2)
 
 
-def test_a_local_run_outlasts_a_laptops_sleep(local):
+@pytest.mark.parametrize("changes", [{}, {"host": "on-another-network"}], ids=["same name", "new name"])
+def test_a_local_run_outlasts_a_laptops_sleep(local, changes):
     sweep = local(gated, ["a"])
     has_started("a")
     path = only_file(sweep, "supervisor.json")
     os.kill(pid := json.loads(path.read_text())["pid"], signal.SIGSTOP)
-    as_after_sleep(path)
+    as_after_sleep(path, **changes)
     threading.Timer(1, os.kill, [pid, signal.SIGCONT]).start()
     assert ps.load(sweep.folder).status() == {"running": 1}
     open_gate()

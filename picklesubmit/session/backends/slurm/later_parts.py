@@ -47,9 +47,9 @@ class SoFar(NamedTuple):
 
 
 def request_for(submission: Submission, *, allowance: Allowance | None, has_started: bool) -> Request:
-    # Once an element has started, whatever the first ones had to wait for has come.
+    # Once an element has started, the hold, the begin time and the dependency have been met.
     changes: layers.Layer = dict.fromkeys(("hold", "begin", "dependency") if has_started else ())
-    # With more memory or time, a bad node may be the only one that fits.
+    # No node is excluded for a task that gets more memory or time, since no other node may fit.
     changes |= allowance.as_changes(submission.options) if allowance else _without_bad_nodes(submission)
     where = {"chdir": submission.runner_settings().working_directory}
     with collecting_warnings():  # The user has had them at submission.
@@ -79,7 +79,7 @@ def remember_environment(submission: Submission) -> None:
 
 
 def receive_environment(keeper_name: str) -> None:
-    """For a job. It was handed the submitter's variables, unless ``export=`` has left them out."""
+    """In a job, unpack the submitter's variables. They are absent if ``export=`` has dropped them."""
     packed = "".join(os.environ[name] for name in sorted(os.environ) if name.startswith(SUBMITTER_PREFIX))
     if not packed:
         return
@@ -104,8 +104,9 @@ def differing_variables(submission: Submission) -> list[str]:
 def sbatch(words: Sequence[str], submission: Submission, feeding: Feeding | None, unwanted: str) -> Reply:
     """Run sbatch as the submitter did, but without the variables that match ``unwanted``."""
     host = host_for(submission.options)
-    variables = _environments.get(submission.keeper_name) or host.facts().environment
-    if feeding:
+    variables: Mapping[str, str] = host.facts().environment
+    if feeding:  # The first part has been queued.
+        variables = _environments.get(submission.keeper_name) or variables
         own = {name: value for name, value in variables.items() if not name.startswith("SBATCH_")}
         variables = own | feeding.defaults
     kept = {name: value for name, value in variables.items() if not re.fullmatch(unwanted, name)}

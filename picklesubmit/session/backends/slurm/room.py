@@ -49,6 +49,8 @@ class Room:
             if hoped > max(size, 0):
                 yield hoped
                 size = size if size > 0 else hoped // 2
+            if not self.elements:  # The keeper may be under another limit than the tasks.
+                size = max(size, min(wanted, 1))
         while size > 0:
             yield size
             size //= 2
