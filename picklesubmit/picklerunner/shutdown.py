@@ -49,8 +49,8 @@ class _Watch:
     def __init__(self, status: int, tell: Callable[[str], None], has_returned: bool) -> None:
         self._status, self._tell, self._has_returned = status, tell, has_returned
         # After the warning the limit is near anyway, and the task may be saving its state for a requeue.
-        is_patient = has_returned or context.has_been_warned()
-        self._give_up_at = time.time() + (MOST_SECONDS if is_patient else _SECONDS_AFTER_FAILURE)
+        waits_long = has_returned or context.has_been_warned()
+        self._give_up_at = time.time() + (MOST_SECONDS if waits_long else _SECONDS_AFTER_FAILURE)
         self._end_at = self._give_up_at + SECONDS_FOR_EXIT_HANDLERS
 
     def follow(self) -> None:
@@ -99,7 +99,7 @@ def note(outcomes: Path, task: int, awaited: str) -> None:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 64))
         # The launcher reads only the last line, so that is repeated.
         last = filter(file.read().endswith, (protocol.FINISHED, protocol.WANTS_REQUEUE))
-        records.append(outcomes, [b"".join([*record, *last])], patient=False)
+        records.append(outcomes, [b"".join([*record, *last])], retry=False)
 
 
 def _lasting_threads() -> list[threading.Thread]:

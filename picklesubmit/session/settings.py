@@ -1,4 +1,4 @@
-"""How patient this process is. ``picklesubmit.settings`` may be changed at any time."""
+"""How long this process waits. ``picklesubmit.settings`` may be changed at any time."""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ def test_a_trainer_outlasts_its_time_limit_with_the_callback(local):
 
 
 def test_wherever_a_fit_is_interrupted_it_ends_as_a_whole_one_would(local):
-    """It uses SIGUSR1, since our warning would stop the lane, and each new one imports torch again."""
+    """It uses SIGUSR1, since our warning would end the process, and a new one imports torch again."""
     variants = [
         {},
         {"accumulate_grad_batches": 2},

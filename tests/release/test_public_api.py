@@ -68,9 +68,9 @@ def test_the_manual_has_every_flag_of_every_command():
         assert [words for words in spellings if not re.search(rf"[`\[ ]({'|'.join(words)})\b", page)] == []
 
 
-def test_the_manual_has_every_option_that_is_not_simply_sbatchs():
-    manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
+def test_the_page_of_options_has_every_option_that_is_not_simply_sbatchs():
+    page = (DOCS / "options.md").read_text()
     ours = (
         ps.SlurmJobKwargs.__annotations__.keys() - ps.SlurmJobKwargs.__orig_bases__[0].__annotations__.keys()
     )
-    assert [name for name in ours if not re.search(rf"`{name}\b", manual)] == []
+    assert [name for name in ours if not re.search(rf"`{name}\b", page)] == []

@@ -21,7 +21,7 @@ REQUEUE, CONTINUE = START + protocol.WANTS_REQUEUE, START + protocol.WANTS_TO_CO
 class Case(NamedTuple):
     ending: str
     status: int
-    # What each rank or lane writes.
+    # What each rank or task process writes.
     files: list
     earlier: str = ""
     packed: bool = False

@@ -55,10 +55,10 @@ class EntryLog:
         lines, self._unwritten = self._unwritten, []
         try:
             try:
-                records.append(self._path, lines, patient=False)
+                records.append(self._path, lines, retry=False)
             except FileNotFoundError:  # Most short tasks use nothing, so the folder is made only now.
                 self._path.parent.mkdir(exist_ok=True)
-                records.append(self._path, lines, patient=False)
+                records.append(self._path, lines, retry=False)
         except OSError:
             self._unwritten[:0] = lines
             raise

@@ -252,7 +252,7 @@ def size_of(chunks: Chunks) -> int:
     return sum(map(len, chunks))
 
 
-def append(path: Path, chunks: Chunks, *, patient: bool = True) -> int:
+def append(path: Path, chunks: Chunks, *, retry: bool = True) -> int:
     """Add encoded records, and return their offset. A failed write is taken back, so that more can follow."""
     start: int | None = None
 
@@ -278,7 +278,7 @@ def append(path: Path, chunks: Chunks, *, patient: bool = True) -> int:
             os.close(descriptor)  # This sends the bytes to an NFS server, which may then report a full quota.
 
     try:
-        retry_io(lambda: with_room(write_once), path) if patient else write_once()
+        retry_io(lambda: with_room(write_once), path) if retry else write_once()
     except OSError as error:
         error.filename = str(path)
         raise

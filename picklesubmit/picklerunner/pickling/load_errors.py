@@ -19,7 +19,7 @@ def note_missing(error: BaseException, module: str, name: str) -> None:
 def locate(error: BaseException, payload: str) -> dict[str, str]:
     """The fact ``where``, which begins with ``payload``; and ``library``, if a library lacks a name."""
     module, name = vars(error).get(_NEEDED, (None, None))
-    needed = f"{module}.{name}" if name else _class_that_raised(error)
+    needed = f"{module}.{name}" if name else class_that_raised(error)
     facts = {"where": f"{payload}, while loading {needed}" if needed else payload}
     lacking = _module_that_lacks(error) or module
     if lacking and _is_library(package := lacking.partition(".")[0]):
@@ -27,7 +27,7 @@ def locate(error: BaseException, payload: str) -> dict[str, str]:
     return facts
 
 
-def _class_that_raised(error: BaseException) -> str | None:
+def class_that_raised(error: BaseException) -> str | None:
     """The class of the first method that the unpickler has called, such as a ``__setstate__``."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         is_ours = str(frame.f_globals.get("__name__")).startswith("picklesubmit.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ...picklerunner.pickling.load_errors import class_that_raised
 from ...picklerunner.pickling.memmaps import MissingFile
 from ..compare.stored_code import AsStored
 from ..tracking.snapshots import SweepSnapshot
@@ -26,8 +27,7 @@ class StoredCalls:
             for task in owned:
                 try:
                     self.digests[task] = fingerprints.of(loader.load(stored_input(task)))
-                except NO_LONGER_THERE:
-                    continue
                 except Exception as error:
-                    self.errors[task] = error
+                    if not isinstance(error, NO_LONGER_THERE) or class_that_raised(error):
+                        self.errors[task] = error
             self.definitions[number], self.texts[number] = fingerprints.definitions, fingerprints.texts

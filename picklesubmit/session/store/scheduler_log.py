@@ -247,7 +247,7 @@ class SchedulerLog:
 
     def _append(self, chunks: records.Chunks) -> None:
         with self._lock:
-            records.append(self._folder.notes_of(f"{self._writer}-{os.getpid()}"), chunks, patient=False)
+            records.append(self._folder.notes_of(f"{self._writer}-{os.getpid()}"), chunks, retry=False)
 
 
 def end_now(state: str, job: str | None, attempts: int, exit_code: str = "") -> End:

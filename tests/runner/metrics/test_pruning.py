@@ -107,16 +107,16 @@ def test_tasks_that_enter_a_rung_at_once_lose_no_entry(tmp_path):
 
 @pytest.mark.parametrize("mode", ["min", "max"])
 def test_many_tasks_are_judged_exactly_and_each_reads_few_entries(tmp_path, monkeypatch, mode):
-    """Two lanes take turns. Some tasks are hidden, some values tie or are NaN, and some are corrected."""
+    """Two processes alternate. Some tasks are hidden, some values tie or are NaN, and some are corrected."""
     folder, draw, count = SweepFolder(tmp_path), random.Random(0), 1500
     folder.submissions.mkdir()
     rule, hidden = dataclasses.asdict(ps.ASHA("loss", mode=mode)), range(0, count, 7)
     settings = SimpleNamespace(prune=rule, earlier_rungs=None, retried_in=None, hidden=hidden)
     read, make = [], asha.Entry._make
     monkeypatch.setattr(asha.Entry, "_make", lambda fields: read.append(1) or make(fields))
-    lanes, values, sign = [{}, {}], {}, 1 if mode == "min" else -1
+    caches, values, sign = [{}, {}], {}, 1 if mode == "min" else -1
     for turn in range(count):
-        monkeypatch.setattr(asha, "_known_rungs", draw.choice(lanes))
+        monkeypatch.setattr(asha, "_known_rungs", draw.choice(caches))
         task = draw.randrange(turn) if turn % 10 == 9 else turn
         value = values[task] = draw.choice([math.nan, math.inf, 0.5, draw.random(), draw.random()])
         rivals = [other for key, other in values.items() if key != task and key not in hidden]

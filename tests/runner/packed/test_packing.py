@@ -30,10 +30,10 @@ def test_many_tasks_take_few_elements_and_few_files(submit):
 
 
 def test_no_corner_of_a_grid_lands_on_one_element():
-    hands = distribute(list(range(800)), 8)
-    assert {len(hand) for hand in hands.values()} == {100}
+    shares = distribute(list(range(800)), 8)
+    assert {len(share) for share in shares.values()} == {100}
     for slow in (range(7, 800, 8), range(0, 800, 7), range(700, 800)):
-        assert max(len(set(hand).intersection(slow)) for hand in hands.values()) <= len(slow) / 4
+        assert max(len(set(share).intersection(slow)) for share in shares.values()) <= len(slow) / 4
     assert distribute([4, 9], 8) == {0: [4], 1: [9]}
 
 
@@ -94,7 +94,7 @@ def test_cancelling_packed_tasks_spares_their_neighbours(submit):
     assert starts("waiting") == []
 
 
-def test_lanes_share_out_the_elements_cpus_and_gpus(submit, backend, monkeypatch):
+def test_task_processes_share_out_the_elements_cpus_and_gpus(submit, backend, monkeypatch):
     def task(name):
         gated(name)
         return os.environ["CUDA_VISIBLE_DEVICES"], ps.context().gpus, os.environ["OMP_NUM_THREADS"]
@@ -153,7 +153,7 @@ def test_a_preempted_element_resumes_where_it_was(slurm):
     task = lambda name: [signal.signal(signal.SIGTERM, lambda *_: 1 / 0), gated(name)][1]  # noqa: E731
     sweep = ps.submit_array(task, list("abc"), workers=1, nodelist="cpu1")
     has_started("b")
-    time.sleep(1)  # After a shorter run, the lane would wait less long for the packer to get its signal.
+    time.sleep(1)  # After a shorter run, the process would wait less long for the packer's signal.
     slurm.preempt("cpu1")
     until(lambda: sweep[1].state == "pending")
     open_gate()

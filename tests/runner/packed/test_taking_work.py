@@ -32,15 +32,15 @@ def release(slurm, sweep, *indices):
 
 
 @given(st.integers(1, 5000), st.integers(1, 40))
-def test_the_runs_of_a_hand_are_few_and_have_each_task_once(size, lanes):
-    runs = claims.runs_of(size, lanes)
-    assert sorted(position for run in runs for position in run) == list(range(size))
-    assert min(size, lanes) <= len(runs) <= 7 * lanes
+def test_the_ranges_of_an_input_file_are_few_and_have_each_task_once(size, processes):
+    ranges = claims.ranges_of(size, processes)
+    assert sorted(position for positions in ranges for position in positions) == list(range(size))
+    assert min(size, processes) <= len(ranges) <= 7 * processes
 
 
-@pytest.mark.parametrize("lanes", [1, 2])
-def test_no_task_waits_behind_a_slow_neighbour(submit, lanes):
-    sweep = submit(lambda n: counted(n, slow=[6]), range(200), workers=2, tasks_at_once=lanes)
+@pytest.mark.parametrize("processes", [1, 2])
+def test_no_task_waits_behind_a_slow_neighbour(submit, processes):
+    sweep = submit(lambda n: counted(n, slow=[6]), range(200), workers=2, tasks_at_once=processes)
     until(lambda: sweep.status() == {"done": 199, "running": 1})
     open_gate()
     assert sweep.results(PATIENCE) == list(range(200))

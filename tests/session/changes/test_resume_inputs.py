@@ -392,6 +392,21 @@ def test_a_task_among_the_arguments_matches_after_its_row_has_moved(resume, loca
     assert resume(ps.Task.result, earlier([2, 1])) == ([2, 1], [0])
 
 
+def test_arguments_whose_own_code_fails_to_load_them_are_not_taken_for_gone(resume):
+    class Fragile:
+        def __getstate__(self):
+            return os.path.abspath("broken")
+
+        def __setstate__(self, flag):
+            if os.path.exists(flag):
+                raise AttributeError("a bug")
+
+    resume(bool, [Fragile()])
+    write({"broken": ""})
+    with pytest.raises(ps.PickleSubmitError, match="a bug"):
+        resume(bool, [Fragile()])
+
+
 def test_what_cannot_be_read_is_an_error_and_runs_nothing_again(resume, monkeypatch):
     write({"data": "a"})
     resume(Path.read_text, [Path("data")])

@@ -125,13 +125,13 @@ def test_a_packer_beside_a_long_task_opens_next_to_nothing(local):
     open_gate()
 
 
-def test_a_rota_keeps_to_its_rate_and_forgets_no_member(monkeypatch):
+def test_a_read_schedule_keeps_to_its_rate_and_forgets_no_member(monkeypatch):
     clock = iter(n / 10 for n in range(1000))
     monkeypatch.setattr(
         "picklesubmit.session.store.read_schedule.time", type("Clock", (), {"monotonic": clock.__next__})
     )
-    rota = ReadSchedule(few=2, opens_a_second=20)
+    schedule = ReadSchedule(few=2, opens_a_second=20)
     for member in range(50):
-        rota.add(member)
-    read = [member for _ in range(50) for member in rota.due(lambda _: 2)]
+        schedule.add(member)
+    read = [member for _ in range(50) for member in schedule.due(lambda _: 2)]
     assert (read[:50], len(read) <= 51) == (list(range(50)), True)

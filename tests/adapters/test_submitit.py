@@ -1,6 +1,7 @@
 """Code that was written for submitit, with the real package."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -83,6 +84,24 @@ def test_a_release_that_cannot_be_adapted_still_imports(local):
     Path("old/submitit.py").write_text("release = 0")
     (task,) = local(task, [()])
     assert (task.result(PATIENCE), "cannot adapt this release of submitit" in task.stderr()) == (0, True)
+
+
+def test_a_copy_of_submitit_outside_site_packages_imports_beside_another_hook(local):
+    """Each of two hooks that ask all the other finders could call the other for ever."""
+
+    class AsksTheOthers:
+        def find_spec(self, name, path, target=None):
+            others = (finder for finder in sys.meta_path if finder is not self)
+            return next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+
+    def task():
+        sys.path.insert(0, "vendored")
+        sys.meta_path.insert(1, AsksTheOthers())
+        copy = __import__("submitit")
+        return os.path.relpath(copy.__file__), copy.JobEnvironment().num_tasks
+
+    shutil.copytree(Path(submitit.__file__).parent, "vendored/submitit")
+    assert local(task, [()]).results(PATIENCE) == [("vendored/submitit/__init__.py", 1)]
 
 
 @pytest.fixture
