@@ -170,6 +170,11 @@ def _check_packing(options: Layer, layout: Shape) -> None:
                 "task_time= needs packed tasks. Add workers=, or limit each lone task with time=."
             )
         return
+    ceiling = "max_time" if "max_time" in options else "time"
+    if 0 < options.get(ceiling, 0) < options.get("task_time", 0):
+        raise OptionError(
+            f"task_time= is longer than {ceiling}=, which limits the whole element. Raise {ceiling}=."
+        )
     packed = f"workers={options['workers']}"
     if layout.ranks > 1:
         raise OptionError(

@@ -37,7 +37,7 @@ class FailureGroup:
         cause: One line about the first of them.
         indices: The tasks.
         traceback: The first one's traceback, or its whole error message where it has none.
-        nodes: The nodes that they failed on, if those are few and the sweep has used others too.
+        nodes: The nodes that they failed on, if those are few and all seem to be at fault.
     """
 
     type: str
@@ -82,11 +82,11 @@ def failures(sweep: SweepSnapshot) -> Failures:
             group = FailureGroup(summary.type, summary.line, [], summary.detail)
             groups.setdefault(key := (summary.type, summary.origin), group).indices.append(index)
             nodes.setdefault(key, set()).add(failure.node)
-    used = _nodes_used(sweep) if groups else set()
+    bad = set(bad_nodes(sweep)) if groups else set()
     for key, group in groups.items():
         own = sorted(filter(None, nodes[key]))
         # Tasks that have each failed on a node of their own say nothing about those nodes.
-        if len(own) < min(_MOST_NODES_SHOWN + 1, len(group.indices)) and used.difference(own):
+        if len(own) < min(_MOST_NODES_SHOWN + 1, len(group.indices)) and bad.issuperset(own):
             group.nodes.extend(map(printable, own))
     return Failures(sorted(groups.values(), key=lambda group: -len(group.indices)))
 
@@ -99,7 +99,12 @@ def bad_nodes(sweep: SweepSnapshot) -> list[str]:
         if sweep.verdict(task).cause in (Cause.OWN, Cause.SETUP)
     )
     suspects = {node for node, count in failed.items() if node and count >= FAILURES_OF_A_BAD_NODE}
-    noted = {node for owner in sweep.submissions.values() for node in owner.submission.folder.bad_nodes()}
+    noted = {
+        node
+        for number, owner in sweep.submissions.items()
+        for node in owner.submission.folder.bad_nodes()
+        if not _is_cleared(sweep, number, node)
+    }
     if not (suspects or noted):
         return []
     sound: set[str | None] = set()
@@ -111,14 +116,14 @@ def bad_nodes(sweep: SweepSnapshot) -> list[str]:
     return sorted(noted | (suspects - sound)) if sound - noted else []
 
 
-def _nodes_used(sweep: SweepSnapshot) -> set[str]:
-    return {
-        start.facts["host"]
-        for owner in sweep.submissions.values()
-        for element in owner.elements.values()
-        for attempt in element.attempts
-        for start in itertools.islice(attempt.first_starts.values(), 1)
-    }
+def _is_cleared(sweep: SweepSnapshot, submission: int, node: str) -> bool:
+    """Whether the submission's tasks that failed on the node have all failed in the same way on another."""
+    tasks = sweep.submissions[submission].tasks
+    failed = (
+        Failure(sweep, task, 0, submission) for task in tasks if tasks.verdict(task).state is State.FAILED
+    )
+    repeats = [failure.has_recurred_elsewhere for failure in failed if failure.node == node]
+    return bool(repeats) and all(repeats)
 
 
 def is_unused_since(sweep: SweepSnapshot, moment: float) -> bool:

@@ -7,6 +7,7 @@ is_bad_node() { [[ $avoids_bad_nodes && -e $bad_node_note ]]; }
 # Slurm excludes nodes only for pending jobs. That includes this one, once it has been requeued.
 avoid_bad_nodes() {
     is_bad_node && [[ $details =~ \ ExcNodeList=([^ ]*) ]] || return
+    echo "picklesubmit: the sweep leaves $node, where tasks fail while others succeed."
     local excluded=${BASH_REMATCH[1]#(null)} note
     for note in "$folder/notes/once-bad-node-"*.rec; do
         note=${note##*/once-bad-node-} && excluded+=,${note%.rec}

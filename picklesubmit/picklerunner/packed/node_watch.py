@@ -1,7 +1,7 @@
 """Detecting a bad node, so that a packed element does not fail task after task there.
 
-    three tasks fail in a row -> it pauses -> other elements try the tasks that would have been its next
-        three succeed: the element is faulty, and stops     one fails in the same way: it goes on
+    two tasks fail in a row -> the third comes from another input file -> it fails too: the site pauses
+    other sites try its next tasks -> three succeed: it is faulty    one fails in the same way: it goes on
 
 The elements tell one another through the names of empty files in ``nodes/``.
 """
@@ -20,16 +20,18 @@ from ..assignment import Assignment
 from ..format import protocol, records
 from ..format.layout import parse_attempt_file
 from ..format.protocol import FAILURES_OF_A_BAD_NODE, Marker
+from ..system.shared_disk import log
 
 # Elements that Slurm starts together may begin this far apart.
 _SECONDS_FOR_OTHERS_TO_START = 10.0
 _SECONDS_BETWEEN_LISTINGS, _SECONDS_BETWEEN_QUERIES = 4.0, 60.0
-# The first word of a mark's name, which says something about an element. These words are stored.
-_OK = "ok"  # A task has succeeded in it.
-_FAILED = "failed"  # A task has failed in it since its last success.
-_PASSED = "passed"  # It is paused, and another element has succeeded with one of its next tasks.
-_FAULTY = "blamed"  # Its failures come from where it runs, so it must start no more tasks there.
-_HARMLESS = "harmless"  # It has shown that a kind of failure comes from the tasks, and not from a node.
+# The first word of a mark's name, which says something about a site. These words are stored.
+_HOSTS = "hosts"  # An attempt of an element runs there.
+_OK = "ok"  # A task has succeeded there.
+_HARMLESS = "harmless"  # It has shown that a kind of failure can come from the tasks.
+_FAILED = "failed"  # A task has failed there since its last success.
+_PASSED = "passed"  # It is paused, and another site has succeeded with one of its next tasks.
+_BLAMED = "blamed"  # It has only failed, others have succeeded, and no task is left to try.
 
 
 class Status(Enum):
@@ -38,8 +40,8 @@ class Status(Enum):
     FAULTY = auto()
 
 
-class ElementOnNode(NamedTuple):
-    """An element and its node. After a requeue the element may be on another node."""
+class Site(NamedTuple):
+    """What may be faulty: a node, or one element's GPUs on it. For a whole node, ``element`` is -1."""
 
     node: str
     element: int
@@ -49,21 +51,22 @@ class _Mark(NamedTuple):
     """An empty file in ``nodes/``. Its name holds these fields."""
 
     word: str
-    where: ElementOnNode
-    # For a failure: a number for the error's type and place, the task, and that task's input file.
+    site: Site
+    # A number for an error's type and place. In a "hosts" mark it is the attempt.
     kind: int = 0
     task: int = 0
+    # Where the element's next tasks are. In a "hosts" mark it is the element.
     input_file: int = 0
 
     @property
     def name(self) -> str:
-        return ",".join(map(str, (self.word, *self.where, self.kind, self.task, self.input_file)))
+        return ",".join(map(str, (self.word, *self.site, self.kind, self.task, self.input_file)))
 
     @classmethod
     def named(cls, name: str) -> _Mark | None:
         with contextlib.suppress(ValueError):
             word, node, element, kind, task, input_file = name.split(",")
-            return cls(word, ElementOnNode(node, int(element)), int(kind), int(task), int(input_file))
+            return cls(word, Site(node, int(element)), int(kind), int(task), int(input_file))
         return None
 
 
@@ -72,112 +75,119 @@ class NodeWatch:
 
     def __init__(self, assignment: Assignment) -> None:
         self._folder, self._element_count = assignment.folder, assignment.settings.hand_count
-        self._me = ElementOnNode(protocol.node_name(), assignment.element)
-        self._is_on = assignment.element < self._element_count > 1 and not assignment.by_hand
+        self._element, has_gpus = assignment.element, bool(assignment.rank_info.gpus)
+        self._me = Site(protocol.node_name(), self._element if has_gpus else -1)
+        self._presence = _Mark(_HOSTS, self._me, assignment.attempt, input_file=self._element)
         self._is_on_slurm = protocol.NODE_VARIABLE in os.environ
+        has_others = self._element < self._element_count > 1 and not assignment.by_hand
+        self._is_on = has_others and (self._is_on_slurm or has_gpus)
         self._began = self._asked_slurm_at = time.monotonic()
         self._changed_at, self._listed_at = 0, -math.inf
         self._ended_attempts: set[tuple[int, int]] = set()
-        self._marks: set[_Mark] = set()
-        self._harmless: set[int] = set()
-        # The failures that may come from a node, and the elements whose nodes have too many of them.
-        self._failures: list[_Mark] = []
-        self._suspects: set[ElementOnNode] = set()
-        self._is_marked_ok = False
+        self._own_kinds: set[int] = set()
+        # Failures at other sites that this one has repeated. That excuses them once it has a success.
+        self._repeated: set[_Mark] = set()
+        self._learn(set())
         self.status = Status.WORKS
         self.look(is_drained=False)
         # Whether a requeue has put the element back on the node where it was found faulty.
         self.has_come_back = self.status is Status.FAULTY
 
-    def note_success(self, tried_for: ElementOnNode | None = None, task: int = 0) -> None:
-        """``tried_for`` is the paused element whose next ``task`` this was."""
-        if not self._is_on or (self._is_marked_ok and not tried_for):
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the last task here has failed, but too few have to judge the site."""
+        return self._me in self._failing and self._me not in self._suspects
+
+    def note_success(self, tried_for: Site | None = None, task: int = 0) -> None:
+        """``tried_for`` is the site that ``input_files_to_try`` gave for this ``task``."""
+        is_news = self._me not in self._succeeded or self._me in self._accused or self._own_kinds
+        if not self._is_on or not (is_news or tried_for):
             return
         with contextlib.suppress(OSError):
             self._add(_Mark(_OK, self._me))
-            for mark in [mark for mark in self._marks if mark[:2] == (_FAILED, self._me)]:
-                self._declare_harmless(mark.kind)
-                (self._folder.nodes / mark.name).unlink(missing_ok=True)
-            self._list()
+            while self._own_kinds:
+                self._declare_harmless(self._own_kinds.pop())
+            self._clear(self._me)
+            self._excuse_others()
             if tried_for and tried_for in self._suspects:
                 self._add(_Mark(_PASSED, tried_for, task=task))
-                self._list()
-                if sum(mark[:2] == (_PASSED, tried_for) for mark in self._marks) >= FAILURES_OF_A_BAD_NODE:
-                    self._declare_faulty(tried_for)
-            self._is_marked_ok = True
         self.look(is_drained=False)
 
-    def note_failure(self, task: int, input_file: int, kind: int, tried_for: ElementOnNode | None) -> bool:
+    def note_failure(self, task: int, input_file: int, kind: int, tried_for: Site | None) -> bool:
         """Returns whether the node has already cost as many tasks as a bad one may."""
-        if not self._is_on or kind in self._harmless:
+        if not self._is_on:
             return False
-        self._is_marked_ok = False
-        if sum(mark.where == self._me for mark in self._failures) <= FAILURES_OF_A_BAD_NODE:
-            with contextlib.suppress(OSError):
-                if tried_for and kind in self._kinds_of(tried_for) and self._has_succeeded(self._me):
-                    self._declare_harmless(kind)
-                self._add(_Mark(_FAILED, self._me, kind, task, input_file))
+        # Once this site fails task after task too, any failure of the same kind counts as repeated.
+        peers = self._suspects - self._faulty if self._me in self._suspects else {tried_for}
+        alike = (mark for mark in self._failures if mark.kind == kind and mark.site != self._me)
+        self._repeated.update(mark for mark in alike if mark.task == task or mark.site in peers)
+        with contextlib.suppress(OSError):
+            if self._me in self._succeeded and self._me not in self._suspects:
+                self._excuse_others()
+            if self._is_excused(self._me, kind):
+                return False
+            self._own_kinds.add(kind)
+            if self._failing[self._me] <= FAILURES_OF_A_BAD_NODE:
+                self._add(_Mark(_FAILED, self._me, kind, task, self._element if tried_for else input_file))
                 self._list()
-            self.look(is_drained=False)
-        count = len({mark.task for mark in self._failures if mark.where.node == self._me.node})
-        return self.status is not Status.WORKS and count > FAILURES_OF_A_BAD_NODE
+                self.look(is_drained=False)
+        return self.status is not Status.WORKS and self._streaks[self._me.node] > FAILURES_OF_A_BAD_NODE
 
     def is_routine(self, kind: int) -> bool:
         """Whether more failures of that kind would tell nothing new."""
         is_past_pausing = self._me in self._suspects and self.status is Status.WORKS
-        return not self._is_on or kind in self._harmless or is_past_pausing
+        return not self._is_on or self._is_excused(self._me, kind) or is_past_pausing
 
-    def input_files_to_try(self) -> dict[int, ElementOnNode]:
-        """The input files that hold the next tasks of paused elements, each with its element."""
-        if self._me in self._suspects:
-            return {}
-        others = {where for where in self._suspects if _Mark(_FAULTY, where) not in self._marks}
-        return {mark.input_file: mark.where for mark in self._failures if mark.where in others}
+    def input_files_to_try(self) -> dict[int, Site]:
+        """The input files whose next task would tell most, best first, each with the site that it tests."""
+        if self.is_in_doubt and self._streaks[self._me.node] == FAILURES_OF_A_BAD_NODE - 1:
+            # Bad arguments often share an input file, so the last chance is a task from another.
+            failing = {mark.input_file for mark in self._failures}
+            own = {mark.input_file for mark in self._failures if mark.site == self._me}
+            others = (number for number in range(self._element_count) if number not in own)
+            return dict.fromkeys(sorted(others, key=failing.__contains__), self._me)
+        paused = () if self._me in self._suspects else self._suspects - self._faulty
+        return {mark.input_file: mark.site for mark in self._failures if mark.site in paused}
 
     def look(self, *, is_drained: bool) -> None:
         """Brings ``status`` up to date. ``is_drained`` says that no task is left for others to try."""
-        if not self._is_on or self.status is Status.FAULTY:
+        if not self._is_on:
             return
         with contextlib.suppress(OSError):
             is_stale = time.monotonic() > self._listed_at + _SECONDS_BETWEEN_LISTINGS
             if is_stale or self._folder.nodes.stat().st_mtime_ns != self._changed_at:
                 self._list()
-            self.status = self._judge(is_drained) if self._me in self._suspects else Status.WORKS
+            if self._failures:  # A sweep without failures is spared this file.
+                self._add(self._presence)
+            if is_drained and self._me in self._suspects - self._succeeded and self._healthy_nodes():
+                self._add(_Mark(_BLAMED, self._me))
+            if self._me in self._faulty:
+                self.status = Status.FAULTY
+            else:
+                must_wait = self._me in self._suspects and self._may_others_do_better()
+                self.status = Status.PAUSED if must_wait else Status.WORKS
 
-    def _declare_faulty(self, where: ElementOnNode) -> None:
-        # The node is excluded too, unless another element does well there: then one GPU may be at fault. A
-        # healthy node must also be left, or the elements would be pending for ever.
-        healthy = {other.node for other in self._healthy_elements()}
-        if self._is_on_slurm and where.node not in healthy and healthy.difference(self._folder.bad_nodes()):
-            records.publish(self._folder.bad_node(where.node), [protocol.BAD_NODE])
-        self._add(_Mark(_FAULTY, where))
-
-    def _judge(self, is_drained: bool) -> Status:
-        if _Mark(_FAULTY, self._me) in self._marks:
-            return Status.FAULTY
-        own_kinds, healthy = self._kinds_of(self._me), self._healthy_elements()
-        fails_alone = healthy and not any(own_kinds & self._kinds_of(where) for where in healthy)
-        if is_drained and fails_alone and not self._has_succeeded(self._me):
-            self._declare_faulty(self._me)
-            return Status.FAULTY
-        if self._may_others_do_better():
-            return Status.PAUSED
-        elsewhere = {mark.kind for mark in self._failures if mark.where.node != self._me.node}
-        for kind in own_kinds & elsewhere:
-            self._declare_harmless(kind)
-        return Status.WORKS
+    def leave(self) -> None:
+        """Call this once a faulty element is idle, since until then a success may still clear its site."""
+        node, healthy = self._me.node, self._healthy_nodes()
+        log(f"picklesubmit: this element leaves {node}, where tasks fail in a row while others succeed.")
+        # If another element does well on the node, one GPU may be at fault. A healthy node must also be
+        # left, or the elements would be pending for ever.
+        with contextlib.suppress(OSError):
+            if self._is_on_slurm and node not in healthy and healthy.difference(self._folder.bad_nodes()):
+                records.publish(self._folder.bad_node(node), [protocol.BAD_NODE])
 
     def _may_others_do_better(self) -> bool:
-        # If two elements both keep failing, the one that has never succeeded waits for the other.
-        has_succeeded = self._has_succeeded(self._me)
-        no_better = {
-            where.element for where in self._suspects if has_succeeded or not self._has_succeeded(where)
-        }
-        # An element that has since moved is judged by its new node.
-        no_better = (no_better - {where.element for where in self._healthy_elements()}) | {self._me.element}
+        """An element waits only for one at a site that is strictly better, so no two wait for each other."""
+
+        def badness(site: Site | None) -> int:
+            return 3 if site in self._faulty else (site in self._suspects) * (2 - (site in self._succeeded))
+
+        sites = {(mark.input_file, mark.kind): mark.site for mark in self._marks if mark.word == _HOSTS}
         parsed = filter(None, map(parse_attempt_file, os.listdir(self._folder.attempts)))
         latest = dict(sorted(name[:2] for name in parsed if name[0] < self._element_count))
-        if any(self._is_running(element, latest[element]) for element in latest.keys() - no_better):
+        better = (run for run in latest.items() if badness(sites.get(run)) < badness(self._me))
+        if any(element != self._element and self._is_running(element, number) for element, number in better):
             return True
         is_early = time.monotonic() < self._began + _SECONDS_FOR_OTHERS_TO_START
         return is_early and self._is_on_slurm and len(latest) < self._element_count
@@ -197,32 +207,60 @@ class NodeWatch:
             self._ended_attempts.add((element, attempt))
         return not is_over
 
-    def _has_succeeded(self, where: ElementOnNode) -> bool:
-        return _Mark(_OK, where) in self._marks
+    def _healthy_nodes(self) -> set[str]:
+        return {site.node for site in self._succeeded - self._suspects - self._faulty}
 
-    def _healthy_elements(self) -> set[ElementOnNode]:
-        return {mark.where for mark in self._marks if mark.word == _OK} - self._suspects
-
-    def _kinds_of(self, where: ElementOnNode) -> set[int]:
-        return {mark.kind for mark in self._failures if mark.where == where}
+    def _is_excused(self, site: Site, kind: int) -> bool:
+        """A bad node may raise the same error as a bad argument, so the site needs a success of its own."""
+        return kind in self._harmless and site in self._succeeded
 
     def _declare_harmless(self, kind: int) -> None:
         if kind not in self._harmless:
             self._add(_Mark(_HARMLESS, self._me, kind))
 
+    def _excuse_others(self) -> None:
+        repeated, self._repeated = self._repeated, set()
+        for mark in repeated:
+            self._remove({mark})
+            self._declare_harmless(mark.kind)
+        for site in {mark.site for mark in repeated} - self._failing.keys():
+            self._clear(site)
+
+    def _clear(self, site: Site) -> None:
+        if site in self._faulty:
+            self._folder.bad_node(site.node).unlink(missing_ok=True)
+        self._remove({mark for mark in self._charges if mark.site == site})
+
     def _add(self, mark: _Mark) -> None:
         if mark not in self._marks:
             (self._folder.nodes / mark.name).touch()
+            self._learn(self._marks | {mark})
+
+    def _remove(self, marks: set[_Mark]) -> None:
+        for mark in marks:
+            (self._folder.nodes / mark.name).unlink(missing_ok=True)
+        self._learn(self._marks - marks)
 
     def _list(self) -> None:
         changed_at = self._folder.nodes.stat().st_mtime_ns
-        self._marks = set(filter(None, map(_Mark.named, os.listdir(self._folder.nodes))))
+        self._learn(set(filter(None, map(_Mark.named, os.listdir(self._folder.nodes)))))
         self._changed_at, self._listed_at = changed_at, time.monotonic()
-        self._harmless = {mark.kind for mark in self._marks if mark.word == _HARMLESS}
+
+    def _learn(self, marks: set[_Mark]) -> None:
+        self._marks = marks
+        self._succeeded = {mark.site for mark in marks if mark.word == _OK}
+        self._harmless = {mark.kind for mark in marks if mark.word == _HARMLESS}
+        self._charges = [mark for mark in marks if mark.word in (_FAILED, _PASSED, _BLAMED)]
+        self._accused = {mark.site for mark in self._charges}
         self._failures = [
-            mark for mark in self._marks if mark.word == _FAILED and mark.kind not in self._harmless
+            mark for mark in marks if mark.word == _FAILED and not self._is_excused(mark.site, mark.kind)
         ]
-        by_node = Counter(node for node, _ in {(mark.where.node, mark.task) for mark in self._failures})
+        self._failing = Counter(site for site, _ in {(mark.site, mark.task) for mark in self._failures})
+        # Counted by node, or each of its GPUs would cost three tasks.
+        self._streaks = Counter(site.node for site in self._failing.elements())
         self._suspects = {
-            mark.where for mark in self._failures if by_node[mark.where.node] >= FAILURES_OF_A_BAD_NODE
+            site for site in self._failing if self._streaks[site.node] >= FAILURES_OF_A_BAD_NODE
         }
+        passes = Counter(mark.site for mark in marks if mark.word == _PASSED)
+        self._faulty = {site for site, count in passes.items() if count >= FAILURES_OF_A_BAD_NODE}
+        self._faulty.update(mark.site for mark in marks if mark.word == _BLAMED)

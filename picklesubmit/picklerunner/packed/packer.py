@@ -27,7 +27,7 @@ from ..system.memory_kills import MemoryKills
 from . import failure_limit
 from .claims import Claim, SuccessCount
 from .deadline import Deadline
-from .node_watch import ElementOnNode, NodeWatch, Status
+from .node_watch import NodeWatch, Site, Status
 from .progress import ElementProgress, is_late
 from .task_process import (
     FAILED,
@@ -66,14 +66,15 @@ class Packer:
         # Tasks to start again. The urgent ones go ahead of all others, the rest after the element's own.
         self._urgent: deque[int] = deque()
         self._again: deque[int] = deque()
+        self._early_retries: deque[int] = deque()
         self._paused: list[int] = []
         self._cancelled = NotedTasks(assignment.folder, events.CANCEL)
         self._kill_at: dict[TaskProcess, float] = {}
         # For each process that was killed for passing ``task_time``, the task that it was running.
         self._overdue: dict[TaskProcess, int] = {}
         self._watch = NodeWatch(assignment)
-        # For each process that is trying a paused element's next task, that element.
-        self._tries_for: dict[TaskProcess, ElementOnNode] = {}
+        # For each process that runs a task to test a site, that site.
+        self._tries_for: dict[TaskProcess, Site] = {}
         # By task, the facts of failures that are not final yet, because the node may have caused them.
         self._provisional_failures: dict[int, dict[str, int | None]] = {}
         self._deadline = Deadline(assignment.folder.deadline(assignment.element))
@@ -110,6 +111,10 @@ class Packer:
                 os.read(wake_up, 4096)
             for process in busy:
                 self._collect(process, process.replies in ready)
+                if not process.current and self._watch.is_in_doubt:
+                    break  # Its next task may clear the node, so that starts before more failures count.
+        if self._watch.status is Status.FAULTY:
+            self._watch.leave()
         self._end_processes(wake_up)
         if self._unstarted:
             self._unstarted.look_again()
@@ -235,6 +240,11 @@ class Packer:
         has_new = self._unstarted and self._unstarted.pause() is not None and not self._cancelled.is_halted
         return bool(has_new or self._left_to_run())
 
+    @property
+    def _has_urgent_tasks(self) -> bool:
+        """A retry must not be spent on a node that may be about to prove bad."""
+        return bool(self._urgent or (self._early_retries and not self._watch.is_in_doubt))
+
     def _start_tasks(self) -> None:
         is_held_up = self._is_winding_down or self._is_leaving or self._watch.status is Status.PAUSED
         for process in self._processes:
@@ -243,7 +253,7 @@ class Packer:
             while self._provisional_failures and not is_held_up:
                 task, facts = self._provisional_failures.popitem()
                 self._fail(process, task, **facts)
-            if is_held_up or self._urgent or not self._may_start_new:
+            if is_held_up or self._has_urgent_tasks or self._watch.is_in_doubt or not self._may_start_new:
                 self._advance(process, 0, keep=False)
             if not is_held_up and (to_run := self._next_tasks(process)):
                 process.begin(to_run, self._processes)
@@ -255,9 +265,9 @@ class Packer:
             if claim := self._claims.get(process):
                 if to_run := self._tasks_of(process, claim):
                     return to_run
-            elif not self._urgent and unstarted and (claim := self._take_next(unstarted, process)):
+            elif unstarted and not self._has_urgent_tasks and (claim := self._take_next(unstarted, process)):
                 self._claims[process] = claim
-            elif waiting := self._urgent or self._again:
+            elif waiting := self._urgent or self._early_retries or self._again:
                 if self._other_attempts.have_value(task := waiting.popleft()):
                     self._progress.note_success(task)
                 elif task not in self._cancelled.tasks:
@@ -269,18 +279,15 @@ class Packer:
                 return []
 
     def _take_next(self, unstarted: UnstartedTasks, process: TaskProcess) -> Claim | None:
-        """Claims the next task of a paused element if there is one to try, or else this element's own."""
-        if (
-            not self._tries_for
-            and (paused_by_file := self._watch.input_files_to_try())
-            and self._may_take_from_others
-        ):
-            unstarted.look_if_due()
-            for input_file, paused in paused_by_file.items():
-                if claim := unstarted.take_from(input_file):
-                    self._tries_for[process] = paused
-                    return claim
-        return unstarted.take_from(self._assignment.element)
+        """Claims a task that tests a site if there is one to try, or else this element's own."""
+        sites = {} if self._tries_for else self._watch.input_files_to_try()
+        if sites and self._may_take_from_others and (claim := unstarted.take_from_first(sites)):
+            self._tries_for[process] = sites[claim.input_file]
+            return claim
+        claim = unstarted.take_from(self._assignment.element)
+        if not claim and self._watch.is_in_doubt and self._may_take_from_others:
+            return unstarted.take_any()  # A new task tells more about the node than a retry.
+        return claim
 
     def _tasks_of(self, process: TaskProcess, claim: Claim) -> list[TaskToRun]:
         """The range's next tasks, up to one that is done or cancelled. If that comes first, it is skipped."""
@@ -409,7 +416,7 @@ class Packer:
         elif self._fail_or_retry(process, task, **facts):
             # With max_failures the retry goes first, or no failure would be final until all tasks had
             # started.
-            (self._urgent if self._settings.max_failures else self._again).append(task)
+            (self._early_retries if self._settings.max_failures else self._again).append(task)
 
     def _fail_or_retry(self, process: TaskProcess, task: int, **facts: object) -> bool:
         """Returns whether the task is to be retried. A task that will get more memory keeps its retries."""

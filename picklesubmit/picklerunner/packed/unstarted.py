@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import time
+from collections.abc import Collection
 
 from ..assignment import Assignment
 from ..format import events
@@ -23,6 +24,7 @@ _SECONDS_BETWEEN_UPDATES = 3.0
 # holder, and before we stop waiting for it. No claim is ever taken merely because time has passed.
 _SECONDS_BEFORE_MARKER, _SECONDS_BEFORE_SLURM, _SECONDS_OF_WAITING = 1.0, 8.0, 30.0
 _TRIES_FOR_A_LISTING = 4
+_SECONDS_FOR_A_RELEASE = 0.3
 _TAKES_A_TASK = {events.START, events.FAILED, events.SETBACK, events.PAUSED}
 
 
@@ -57,6 +59,22 @@ class UnstartedTasks:
             if taken := self._take(claim):
                 return taken
         return None
+
+    def take_from_first(self, input_files: Collection[int]) -> Claim | None:
+        """Waits a moment if their ranges are all held, since a holder frees its range during a slow task."""
+        give_up_at = time.monotonic() + _SECONDS_FOR_A_RELEASE
+        while True:
+            self.look_if_due()
+            left = {
+                claim.input_file
+                for claim, _ in self._claims.values()
+                if claim.left and claim.holder != self._me
+            }
+            wanted = [input_file for input_file in input_files if input_file in left]
+            taken = next(filter(None, map(self.take_from, wanted)), None)
+            if taken or not wanted or time.monotonic() > give_up_at:
+                return taken
+            time.sleep(_SHORTEST_PAUSE)
 
     def take_any(self) -> Claim | None:
         if not self._free():

@@ -64,6 +64,14 @@ def retry(
         jobs = pipeline.add(tracker, plan)
     if jobs:
         workdirs.tell_of_fresh_starts(planned_from[-1], jobs[0].rerun)
+    specs = (spec for job in jobs for spec in job.specs)
+    if any(spec.options.get("exclude") != spec.asked.get("exclude") for spec in specs) and (
+        nodes := _nodes_to_avoid(planned_from[-1], changes)
+    ):
+        warn(
+            f"retry() excludes {', '.join(nodes)}, where tasks failed while they succeeded elsewhere. "
+            "To use every node, pass exclude=None; to choose for yourself, pass exclude= with names."
+        )
 
 
 def extend(
@@ -110,7 +118,7 @@ def _plan_retry(
     # Tasks from different submissions keep their own function and options.
     owned = sweep.by_owner(index_of)
     earlier = [sweep.submissions[number].submission for number in owned]
-    avoided = [] if sweep.roles or changes.keys() & {"exclude", "nodelist"} else report.bad_nodes(sweep)
+    avoided = _nodes_to_avoid(sweep, changes)
     planners = [
         _planner(sweep, submission, changes, resources, avoided, same_code=fn is None)
         for submission in earlier
@@ -144,6 +152,10 @@ def _plan_retry(
         by_role = as_group(dict(zip(sweep.roles, specs, strict=True)), may_reorder=False)
         return [PlannedJob(list(by_role.values()), batches)]
     return jobs
+
+
+def _nodes_to_avoid(sweep: SweepSnapshot, changes: layers.Layer) -> list[str]:
+    return [] if sweep.roles or changes.keys() & {"exclude", "nodelist"} else report.bad_nodes(sweep)
 
 
 def _whole_group(sweep: SweepSnapshot, fn: object, changes: layers.Layer) -> list[int]:

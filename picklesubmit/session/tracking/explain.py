@@ -74,8 +74,9 @@ class _Explanation(NamedTuple):
 class Failure:
     """One failed or cancelled task."""
 
-    def __init__(self, sweep: SweepSnapshot, task: int, index: int) -> None:
-        self._owner = owner = sweep.owner(task)
+    def __init__(self, sweep: SweepSnapshot, task: int, index: int, submission: int | None = None) -> None:
+        """``submission`` chooses an earlier failure of a task that has since been retried."""
+        self._owner = owner = sweep.owner(task) if submission is None else sweep.submissions[submission]
         self._sweep, self._sweep_folder = sweep, sweep.folder
         self._task_id, self._index, self._title = task, index, sweep.title(task, index)
         self._submission, self._options = owner.submission, owner.submission.options
@@ -145,6 +146,15 @@ class Failure:
         if start and (self._submission.packed or (self._attempt and start.attempt == self._attempt.number)):
             return str(start.record.facts["host"]) if not self._rank else None
         return joblog.node_of_first_exit(self._job_log)
+
+    @property
+    def has_recurred_elsewhere(self) -> bool:
+        """Whether a retry of the task has ended in the same way on another node."""
+        latest = Failure(self._sweep, self._task_id, self._index)
+        if latest.node in (None, self.node):
+            return False
+        then, now = self.summary(), latest.summary()
+        return (then.type, then.origin) == (now.type, now.origin)
 
     @property
     def _has_started(self) -> bool:
@@ -489,7 +499,9 @@ class Failure:
         lines = [f"{self._subject()} {explanation.what.rstrip('.')}."]
         if explanation.quotes_output and self._marker:
             stderr = self._stderr().read(joblog.TAIL_BYTES).decode(errors="replace")
-            lines += _quoted("The end of its stderr", stderr) or _quoted("The launcher said", self._job_log)
+            # The launcher knows nothing of task_time, and reports only the element's exit.
+            said = "" if "task_time" in self._failure_facts else self._job_log
+            lines += _quoted("The end of its stderr", stderr) or _quoted("The launcher said", said)
         if path := self._log_path():
             lines.append(f"Log: {path}")
         error = explanation.kind(printable("\n".join([*lines, explanation.advice])))

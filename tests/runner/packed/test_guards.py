@@ -3,6 +3,7 @@
 import ctypes
 import os
 import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,11 @@ def bad_node_is_known(sweep):
     return list(sweep.folder.glob(f"submissions/0/notes/*-{BAD}.rec"))
 
 
+def retry_without_bad_node(sweep):
+    with pytest.warns(ps.PickleSubmitWarning, match=f"excludes {BAD}.*exclude=None"):
+        return sweep.retry().results(PATIENCE)
+
+
 @pytest.mark.parametrize(
     ("options", "most_failed"),
     [
@@ -45,7 +51,60 @@ def test_a_bad_node_costs_at_most_three_packed_tasks(slurm, options, most_failed
     if most_failed:
         (group,) = sweep.failures()
         assert f" on {BAD}: RuntimeError" in group.heading
-        assert sweep.retry().results(PATIENCE) == list(range(30))
+        assert retry_without_bad_node(sweep) == list(range(30))
+    assert any(f"leaves {BAD}" in log.read_text() for log in sweep.folder.glob("submissions/0/logs/*.err"))
+
+
+@pytest.mark.one_release
+def test_a_bad_argument_does_not_excuse_a_bad_node_that_raises_the_same(slurm):
+    def task(x):
+        if is_on_bad_node():
+            until(lambda: list(Path().glob(".picklesubmit/*/submissions/0/nodes/harmless,*")))
+        assert not (is_on_bad_node() or x in (0, 1))
+        until(lambda: x < 4 or len(list(Path().glob(".picklesubmit/*/submissions/0/nodes/failed,*"))) >= 3)
+
+    sweep = ps.submit_array(task, range(20), workers=2, exclusive=True, retries=1).wait(PATIENCE)
+    assert [(group.indices, group.nodes) for group in sweep.failures()] == [([0, 1], [])]
+
+
+@pytest.mark.one_release
+def test_retries_are_not_spent_on_a_bad_node_under_max_failures(slurm):
+    sweep = ps.submit_array(
+        slow_unless_on_bad_node, range(14), workers=2, exclusive=True, retries=1, max_failures=2
+    )
+    until(
+        lambda: len(list(sweep.folder.glob("submissions/0/nodes/failed,*"))) >= 3 or sweep.status()["failed"]
+    )
+    open_gate()
+    assert sweep.results(PATIENCE) == list(range(14))
+
+
+@pytest.mark.one_release
+@pytest.mark.parametrize("tasks_at_once", [1, 2])
+def test_bad_arguments_in_one_input_file_do_not_condemn_its_node(slurm, tasks_at_once):
+    def task(x):
+        Path(os.environ["SLURMD_NODENAME"]).touch()
+        until(lambda: is_there("cpu1") and is_there("cpu2"))
+        assert x not in (0, 2, 4)
+        time.sleep(0.2)
+
+    sweep = ps.submit_array(task, range(16), workers=2, exclusive=True, tasks_at_once=tasks_at_once).wait(
+        PATIENCE
+    )
+    assert [(group.indices, group.nodes) for group in sweep.failures()] == [([0, 2, 4], [])]
+    assert not list(sweep.folder.glob("submissions/0/notes/*bad-node*"))
+
+
+@pytest.mark.one_release
+def test_a_node_is_cleared_once_a_retry_has_failed_in_the_same_way_elsewhere(slurm):
+    sweep = ps.submit_array(fails_until_mended, [1, 2, 3], exclude="cpu2", workers=1).wait(PATIENCE)
+    (sweep.folder / f"submissions/0/notes/once-bad-node-{BAD}.rec").touch()
+    sweep.extend(abs, [0], exclude=BAD)
+    assert sweep.wait(PATIENCE).failures()[0].nodes == [BAD]
+    assert sweep.retry(exclude=BAD).wait(PATIENCE).failures()[0].nodes == []
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ps.PickleSubmitWarning)
+        sweep.retry(hold=True).cancel()
 
 
 @pytest.mark.one_release
@@ -73,7 +132,7 @@ def test_lone_tasks_and_their_retries_leave_a_bad_node(slurm):
     open_gate()
     assert sweep.wait(PATIENCE).status() == {"done": 5, "failed": 2}
     assert sweep.failures()[0].nodes == [BAD]
-    assert sweep.retry().results(PATIENCE) == list(range(7))
+    assert retry_without_bad_node(sweep) == list(range(7))
 
 
 def test_later_parts_are_kept_off_a_bad_node(slurm):
@@ -97,7 +156,7 @@ def test_a_retry_avoids_a_node_where_the_set_up_has_failed(slurm):
         sweep[int(elements[1])].exception(PATIENCE)
         until(lambda: not sweep.status()["running"] and sweep.status()["pending"] in (0, 2))
     assert [(group.indices, group.nodes) for group in sweep.wait(PATIENCE).failures()] == [([0, 1, 2], [BAD])]
-    assert sweep.retry().results(PATIENCE) == list(range(5))
+    assert retry_without_bad_node(sweep) == list(range(5))
 
 
 def fails_until_mended(x):
@@ -153,12 +212,14 @@ def test_task_time_ends_a_task_that_is_stuck_in_c_code(local, options):
     assert (first, last, sweep[1].attempts) == (0, 2, 1)
     assert isinstance(error, ps.TaskTimedOut)
     assert "task_time=3s" in str(error)
+    assert "launcher" not in str(error)
 
 
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
         ({"task_time": "1m"}, "Add workers="),
+        ({"task_time": "2m", "time": "1m", "workers": 1}, "longer than time="),
         ({"max_failures": 0}, "max_failures=0 is not valid"),
         ({"resources": lambda _: {"max_failures": 1}}, "for the whole sweep"),
     ],
