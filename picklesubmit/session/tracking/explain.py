@@ -354,6 +354,8 @@ class Failure:
 
     def _halted(self) -> _Explanation:
         what = f"was cancelled, because max_failures={self._options.get('max_failures')} had been reached"
+        if self._element.allowance:
+            what += ". It had run out of memory or time, and was waiting to run again with more"
         advice = (
             "See sweep.failures(), and go on with sweep.retry(). Add max_failures=None to lift the limit."
         )
