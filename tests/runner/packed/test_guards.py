@@ -60,8 +60,10 @@ def test_a_bad_argument_does_not_excuse_a_bad_node_that_raises_the_same(slurm):
     def task(x):
         if is_on_bad_node():
             until(lambda: list(Path().glob(".picklesubmit/*/submissions/0/nodes/harmless,*")))
-        assert not (is_on_bad_node() or x in (0, 1))
-        until(lambda: x < 4 or len(list(Path().glob(".picklesubmit/*/submissions/0/nodes/failed,*"))) >= 3)
+            Path(f"failed-{x}").touch()
+        if is_on_bad_node() or x < 2:
+            raise FileNotFoundError(x)
+        until(lambda: x < 4 or len(list(Path().glob("failed-*"))) >= 3)
 
     sweep = ps.submit_array(task, range(20), workers=2, exclusive=True, retries=1).wait(PATIENCE)
     assert [(group.indices, group.nodes) for group in sweep.failures()] == [([0, 1], [])]
