@@ -292,7 +292,9 @@ class Packer:
     def _tasks_of(self, process: TaskProcess, claim: Claim) -> list[TaskToRun]:
         """The range's next tasks, up to one that is done or cancelled. If that comes first, it is skipped."""
         assert self._unstarted
-        places = self._unstarted.places(claim, 1 if process in self._tries_for else MOST_TASKS_AT_A_TIME)
+        # A success that tells about a node must be heard of at once, and not after a slow next task.
+        is_test = process in self._tries_for or self._watch.is_in_doubt
+        places = self._unstarted.places(claim, 1 if is_test else MOST_TASKS_AT_A_TIME)
         done, cancelled = self._other_attempts.tasks_with_values(), self._cancelled.tasks
         tasks = list(map(self._task_at, places))
         count = next((n for n, task in enumerate(tasks) if task in done or task in cancelled), len(tasks))
