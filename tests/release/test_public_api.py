@@ -68,8 +68,8 @@ def test_the_manual_has_every_flag_of_every_command():
         assert [words for words in spellings if not re.search(rf"[`\[ ]({'|'.join(words)})\b", page)] == []
 
 
-def test_the_page_of_options_has_every_option_that_is_not_simply_sbatchs():
-    page = (DOCS / "options.md").read_text()
+def test_the_pages_of_options_have_every_option_that_is_not_simply_sbatchs():
+    page = "".join((DOCS / f"{name}.md").read_text() for name in ("options", "cluster", "containers", "ssh"))
     ours = (
         ps.SlurmJobKwargs.__annotations__.keys() - ps.SlurmJobKwargs.__orig_bases__[0].__annotations__.keys()
     )

@@ -1,7 +1,7 @@
 """Detecting a bad node, so that a packed element does not fail task after task there.
 
-    two tasks fail in a row -> the third comes from another input file -> it fails too: the site pauses
-    other sites try its next tasks -> three succeed: it is faulty    one fails in the same way: it goes on
+    two tasks fail in a row -> the third comes from another input file -> it fails too: the location pauses
+    other locations try its next tasks -> three succeed: it is faulty    one fails in the same way: it goes on
 
 The elements tell one another through the names of empty files in ``nodes/``.
 """
@@ -25,12 +25,12 @@ from ..system.shared_disk import log
 # Elements that Slurm starts together may begin this far apart.
 _SECONDS_FOR_OTHERS_TO_START = 10.0
 _SECONDS_BETWEEN_LISTINGS, _SECONDS_BETWEEN_QUERIES = 4.0, 60.0
-# The first word of a mark's name, which says something about a site. These words are stored.
+# The first word of a mark's name, which says something about a location. These words are stored.
 _HOSTS = "hosts"  # An attempt of an element runs there.
 _OK = "ok"  # A task has succeeded there.
 _HARMLESS = "harmless"  # It has shown that a kind of failure can come from the tasks.
 _FAILED = "failed"  # A task has failed there since its last success.
-_PASSED = "passed"  # It is paused, and another site has succeeded with one of its next tasks.
+_PASSED = "passed"  # It is paused, and another location has succeeded with one of its next tasks.
 _BLAMED = "blamed"  # It has only failed, others have succeeded, and no task is left to try.
 
 
@@ -40,7 +40,7 @@ class Status(Enum):
     FAULTY = auto()
 
 
-class Site(NamedTuple):
+class Location(NamedTuple):
     """What may be faulty: a node, or one element's GPUs on it. For a whole node, ``element`` is -1."""
 
     node: str
@@ -51,7 +51,7 @@ class _Mark(NamedTuple):
     """An empty file in ``nodes/``. Its name holds these fields."""
 
     word: str
-    site: Site
+    location: Location
     # A number for an error's type and place. In a "hosts" mark it is the attempt.
     kind: int = 0
     task: int = 0
@@ -60,13 +60,13 @@ class _Mark(NamedTuple):
 
     @property
     def name(self) -> str:
-        return ",".join(map(str, (self.word, *self.site, self.kind, self.task, self.input_file)))
+        return ",".join(map(str, (self.word, *self.location, self.kind, self.task, self.input_file)))
 
     @classmethod
     def named(cls, name: str) -> _Mark | None:
         with contextlib.suppress(ValueError):
             word, node, element, kind, task, input_file = name.split(",")
-            return cls(word, Site(node, int(element)), int(kind), int(task), int(input_file))
+            return cls(word, Location(node, int(element)), int(kind), int(task), int(input_file))
         return None
 
 
@@ -76,7 +76,7 @@ class NodeWatch:
     def __init__(self, assignment: Assignment) -> None:
         self._folder, self._element_count = assignment.folder, assignment.settings.hand_count
         self._element, has_gpus = assignment.element, bool(assignment.rank_info.gpus)
-        self._me = Site(protocol.node_name(), self._element if has_gpus else -1)
+        self._me = Location(protocol.node_name(), self._element if has_gpus else -1)
         self._presence = _Mark(_HOSTS, self._me, assignment.attempt, input_file=self._element)
         self._is_on_slurm = protocol.NODE_VARIABLE in os.environ
         has_others = self._element < self._element_count > 1 and not assignment.by_hand
@@ -85,7 +85,7 @@ class NodeWatch:
         self._changed_at, self._listed_at = 0, -math.inf
         self._ended_attempts: set[tuple[int, int]] = set()
         self._own_kinds: set[int] = set()
-        # Failures at other sites that this one has repeated. That excuses them once it has a success.
+        # Failures at other locations that this one has repeated. That excuses them once it has a success.
         self._repeated: set[_Mark] = set()
         self._learn(set())
         self.status = Status.WORKS
@@ -95,11 +95,11 @@ class NodeWatch:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether the last task here has failed, but too few have to judge the site."""
+        """Whether the last task here has failed, but too few have to judge the location."""
         return self._me in self._failing and self._me not in self._suspects
 
-    def note_success(self, tried_for: Site | None = None, task: int = 0) -> None:
-        """``tried_for`` is the site that ``input_files_to_try`` gave for this ``task``."""
+    def note_success(self, tried_for: Location | None = None, task: int = 0) -> None:
+        """``tried_for`` is the location that ``input_files_to_try`` gave for this ``task``."""
         is_news = self._me not in self._succeeded or self._me in self._accused or self._own_kinds
         if not self._is_on or not (is_news or tried_for):
             return
@@ -113,14 +113,14 @@ class NodeWatch:
                 self._add(_Mark(_PASSED, tried_for, task=task))
         self.look(is_drained=False)
 
-    def note_failure(self, task: int, input_file: int, kind: int, tried_for: Site | None) -> bool:
+    def note_failure(self, task: int, input_file: int, kind: int, tried_for: Location | None) -> bool:
         """Returns whether the node has already cost as many tasks as a bad one may."""
         if not self._is_on:
             return False
-        # Once this site fails task after task too, any failure of the same kind counts as repeated.
+        # Once task after task fails here too, any failure of the same kind counts as repeated.
         peers = self._suspects - self._faulty if self._me in self._suspects else {tried_for}
-        alike = (mark for mark in self._failures if mark.kind == kind and mark.site != self._me)
-        self._repeated.update(mark for mark in alike if mark.task == task or mark.site in peers)
+        alike = (mark for mark in self._failures if mark.kind == kind and mark.location != self._me)
+        self._repeated.update(mark for mark in alike if mark.task == task or mark.location in peers)
         with contextlib.suppress(OSError):
             if self._me in self._succeeded and self._me not in self._suspects:
                 self._excuse_others()
@@ -138,16 +138,16 @@ class NodeWatch:
         is_past_pausing = self._me in self._suspects and self.status is Status.WORKS
         return not self._is_on or self._is_excused(self._me, kind) or is_past_pausing
 
-    def input_files_to_try(self) -> dict[int, Site]:
-        """The input files whose next task would tell most, best first, each with the site that it tests."""
+    def input_files_to_try(self) -> dict[int, Location]:
+        """The input files whose next task would tell most, best first, each with the location it tests."""
         if self.is_in_doubt and self._streaks[self._me.node] == FAILURES_OF_A_BAD_NODE - 1:
             # Bad arguments often share an input file, so the last chance is a task from another.
             failing = {mark.input_file for mark in self._failures}
-            own = {mark.input_file for mark in self._failures if mark.site == self._me}
+            own = {mark.input_file for mark in self._failures if mark.location == self._me}
             others = (number for number in range(self._element_count) if number not in own)
             return dict.fromkeys(sorted(others, key=failing.__contains__), self._me)
         paused = () if self._me in self._suspects else self._suspects - self._faulty
-        return {mark.input_file: mark.site for mark in self._failures if mark.site in paused}
+        return {mark.input_file: mark.location for mark in self._failures if mark.location in paused}
 
     def look(self, *, is_drained: bool) -> None:
         """Brings ``status`` up to date. ``is_drained`` says that no task is left for others to try."""
@@ -168,7 +168,7 @@ class NodeWatch:
                 self.status = Status.PAUSED if must_wait else Status.WORKS
 
     def leave(self) -> None:
-        """Call this once a faulty element is idle, since until then a success may still clear its site."""
+        """Call this once a faulty element is idle, since until then a success may still clear it."""
         node, healthy = self._me.node, self._healthy_nodes()
         log(f"picklesubmit: this element leaves {node}, where tasks fail in a row while others succeed.")
         # If another element does well on the node, one GPU may be at fault. A healthy node must also be
@@ -178,15 +178,21 @@ class NodeWatch:
                 records.publish(self._folder.bad_node(node), [protocol.BAD_NODE])
 
     def _may_others_do_better(self) -> bool:
-        """An element waits only for one at a site that is strictly better, so no two wait for each other."""
+        """An element waits only for one at a strictly better location, so no two wait for each other."""
 
-        def badness(site: Site | None) -> int:
-            return 3 if site in self._faulty else (site in self._suspects) * (2 - (site in self._succeeded))
+        def badness(location: Location | None) -> int:
+            return (
+                3
+                if location in self._faulty
+                else (location in self._suspects) * (2 - (location in self._succeeded))
+            )
 
-        sites = {(mark.input_file, mark.kind): mark.site for mark in self._marks if mark.word == _HOSTS}
+        locations = {
+            (mark.input_file, mark.kind): mark.location for mark in self._marks if mark.word == _HOSTS
+        }
         parsed = filter(None, map(parse_attempt_file, os.listdir(self._folder.attempts)))
         latest = dict(sorted(name[:2] for name in parsed if name[0] < self._element_count))
-        better = (run for run in latest.items() if badness(sites.get(run)) < badness(self._me))
+        better = (run for run in latest.items() if badness(locations.get(run)) < badness(self._me))
         if any(element != self._element and self._is_running(element, number) for element, number in better):
             return True
         is_early = time.monotonic() < self._began + _SECONDS_FOR_OTHERS_TO_START
@@ -208,11 +214,11 @@ class NodeWatch:
         return not is_over
 
     def _healthy_nodes(self) -> set[str]:
-        return {site.node for site in self._succeeded - self._suspects - self._faulty}
+        return {location.node for location in self._succeeded - self._suspects - self._faulty}
 
-    def _is_excused(self, site: Site, kind: int) -> bool:
-        """A bad node may raise the same error as a bad argument, so the site needs a success of its own."""
-        return kind in self._harmless and site in self._succeeded
+    def _is_excused(self, location: Location, kind: int) -> bool:
+        """A bad node may raise the same error as a bad argument, so only a success there excuses it."""
+        return kind in self._harmless and location in self._succeeded
 
     def _declare_harmless(self, kind: int) -> None:
         if kind not in self._harmless:
@@ -223,13 +229,13 @@ class NodeWatch:
         for mark in repeated:
             self._remove({mark})
             self._declare_harmless(mark.kind)
-        for site in {mark.site for mark in repeated} - self._failing.keys():
-            self._clear(site)
+        for location in {mark.location for mark in repeated} - self._failing.keys():
+            self._clear(location)
 
-    def _clear(self, site: Site) -> None:
-        if site in self._faulty:
-            self._folder.bad_node(site.node).unlink(missing_ok=True)
-        self._remove({mark for mark in self._charges if mark.site == site})
+    def _clear(self, location: Location) -> None:
+        if location in self._faulty:
+            self._folder.bad_node(location.node).unlink(missing_ok=True)
+        self._remove({mark for mark in self._charges if mark.location == location})
 
     def _add(self, mark: _Mark) -> None:
         if mark not in self._marks:
@@ -248,19 +254,21 @@ class NodeWatch:
 
     def _learn(self, marks: set[_Mark]) -> None:
         self._marks = marks
-        self._succeeded = {mark.site for mark in marks if mark.word == _OK}
+        self._succeeded = {mark.location for mark in marks if mark.word == _OK}
         self._harmless = {mark.kind for mark in marks if mark.word == _HARMLESS}
         self._charges = [mark for mark in marks if mark.word in (_FAILED, _PASSED, _BLAMED)]
-        self._accused = {mark.site for mark in self._charges}
+        self._accused = {mark.location for mark in self._charges}
         self._failures = [
-            mark for mark in marks if mark.word == _FAILED and not self._is_excused(mark.site, mark.kind)
+            mark for mark in marks if mark.word == _FAILED and not self._is_excused(mark.location, mark.kind)
         ]
-        self._failing = Counter(site for site, _ in {(mark.site, mark.task) for mark in self._failures})
+        self._failing = Counter(
+            location for location, _ in {(mark.location, mark.task) for mark in self._failures}
+        )
         # Counted by node, or each of its GPUs would cost three tasks.
-        self._streaks = Counter(site.node for site in self._failing.elements())
+        self._streaks = Counter(location.node for location in self._failing.elements())
         self._suspects = {
-            site for site in self._failing if self._streaks[site.node] >= FAILURES_OF_A_BAD_NODE
+            location for location in self._failing if self._streaks[location.node] >= FAILURES_OF_A_BAD_NODE
         }
-        passes = Counter(mark.site for mark in marks if mark.word == _PASSED)
-        self._faulty = {site for site, count in passes.items() if count >= FAILURES_OF_A_BAD_NODE}
-        self._faulty.update(mark.site for mark in marks if mark.word == _BLAMED)
+        passes = Counter(mark.location for mark in marks if mark.word == _PASSED)
+        self._faulty = {location for location, count in passes.items() if count >= FAILURES_OF_A_BAD_NODE}
+        self._faulty.update(mark.location for mark in marks if mark.word == _BLAMED)

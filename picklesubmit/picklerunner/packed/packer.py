@@ -27,7 +27,7 @@ from ..system.memory_kills import MemoryKills
 from . import failure_limit
 from .claims import Claim, SuccessCount
 from .deadline import Deadline
-from .node_watch import NodeWatch, Site, Status
+from .node_watch import Location, NodeWatch, Status
 from .progress import ElementProgress, is_late
 from .task_process import (
     FAILED,
@@ -73,8 +73,8 @@ class Packer:
         # For each process that was killed for passing ``task_time``, the task that it was running.
         self._overdue: dict[TaskProcess, int] = {}
         self._watch = NodeWatch(assignment)
-        # For each process that runs a task to test a site, that site.
-        self._tries_for: dict[TaskProcess, Site] = {}
+        # For each process that runs a task to test a location, that location.
+        self._tries_for: dict[TaskProcess, Location] = {}
         # By task, the facts of failures that are not final yet, because the node may have caused them.
         self._provisional_failures: dict[int, dict[str, int | None]] = {}
         self._deadline = Deadline(assignment.folder.deadline(assignment.element))
@@ -279,10 +279,10 @@ class Packer:
                 return []
 
     def _take_next(self, unstarted: UnstartedTasks, process: TaskProcess) -> Claim | None:
-        """Claims a task that tests a site if there is one to try, or else this element's own."""
-        sites = {} if self._tries_for else self._watch.input_files_to_try()
-        if sites and self._may_take_from_others and (claim := unstarted.take_from_first(sites)):
-            self._tries_for[process] = sites[claim.input_file]
+        """Claims a task that tests a location if there is one to try, or else this element's own."""
+        locations = {} if self._tries_for else self._watch.input_files_to_try()
+        if locations and self._may_take_from_others and (claim := unstarted.take_from_first(locations)):
+            self._tries_for[process] = locations[claim.input_file]
             return claim
         claim = unstarted.take_from(self._assignment.element)
         if not claim and self._watch.is_in_doubt and self._may_take_from_others:

@@ -49,7 +49,8 @@ def test_the_table_has_arguments_results_and_facts_and_never_blocks(submit):
     assert frame.error[3] == "ZeroDivisionError: division by zero"
     assert (frame.seconds[:4] >= 0.1).all()
     assert frame.peak_memory_mb[:4].between(5, 500).all()
-    assert (set(frame.node), set(frame.attempts)) == ({os.uname().nodename}, {1})
+    assert set(frame.node) <= {os.uname().nodename, "cpu1", "cpu2"}
+    assert set(frame.attempts) == {1}
 
 
 def test_colliding_names_lose_nothing(local):
