@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from ..format import records
-from ..system.shared_disk import retry_io, with_room
+from ..system.shared_disk import retry_write
 from . import entries
 from .entries import Entry
 
@@ -40,7 +40,7 @@ class EntryLog:
     def flush(self) -> None:
         """Raises ``OSError`` if an entry cannot be written, as a resume would trust the result blindly."""
         if self._unwritten:
-            retry_io(lambda: with_room(self._write), self._path)
+            retry_write(self._write, self._path)
 
     def server_time(self) -> int:
         """The file server's present time, by which files get their times. It may differ from the node's."""

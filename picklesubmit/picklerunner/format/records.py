@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from ..system.shared_disk import retry_io, with_room
+from ..system.shared_disk import retry_io, retry_write
 from . import events
 
 Chunks = Sequence[bytes | memoryview]
@@ -278,7 +278,7 @@ def append(path: Path, chunks: Chunks, *, retry: bool = True) -> int:
             os.close(descriptor)  # This sends the bytes to an NFS server, which may then report a full quota.
 
     try:
-        retry_io(lambda: with_room(write_once), path) if retry else write_once()
+        retry_write(write_once, path) if retry else write_once()
     except OSError as error:
         error.filename = str(path)
         raise

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..format.layout import SubmissionFolder
-from ..system.shared_disk import retry_io, with_room
+from ..system.shared_disk import retry_io, retry_write
 
 _MOST_RANGES_FOR_A_PROCESS = 7
 _TASKS_FOR_ANOTHER_RANGE = 32
@@ -90,7 +90,7 @@ def change(folder: SubmissionFolder, old: Claim, new: Claim) -> bool:
             return new.name in names  # NFS reports a failure for a rename that it has carried out twice.
         return True
 
-    return old == new or retry_io(lambda: with_room(change_once), folder.path)
+    return old == new or retry_write(change_once, folder.path)
 
 
 class SuccessCount:
@@ -113,7 +113,7 @@ class SuccessCount:
                 path.touch()
 
         if path.name != self._name:
-            retry_io(lambda: with_room(write_once), self._folder.path)
+            retry_write(write_once, self._folder.path)
             self._name = path.name
 
 

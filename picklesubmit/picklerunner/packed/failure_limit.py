@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from ..format import protocol, records
 from ..format.layout import SweepFolder
-from ..system.shared_disk import retry_io, with_room
+from ..system.shared_disk import retry_write
 
 
 def count_failure(sweep: SweepFolder, submissions: Sequence[int], task: int, limit: int) -> bool:
@@ -30,4 +30,4 @@ def count_failure(sweep: SweepFolder, submissions: Sequence[int], task: int, lim
                 records.publish(sweep.submission(number).halted, [protocol.HALTED])
         return True
 
-    return retry_io(lambda: with_room(count_once), sweep.path)
+    return retry_write(count_once, sweep.path)

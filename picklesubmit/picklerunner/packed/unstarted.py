@@ -13,7 +13,7 @@ from ..format import events
 from ..format.packed_inputs import PackedInputs, Place
 from ..format.protocol import Marker
 from ..format.records import DamagedRecord
-from ..system.shared_disk import is_there, retry_io, with_room
+from ..system.shared_disk import is_there, retry_write
 from . import claims
 from .claims import Claim, Holder
 
@@ -163,7 +163,7 @@ class UnstartedTasks:
         self._next_listing = now + min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, (now - self._idle_since) / 4))
         ended = sum(not claim.left for claim, _ in self._claims.values())
         if ended == self._assignment.settings.run_count:
-            retry_io(lambda: with_room(self._folder.drained.touch), self._folder.path)
+            retry_write(self._folder.drained.touch, self._folder.path)
             self.is_drained = True
 
     def _is_over(self, claim: Claim, holder: Holder, seconds_unchanged: float, *, is_new: bool) -> bool:

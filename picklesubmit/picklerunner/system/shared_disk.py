@@ -73,6 +73,11 @@ def with_room(write: Callable[[], T]) -> T:
         time.sleep(max(PAUSE_SECONDS, (now - began) / 4))
 
 
+def retry_write(write: Callable[[], T], within: Path) -> T:
+    """Repeats ``write`` both through temporary errors and while the disk is full."""
+    return retry_io(lambda: with_room(write), within)
+
+
 def exists(path: Path) -> bool:
     """Unlike ``Path.exists``, this raises on a temporary error instead of returning False."""
     try:
