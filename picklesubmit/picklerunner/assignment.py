@@ -46,6 +46,11 @@ class Assignment(NamedTuple):
         rank_info = RankInfo.from_environment(os.environ)
         return cls(folder, settings, element, attempt, rank_info, given is None, directory)
 
+    @property
+    def rerun(self) -> RerunElement | None:
+        """What this element runs again, if it is an extra one for a single packed task."""
+        return RerunElement.of(self.element, self.settings.hand_count) if self.settings.hand_count else None
+
     def outcomes(self, writer: int) -> Path:
         """The file that a rank or a task process writes in this attempt."""
         return self.folder.outcomes(self.element, self.attempt, writer)
@@ -67,7 +72,7 @@ class Assignment(NamedTuple):
     def records_of(self, task: int) -> list[Record]:
         """All that rank 0 has stored of a task in this submission, oldest attempt first."""
         attempts = [(self.element, attempt) for attempt in range(self.attempt + 1)]
-        if self.settings.hand_count and (rerun := RerunElement.of(self.element, self.settings.hand_count)):
+        if rerun := self.rerun:
             attempts[:0] = [(rerun.origin, attempt) for attempt in self.attempts_of(rerun.origin)]
         stored = (record for element, attempt in attempts for record in self.outcomes_of(element, attempt))
         return [record for record in stored if record.number == task]

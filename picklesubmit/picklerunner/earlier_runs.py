@@ -89,7 +89,7 @@ class OtherAttempts:
     def have_value(self, task: int) -> bool:
         """For a task that has been started before, and so may have a value from a rerun element."""
         element, element_count = self._assignment.element, self._assignment.settings.hand_count
-        if element_count and not RerunElement.of(element, element_count):
+        if element_count and not self._assignment.rerun:
             rerun = RerunElement(task, element).element(element_count)
             with contextlib.suppress(OSError):
                 if self._assignment.attempt and self._folder.marker(rerun, 0).exists():

@@ -22,7 +22,7 @@ from .assignment import Assignment, NotedTasks
 from .call_task import Caller
 from .format import events, protocol, records
 from .format.layout import SubmissionFolder
-from .format.packed_inputs import PackedInputs, RerunElement
+from .format.packed_inputs import PackedInputs
 from .format.protocol import Ending, Marker
 from .format.rank_info import GPU_VARIABLES, export_ranks_per_node, export_threads
 from .format.records import DamagedRecord, Record
@@ -105,9 +105,9 @@ class Worker:
 
     def _read_tasks_and_code(self) -> PackedInputs:
         """Reads the element's own tasks, and makes imports and tracebacks use the frozen code."""
-        inputs, element = PackedInputs(self._folder), self._assignment.element
-        if not (self._settings.hand_count and RerunElement.of(element, self._settings.hand_count)):
-            inputs.read(element)
+        inputs = PackedInputs(self._folder)
+        if not self._assignment.rerun:
+            inputs.read(self._assignment.element)
         frozen.show_in_tracebacks(self._settings.sources)
         if self._settings.frozen_in is not None:
             frozen.install(frozen.Archive(self._folder.sweep.submission(self._settings.frozen_in)))

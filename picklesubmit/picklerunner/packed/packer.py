@@ -20,7 +20,7 @@ from .. import context
 from ..assignment import Assignment, NotedTasks
 from ..earlier_runs import OtherAttempts
 from ..format import events, protocol, records
-from ..format.packed_inputs import PackedInputs, Place, RerunElement
+from ..format.packed_inputs import PackedInputs, Place
 from ..format.protocol import Ending
 from ..system import processes
 from ..system.memory_kills import MemoryKills
@@ -57,11 +57,7 @@ class Packer:
         self._other_attempts = OtherAttempts(assignment)
         self._progress = ElementProgress(assignment)
         self._success_count = SuccessCount(assignment.folder, assignment.element)
-        self._unstarted = (
-            None
-            if RerunElement.of(assignment.element, settings.hand_count)
-            else UnstartedTasks(assignment, inputs)
-        )
+        self._unstarted = None if assignment.rerun else UnstartedTasks(assignment, inputs)
         self._claims: dict[TaskProcess, Claim] = {}
         # Tasks to start again. The urgent ones go ahead of all others, the rest after the element's own.
         self._urgent: deque[int] = deque()

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from ..assignment import Assignment
 from ..format import events, protocol
-from ..format.packed_inputs import RerunElement
 from ..format.protocol import Ending, Marker
 from ..format.records import Record
 from ..system.shared_disk import retry_io
@@ -48,7 +47,7 @@ class ElementProgress:
         self.setbacks: Counter[int] = Counter()
         self.requeues: Counter[int] = Counter()
         self._assignment = assignment
-        if rerun := RerunElement.of(assignment.element, assignment.settings.hand_count):
+        if rerun := assignment.rerun:
             self.unfinished[rerun.task] = rerun.origin
             for attempt in assignment.attempts_of(rerun.origin):
                 self._read_attempt(rerun.origin, attempt, only=rerun.task)
