@@ -10,7 +10,6 @@ import collections
 import contextlib
 import contextvars
 import copy
-import copyreg
 import dis
 import importlib
 import io
@@ -25,6 +24,7 @@ import cloudpickle
 
 from ..system.user_modules import OWN_NOTHING, forget_user_modules, namespace_of, user_modules
 from ..usercode.random_streams import is_random_generator
+from . import reducers
 from .cloudpickle_internals import Recipe, travels_by_value
 
 # A module's name, and the object's name in it, which has dots for an attribute of a class.
@@ -359,7 +359,7 @@ def refill(own: Any, duplicate: Any) -> None:
         attributes = dict(vars(duplicate))
         vars(own).clear()
         vars(own).update(attributes)
-    for slot in copyreg._slotnames(type(own)):  # type: ignore[attr-defined]
+    for slot in reducers.slot_names(type(own)):
         with contextlib.suppress(AttributeError):
             object.__setattr__(own, slot, object.__getattribute__(duplicate, slot))
     # The built-in methods are called, because a frozen config would refuse its own.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import copyreg
 import enum
 import functools
 import io
@@ -24,6 +23,7 @@ from ..usercode import random_streams
 from . import cloudpickle_internals as internals
 from . import displaced, lazy_annotations, load_errors, module_objects, reducers
 from .moved import MOVED_MODULES
+from .reducers import slot_names
 
 # An object in a shared.rec: the submission, the record's offset, and the object's place in the pickle's memo.
 Reference = tuple[int, int, int]
@@ -190,7 +190,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, BaseException) and self._would_call_custom_constructor(type(obj)):
             reduction: Any = obj.__reduce__()
             _, args, *state = reduction
-            slots = {name: getattr(obj, name) for name in _slot_names(type(obj)) if hasattr(obj, name)}
+            slots = {name: getattr(obj, name) for name in slot_names(type(obj)) if hasattr(obj, name)}
             return _rebuild_exception, (type(obj), args), {**(state[0] if state else {}), **slots}
         if type(obj) is types.CodeType:
             self.source_files.add(obj.co_filename)
@@ -341,10 +341,6 @@ def _rebuild_cached(function: Callable[..., Any], maxsize: int | None, typed: bo
 def _is_plain_member(member: enum.Enum) -> bool:
     cls = type(member)
     return cls.__members__.get(member.name) is member and cls.__reduce_ex__ is enum.Enum.__reduce_ex__
-
-
-def _slot_names(cls: type) -> list[str]:
-    return list(copyreg._slotnames(cls))  # type: ignore[attr-defined]
 
 
 def _rebuild_exception(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copyreg
 import functools
 import importlib
 import re
@@ -22,6 +23,11 @@ _KEPT_OF_DISPATCHER = ("__module__", "__name__", "__qualname__", "__doc__")
 for_maps: contextvars.ContextVar[Callable[[object], Recipe | None] | None] = contextvars.ContextVar(
     "for_maps", default=None
 )
+
+
+def slot_names(cls: type) -> list[str]:
+    """The ``__slots__`` of a class and its bases, as pickle finds them."""
+    return list(copyreg._slotnames(cls))  # type: ignore[attr-defined]
 
 
 def of_instance(obj: Any) -> Recipe | None:

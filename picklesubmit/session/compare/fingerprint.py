@@ -8,7 +8,6 @@ several from a loop, counts by its content.
 
 from __future__ import annotations
 
-import copyreg
 import dataclasses
 import dis
 import enum
@@ -174,8 +173,7 @@ class Fingerprints:
         if isinstance(value, enum.Enum):
             return self._join("member", [kind, value.name, value.value])
         if dataclasses.is_dataclass(value) and _has_only_attributes(kind):
-            slots: list[str] = copyreg._slotnames(kind)  # type: ignore[attr-defined]
-            names = [*(field.name for field in dataclasses.fields(value)), *slots]
+            names = [*(field.name for field in dataclasses.fields(value)), *reducers.slot_names(kind)]
             fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
             return self._join(
                 "dataclass", [kind, self._state(value, fields | getattr(value, "__dict__", {}))]

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copyreg
 import functools
 import os
 import sys
@@ -146,7 +145,7 @@ def _parts_of(value: Any) -> Mapping[Step, object] | None:
     ):
         return None
     parts: dict[Step, object] = {}
-    for name in ("__dict__", *copyreg._slotnames(kind)):  # type: ignore[attr-defined]
+    for name in ("__dict__", *reducers.slot_names(kind)):
         with contextlib.suppress(AttributeError):
             found = object.__getattribute__(value, name)
             parts |= found if name == "__dict__" else {name: found}
