@@ -29,7 +29,7 @@ from ...picklerunner.pickling.cloudpickle_internals import travels_by_value
 from ...picklerunner.pickling.find_unpicklable import globals_read
 from ...picklerunner.pickling.pickles import name_in_script
 from ...picklerunner.usercode import random_streams
-from ..payload import memmaps, studies
+from ..payload import arrays, memmaps, studies
 from . import caches
 
 _LARGE = 1000
@@ -219,12 +219,8 @@ class Fingerprints:
         if torch and isinstance(value, torch.Tensor):
             if value.layout != torch.strided or value.is_quantized:
                 return None
-            flat = (
-                value.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1).view(torch.uint8)
-            )
-            return self._join(
-                "tensor", [str(value.dtype), tuple(value.shape), value.requires_grad, flat.numpy()]
-            )
+            content = arrays.bytes_of_tensor(value)
+            return self._join("tensor", [str(value.dtype), tuple(value.shape), value.requires_grad, content])
         return None
 
     def _reduced(self, value: Any) -> bytes:

@@ -29,6 +29,12 @@ class BufferPickler(ReferringPickler):
         return (recipe and (self._reduce_owned(obj) or recipe)) or super()._reduce_instance(obj)
 
 
+def bytes_of_tensor(tensor: Any) -> Any:
+    """A dense tensor's content as a NumPy array of bytes, since NumPy lacks some of torch's types."""
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    return flat.view(sys.modules["torch"].uint8).numpy()
+
+
 def _of_array(array: Any) -> Recipe | None:
     """NumPy itself pickles dates, durations and views with gaps without a buffer, so convert those first."""
     if array.nbytes < _LARGE or array.dtype.hasobject or not array.dtype.isnative:

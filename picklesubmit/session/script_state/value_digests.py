@@ -20,6 +20,7 @@ from ...picklerunner.pickling.module_objects import ModuleObjects
 from ...picklerunner.script_state.changes import is_tensor
 from ...picklerunner.system.user_modules import home_of, is_users_code, namespace_of
 from ..arguments.mapped import whole_map_of
+from ..payload.arrays import bytes_of_tensor
 
 SCALARS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 DEFINITIONS = (type, types.FunctionType, types.ModuleType)
@@ -144,9 +145,7 @@ def _content_of(obj: Any) -> list[object] | None:
         if obj.layout != sys.modules["torch"].strided:
             sparse = obj.to_sparse().coalesce()
             return [tuple(obj.shape), sparse.indices(), sparse.values()]
-        flat = obj.detach().cpu().resolve_conj().resolve_neg().contiguous().reshape(-1)
-        flat = flat.view(sys.modules["torch"].uint8)
-        return [str(obj.dtype), str(obj.device), tuple(obj.shape), obj.requires_grad, flat.numpy()]
+        return [str(obj.dtype), str(obj.device), tuple(obj.shape), obj.requires_grad, bytes_of_tensor(obj)]
     if (whole := whole_map_of(obj)) is not None and whole.mode != "c":  # The file has the content.
         start = obj.ctypes.data - whole.ctypes.data + whole.offset
         return [str(whole.filename), start, obj.shape, obj.strides, str(obj.dtype), obj.flags.writeable]
