@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..format import events
 from ..format.layout import SubmissionFolder
 from ..format.records import read_at, read_first
+from ..system.file_versions import version_of
 
 if TYPE_CHECKING:
     from .package_data import PackageData
@@ -57,11 +58,7 @@ class Archive:
         return read_at(self._folder.code, self._start + self.files[path].offset).read()
 
     def is_unchanged(self, path: str) -> bool:
-        try:
-            now = os.stat(path)
-        except OSError:
-            return False
-        return (now.st_size, now.st_mtime_ns) == (self.files[path].size, self.files[path].mtime_ns)
+        return version_of(path) == (self.files[path].size, self.files[path].mtime_ns)
 
     def spec(self, name: str, base: str) -> ModuleSpec | None:
         """Returns the spec of the frozen package ``base`` or module ``base.py``, if there is one."""
