@@ -119,8 +119,7 @@ def of_callers() -> list[Source]:
     return [of_module(name, user_modules()[name]) for name in dict.fromkeys(names) if name in user_modules()]
 
 
-@functools.lru_cache(16384)
-def nodes_outside_definitions(node: ast.AST) -> tuple[ast.AST, ...]:
+def nodes_outside_definitions(node: ast.AST) -> list[ast.AST]:
     """The nodes below ``node``, except those inside functions, classes and a module's main block."""
     found: list[ast.AST] = []
     left = list(ast.iter_child_nodes(node))[::-1]
@@ -130,7 +129,7 @@ def nodes_outside_definitions(node: ast.AST) -> tuple[ast.AST, ...]:
             left += child.orelse[::-1]
         elif not isinstance(child, (*_DEFERRED, ast.ClassDef)):
             left += list(ast.iter_child_nodes(child))[::-1]
-    return tuple(found)
+    return found
 
 
 def _is_main_guard(test: ast.expr) -> bool:
