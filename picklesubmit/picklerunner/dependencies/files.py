@@ -45,13 +45,9 @@ class FileRecorder:
         self._scope = paths.Scope(working_directory)
         self._reads, self._writes = paths.Limit(), paths.Limit()
         self._digests_with_names: set[str] = set()
-        self._needs_reset = True
         self.begin_task()
 
     def begin_task(self) -> None:
-        if not self._needs_reset:  # Most short tasks touch no file, and must not pay for the lines below.
-            return
-        self._needs_reset = False
         # Folders, spelt as the task spells them, whose files need no further entries.
         self.folders_read: set[str] = set()
         self.folders_written: set[str] = set()
@@ -70,8 +66,6 @@ class FileRecorder:
         self._writes.reset()
 
     def end_task(self) -> None:
-        if not self._needs_reset:
-            return
         missing = {path: None for path, was_there in list(self._read.items()) if not was_there}
         for path, version in (
             missing | {path: named.version for path, named in list(self._named.items())}
@@ -145,7 +139,6 @@ class FileRecorder:
         # If the task reads the file back, that must not count as continuing an earlier attempt.
         if path.startswith(self._workdirs):
             self._written.add(path)
-            self._needs_reset = True
         elif not self._counts(path, origin):
             return
         self._log.note_saving()
@@ -160,7 +153,7 @@ class FileRecorder:
     def expect_glob(self, root: str, pattern: str) -> None:
         from .globs import Globs  # It imports glob, which most tasks can do without.
 
-        self._globs, self._needs_reset = self._globs or Globs(), True
+        self._globs = self._globs or Globs()
         self._globs.add(root, pattern)
 
     def list_folder(self, given: str, origin: Origin) -> None:
@@ -195,7 +188,7 @@ class FileRecorder:
 
     def note_continuation(self) -> None:
         if not self.has_continued:
-            self.has_continued = self._needs_reset = True
+            self.has_continued = True
             self._log.add(entries.CONTINUED, "")
 
     def _admit(self, given: str, path: str, origin: Origin) -> bool:
@@ -215,7 +208,6 @@ class FileRecorder:
 
     def _count_towards_limit(self, path: str, limit: paths.Limit, kind: str) -> bool:
         """Returns whether the path is covered by a folder that is recorded as a whole."""
-        self._needs_reset = True
         if limit.covers(path):
             return True
         if folder := limit.add(path):
