@@ -111,7 +111,5 @@ def log(text: str) -> None:
 def flush_logs() -> None:
     """Closes a copy of each log's descriptor, because NFS holds back writes until a close."""
     for descriptor in (1, 2):
-        try:  # noqa: SIM105 (This runs for every task, and suppress() would double its cost.)
+        with contextlib.suppress(OSError):
             os.close(os.dup(descriptor))
-        except OSError:
-            pass
