@@ -47,16 +47,12 @@ def is_in_use() -> bool:
     return "optuna" in sys.modules
 
 
-def is_study(obj: object) -> bool:
-    return is_in_use() and _is_a(obj, "study.Study")
-
-
 def check(objects: Iterable[Any]) -> None:
     """Raise for an in-memory study or trial that tasks could only add to, as their trials would be lost."""
     for obj in objects:
         if _is_a(obj, "trial.Trial") and _is_in_memory(obj.study):
             what = "a Trial of an in-memory Optuna study"
-        elif is_study(obj) and _is_in_memory(obj) and not _has_trials_to_copy(obj):
+        elif _is_a(obj, "study.Study") and _is_in_memory(obj) and not _has_trials_to_copy(obj):
             what = "an in-memory Optuna study"
         else:
             continue
@@ -77,14 +73,12 @@ def in_modules(modules: Collection[str]) -> Iterator[tuple[Place, list[object]]]
                 variables = {(name, attribute): part for attribute, part in vars(value).items()}
             for path, variable in variables.items():
                 held = () if str(path[-1]).startswith("__") else optuna.held_by(variable)
-                if found := [part for part in held if is_study(part) and _is_in_memory(part)]:
+                if found := [part for part in held if _is_a(part, "study.Study") and _is_in_memory(part)]:
                     yield Place(module, path), found
 
 
 def address_of(obj: Any) -> str | None:
     """Where a storage keeps its studies. The rest of its state is a cache, which fills as trials are read."""
-    if not is_in_use():
-        return None
     if _is_a(obj, "storages._CachedStorage"):
         return str(obj._backend.url)
     if _is_a(obj, "storages.JournalStorage"):
