@@ -22,7 +22,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..system.user_modules import OWN_NOTHING, forget_user_modules, namespace_of, user_modules
+from ..system.user_modules import OWN_NOTHING, forget_user_modules, namespace_of, stored_under, user_modules
 from ..usercode.random_streams import is_random_generator
 from . import reducers
 from .cloudpickle_internals import Recipe, travels_by_value
@@ -91,7 +91,7 @@ class ModuleObjects:
             return None
         is_widely_held = cls is object or (self._is_submission and is_random_generator(obj))
         place = self._index(None if is_widely_held else str(cls.__module__)).get(id(obj))
-        if place is None or id(obj) in self._being_tested or _find(*place) is not obj:
+        if place is None or id(obj) in self._being_tested or stored_under(*place) is not obj:
             return None
         return None if self._is_left_out(place) else place
 
@@ -207,14 +207,6 @@ def with_originals(originals: Mapping[int, object]) -> Iterator[None]:
         yield
     finally:
         _originals.reset(token)
-
-
-def _find(module: str, name: str) -> object:
-    first, *rest = name.split(".")
-    found = namespace_of(sys.modules.get(module)).get(first) if name else sys.modules.get(module)
-    for attribute in rest:
-        found = vars(found).get(attribute) if isinstance(found, type) else None
-    return found
 
 
 def _class_attributes(

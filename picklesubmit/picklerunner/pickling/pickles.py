@@ -18,7 +18,7 @@ import cloudpickle
 from ..format.layout import SweepFolder
 from ..format.records import SMALL_PAYLOAD, Chunks, DamagedRecord, Record, read_at
 from ..system.shared_disk import retry_io
-from ..system.user_modules import home_of
+from ..system.user_modules import home_of, stored_under
 from ..usercode import random_streams
 from . import cloudpickle_internals as internals
 from . import displaced, lazy_annotations, load_errors, module_objects, reducers
@@ -315,10 +315,7 @@ def _can_pickle(value: object) -> bool:
 
 
 def find_in_script(qualified_name: str) -> Any:
-    found: Any = sys.modules["__main__"]
-    for name in qualified_name.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
-    return found
+    return stored_under("__main__", qualified_name)
 
 
 def name_in_script(definition: Any) -> str | None:

@@ -77,6 +77,14 @@ def namespace_of(module: object) -> dict[str, Any]:
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
 
 
+def stored_under(module: str, name: str) -> Any:
+    """What a dotted name stands for in a module, or ``None``. It imports nothing, and calls no property."""
+    found = sys.modules.get(module)
+    for step in filter(None, name.split(".")):
+        found = (namespace_of(found) or getattr(found, "__dict__", {})).get(step)
+    return found
+
+
 def follow(holder: Any, path: Sequence[Step]) -> Any:
     for step in path:
         if isinstance(step, tuple):
