@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import pickles
+from .reducers import SCALARS
 
 # A step, such as ``.lock`` or ``['model']``, and the object that it leads to.
 Part = tuple[str, Any]
@@ -21,7 +22,6 @@ Part = tuple[str, Any]
 _DEEPEST = 1000
 _STEPS_AT_EACH_END = 12
 _LONGEST_KEY = 60
-_PLAIN = {int, float, complex, bool, str, bytes, type(None)}
 
 
 class Culprit(NamedTuple):
@@ -76,7 +76,7 @@ def parts(value: Any) -> Iterator[Part]:
         elif type(value) is functools.partial:
             yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
             yield from attributes(vars(value))
-        elif type(value) not in _PLAIN:
+        elif type(value) not in SCALARS:
             yield from _of_instance(value)
 
 
@@ -117,7 +117,7 @@ def globals_read(code: types.CodeType) -> Iterator[str]:
 def _error_of(value: object, owners: Mapping[int, object]) -> Exception | None:
     """The ``owners`` are not pickled, or a part would fail merely for pointing back to one of them."""
     try:
-        if type(value) not in _PLAIN:
+        if type(value) not in SCALARS:
             pickles.ReferringPickler(lambda obj: (0, 0, 0) if id(obj) in owners else None).dump_chunks(value)
     except Exception as error:
         return error

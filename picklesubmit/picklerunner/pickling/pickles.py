@@ -42,7 +42,7 @@ _NAMED_BY_ANNOTATIONS = "__named_by_annotations__"
 # Among a pickled enum's attributes, this has what its constructor has set on each member.
 _STATES_OF_MEMBERS = "__states_of_members__"
 _MOST_RECORDS_KEPT = 64
-_SCALARS = {int, float, bool, type(None)}
+_NUMBERS = {int, float, bool, type(None)}
 _CachedFunction: Any = type(functools.cache(id))
 # Classes that travel by value and are complete in this process.
 _live_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -57,7 +57,7 @@ def dump_exception(error: BaseException) -> Chunks:
     if type(error).__module__ == "builtins" and getattr(builtins, type(error).__name__, None) is type(error):
         reduction: Any = error.__reduce__()
         _, args, *state = reduction
-        if not any(state) and all(type(arg) in _SCALARS or type(arg) is str for arg in args):
+        if not any(state) and all(type(arg) in _NUMBERS or type(arg) is str for arg in args):
             return [pickle.dumps(error, 5)]
     return dump(error)
 
@@ -65,7 +65,7 @@ def dump_exception(error: BaseException) -> Chunks:
 def are_scalars(values: Iterable[object]) -> bool:
     """Most arguments and many results are scalars, which plain pickle handles ten times as fast."""
     for value in values:  # noqa: SIM110 (This runs for every task, and all() would double its cost.)
-        if not (type(value) in _SCALARS or (type(value) is str and len(value) < 100)):
+        if not (type(value) in _NUMBERS or (type(value) is str and len(value) < 100)):
             return False
     return True
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from .cloudpickle_internals import Recipe, travels_by_value
 
+SCALARS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 _WEAK_MAPPINGS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _KEPT_OF_DISPATCHER = ("__module__", "__name__", "__qualname__", "__doc__")
 # While a submission is pickled, this gives the recipe of a memory-mapped array. An outcome stores a copy.

@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Iterable
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
-_SCALARS = {type(None), bool, int, float, complex, str, bytes}
+from .reducers import SCALARS
+
 _SCALARS_OF_LIBRARIES = {("datetime", "date"), ("datetime", "timedelta"), ("decimal", "Decimal")}
 _FROZEN = {tuple, frozenset}
 _MAPPINGS = {dict, defaultdict, Counter}
@@ -76,7 +77,7 @@ class Original:
 def _is_scalar(kind: type) -> bool:
     if kind.__module__ == "numpy" and (numpy := sys.modules.get("numpy")):
         return issubclass(kind, numpy.number | numpy.bool_ | numpy.str_)
-    return kind in _SCALARS or (kind.__module__, kind.__name__) in _SCALARS_OF_LIBRARIES
+    return kind in SCALARS or (kind.__module__, kind.__name__) in _SCALARS_OF_LIBRARIES
 
 
 def _has_plain_factory(mapping: Any) -> bool:

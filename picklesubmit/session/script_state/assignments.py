@@ -13,11 +13,11 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...picklerunner.pickling.module_objects import has_only_identity
+from ...picklerunner.pickling.reducers import SCALARS
 from ...picklerunner.system.user_modules import Step, user_modules
 from ..usercode.places import ABSENT, Place
 from ..usercode.sources import NOT_CONSTANT, Assignment, Source
 from . import patches
-from .value_digests import SCALARS
 
 _CALLABLES = (type, types.FunctionType, types.BuiltinFunctionType, functools.partial)
 

@@ -16,10 +16,11 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from ...picklerunner.pickling import module_objects, reducers
+from ...picklerunner.pickling.reducers import SCALARS
 from ...picklerunner.script_state.changes import Change, is_tensor
 from ...picklerunner.system.user_modules import Step, home_of, is_users_code, namespace_of
 from ..usercode.places import Place
-from .value_digests import DEFINITIONS, SCALARS, digest_of, is_plain, library_name_of, name_of
+from .value_digests import DEFINITIONS, digest_of, is_plain, library_name_of, name_of
 
 # A container with more entries, or a variable with more parts in all, is compared as one value.
 _MOST_ENTRIES = 1000

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 
 from ...picklerunner.pickling import reducers
 from ...picklerunner.pickling.module_objects import ModuleObjects
+from ...picklerunner.pickling.reducers import SCALARS
 from ...picklerunner.script_state.changes import is_tensor
 from ...picklerunner.system.user_modules import home_of, is_users_code, namespace_of
 from ..arguments.mapped import whole_map_of
 from ..payload.arrays import bytes_of_tensor
 
-SCALARS = frozenset({str, bytes, int, float, complex, bool, type(None)})
 DEFINITIONS = (type, types.FunctionType, types.ModuleType)
 _HOMES_OF_CONTAINERS = ("builtins", "types", "argparse", "collections", "queue")
 _OF_SYS = ("stdin", "stdout", "stderr", "path", "modules", "flags", "version_info")
