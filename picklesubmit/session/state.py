@@ -59,18 +59,6 @@ class Cause(Enum):
     LOST = auto()
 
 
-class PackedTaskState(Enum):
-    """How far a packed task has come inside its element."""
-
-    WAITING = auto()
-    RUNNING = auto()
-    FAILED = auto()
-    OUT_OF_MEMORY = auto()
-    TIMED_OUT = auto()
-    OUT_OF_REQUEUES = auto()
-    CANCELLED = auto()
-
-
 class ElementStatus(NamedTuple):
     """What a scheduler says of one element, in Slurm's words."""
 
@@ -127,13 +115,6 @@ _CAUSE_BY_ENDING = {
     Ending.REQUEUE_REFUSED: Cause.REQUEUE_REFUSED,
     Ending.HALTED: Cause.HALTED,
 }
-_CAUSE_BY_PACKED_STATE = {
-    PackedTaskState.FAILED: Cause.OWN,
-    PackedTaskState.OUT_OF_MEMORY: Cause.OUT_OF_MEMORY,
-    PackedTaskState.TIMED_OUT: Cause.TIME_LIMIT,
-    PackedTaskState.OUT_OF_REQUEUES: Cause.OUT_OF_REQUEUES,
-    PackedTaskState.CANCELLED: Cause.CANCELLED,
-}
 _WAITING = {
     "PENDING",
     "REQUEUED",
@@ -166,11 +147,11 @@ def decide(evidence: Evidence) -> Verdict:
     return Verdict(State.RUNNING, provisional=marker.ending is not None)
 
 
-def decide_packed(element: Verdict, task: PackedTaskState) -> Verdict:
+def decide_packed(element: Verdict, own_cause: Cause | None, *, is_running: bool) -> Verdict:
     """A packed task without a value shares its element's fate, unless it has met one of its own."""
-    if task in _CAUSE_BY_PACKED_STATE:
-        return _failure(_CAUSE_BY_PACKED_STATE[task])
-    if element.state is State.RUNNING and task is PackedTaskState.WAITING:
+    if own_cause:
+        return _failure(own_cause)
+    if element.state is State.RUNNING and not is_running:
         return Verdict(State.PENDING, reason=WAITS_ITS_TURN)
     return element
 

@@ -11,16 +11,7 @@ from ...picklerunner.format.protocol import BY_HAND, MEMORY_KILL, Ending, Marker
 from ...picklerunner.format.records import Record
 from ..backends.base import Answer
 from ..settings import settings
-from ..state import (
-    ABSENT,
-    DROPPED,
-    Cause,
-    ElementStatus,
-    Evidence,
-    PackedTaskState,
-    Verdict,
-    speaks_for_itself,
-)
+from ..state import ABSENT, DROPPED, Cause, ElementStatus, Evidence, Verdict, speaks_for_itself
 from ..store.attempt_log import Attempt, count_of, latest_of
 from ..store.descriptions import Submission
 from ..store.scheduler_log import End, end_now
@@ -71,20 +62,17 @@ def gather_evidence(
     return Findings(evidence, over_since is not None, end if is_news else None, forgiven)
 
 
-def packed_task_state(
-    task: int, failure: Record | None, attempt: Attempt | None, is_cancelled: bool
-) -> PackedTaskState:
-    if failure:
-        # Most failures have none of these facts, and parsing each would slow a large sweep down.
-        facts = failure.facts if b"true" in failure.facts_json else {}
-        if facts.get("out_of_requeues"):
-            return PackedTaskState.OUT_OF_REQUEUES
-        if facts.get("out_of_memory"):
-            return PackedTaskState.OUT_OF_MEMORY
-        return PackedTaskState.TIMED_OUT if facts.get("timed_out") else PackedTaskState.FAILED
-    if is_cancelled:
-        return PackedTaskState.CANCELLED
-    return PackedTaskState.RUNNING if attempt and task in attempt.running else PackedTaskState.WAITING
+def packed_cause(failure: Record | None, is_cancelled: bool) -> Cause | None:
+    """Why a packed task has ended without a value, if that did not come from its element."""
+    if not failure:
+        return Cause.CANCELLED if is_cancelled else None
+    # Most failures have none of these facts, and parsing each would slow a large sweep down.
+    facts = failure.facts if b"true" in failure.facts_json else {}
+    if facts.get("out_of_requeues"):
+        return Cause.OUT_OF_REQUEUES
+    if facts.get("out_of_memory"):
+        return Cause.OUT_OF_MEMORY
+    return Cause.TIME_LIMIT if facts.get("timed_out") else Cause.OWN
 
 
 def lacking(

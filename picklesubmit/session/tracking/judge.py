@@ -33,7 +33,7 @@ from ..state import (
 from ..store.attempt_log import AttemptLog, count_of, latest_of
 from ..store.descriptions import GROWTH, Submission
 from ..store.scheduler_log import End, SchedulerLog
-from .evidence import gather_evidence, lacking, packed_task_state
+from .evidence import gather_evidence, lacking, packed_cause
 from .snapshots import ElementSnapshot
 from .task_table import DAMAGED, DONE, InitialElements, TaskSnapshot, TaskTable
 
@@ -226,7 +226,8 @@ class Judge:
         if damaged := self._rejected.get(task):
             own = DAMAGED
         elif self._submission.packed:
-            own = decide_packed(own, packed_task_state(task, failure, attempt, is_cancelled))
+            is_running = attempt is not None and task in attempt.running
+            own = decide_packed(own, packed_cause(failure, is_cancelled), is_running=is_running)
             own = _LOST if own == DONE else own
         elif own.final and is_cancelled:  # A job that started late has seen the cancellation and quit.
             own = _CANCELLED
