@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ...picklerunner.system.shared_disk import exists, is_there, retry_io
-from .attempt_log import Attempt, Start, starts_until
-from .descriptions import Submission
 
 Stream = Literal["stdout", "stderr"]
 
@@ -67,36 +64,3 @@ class Cursor:
             while block := LogSlice(path, reached, min(end, reached + _BLOCK)).read():
                 reached = self._reached[path, start] = reached + len(block)
                 yield block
-
-
-def log_slices(
-    submission: Submission,
-    element: int,
-    attempts_of: Callable[[int], Sequence[Attempt]],
-    latest_start: Start | None,
-    stream: Stream,
-    rank: int = 0,
-) -> list[LogSlice]:
-    """One for each start of a packed task, oldest first. The last may be open-ended."""
-    name = submission.folder.stdout if stream == "stdout" else submission.folder.stderr
-    if not submission.packed:
-        return [LogSlice(name(element, rank))] if attempts_of(element) else []
-    side = 0 if stream == "stdout" else 1
-    starts = sorted(starts_until(latest_start), key=lambda start: start.record.facts["time"])
-    return [
-        LogSlice(
-            name(start.element, start.writer),
-            offsets[side],
-            _next_offset(attempts_of(start.element), start, side),
-        )
-        for start in starts
-        if rank == 0 and (offsets := start.record.facts["logs"])
-    ]
-
-
-def _next_offset(attempts: Sequence[Attempt], start: Start, side: int) -> int | None:
-    later = (attempt.first_starts.get(start.writer) for attempt in attempts if attempt.number > start.attempt)
-    for record in filter(None, chain(start.following, later)):
-        if offsets := record.facts["logs"]:
-            return int(offsets[side])
-    return None

@@ -12,10 +12,10 @@ from ...picklerunner.format.layout import SweepFolder
 from ...picklerunner.format.records import Record
 from ..compare.used_files import Usage
 from ..state import Cause, State, Verdict
-from ..store import output
-from ..store.attempt_log import Attempt, count_of, starts_until
+from ..store.attempt_log import Attempt, Start, count_of, starts_until
 from ..store.descriptions import Manifest, Submission
 from ..store.inputs import Inputs
+from ..store.output import LogSlice, Stream
 from ..store.reports import Reports
 from ..store.scheduler_log import End, Job
 from .task_table import TaskSnapshot, TaskTable
@@ -94,11 +94,26 @@ class SubmissionSnapshot(NamedTuple):
                 told = self.telling_outcomes.get((start.element, start.attempt, writer), ())
                 yield from (record for record in told if record.payload_offset < end)
 
-    def log_slices(self, task: int, stream: output.Stream, rank: int) -> list[output.LogSlice]:
-        element, start = self.tasks.element_of(task), self.tasks[task].start
-        return output.log_slices(
-            self.submission, element, lambda e: self.elements[e].attempts, start, stream, rank
-        )
+    def log_slices(self, task: int, stream: Stream, rank: int) -> list[LogSlice]:
+        """One for each start of a packed task, oldest first. The last may be open-ended."""
+        name = self.submission.folder.stdout if stream == "stdout" else self.submission.folder.stderr
+        if not self.submission.packed:
+            return [LogSlice(name(self.tasks.element_of(task), rank))] if self.element(task).attempts else []
+        side = 0 if stream == "stdout" else 1
+        starts = sorted(starts_until(self.tasks[task].start), key=lambda start: start.record.facts["time"])
+        return [
+            LogSlice(name(start.element, start.writer), offsets[side], self._next_offset(start, side))
+            for start in starts
+            if rank == 0 and (offsets := start.record.facts["logs"])
+        ]
+
+    def _next_offset(self, start: Start, side: int) -> int | None:
+        attempts = self.elements[start.element].attempts
+        later = (own.first_starts.get(start.writer) for own in attempts if own.number > start.attempt)
+        for record in (*start.following, *later):
+            if record and (offsets := record.facts["logs"]):
+                return int(offsets[side])
+        return None
 
     def ended_since(self, earlier: SubmissionSnapshot | None) -> Sequence[int]:
         first = earlier.ended_count if earlier and earlier.ended is self.ended else 0
