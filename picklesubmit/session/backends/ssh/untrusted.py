@@ -5,12 +5,11 @@ The folder names the host and ssh's options, and those can run any command. So t
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NoReturn
 
 from ....errors import PickleSubmitError, warn
-from ....picklerunner.format.records import Chunks
-from ..base import Answer, Backend, StagedSubmission
+from ..base import Answer, Backend
 
 
 class UntrustedBackend(Backend):
@@ -26,23 +25,7 @@ class UntrustedBackend(Backend):
             self._has_warned = True
             warn(f"A sweep is shown as it was last fetched, without asking its host. {self._refusal}")
 
-    def start(self, parts: Sequence[StagedSubmission]) -> None:
-        self._refuse()
-
-    def take_back(self) -> None:
-        self._refuse()
-
-    def cancel(self, elements: Collection[int]) -> None:
-        self._refuse()
-
-    def send_note(self, note: Chunks) -> None:
-        self._refuse()
-
-    def fetch_workdir(self, task: int, only: str | None) -> None:
-        self._refuse()
-
-    def delete(self) -> None:
-        self._refuse()
-
-    def _refuse(self) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise PickleSubmitError(str(self._refusal))
+
+    start = take_back = cancel = send_note = fetch_workdir = delete = _refuse
