@@ -273,12 +273,10 @@ def _warn_of_old_classes(calls: Iterable[Call], fn: Callable[..., Any]) -> None:
 def _stored_calls(
     sweep: SweepSnapshot, inputs: dict[int, Record], earlier: list[Submission]
 ) -> dict[int, Call | bytes]:
-    loader = AsStored(sweep.folder)
-    old, new, script = loader.fingerprints(), Fingerprints(), vars(sys.modules["__main__"])
+    old, new, script = Fingerprints(), Fingerprints(), vars(sys.modules["__main__"])
     with contextlib.suppress(Exception):  # What does not load here may still load on the node.
         if any(getattr(value, "__module__", None) == "__main__" for value in list(script.values())):
-            for record in (*_function_records(earlier), *inputs.values()):
-                old.of(loader.load(record))
+            old = _as_stored(sweep, inputs.values(), earlier)
             new.of(todays_definitions(old.definitions))
     changes = []
     for submission in earlier:
@@ -286,7 +284,7 @@ def _stored_calls(
             usages = {sweep.usage(task) for task in inputs if sweep.owners[task] == submission.number}
             texts: set[str] = set()
             try:
-                texts = _texts_in(sweep, inputs.values(), earlier)
+                texts = _as_stored(sweep, inputs.values(), earlier).texts
             except Exception:  # If the calls cannot be read here, every file counts.
                 usages = {None}
             files = ChangedFiles(submission, texts)
@@ -299,16 +297,13 @@ def _stored_calls(
     return {task: record.read() for task, record in inputs.items()}
 
 
-def _function_records(submissions: Iterable[Submission]) -> list[Record]:
-    return [records.read_first(submission.folder.function, events.FUNCTION) for submission in submissions]
-
-
-def _texts_in(sweep: SweepSnapshot, inputs: Iterable[Record], earlier: list[Submission]) -> set[str]:
+def _as_stored(sweep: SweepSnapshot, inputs: Iterable[Record], earlier: list[Submission]) -> Fingerprints:
+    functions = [records.read_first(submission.folder.function, events.FUNCTION) for submission in earlier]
     loader = AsStored(sweep.folder)
     stored = loader.fingerprints()
-    for record in (*_function_records(earlier), *inputs):
+    for record in (*functions, *inputs):
         stored.of(loader.load(record))
-    return stored.texts
+    return stored
 
 
 def _choose(sweep: SweepSnapshot, only: Iterable[Selector] | None) -> list[int]:
