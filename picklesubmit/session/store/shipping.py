@@ -36,8 +36,7 @@ _BYTECODE_HEADER = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + byt
 
 def ship_runner(sweep: SweepFolder) -> str:
     """Returns the copy's version. Submissions of one version share it."""
-    entry, archive = _files()
-    version = _version()
+    version, entry, archive = _copy()
     folder = sweep.runner(version)
     if not folder.entry.exists():
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -52,17 +51,15 @@ def source_of(name: str) -> bytes:
 
 
 @functools.cache
-def _files() -> tuple[bytes, bytes]:
-    return source_of("picklerunner/start.py"), _archive()
-
-
-@functools.cache
-def _version() -> str:
-    """It goes by the sources, as the same bytecode is not always written the same way."""
-    with zipfile.ZipFile(io.BytesIO(_files()[1])) as archive:
+def _copy() -> tuple[str, bytes, bytes]:
+    """Its version, its entry and its archive."""
+    content = _archive()
+    # The version goes by the sources, as the same bytecode is not always written the same way.
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
         sources = [file for file in archive.infolist() if file.filename.endswith(_SOURCE_SUFFIXES)]
     checksums = [(file.filename, file.CRC) for file in sources]
-    return hashlib.sha256(repr(checksums).encode()).hexdigest()[:8]
+    version = hashlib.sha256(repr(checksums).encode()).hexdigest()[:8]
+    return version, source_of("picklerunner/start.py"), content
 
 
 def _archive() -> bytes:

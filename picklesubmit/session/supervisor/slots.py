@@ -17,12 +17,11 @@ class Slots:
         self._file = os.open(sweep.slots, os.O_CREAT | os.O_RDWR, 0o600) if are_shared else None
 
     def take(self) -> int | None:
-        slot = next(
-            (slot for slot in sorted(self._free) if self._lock(slot, fcntl.LOCK_EX | fcntl.LOCK_NB)), None
-        )
-        if slot is not None:
-            self._free.remove(slot)
-        return slot
+        for slot in sorted(self._free):
+            if self._lock(slot, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                self._free.remove(slot)
+                return slot
+        return None
 
     def give_back(self, slot: int) -> None:
         self._lock(slot, fcntl.LOCK_UN)

@@ -209,15 +209,11 @@ class SubmissionTracker:
 
     def _has_submitter_ended(self) -> bool:
         if phase := transactions.phase_after_recovery(self.submission.folder):
-            return phase not in transactions.UNDER_WAY and self._is_transaction_over(phase)
+            if phase is transactions.Phase.JOINED:
+                phase = transactions.deciding_phase(self.submission.folder)
+            return phase not in transactions.UNDER_WAY
         # The first release did not say when it had finished.
         return self.submission.by_hand or time.time() - self.submission.created > settings.grace
-
-    def _is_transaction_over(self, phase: transactions.Phase) -> bool:
-        is_joined = phase is transactions.Phase.JOINED
-        return (
-            not is_joined or transactions.deciding_phase(self.submission.folder) not in transactions.UNDER_WAY
-        )
 
     def _left_unqueued(self) -> frozenset[int]:
         answer = self._answer

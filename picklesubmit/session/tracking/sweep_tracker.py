@@ -170,7 +170,7 @@ class SweepTracker:
         self.outages.outlast(lambda: self._refresh(patience, None), may_skip=may_skip)
         return self.snapshot
 
-    def finishing(self, patience: float = _PATIENCE) -> dict[tuple[int, int], Attempt]:
+    def finishing(self) -> dict[tuple[int, int], Attempt]:
         """By submission and element, the attempts that have outlived their tasks and may still be saving.
 
         No wait looks for these, since a task is done as soon as its value is stored.
@@ -180,12 +180,11 @@ class SweepTracker:
         def look() -> None:
             with self._lock:
                 for number in set(self.snapshot.owners.values()):
-                    found.update(
-                        ((number, e), a) for e, a in self._trackers[number].finishing(patience).items()
-                    )
+                    for element, attempt in self._trackers[number].finishing(_PATIENCE).items():
+                        found[number, element] = attempt
                 self._publish()
 
-        self.refresh_anew(patience)
+        self.refresh_anew()
         self.outages.outlast(look)
         return found
 
