@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from .session.items import call as call
     from .session.items import grid as grid
     from .session.report import FailureGroup as FailureGroup
+    from .session.searching.search import search as search
     from .session.settings import settings as settings
     from .session.state import State as State
     from .session.sweep import Sweep as Sweep
@@ -60,6 +61,7 @@ else:
         "session.catalog": "load sweeps",
         "session.items": "call grid",
         "session.report": "FailureGroup",
+        "session.searching.search": "search",
         "session.settings": "settings",
         "session.state": "State",
         "session.sweep": "Sweep",

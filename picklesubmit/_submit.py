@@ -64,7 +64,8 @@ def submit_array(
     Args:
         fn: Any callable that cloudpickle can pickle, lambdas and a notebook's functions included.
         args_list: A plain tuple is positional arguments, a plain dict is keywords, ``call(...)`` is both,
-            and anything else is the one argument. A DataFrame gives one dict a row.
+            and anything else is the one argument. A DataFrame gives one dict a row. With ``search(...)``,
+            each task chooses its own keywords.
         folder: Where the sweep's own folder is made. The nodes must see it. Default: ``.picklesubmit``.
         backend: ``"auto"`` is Slurm where ``sbatch`` is found or ``host`` is given, else this machine.
         dry_run: Run on this machine, one task at a time, with the same pickles and helper script.
@@ -149,8 +150,8 @@ def merge_options(fn: Callable[..., Any], call: layers.Layer, backend: str) -> p
     return merged
 
 
-def first_batch(fn: Callable[..., Any], calls: Mapping[int, items.Call]) -> TaskBatch:
-    return TaskBatch(fn, NewInputs(calls), rows=list(calls))
+def first_batch(fn: Callable[..., Any], calls: items.Calls) -> TaskBatch:
+    return TaskBatch(fn, NewInputs(calls), list(calls), calls.search)
 
 
 def _resume_or_create(
@@ -158,7 +159,7 @@ def _resume_or_create(
     planner: Planner,
     dry_run: bool,
     fn: Callable[..., Any],
-    calls: Mapping[int, items.Call],
+    calls: items.Calls,
     mode: resuming.Mode,
 ) -> SweepTracker:
     """Of clients that create the sweep at once, each that sees another's gives up its own and looks again."""

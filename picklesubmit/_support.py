@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ._submit import BackendName as BackendName
 from .errors import FolderUnreadable, OptionError, PickleSubmitError, Reason
+from .errors import require as require
 from .options import layers, profiles
 from .options.units import parse_duration as parse_duration
 from .picklerunner.pickling import module_objects
@@ -22,7 +23,7 @@ from .session import catalog, frames, items, report
 from .session.arguments.item_states import ItemStates, State
 from .session.catalog import PathName as PathName
 from .session.display import cluster, metrics_table
-from .session.display.extras import require as require
+from .session.display.metrics_table import Brief as Brief
 from .session.display.overview import COLOURS as COLOURS
 from .session.hosts.posix import require_posix
 from .session.payload import seeds, unpicklable
@@ -185,8 +186,25 @@ def latest_metrics(sweep: Sweep[Any]) -> list[dict[str, Any]]:
     return [metrics._asdict() for metrics in metrics_table.latest(sweep._tracker.refresh())]
 
 
-def brief_metrics(sweep: Sweep[Any]) -> metrics_table.Brief | None:
+def brief_metrics(sweep: Sweep[Any]) -> Brief | None:
     return metrics_table.brief(sweep._tracker.refresh())
+
+
+def tasks_in(sweep: Sweep[Any], states: Collection[str]) -> list[int]:
+    verdicts = sweep._tracker.refresh_and_feed().verdicts()
+    return [index for index, verdict in enumerate(verdicts) if verdict.state.value in states]
+
+
+def task_details(sweep: Sweep[Any], indices: Sequence[int]) -> list[dict[str, Any]]:
+    """For each of these tasks, its state, all its arguments and its metrics. No result is loaded."""
+    sweep._tracker.require_trust()
+    return metrics_table.details(sweep._tracker.snapshot, indices)
+
+
+def task_listing(sweep: Sweep[Any], indices: Sequence[int]) -> Brief:
+    """The short table with a row for each of these tasks."""
+    sweep._tracker.require_trust()
+    return metrics_table.listing(sweep._tracker.snapshot, indices)
 
 
 def output_reader(task: Task[Any], stream: output.Stream) -> Callable[[], Iterator[bytes]]:

@@ -1,15 +1,16 @@
-"""The errors and the warning that picklesubmit raises."""
+"""The errors and the warning that picklesubmit raises, and the error for an extra that is not installed."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import importlib
 import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 # What our own code may need to know of an error, so that it never has to read the message.
 Reason = Literal[
@@ -155,3 +156,14 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, PickleSubmitWarning, stacklevel=level)
+
+
+def require(module: str, extra: str, feature: str) -> Any:
+    """Imports a library that only some features need."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        raise ModuleNotFoundError(
+            f"{feature} needs {package}, from picklesubmit's {extra!r} extra. Run: pip install {package}"
+        ) from error

@@ -28,8 +28,15 @@ ONE_PYTHON = {
     "test_taking_work.py",
     "test_windows.py",
 }
-# These are repeated only for the lowest versions of click, rich, pandas, matplotlib and joblib.
-LOWEST_VERSIONS = {"test_cli.py", "test_joblib.py", "test_metrics.py", "test_reports.py"}
+# These are repeated only for the lowest versions of click, rich, pandas, matplotlib, joblib and Optuna.
+LOWEST_VERSIONS = {
+    "test_cli.py",
+    "test_joblib.py",
+    "test_metrics.py",
+    "test_reports.py",
+    "test_arguments_shown.py",
+    "test_search.py",
+}
 # Their faults lie in the folder, or in replies that the test itself has spoilt.
 ONE_RELEASE = {"test_shared_folder.py", "test_unreadable_replies.py"}
 # `make quick` runs these, and the tests that are marked ``quick``.
@@ -50,6 +57,7 @@ QUICK = {
     "test_reducers.py",
     "test_sbatch_flags.py",
     "test_serialization.py",
+    "test_spaces.py",
     "test_state.py",
 }
 

@@ -17,11 +17,11 @@ PACKAGE = REPOSITORY / "picklesubmit"
 # From the bottom up. A module may import only from its own layer and from those before it.
 RUNNER_LAYERS = """
     system format usercode dependencies pickling script_state assignment metrics context shutdown earlier_runs
-    adapters call_task packed worker start
+    adapters search call_task packed worker start
 """.split()  # noqa: SIM905
 SESSION_LAYERS = """
-    text settings state frames memory_watch arguments items store usercode payload compare script_state
-    hosts scheduler placement
+    text settings state frames memory_watch arguments items searching store usercode payload compare
+    script_state hosts scheduler placement
     backends.base backends.local backends.slurm backends.ssh
     feeding tracking keeper supervisor task report changes submitting display sweep catalog
 """.split()  # noqa: SIM905

@@ -106,6 +106,7 @@ def _add_guards(script: Script, request: Request, folder: SubmissionFolder) -> N
     submissions = request.counted_together if request.max_failures else ()
     script.include(
         "batch/failure_limit.sh",
+        may_halt=bool(submissions) or request.is_search,
         max_failures=request.max_failures if submissions else None,
         failures_folder=folder.sweep.failures(submissions[0]) if submissions else None,
         counted_together=submissions,

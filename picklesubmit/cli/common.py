@@ -18,7 +18,7 @@ from rich.text import Text
 
 import picklesubmit as ps
 
-from .._support import printable
+from .._support import Brief, printable
 
 EXIT_NEGATIVE, EXIT_ERROR, EXIT_UNFINISHED, EXIT_INTERRUPTED = 1, 2, 3, 130
 
@@ -70,6 +70,12 @@ def print_table(headings: Iterable[str | Text], rows: Iterable[Iterable[Text]]) 
     for row in rows:
         table.add_row(*row)
     console().print(table)
+
+
+def print_brief(brief: Brief) -> None:
+    print_table(map(plain, brief.headings), (map(plain, row) for row in brief.rows))
+    if brief.caption:
+        console().print(plain(brief.caption, "dim"))
 
 
 def warn(message: str) -> None:

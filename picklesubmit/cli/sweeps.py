@@ -39,6 +39,7 @@ from .common import (
     keywords,
     name_argument,
     plain,
+    print_brief,
     print_table,
     set_option,
     task_named,
@@ -48,6 +49,7 @@ from .common import (
 from .formats import FORMATS
 from .json_values import for_json
 from .logs import logs
+from .tasks import plot, tasks
 
 
 @click.command("list")
@@ -74,7 +76,7 @@ def list_sweeps(folder: Path | None, as_json: bool) -> None:
 @trust_option
 @json_option
 def status(name: str, watch: bool, folder: Path | None, trust: bool, as_json: bool) -> None:
-    """Count the tasks by state, show their latest metrics, and say why they wait or failed."""
+    """Count the tasks by state, show the best with their arguments, and say why they wait or failed."""
     sweep = ps.load(name, folder=folder, trust=trust)
     if watch:
         sweep.wait()
@@ -99,8 +101,7 @@ def status(name: str, watch: bool, folder: Path | None, trust: bool, as_json: bo
         for line in [*lines, *(group.heading for group in failures)]:
             console().print(plain(line), soft_wrap=True)
         if brief := brief_metrics(sweep):
-            print_table(map(plain, brief.headings), (map(plain, row) for row in brief.rows))
-            console().print(plain(brief.caption, "dim"), end="\n" if brief.caption else "")
+            print_brief(brief)
     sys.exit(EXIT_UNFINISHED if sweep.is_live() else EXIT_NEGATIVE if failures else 0)
 
 
@@ -211,7 +212,7 @@ def clean(names: tuple[str, ...], older_than: str | None, yes: bool, folder: Pat
                 sweep.delete()
 
 
-COMMANDS = [list_sweeps, status, logs, cancel, retry, export, clean]
+COMMANDS = [list_sweeps, status, tasks, logs, cancel, retry, export, plot, clean]
 
 
 @contextlib.contextmanager

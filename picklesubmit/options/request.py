@@ -83,6 +83,8 @@ class Request:
     patience_for_awaited: int = 0
     # The submissions that share ``max_failures``, since one call makes them.
     counted_together: tuple[int, ...] = ()
+    # A search may halt by itself.
+    is_search: bool = False
 
     @property
     def component(self) -> int | None:

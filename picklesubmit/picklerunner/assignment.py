@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 from pathlib import Path
@@ -90,6 +91,16 @@ class Assignment(NamedTuple):
         return retry_io(read_once, self.folder.path)
 
 
+def latest_settings(own: SubmissionFolder) -> RunnerSettings | None:
+    """The settings of the latest later submission, if any. It may have hidden or retried tasks meanwhile."""
+    numbers = (int(name) for name in os.listdir(own.sweep.submissions) if name.isdigit())
+    later = (own.sweep.submission(n).runner_settings for n in sorted(numbers, reverse=True) if n > own.number)
+    return next((_read_settings(path) for path in later if path.exists()), None)
+
+
+_read_settings = functools.lru_cache(1)(RunnerSettings.read)
+
+
 class NotedTasks:
     """The tasks that the notes of one event name: those that are cancelled, or those that are pruned."""
 
@@ -97,7 +108,7 @@ class NotedTasks:
         """Waits if the folder is unreachable, because a cancelled task may belong to another job now."""
         self._event = event
         self.tasks: set[int] = set()
-        # Whether ``max_failures`` has been reached, which the same listing shows.
+        # Whether no further task may start, which the same listing shows.
         self.is_halted = False
         self._folder, self._notes = folder, folder.notes
         self._read: set[str] = set()

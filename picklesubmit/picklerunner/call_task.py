@@ -12,7 +12,7 @@ import traceback
 import zlib
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import context, earlier_runs
 from .adapters.submitit import checkpoints
@@ -27,6 +27,9 @@ from .script_state.restore import ScriptStateRestore
 from .system import callers, import_hook, shared_disk
 from .system.shared_disk import log
 from .usercode import used_files
+
+if TYPE_CHECKING:
+    from .search.searcher import Searcher
 
 _LONGEST_TEXT = 50_000
 
@@ -45,6 +48,7 @@ class Caller:
         self._start = -1
         self._function: Record | None = None
         self._script_state: ScriptStateRestore | None = None
+        self._searcher: Searcher | None = None
         self._loader = self._new_loader()
         self.script = vars(sys.modules["__main__"])
         self._defined: set[str] = set()
@@ -97,8 +101,10 @@ class Caller:
             with contextlib.closing(reporter):
                 earlier_runs.await_end(self._folder, self._settings, task.number)
                 call = checkpoints.Call(*self.load(task, attempt, reporter))
-                self._recorder.note_call(*call)
                 fault = Fault.RAISED
+                if self._settings.is_search:
+                    call = self._with_chosen_keywords(call, task.number, attempt)
+                self._recorder.note_call(*call)
                 try:
                     with self._resumed(call) as (function, args, kwargs):
                         value = function(*args, **kwargs)
@@ -111,12 +117,13 @@ class Caller:
                     self._end_if_forked()
                     self._recorder.end_task()
             reporter.explain_missing_metric()
+            objective = self._searcher.end(value, reporter) if self._searcher else {}
             fault = Fault.UNPICKLABLE_VALUE
             payload = pickles.dump(value)
             fault = Fault.UNWRITABLE
             self._recorder.log.flush()
             shared_disk.flush_logs()
-            self._store(events.DONE, task.number, payload, peak_memory=_peak_memory())
+            self._store(events.DONE, task.number, payload, peak_memory=_peak_memory(), **objective)
         except context.RequeueRequested:
             raise
         except SystemExit as error:
@@ -162,6 +169,13 @@ class Caller:
                 task.number, attempt, self._rank_info.rank, self._loader.generators
             )
         return call
+
+    def _with_chosen_keywords(self, call: checkpoints.Call, task: int, attempt: int) -> checkpoints.Call:
+        from .search.searcher import Searcher  # Other tasks start faster without it.
+
+        function, (item,), _ = call
+        self._searcher = self._searcher or Searcher(self._assignment, self._outcomes, item.definition)
+        return checkpoints.Call(function, (), self._searcher.begin(item, task, attempt, self._loader.load))
 
     def _resumed(self, call: checkpoints.Call) -> contextlib.AbstractContextManager[checkpoints.Call]:
         current = context.context()
@@ -236,6 +250,8 @@ class Caller:
 
     def _store_error(self, task: int, fault: Fault, error: BaseException, **known: str) -> None:
         self._recorder.is_recording = False
+        if self._searcher:
+            self._searcher.fail(task)
         below_runner = error.__traceback__ and error.__traceback__.tb_next
         places = [(frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         self.kind_of_error = zlib.crc32(ascii((type(error).__name__, places[-1:])).encode())

@@ -174,7 +174,7 @@ class TaskContext(Context):
         try:
             record = records.encode(events.CHECKPOINT, self._task, pickles.dump(obj), **facts)
         except Exception as error:
-            _mark(error, Fault.UNPICKLABLE_CHECKPOINT, locate_unpicklable("checkpoint", obj))
+            mark(error, Fault.UNPICKLABLE_CHECKPOINT, locate_unpicklable("checkpoint", obj))
             raise
 
         def is_overtaken() -> bool:
@@ -202,7 +202,7 @@ class TaskContext(Context):
         except records.DamagedRecord:
             raise
         except Exception as error:
-            _mark(error, Fault.UNLOADABLE_CHECKPOINT, load_errors.locate(error, "checkpoint"))
+            mark(error, Fault.UNLOADABLE_CHECKPOINT, load_errors.locate(error, "checkpoint"))
             raise
 
     def resubmission_path(self, code_from: int) -> Path:
@@ -257,13 +257,13 @@ def locate_unpicklable(name: str, value: object) -> dict[str, str]:
     return {"where": name}
 
 
-def _mark(error: Exception, fault: Fault, facts: dict[str, str]) -> None:
+def mark(error: Exception, fault: Fault, facts: dict[str, str]) -> None:
     """Notes the fault on the error itself, so that the task can still catch it by its own type."""
     vars(error)[_MARK] = fault.value, facts
 
 
 def mark_of(error: BaseException) -> tuple[Fault, dict[str, str]] | None:
-    """Why a checkpoint failed, if that is what raised ``error``."""
+    """The fault that ``mark`` has noted on the error, if any."""
     mark = vars(error).get(_MARK)
     return (Fault(mark[0]), mark[1]) if mark else None
 

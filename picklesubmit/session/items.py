@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import inspect
 import itertools
 import math
@@ -37,8 +38,9 @@ class Call:
 class Calls(Mapping[int, Call]):
     """The calls by their place in the list. Each is made when asked for, as it is larger than most items."""
 
-    def __init__(self, items: list[Any]) -> None:
-        self._items = items
+    def __init__(self, items: list[Any], search: dict[str, Any] | None = None) -> None:
+        """``search`` is as for ``Submission``."""
+        self._items, self.search = items, search
 
     def __len__(self) -> int:
         return len(self._items)
@@ -54,6 +56,13 @@ class Calls(Mapping[int, Call]):
     def arguments(self, places: Iterable[int]) -> Iterator[Arguments]:
         """The ``args`` and ``kwargs`` of those calls, which is quicker than making the calls."""
         return map(_arguments, map(self._items.__getitem__, places))
+
+
+class Deferred(abc.ABC):
+    """An ``args_list`` that has no items to go through, since its tasks choose their own arguments."""
+
+    @abc.abstractmethod
+    def checked_calls(self, fn: Callable[..., Any]) -> Calls: ...
 
 
 def call(*args: Any, **kwargs: Any) -> Call:
@@ -98,7 +107,7 @@ def _items(args_list: Iterable[Any], states: ItemStates | None = None) -> list[A
     too_many = f"args_list has more than {MOST_TASKS:,} items, or never ends. Submit it in parts."
     if frames.is_frame(args_list):
         args_list = _rows(args_list, MOST_TASKS, too_many)
-    if not _is_collection(args_list):
+    if not is_collection(args_list):
         advice = "Use ps.grid(**axes) for combinations, or" if isinstance(args_list, Mapping) else "Use"
         raise OptionError(
             f"args_list={reprlib.repr(args_list)} is not a list of items. {advice} [item] for a single task."
@@ -114,6 +123,8 @@ def _items(args_list: Iterable[Any], states: ItemStates | None = None) -> list[A
 
 def checked_calls(fn: Callable[..., Any], args_list: Iterable[Any]) -> Calls:
     check_function(fn)
+    if isinstance(args_list, Deferred):
+        return args_list.checked_calls(fn)
     calls = Calls(_items(args_list))
     check_calls(fn, calls)
     return calls
@@ -130,10 +141,7 @@ def check_function(fn: object) -> None:
 
 def check_calls(fn: Callable[..., Any], calls: Mapping[int, Call]) -> None:
     """Refuse calls that are sure to raise ``TypeError``."""
-    try:
-        # A decorator may supply arguments, so the wrapped function's signature proves nothing.
-        signature = _signature(fn, follow_wrapped=False)
-    except (TypeError, ValueError):
+    if (signature := _own_signature(fn)) is None:
         return
     checked = set()
     for index, (args, kwargs) in zip(calls, arguments_of(calls), strict=True):
@@ -145,6 +153,16 @@ def check_calls(fn: Callable[..., Any], calls: Mapping[int, Call]) -> None:
                 + _advice(signature, item)
             )
         checked.add(form)
+
+
+def misfit_of_keywords(fn: Callable[..., Any], keywords: Mapping[str, Any]) -> str | None:
+    """The function's signature, and why it cannot take these keywords; or None if it can."""
+    if (signature := _own_signature(fn)) is None:
+        return None
+    # A misspelt key leaves a parameter without a value too, but the key is the thing to name.
+    item = Call((), dict(keywords))
+    problem = _misfit(signature, item, may_lack=True) or _misfit(signature, item)
+    return problem and f"{name_of(fn)}{signature}: {problem}"
 
 
 def arguments_of(calls: Mapping[int, Call]) -> Iterator[Arguments]:
@@ -176,7 +194,7 @@ def _axis(name: str, axis: Any) -> Any:
         return _rows(axis, MOST_POINTS, too_many)
     if type(axis) is range and not axis[MOST_POINTS:]:
         return axis
-    return _drawn(axis, f"The axis {name}", MOST_POINTS, too_many) if _is_collection(axis) else [axis]
+    return _drawn(axis, f"The axis {name}", MOST_POINTS, too_many) if is_collection(axis) else [axis]
 
 
 def _rows(frame: object, most: int, too_many: str) -> list[dict[str, Any]]:
@@ -223,7 +241,7 @@ def _length(items: object) -> int | None:
         return None
 
 
-def _is_collection(value: object) -> bool:
+def is_collection(value: object) -> bool:
     is_scalar = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0
     return isinstance(value, Iterable) and not is_scalar
 
@@ -241,11 +259,19 @@ def _signature(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspec
         return inspect.signature(fn, follow_wrapped=follow_wrapped, **lazy_annotations.unevaluated())
 
 
-def _misfit(signature: inspect.Signature, item: Call) -> str | None:
+def _own_signature(fn: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        # A decorator may supply arguments, so the wrapped function's signature proves nothing.
+        return _signature(fn, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return None
+
+
+def _misfit(signature: inspect.Signature, item: Call, *, may_lack: bool = False) -> str | None:
     if not all(isinstance(keyword, str) for keyword in item.kwargs):
         return "keywords must be strings"
     try:
-        signature.bind(*item.args, **item.kwargs)
+        (signature.bind_partial if may_lack else signature.bind)(*item.args, **item.kwargs)
     except TypeError as error:
         return str(error)
     return None

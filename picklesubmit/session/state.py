@@ -49,7 +49,7 @@ class Cause(Enum):
     PREEMPTED = auto()
     NODE_FAILURE = auto()
     CANCELLED = auto()
-    HALTED = auto()  # It was cancelled, since ``max_failures`` had been reached.
+    HALTED = auto()  # It was cancelled, since ``max_failures`` had been reached or a search had stopped.
     OUT_OF_REQUEUES = auto()
     REQUEUE_REFUSED = auto()
     FOLDER_UNUSABLE = auto()

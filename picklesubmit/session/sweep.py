@@ -16,9 +16,10 @@ from typing_extensions import Self, Unpack
 from ..errors import OptionError, TaskCancelled, warn
 from ..options.keywords import SlurmJobKwargs
 from ..options.pruning import Mode, check_mode
+from ..options.values import as_integer
 from ..picklerunner.system.shared_disk import retry_io, surely_exists
 from . import items, report
-from .display import best, curve_plot, frame, html, plot, table, watching
+from .display import argument_plot, best, curve_plot, frame, html, optuna_study, plot, table, watching
 from .display.overview import Overview
 from .display.progress import Progress
 from .state import State
@@ -27,7 +28,7 @@ from .store.descriptions import is_copy
 from .submitting import pipeline, rerun
 from .submitting.resources import Resources
 from .task import Task
-from .tracking import outcome_reads
+from .tracking import curves, outcome_reads
 from .tracking.snapshots import SweepSnapshot
 from .tracking.sweep_tracker import SweepTracker
 from .tracking.waiting import Look, Wait
@@ -271,34 +272,56 @@ class Sweep(Sequence[Task[R]]):
         self._tracker.note_use()
         return frame.history(self._tracker)
 
-    def best(self, metric: str, mode: Mode | None = None) -> Task[R]:
+    def to_optuna(self, metric: str | None = None, mode: Mode | None = None) -> Any:
+        """An in-memory Optuna ``Study`` with a trial for each row, for Optuna's plots and importances.
+
+        ``metric`` and ``mode`` are as for ``best``. In a plain sweep they default to ``"result"`` and
+        ``"min"``, as in ``search``.
+        """
+        _check_metric(metric, mode)
+        return optuna_study.to_optuna(self._tracker, metric, mode)
+
+    def best(self, metric: str | None = None, mode: Mode | None = None) -> Task[R]:
         """The task with the best number in that column of ``to_frame``. It never waits.
 
-        Tasks that have failed or were cancelled are passed over.
-        ``mode`` is ``"min"`` or ``"max"``. It can be left out if the sweep is pruned by that metric.
+        Tasks that have failed or were cancelled are passed over. ``mode`` is ``"min"`` or ``"max"``.
+        A search or a pruned sweep knows its own metric and mode, so they can be left out.
         """
-        _check_metric(metric, mode)
-        return Task(self._tracker, *best.best(self._tracker, metric, mode))
+        return self.top(1, metric, mode)[0]
 
-    def plot(self, metric: str | None = None, mode: Mode | None = None) -> Any:
+    def top(self, k: int, metric: str | None = None, mode: Mode | None = None) -> list[Task[R]]:
+        """The best ``k`` tasks, best first, by the rules of ``best``. So far there may be fewer."""
+        if (count := as_integer(k)) is None or count < 1:
+            raise OptionError(f"k={reprlib.repr(k)} is not valid. Expected a number of tasks, from 1 up.")
+        _check_metric(metric, mode)
+        return [Task(self._tracker, *place) for place in best.top(self._tracker, metric, mode)[:count]]
+
+    def plot(
+        self, metric: str | None = None, mode: Mode | None = None, *, by: str | Sequence[str] | None = None
+    ) -> Any:
         """A matplotlib figure with each task's curve of ``metric``. Of many, ``mode`` tells which are best.
 
-        Without a metric, it shows each task's wait and run, and memory used against memory asked.
+        With ``by``, it shows each task's last value against that argument, or against each of several.
+        With neither, it shows each task's wait and run, and memory used against memory asked.
         """
+        _check_metric(metric, mode)
+        if by is not None:
+            return argument_plot.plot(self._tracker, metric, mode, by)
         if metric is None:
             return plot.plot(self._tracker.refresh())
-        _check_metric(metric, mode)
         self._tracker.require_trust()
         self._tracker.note_use()
-        return curve_plot.plot(self._tracker.refresh_anew(), metric, mode)
+        sweep = self._tracker.refresh_anew()
+        if curves.objectives(sweep) and not curve_plot.has_curves(sweep, metric):
+            return argument_plot.plot(self._tracker, metric, mode, "task")  # A returned number has no curve.
+        return curve_plot.plot(sweep, metric, mode)
 
     def watch(self, metric: str | None = None, mode: Mode | None = None) -> None:
         """Return at once, and keep the cell's output current until every task has ended.
 
         With a ``metric``, the output has its curves too, as in ``plot``. Outside a notebook, it prints lines.
         """
-        if metric is not None:
-            _check_metric(metric, mode)
+        _check_metric(metric, mode)
         watching.watch(self._tracker, metric, mode)
 
     def cancel(self, only: Choice | Iterable[Choice] | None = None) -> None:
@@ -385,7 +408,7 @@ class Sweep(Sequence[Task[R]]):
 
 
 def _check_metric(metric: object, mode: object) -> None:
-    if not isinstance(metric, str):
+    if not isinstance(metric, str | None):
         raise OptionError(f"metric={metric!r} is not valid. Expected one name, such as 'loss'.")
     if mode is not None:
         check_mode(mode)

@@ -26,7 +26,7 @@ from .state import State, Verdict
 from .store.attempt_log import may_be_arriving
 from .store.output import Stream
 from .text import printable
-from .tracking import outcome_reads
+from .tracking import arguments, outcome_reads
 from .tracking.explain import Failure, version_advice
 from .tracking.snapshots import SweepSnapshot
 from .tracking.sweep_tracker import SweepTracker
@@ -112,6 +112,7 @@ class Task(Generic[R]):
 
     @property
     def kwargs(self) -> dict[str, Any]:
+        """In a search, they are what the task has chosen, and are empty until it has started."""
         return self._call().kwargs
 
     @property
@@ -194,7 +195,10 @@ class Task(Generic[R]):
             fn = self._load(
                 records.read_first(owner.submission.folder.function, events.FUNCTION), "function", loader
             )
-        args, kwargs = self._load(owner.input(self._id), "arguments", loader)
+        sweep = self._sweep_with_arguments()
+        if owner.submission.search and not sweep.choice(self._id):
+            raise OptionError(f"{self._title} has not chosen its arguments, so there is no call to make yet.")
+        args, kwargs = arguments.load(sweep, self._id, lambda record: self._load(record, "arguments", loader))
         stand_in = context.Context()
         stand_in.index, stand_in._task = self.index if self.role else self._id, self._id
         previous = context.enter(stand_in)
@@ -303,10 +307,17 @@ class Task(Generic[R]):
 
     def _call(self) -> Call:
         self._tracker.require_trust()
+        sweep = self._sweep_with_arguments()
         try:
-            return Call(*self._load(self._tracker.snapshot.owner(self._id).input(self._id), "arguments"))
+            return Call(*arguments.load(sweep, self._id, lambda record: self._load(record, "arguments")))
         except DamagedRecord as error:
             raise SerializationError(f"{self._title} has damaged arguments: {error}.") from None
+
+    def _sweep_with_arguments(self) -> SweepSnapshot:
+        """Submitted arguments never change, but a task of a search may have chosen its own just now."""
+        sweep = self._tracker.snapshot
+        is_open = sweep.owner(self._id).submission.search and not sweep.verdict(self._id).final
+        return self._tracker.refresh() if is_open else sweep
 
     def _load(self, record: Record, what: str, loader: pickles.Loader | None = None) -> Any:
         loader = loader or pickles.Loader(self._tracker.folder)

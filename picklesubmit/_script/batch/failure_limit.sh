@@ -1,7 +1,9 @@
 # Halts the sweep once max_failures tasks have failed. Each failure is an empty file in $failures_folder.
+# A search that cannot learn halts in the same way, but its runner writes the note.
 
 # If the limit has been reached, this also notes that in each submission that shares it.
 is_halted() {
+    [[ $may_halt && -e $folder/notes/once-halted.rec ]] && return
     [[ $max_failures ]] || return
     local failed=("$failures_folder"/*) submission note
     [[ -e ${failed[0]} ]] && ((${#failed[@]} >= max_failures)) || return
@@ -18,7 +20,7 @@ count_failure() {
 }
 
 dismiss_unstarted_elements() {
-    [[ $max_failures && $job && ! $stopped && -e $folder/notes/once-halted.rec ]] || return
+    [[ $may_halt && $job && ! $stopped && -e $folder/notes/once-halted.rec ]] || return
     local array=${job%_*} index other pending unstarted=()
     unset "${!SQUEUE_@}" "${!SCANCEL_@}"
     refresh_attempts

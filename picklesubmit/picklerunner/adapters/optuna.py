@@ -69,16 +69,22 @@ def _reseed(sampler: Any, trial_number: int) -> None:
     ``reseed_rng`` is what ``n_jobs`` calls, but it forgets the user's seed, and a sampler need not have it.
     """
     numpy = sys.modules["numpy"]
-    generators: list[Any] = [part for part in held_by(sampler) if is_random_generator(part)]
-    # A generator without this method, such as torch's, is left to reseed_rng.
-    seeds = [(rng, [int(rng.random() * 2**53), trial_number]) for rng in generators if hasattr(rng, "random")]
+    seeds = [(rng, [int(rng.random() * 2**53), trial_number]) for rng in generators_of(sampler)]
     sampler.reseed_rng()
     for rng, entropy in seeds:
-        seed = int(numpy.random.SeedSequence(entropy).generate_state(1)[0])
-        if hasattr(rng, "bit_generator"):
-            rng.bit_generator.state = type(rng.bit_generator)(seed).state
-        else:
-            rng.seed(seed)
+        seed_generator(rng, int(numpy.random.SeedSequence(entropy).generate_state(1)[0]))
+
+
+def generators_of(sampler: Any) -> list[Any]:
+    """A generator without a ``random`` method, such as torch's, is left to the sampler's ``reseed_rng``."""
+    return [part for part in held_by(sampler) if is_random_generator(part) and hasattr(part, "random")]
+
+
+def seed_generator(rng: Any, seed: int) -> None:
+    if hasattr(rng, "bit_generator"):
+        rng.bit_generator.state = type(rng.bit_generator)(seed).state
+    else:
+        rng.seed(seed)
 
 
 def held_by(root: object) -> Iterator[object]:

@@ -17,14 +17,16 @@ INPUT = "input"
 # What a task writes: its checkpoint, and its outcomes in attempts/.
 CHECKPOINT = "checkpoint"
 START = "start"
+CHOICE = "choice"
 DONE = "done"
 ERROR = "error"
 REPORT = "report"
 OUTRANKED = "outranked"
 FINISHING = "finishing"
 
-# What tasks write for one another: in rungs/, and from rank 0 to the other ranks.
+# What tasks write for one another: in rungs/ and trials/, and from rank 0 to the other ranks.
 RUNG = "rung"
+TRIAL = "trial"
 RANK_SYNC = "agreement"
 
 # What the packer adds to the outcomes of a packed task.

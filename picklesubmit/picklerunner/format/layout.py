@@ -23,6 +23,7 @@ class SweepFolder:
         self.manifest = path / "manifest.json"
         self.submissions = path / "submissions"
         self.rungs = path / "rungs"
+        self.trials = path / "trials"
         self.work = path / "work"
         self.slots = path / "slots"
         self.feeding = path / "feeding"
@@ -43,6 +44,10 @@ class SweepFolder:
         cannot write into the new one.
         """
         return WorkFolder(self.path / "work" / (f"{task}.{since}" if since else str(task)))
+
+    def choice(self, task: int) -> Path:
+        """What a task of a search has chosen. It outlasts the task's submissions and its workdirs."""
+        return self.path / "choices" / f"{task}.rec"
 
     def failures(self, first_submission: int) -> Path:
         """With ``max_failures``, this folder has a file for each failed task of the whole transaction."""

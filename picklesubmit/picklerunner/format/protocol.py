@@ -105,7 +105,7 @@ class Ending(str, Enum):
     STOPPED = "stopped"  # The attempt was ended from outside, and only the scheduler knows why.
     OUT_OF_REQUEUES = "out-of-requeues"
     REQUEUE_REFUSED = "requeue-refused"
-    HALTED = "halted"  # Nothing was started, since ``max_failures`` had been reached.
+    HALTED = "halted"  # Nothing was started, since ``max_failures`` was reached or a search had stopped.
 
     @classmethod
     def _missing_(cls, value: object) -> Ending:
@@ -183,7 +183,7 @@ class RunnerSettings(NamedTuple):
     earlier_spans: dict[str, list[float]] | None = None
     # For each task that has reported and was then retried, the submission from which its entries count.
     retried_in: dict[str, int] | None = None
-    # The tasks that a resume has hidden, which ASHA passes over.
+    # The tasks that a resume has hidden, which ASHA and a search pass over.
     hidden: list[int] | None = None
     # For each task that has ever started afresh, the submission in which it last did.
     afresh_since: dict[str, int] | None = None
@@ -198,6 +198,8 @@ class RunnerSettings(NamedTuple):
     counted_together: list[int] | None = None
     # A task that reaches its element's time limit may be rerun with a higher limit.
     may_get_more_time: bool = False
+    # Each task's one argument is a ``search.space.Item``, from which the task chooses its keywords.
+    is_search: bool = False
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:

@@ -21,6 +21,9 @@ from .writer import ReportWriter
 # A file's time may be that much older than the moment at which it was written.
 _SECONDS_OF_A_CLOCK_TICK = 0.01
 
+# By a metric's name, its highest step and its value there.
+Latest = dict[str, tuple[int, float]]
+
 
 class Reporter:
     """Any thread of the task may call it, until it is closed."""
@@ -51,6 +54,8 @@ class Reporter:
         self._is_closed = self._is_pruned = False
         # This is None until we know whether this start continues an earlier one.
         self._highest_step: int | None = None
+        # Only a search keeps these: see ``latest``.
+        self._latest: Latest | None = {} if settings.is_search else None
 
     def report(self, step: int | None, values: Mapping[str, float]) -> None:
         if self._assignment.rank_info.rank:
@@ -64,6 +69,8 @@ class Reporter:
             step = highest + 1 if step is None else step
             self._highest_step = max(step, highest)
             self._write(self._encoder.encode(step, time.time(), values))
+            if self._latest is not None:
+                _keep_latest(self._latest, step, values)
             if self._rung_checker and not (self._is_pruned or self._is_closed):
                 self._is_pruned = self._rung_checker.must_stop(step, values)
                 if self._is_pruned:
@@ -83,6 +90,24 @@ class Reporter:
             if self._rank_sync:
                 self._rank_sync.announce(self._is_pruned)
             return self._is_pruned
+
+    def latest(self) -> Latest:
+        """As in the sweep's table: each metric's last value, in the last start that has reported it."""
+        starts: list[Latest] = [{}]
+        for record in self._earlier_records():
+            if record.event == events.START:
+                starts.append({})
+            elif record.event == events.REPORT:
+                columns = reports.decode(record.read())
+                steps, _ = columns.pop(reports.STEP), columns.pop(reports.TIME)
+                for step, *row in zip(steps, *columns.values(), strict=True):
+                    _keep_latest(starts[-1], step, dict(zip(columns, row, strict=True)))
+        return {name: last for start in (*starts, self._latest or {}) for name, last in start.items()}
+
+    @property
+    def was_pruned(self) -> bool:
+        """Unlike ``is_pruned``, this asks nobody, so the runner may read it in one rank alone."""
+        return self._is_pruned
 
     def progress(self) -> dict[str, Any]:
         """Call it for each checkpoint. Returns the facts from which a later attempt continues the steps."""
@@ -164,6 +189,12 @@ class Reporter:
         return self._files.has_continued or any(
             began - _SECONDS_OF_A_CLOCK_TICK <= moment <= ended for began, ended in spans for moment in times
         )
+
+
+def _keep_latest(latest: Latest, step: int, values: Mapping[str, float | None]) -> None:
+    for name, value in values.items():
+        if value is not None and step >= latest.get(name, (step,))[0]:
+            latest[name] = step, value
 
 
 _has_explained_child = False

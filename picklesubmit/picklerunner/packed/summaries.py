@@ -18,7 +18,7 @@ _TASKS_FOR_A_SPAN = 256
 _MUST_BE_READ = (
     b'"imported":',
     b'"children":',
-    *(f" {event} ".encode() for event in (events.REPORT, events.FINISHING)),
+    *(f" {event} ".encode() for event in (events.REPORT, events.FINISHING, events.CHOICE)),
 )
 
 

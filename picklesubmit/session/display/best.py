@@ -1,29 +1,53 @@
-"""Finding the task with the best number in a column of the sweep's table."""
+"""Ranking the tasks by the numbers in a column of the sweep's table."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import OptionError
 from ...options.pruning import Mode
+from ...picklerunner.metrics.fields import number_of
 from ..tracking import curves
+from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 from . import table
 from .metrics_table import contenders, no_such_name
-from .nested import Outline
 
 _ONLY_FAILED = "comes only from tasks that have failed or were cancelled"
 
 
-def best(tracker: SweepTracker, name: str, mode: Mode | None) -> tuple[int, int]:
-    """Returns the task's index and id."""
+class Scores(NamedTuple):
+    sweep: SweepSnapshot
+    # By index, for every task that has a number.
+    numbers: dict[int, float]
+
+
+def top(tracker: SweepTracker, name: str | None, mode: Mode | None) -> list[tuple[int, int]]:
+    """The index and id of each task that has a number, best first. There is at least one."""
     sweep = tracker.refresh_anew()
-    mode = mode or curves.mode_of(sweep, name) or curves.mode_of(sweep, name.removeprefix("metric."))
-    if mode is None:
+    name = known_metric(sweep) if name is None else name
+    if (mode := mode or curves.mode_of(sweep, name)) is None:
         raise OptionError(f"Say which {name!r} is best: add mode='min' for the lowest, or mode='max'.")
-    sweep, columns, _ = table.main_columns(tracker, sweep, Outline.of)
+    sweep, numbers = scores(tracker, sweep, name, mode)
+    if not (order := curves.ranked(counted := contenders(sweep, numbers), mode)):
+        why = "is NaN for all that have it" if counted else _ONLY_FAILED
+        raise OptionError(f"No task is best, as {name!r} {why}. See sweep.to_frame().")
+    return [(index, sweep.rows[index]) for index in order]
+
+
+def known_metric(sweep: SweepSnapshot) -> str:
+    if goal := curves.goal_of(sweep):
+        return goal.metric
+    raise OptionError(
+        f"Sweep {sweep.manifest.name!r} neither searches nor prunes, so name the metric, as in metric='loss'."
+    )
+
+
+def scores(tracker: SweepTracker, sweep: SweepSnapshot, name: str, mode: Mode) -> Scores:
+    """``mode`` only helps to tell whether two columns of that name disagree."""
+    sweep, columns, _ = table.main_columns(tracker, sweep, table.Outline.of)
     if (bare := name.removeprefix("task.")) in table.OWN_COLUMNS:
-        columns[bare] = table.Column("task", bare, list(map(Outline.of, table.own_columns(sweep, {})[bare])))
+        columns[bare] = table.Column("task", bare, list(map(number_of, table.own_columns(sweep, {})[bare])))
     # A prefix may be given where the table needs none, and left out where the bare name has no numbers.
     fitting = {
         heading: numbers
@@ -43,12 +67,9 @@ def best(tracker: SweepTracker, name: str, mode: Mode | None) -> tuple[int, int]
             f"The table's column {chosen!r} is neither a result nor a metric. "
             f"Ask for {rivals[0]!r}, or else for '{columns[chosen].kind}.{chosen}'."
         )
-    if not winners[chosen]:
-        why = "is NaN for all that have it" if contenders(sweep, fitting[chosen]) else _ONLY_FAILED
-        raise OptionError(f"No task is best, as {name!r} {why}. See sweep.to_frame().")
-    return winners[chosen][0], sweep.rows[winners[chosen][0]]
+    return Scores(sweep, fitting[chosen])
 
 
 def _numbers(column: list[Any]) -> dict[int, float]:
-    values = (value.number if isinstance(value, Outline) else value for value in column)
+    values = (value.number if isinstance(value, table.Outline) else value for value in column)
     return {index: value for index, value in enumerate(values) if value is not None}

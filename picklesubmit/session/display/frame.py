@@ -5,10 +5,10 @@ from __future__ import annotations
 from itertools import chain
 from typing import Any
 
+from ...errors import require
 from ...picklerunner.format.reports import STEP, TIME
 from ..tracking import curves
 from ..tracking.sweep_tracker import SweepTracker
-from .extras import require
 from .table import free_name, table
 
 

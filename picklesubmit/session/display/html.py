@@ -26,7 +26,7 @@ def render(overview: Overview, note: str = "") -> str:
         f"<div style='line-height:1.6'><b>{escape(overview.name)}</b>{legend or ' has no tasks'}"
         f"<span style='margin-left:1em;opacity:.7'>{escape(note)}</span>"
         "<div style='display:flex;flex-wrap:wrap;gap:2px;max-width:840px;margin:4px 0'>"
-        f"{''.join(_cells(overview.states))}</div>{_table(brief(overview.sweep))}</div>"
+        f"{''.join(_cells(overview.states))}</div>{_table(brief(overview.sweep, overview.goal))}</div>"
     )
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...options import units
 from ..state import State
+from ..tracking.curves import Goal
 from ..tracking.snapshots import SweepSnapshot
 
 # In the order shown. They stay apart for the common kinds of colour blindness.
@@ -26,16 +27,18 @@ class Overview(NamedTuple):
     counts: Counter[State]
     # The commonest, among the pending tasks.
     reason: str | None
+    # What is best, if the user has said so for this display.
+    goal: Goal | None
 
     @classmethod
-    def of(cls, sweep: SweepSnapshot) -> Overview:
+    def of(cls, sweep: SweepSnapshot, goal: Goal | None = None) -> Overview:
         distinct = sweep.verdict_counts()
         counts: Counter[State] = Counter()
         for verdict, count in distinct.items():
             counts[verdict.state] += count
         reason = next((verdict.reason for verdict, _ in distinct.most_common() if verdict.reason), None)
         name = "".join(c if c.isprintable() else "?" for c in sweep.manifest.name)
-        return cls(f"{name} (dry run)" if sweep.manifest.dry_run else name, sweep, counts, reason)
+        return cls(f"{name} (dry run)" if sweep.manifest.dry_run else name, sweep, counts, reason, goal)
 
     @property
     def states(self) -> list[State]:

@@ -11,13 +11,14 @@ from typing import Any, BinaryIO
 
 from ...picklerunner.format.layout import SweepFolder
 from ...picklerunner.format.records import DamagedRecord, Record
+from ...picklerunner.metrics.fields import Placeholder
 from ...picklerunner.pickling import cloudpickle_internals as internals
 from ...picklerunner.pickling import pickles
 
 _PythonUnpickler: Any = pickle._Unpickler
 
 
-class Unloadable:
+class Unloadable(Placeholder):
     """The placeholder that a table shows for an object that cannot be loaded here.
 
     Attributes:
@@ -53,6 +54,12 @@ class Salvager(pickles.Loader):
     def salvage(self, record: Record) -> Any:
         """Load the lists, dicts and the like, with an ``Unloadable`` for each object that fails."""
         return self._read(record).whole
+
+    def load_or_salvage(self, record: Record) -> Any:
+        try:
+            return self.load(record)
+        except (Exception, SystemExit):
+            return self.salvage(record)
 
     def salvage_shared(self, reference: pickles.Reference) -> Any:
         key, place = reference[:2], reference[2]

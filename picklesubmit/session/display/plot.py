@@ -5,12 +5,13 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from ...errors import require
 from ...options import shape
 from .. import report
 from ..state import State
 from ..store.descriptions import Submission
 from ..tracking.snapshots import SweepSnapshot
-from .extras import require, shown_once
+from .figures import shown_once
 from .overview import COLOURS, Overview
 
 

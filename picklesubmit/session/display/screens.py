@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from ..state import State
 from . import html
+from .metrics_table import best_so_far
 from .overview import COLOURS, Overview
 
 _FIRST_LINE_AFTER, _LONGEST_GAP_BETWEEN_LINES = 5.0, 600.0
@@ -44,7 +45,8 @@ class Lines:
         if last or time.monotonic() >= self._next_line:
             self._gap = min(2 * self._gap, _LONGEST_GAP_BETWEEN_LINES)
             self._next_line = time.monotonic() + self._gap
-            print(overview.line() + (f"; {note}" if note else ""), file=sys.stderr, flush=True)
+            parts = overview.line(), note, best_so_far(overview.sweep, overview.goal)
+            print("; ".join(filter(None, parts)), file=sys.stderr, flush=True)
 
 
 class Notebook:
@@ -97,6 +99,9 @@ class Terminal:
                 text.append(("─" if state is State.PENDING else "━") * width, colour)
         for state, phrase in overview.phrases():
             text.append(f"  {phrase}", COLOURS[state])
-        self._live.update(text.append(f"  {note}", "dim"), refresh=True)
+        text.append(f"  {note}", "dim")
+        if best := best_so_far(overview.sweep, overview.goal):
+            text.append(f"\n{best}")
+        self._live.update(text, refresh=True)
         if last:
             self._live.stop()

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...picklerunner.format.records import DamagedRecord
+from ...picklerunner.metrics.fields import column_name, number_of, parts_of, spread
 from ...picklerunner.pickling import load_errors
+from ...picklerunner.search.choice import point_of
 from ..report import timing
 from ..store.attempt_log import may_be_arriving
-from ..tracking import curves
+from ..tracking import arguments, curves
 from ..tracking.explain import Failure
-from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
+from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
-from .nested import parts_of
-from .partial_loading import Salvager, Unloadable
+from .partial_loading import Salvager
 
 Table = dict[str, list[Any]]
 Row = Mapping[Any, Any]
@@ -25,7 +25,6 @@ Keep = Callable[[Any], Any]
 OWN_COLUMNS = ("state", "error", "seconds", "peak_memory_mb", "node", "attempts")
 # Rows whose keys all differ would otherwise give a column each.
 _MOST_DOTTED_COLUMNS = 1000
-_WHOLE = object()
 
 
 class Column(NamedTuple):
@@ -34,6 +33,18 @@ class Column(NamedTuple):
     # Its name before any prefix was added to keep it apart from another.
     own_name: str
     values: list[Any]
+
+
+class Outline(NamedTuple):
+    """What is left of a value once all but its numbers are dropped. It gives the same columns."""
+
+    number: float | None
+    parts: dict[str, float | None]
+
+    @classmethod
+    def of(cls, value: Any) -> Outline | float | None:
+        parts = {path: number_of(part) for path, part in parts_of(value).items()}
+        return cls(number_of(value), parts) if parts else number_of(value)
 
 
 def table(tracker: SweepTracker) -> Table:
@@ -78,9 +89,12 @@ def main_columns(
     return sweep, columns, load_errors
 
 
-def arguments_of(sweep: SweepSnapshot, keep: Keep = lambda value: value) -> list[Row]:
+def arguments_of(
+    sweep: SweepSnapshot, keep: Keep = lambda value: value, indices: Iterable[int] | None = None
+) -> list[Row]:
     loader = Salvager(sweep.folder)  # One for all rows, so that a shared object is loaded once.
-    return [_kept(_arguments(sweep.owner(task), task, loader), keep) for task in sweep.rows]
+    tasks = sweep.rows if indices is None else map(sweep.rows.__getitem__, indices)
+    return [_kept(_arguments(sweep, task, loader), keep) for task in tasks]
 
 
 def _results(
@@ -93,14 +107,14 @@ def _results(
         row: Row = {}
         try:
             if stored := sweep.task(task).values:
-                row = _kept(_spread(loader.load(stored[0])), keep)
+                row = _kept(spread(loader.load(stored[0])), keep)
         except DamagedRecord:
             sweep = sweep if may_be_arriving(stored[0]) else tracker.reject(sweep, task, stored[0])
         except (Exception, SystemExit) as trouble:
             where = load_errors.locate(trouble, "result")["where"]
             errors[index] = f"SerializationError: its value cannot be loaded here, at {where}: {trouble!r}"
             with contextlib.suppress(Exception):
-                row = _kept(_spread(loader.salvage(stored[0])), keep)
+                row = _kept(spread(loader.salvage(stored[0])), keep)
         results.append(row)
     return sweep, results, errors
 
@@ -121,11 +135,15 @@ def leaves_of(rows: list[Row]) -> Table:
 def _columns(rows: list[Row]) -> list[tuple[str, list[Any]]]:
     """Two keys, such as ``1`` and ``"1"``, may have one name."""
     keys = dict.fromkeys(key for row in rows for key in row)
-    return [("result" if key is _WHOLE else str(key), [row.get(key) for row in rows]) for key in keys]
+    return [(column_name(key), [row.get(key) for row in rows]) for key in keys]
+
+
+def _parts_of(value: Any) -> dict[str, Any]:
+    return value.parts if type(value) is Outline else parts_of(value)
 
 
 def _dotted(name: str, values: list[Any]) -> Table:
-    by_id = {key: parts_of(value) for key, value in {id(value): value for value in values}.items()}
+    by_id = {key: _parts_of(value) for key, value in {id(value): value for value in values}.items()}
     paths = dict.fromkeys(path for parts in by_id.values() for path in parts)
     if len(paths) > _MOST_DOTTED_COLUMNS:
         return {}
@@ -159,27 +177,27 @@ def own_columns(sweep: SweepSnapshot, load_errors: Mapping[int, str]) -> Table:
     return {name: [row[place] for row in rows] for place, name in enumerate(OWN_COLUMNS)}
 
 
-def _arguments(owner: SubmissionSnapshot, task: int, loader: Salvager) -> dict[Any, Any]:
+def _arguments(sweep: SweepSnapshot, task: int, loader: Salvager) -> Row:
     try:
-        record = owner.input(task)
-        try:
-            args, kwargs = loader.load(record)
-        except (Exception, SystemExit):
-            args, kwargs = loader.salvage(record)
+        args, kwargs = arguments.load(sweep, task, loader.load_or_salvage)
     except Exception as error:  # The results are still worth a table.
+        if choice := sweep.choice(task):
+            return point_of(choice).params
         return {"arguments": f"cannot be loaded: {type(error).__name__}: {error}"}
-    names = owner.submission.parameters
+    return by_name(args, kwargs, sweep.owner(task).submission.parameters)
+
+
+def by_name(args: Sequence[Any], kwargs: Mapping[str, Any], parameters: Sequence[str]) -> Row:
     named = {
-        names[place] if place < len(names) else f"args[{place}]": value for place, value in enumerate(args)
+        parameters[place] if place < len(parameters) else f"args[{place}]": value
+        for place, value in enumerate(args)
     }
     return named | {f"kwargs.{name}" if name in named else name: value for name, value in kwargs.items()}
 
 
-def _spread(value: Any) -> Mapping[Any, Any]:
-    if isinstance(value, Unloadable):
-        return value.fields
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return dict(zip(value._fields, value, strict=True))
-    return value if isinstance(value, Mapping) else {_WHOLE: value}
+def given(rows: list[Row]) -> dict[str, dict[int, Any]]:
+    """``leaves_of``, with each column by the row's place, and without the rows that lack the argument."""
+    return {
+        name: {place: value for place, value in enumerate(values) if value is not None or name in rows[place]}
+        for name, values in leaves_of(rows).items()
+    }

@@ -9,11 +9,12 @@ import threading
 import time
 from pathlib import Path
 
+from ...errors import require
 from ...options.pruning import Mode
+from ..tracking import curves
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 from . import curve_plot
-from .extras import require
 from .overview import Overview
 from .screens import Lines, Notebook, is_in_notebook
 
@@ -46,8 +47,10 @@ class _Picture:
         ]
         if content != self._drawn and (last or time.monotonic() >= self._next_drawing):
             began = time.thread_time()
-            if sweep.rows is not self._labelled:
-                self._labelled, self._labels = sweep.rows, curve_plot.labels_of(sweep)
+            # The tasks of a search get their labels as they start.
+            labelled = sweep.rows, [len(owner.choices) for owner in sweep.submissions.values()]
+            if labelled != self._labelled:
+                self._labelled, self._labels = labelled, curve_plot.labels_of(sweep)
             figure = self._new_figure(figsize=curve_plot.SIZE, layout="constrained")
             curve_plot.draw(figure, sweep, self._metric, self._mode, self._labels)
             figure.savefig(png := io.BytesIO(), format="png", dpi=100)
@@ -63,7 +66,10 @@ def watch(tracker: SweepTracker, metric: str | None, mode: Mode | None) -> None:
     if picture:
         tracker.require_trust()
     # The first frame is shown here, so that it belongs to the calling cell.
-    screen.show(Overview.of(tracker.begin_wait(0.0, ())), "watching", last=False)
+    sweep = tracker.begin_wait(0.0, ())
+    mode = mode or (curves.mode_of(sweep, metric) if metric else None)
+    goal = curves.Goal(metric, mode) if metric and mode else None
+    screen.show(Overview.of(sweep, goal), "watching", last=False)
     stop = threading.Event()
     if earlier := _stops.get(tracker.folder.path):
         earlier.set()
@@ -73,7 +79,7 @@ def watch(tracker: SweepTracker, metric: str | None, mode: Mode | None) -> None:
         """Returns the note for the last frame."""
         while not stop.is_set():
             began = time.thread_time()
-            overview = Overview.of(sweep := tracker.refresh_and_feed(0.0, may_skip=True))
+            overview = Overview.of(sweep := tracker.refresh_and_feed(0.0, may_skip=True), goal)
             screen.show(overview, "watching", last=False)
             pause = max(_SECONDS_BETWEEN_FRAMES, (time.thread_time() - began) / _WORKING_SHARE)
             if picture and isinstance(screen, Notebook):
@@ -89,6 +95,6 @@ def watch(tracker: SweepTracker, metric: str | None, mode: Mode | None) -> None:
         except Exception as error:  # Nobody joins this thread, so the output itself must tell.
             note = f"no longer current: {type(error).__name__}: {error}"
         with contextlib.suppress(OSError):
-            screen.show(Overview.of(tracker.snapshot), note, last=True)
+            screen.show(Overview.of(tracker.snapshot, goal), note, last=True)
 
     threading.Thread(target=run, name="picklesubmit-watch", daemon=True).start()

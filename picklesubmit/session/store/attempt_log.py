@@ -149,6 +149,8 @@ class AttemptLog:
         self.failures: dict[int, Record] = {}
         # Only for packed tasks: the element that has taken each.
         self.holders: dict[int, int] = {}
+        # Only for a search: what each task has chosen.
+        self.choices: dict[int, Record] = {}
         self.spans = Spans(submission)
         self.reports = reports.Reports()
         # By element, attempt and writer: the outcomes that tell of imports or of children.
@@ -246,6 +248,9 @@ class AttemptLog:
     def _take_in(self, files: _AttemptFiles, rank: int, record: Record) -> bool:
         if record.event in reports.EVENTS:
             self.reports.add(record, files.element, files.number)
+            return False
+        if record.event == events.CHOICE:
+            self.choices[record.number] = record
             return False
         if record.event == events.FINISHING:
             files.finishing[record.number] = record.facts.get("waits_for", "")

@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 # A file lists under "requires" whatever a reader must know of to read it rightly.
-SHARED_TASKS, GROWTH = "claims", "growth"
-_KNOWN_FEATURES = (SHARED_TASKS, GROWTH)
+SHARED_TASKS, GROWTH, SEARCH = "claims", "growth", "search"
+_KNOWN_FEATURES = (SHARED_TASKS, GROWTH, SEARCH)
 # Where the first release, which noted it nowhere else, names a submission's folder in its batch script.
 _FOLDER_LINE = re.compile(rb"^folder=(.*)$", re.MULTILINE)
 
@@ -112,6 +112,8 @@ class Submission:
     # them, and its name has a suffix unless they are those of the sweep's first submission.
     environment_digest: str | None = None
     keeper_suffix: str = ""
+    # If its tasks choose their own arguments: the search's "metric", "mode" and "n".
+    search: dict[str, Any] | None = None
 
     @property
     def keeper_name(self) -> str:

@@ -92,8 +92,9 @@ class SchedulerLog:
         self.cancelled: set[int] = set()
         # Elements that were cancelled while the disk had no room for a note of their end.
         self.cancelled_elements: set[int] = set()
-        # ``max_failures`` has been reached.
+        # No further task starts. A search says "why" and gives "advice"; ``max_failures`` says nothing.
         self.is_halted = False
+        self.halt: dict[str, str] = {}
         self.pruned_by_hand: frozenset[int] = frozenset()
         # Tasks whose large value some client has found to fail its checksum.
         self.damaged: set[int] = set()
@@ -186,6 +187,12 @@ class SchedulerLog:
                 self._appended_files.discard(name)
         return news
 
+    def read_halt(self) -> None:
+        """Call it once the note of a halt is known to exist. The launcher may not have filled it yet."""
+        self.is_halted = True
+        for record in records.RecordReader(self._folder.halted).read_new():
+            self._take_in(record)
+
     def _take_in_flag(self, name: str) -> bool:
         tasks, elements = (self._folder.cancelled_by(name, what) for what in ("tasks", "elements"))
         self.cancelled.update(tasks)
@@ -219,7 +226,7 @@ class SchedulerLog:
             self.cancelled.update(record.facts["tasks"])
             return True
         elif record.event == events.HALTED:
-            self.is_halted = True
+            self.is_halted, self.halt = True, self.halt or record.facts
             return True
         elif record.event == events.PRUNE:
             self.pruned_by_hand = self.pruned_by_hand.union(record.facts["tasks"])

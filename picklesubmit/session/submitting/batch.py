@@ -69,6 +69,8 @@ class TaskBatch(NamedTuple):
     function: Callable[..., Any] | Submission
     inputs: Sequence[Input]
     rows: list[int] | None = None
+    # As for ``Submission``.
+    search: dict[str, Any] | None = None
 
     @property
     def tasks(self) -> Sequence[int]:

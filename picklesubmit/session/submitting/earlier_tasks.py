@@ -65,7 +65,8 @@ class EarlierTasks:
             dying_runs={str(task): list(run) for task, run in runs if run},
         )
         # Tasks of earlier submissions read the next two as well, so they are given even without a rule.
-        if settings.prune or curves.rule_of(self._sweep):
+        has_search = any(owner.submission.search for owner in self._sweep.submissions.values())
+        if settings.prune or curves.rule_of(self._sweep) or has_search:
             hidden = sorted(self._sweep.owners.keys() - self._rows)
             settings = settings._replace(hidden=hidden, retried_in=self._retried_in())
         return (

@@ -26,7 +26,7 @@ from ..store.transactions import Overtaken, Transaction
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.submission_tracker import backend_for
 from ..tracking.sweep_tracker import SweepTracker
-from . import staging
+from . import staging, throttle
 from .earlier_tasks import EarlierTasks
 from .spec import SubmissionSpec
 from .staging import PlannedJob
@@ -131,7 +131,7 @@ def _write_all(
     transaction: Transaction, jobs: Sequence[PlannedJob], earlier_tasks: EarlierTasks | None = None
 ) -> list[_StagedJob]:
     transaction.begin()
-    folders = iter(transaction.folders)
+    jobs, folders = list(map(throttle.throttled, jobs)), iter(transaction.folders)
     # A retry may bring together tasks of which only some have a limit.
     specs = zip(transaction.folders, (spec for job in jobs for spec in job.specs), strict=True)
     if limited := tuple(folder.number for folder, spec in specs if spec.request.max_failures):
@@ -181,6 +181,8 @@ def _start_all(transaction: Transaction, jobs: Sequence[_StagedJob], *, dry_run:
             f"The tasks are queued, but that could not be noted: {error}\nDo not submit them again: the "
             "sweep shows them within a minute or so of its folder being back."
         ) from None
+    for job in jobs:
+        throttle.announce(job[0].submission)
 
 
 def _take_back(transaction: Transaction, begun: Sequence[_Begun], refusal: Exception) -> SubmitError:

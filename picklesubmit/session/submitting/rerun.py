@@ -22,6 +22,7 @@ from ..compare.fingerprint import Fingerprints
 from ..compare.stored_code import AsOfToday, AsStored, ChangedFiles, differences, listed, todays_definitions
 from ..items import Call
 from ..payload import seeds
+from ..searching.search import check_space_fits
 from ..store.descriptions import PYTHON_VERSION, Submission
 from ..task import Task
 from ..tracking.explain import Failure
@@ -95,7 +96,7 @@ def extend(
         planner = _planner(sweep, latest, changes, resources, same_code=False)
         inputs = NewInputs(calls, sweep.next_task, len(sweep.rows))
         rows = [*sweep.rows, *inputs.tasks]
-        return planner.jobs(TaskBatch(fn, inputs, rows)) if inputs else []
+        return planner.jobs(TaskBatch(fn, inputs, rows, calls.search)) if inputs else []
 
     with seeds.for_calls(calls, is_whole_sweep=False):
         jobs = pipeline.add(tracker, plan)
@@ -129,13 +130,12 @@ def _plan_retry(
     except DamagedRecord as error:
         raise SerializationError(f"Cannot retry: {error}. Submit those tasks anew.") from None
     if fn is not None:
-        items.check_calls(
-            fn, {index_of[task]: call for task, call in calls.items() if isinstance(call, Call)}
-        )
+        _check_calls(sweep, fn, calls, index_of)
     batches = [
         TaskBatch(
             submission if fn is None else fn,
             [Input(task, index_of[task], calls[task], sweep.attempts(task)) for task in tasks],
+            search=submission.search,
         )
         for submission, tasks in zip(earlier, owned.values(), strict=True)
     ]
@@ -152,6 +152,20 @@ def _plan_retry(
         by_role = as_group(dict(zip(sweep.roles, specs, strict=True)), may_reorder=False)
         return [PlannedJob(list(by_role.values()), batches)]
     return jobs
+
+
+def _check_calls(
+    sweep: SweepSnapshot,
+    fn: Callable[..., Any],
+    calls: Mapping[int, Call | bytes],
+    index_of: Mapping[int, int],
+) -> None:
+    for number, tasks in sweep.by_owner(calls).items():
+        by_index = {index_of[task]: call for task in tasks if isinstance(call := calls[task], Call)}
+        if sweep.submissions[number].submission.search:
+            check_space_fits(fn, next(iter(by_index.values())).args[0].definition.space)
+        else:
+            items.check_calls(fn, by_index)
 
 
 def _nodes_to_avoid(sweep: SweepSnapshot, changes: layers.Layer) -> list[str]:

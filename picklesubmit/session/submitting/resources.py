@@ -51,6 +51,7 @@ class Planner:
 
     def jobs(self, batch: TaskBatch, call_of: Callable[[Input], Call] | None = None) -> list[PlannedJob]:
         """``call_of`` is needed if the batch's calls are pickles. The last job has the batch's rows."""
+        self.check_search(batch.search)
         if not (self._resources and batch.inputs):
             return [PlannedJob([self._spec or self._prepare(self.options)], [batch])]
         groups = _grouped(self._resources, batch, call_of or _own_call)
@@ -60,6 +61,13 @@ class Planner:
             rows = batch.rows if place == len(groups) else None
             jobs.append(PlannedJob([spec], [batch._replace(inputs=inputs, rows=rows)]))
         return jobs
+
+    def check_search(self, search: object) -> None:
+        if search and self._resources:
+            raise OptionError(
+                "resources= needs each task's arguments now, but a search chooses them once the task has "
+                "started. Ask for enough for any task, or let tasks grow with max_mem= and max_time=."
+            )
 
     def specs_for(
         self, rows: Mapping[int, int], calls: Mapping[int, Call]

@@ -18,7 +18,7 @@ from ..changes.stored_calls import StoredCalls
 from ..changes.used import Used
 from ..compare.fingerprint import Fingerprints
 from ..compare.stored_code import listed
-from ..items import Call
+from ..items import Calls
 from ..payload import seeds
 from ..store.descriptions import PYTHON_VERSION
 from ..text import printable
@@ -43,9 +43,8 @@ class _Plan(NamedTuple):
     reasons: Counter[str]
 
 
-def resume(
-    tracker: SweepTracker, planner: Planner, fn: Callable[..., Any], calls: Mapping[int, Call], mode: Mode
-) -> None:
+def resume(tracker: SweepTracker, planner: Planner, fn: Callable[..., Any], calls: Calls, mode: Mode) -> None:
+    planner.check_search(calls.search)
     tracker.require_trust()
     name = tracker.manifest.name
     if tracker.snapshot.roles:
@@ -80,9 +79,7 @@ def resume(
 class _Comparison:
     """The stored tasks that have the arguments of an item, and what has changed for each since it ran."""
 
-    def __init__(
-        self, sweep: SweepSnapshot, planner: Planner, fn: Callable[..., Any], calls: Mapping[int, Call]
-    ) -> None:
+    def __init__(self, sweep: SweepSnapshot, planner: Planner, fn: Callable[..., Any], calls: Calls) -> None:
         self.sweep, self.planner, self.fn, self.calls = sweep, planner, fn, calls
         today, stored = Fingerprints(), StoredCalls(sweep, sweep.owners)
         _raise_if_unreadable(sweep, stored)
@@ -161,7 +158,7 @@ def _plan(comparison: _Comparison, mode: Mode) -> _Plan:
     options, earlier = comparison.planner.options, sweep.latest.asked_by_call or sweep.latest.options
     if not (inputs or accepted or rows != sweep.rows or options.get("prune") != earlier.get("prune")):
         return _Plan([], rows, reasons)
-    jobs = comparison.planner.jobs(TaskBatch(comparison.fn, inputs, rows))
+    jobs = comparison.planner.jobs(TaskBatch(comparison.fn, inputs, rows, comparison.calls.search))
     return _Plan([job._replace(rerun=rerun) for job in jobs], rows, reasons)
 
 

@@ -32,7 +32,7 @@ from ..changes.environment import Environment, python_flags, runs_clients_python
 from ..hosts.connection import host_for
 from ..items import positional_parameters
 from ..store import folder_names, shipping, transactions
-from ..store.descriptions import GROWTH, PYTHON_VERSION, SHARED_TASKS, Submission
+from ..store.descriptions import GROWTH, PYTHON_VERSION, SEARCH, SHARED_TASKS, Submission
 from ..usercode import freezing
 from . import mapped_files
 from .batch import TaskBatch, distribute, in_starting_order, write_code, write_pickles
@@ -144,10 +144,11 @@ def _fill(
     tag: str,
     earlier_tasks: EarlierTasks | None,
 ) -> Submission:
-    request = spec.request
+    request = dataclasses.replace(spec.request, is_search=bool(batch.search))
     for subfolder in folder.subfolders:
         subfolder.mkdir(exist_ok=True)
-    tasks = in_starting_order(batch.tasks, request)
+    # The tasks of a search have no order that could mislead the pruning.
+    tasks = batch.tasks if batch.search else in_starting_order(batch.tasks, request)
     if request.workers:
         tasks_by_element = distribute(tasks, request.workers)
     else:
@@ -219,7 +220,12 @@ def _fill(
         options=spec.options,
         tasks_by_element=tasks_by_element,
         rows=batch.rows,
-        requires=[*[SHARED_TASKS] * bool(request.workers), *[GROWTH] * allowances.may_grow(spec.options)],
+        requires=[
+            *[SHARED_TASKS] * bool(request.workers),
+            *[GROWTH] * allowances.may_grow(spec.options),
+            *[SEARCH] * bool(batch.search),
+        ],
+        search=batch.search,
         has_end_flags=len(tasks_by_element) > protocol.MOST_ELEMENTS_WITHOUT_FLAGS,
         asked_by_call=spec.asked_by_call,
         awaited_sweeps=spec.awaited_sweeps,
@@ -294,6 +300,7 @@ def _runner_settings(request: Request, code: _Code, may_replace_python: bool) ->
         max_requeues=request.max_requeues,
         may_requeue=request.may_requeue,
         prune=request.prune,
+        is_search=request.is_search,
     )
 
 

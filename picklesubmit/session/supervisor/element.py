@@ -48,11 +48,11 @@ class RunningElement:
         self._kill_at: float | None = None
 
     def start(self) -> bool:
-        """Returns ``False`` if ``max_failures`` forbids it. Raises ``OSError`` if nothing can be written."""
+        """Returns ``False`` if the sweep has halted. Raises ``OSError`` if nothing can be written."""
         marker = self._folder.marker(self.element, self.attempt)
         Marker(self.job).write(marker)
         # The marker comes first, as in launch.sh. Another supervisor may have just reached the limit.
-        if not self.attempt and self._config.max_failures and self._folder.halted.exists():
+        if not self.attempt and self._folder.halted.exists():
             Marker(self.job, 1, Ending.HALTED).write(marker)
             return False
         self._log(f"{protocol.ATTEMPT_HEADING} {self.attempt}")

@@ -12,6 +12,11 @@ from ..store.reports import Reported
 from .snapshots import SweepSnapshot
 
 
+class Goal(NamedTuple):
+    metric: str
+    mode: Mode
+
+
 class Latest(NamedTuple):
     step: int
     values: dict[str, float]
@@ -84,16 +89,42 @@ def by_row(sweep: SweepSnapshot) -> dict[int, Curves]:
     return {index: found[task] for index, task in enumerate(sweep.rows) if task in found}
 
 
-def rule_of(sweep: SweepSnapshot) -> tuple[str, Mode] | None:
-    """The metric and the mode of the sweep's latest ``prune=``, which tell us what the user calls better."""
+def rule_of(sweep: SweepSnapshot) -> Goal | None:
+    """The metric and the mode of the sweep's latest ``prune=``."""
     latest_first = reversed(list(sweep.submissions.values()))
     rules = (snapshot.submission.options.get("prune") for snapshot in latest_first)
-    return next(((rule["metric"], rule["mode"]) for rule in rules if rule), None)
+    return next((Goal(rule["metric"], rule["mode"]) for rule in rules if rule), None)
+
+
+def search_of(sweep: SweepSnapshot) -> Goal | None:
+    """The metric and the mode of the search that has the latest rows. A resume may have hidden others."""
+    if not any(snapshot.submission.search for snapshot in sweep.submissions.values()):
+        return None
+    searches = (sweep.owner(task).submission.search for task in reversed(sweep.rows))
+    return next((Goal(search["metric"], search["mode"]) for search in searches if search), None)
+
+
+def goal_of(sweep: SweepSnapshot) -> Goal | None:
+    """What the user calls better, as far as the sweep tells."""
+    return search_of(sweep) or rule_of(sweep)
 
 
 def mode_of(sweep: SweepSnapshot, metric: str) -> Mode | None:
-    rule = rule_of(sweep)
-    return rule[1] if rule and rule[0] == metric else None
+    def bare(name: str) -> str:
+        return name.removeprefix("metric.").removeprefix("result.")
+
+    goals = filter(None, [search_of(sweep), rule_of(sweep)])
+    return next((goal.mode for goal in goals if bare(goal.metric) == bare(metric)), None)
+
+
+def objectives(sweep: SweepSnapshot) -> dict[int, float]:
+    """By index, the search's metric for each task that is done. The runner notes it, so no pickle is read."""
+    found, goal = {}, search_of(sweep)
+    for index, task in enumerate(sweep.rows if goal else ()):
+        search, values = sweep.owner(task).submission.search, sweep.task(task).values
+        if values and search and goal and search["metric"] == goal.metric:
+            found[index] = values[0].facts.get("objective")
+    return {index: value for index, value in found.items() if value is not None}
 
 
 def ranked(values: dict[int, float], mode: Mode) -> list[int]:

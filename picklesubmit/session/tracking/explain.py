@@ -353,6 +353,9 @@ class Failure:
         return "was not requeued" if self._options.get("requeue") is False else "did not run again"
 
     def _halted(self) -> _Explanation:
+        if halt := self._owner.halt:
+            what = f"was cancelled, because {halt['why']}"
+            return _Explanation(errors.TaskCancelled, what, halt["advice"], quotes_output=False)
         what = f"was cancelled, because max_failures={self._options.get('max_failures')} had been reached"
         if self._element.allowance:
             what += ". It had run out of memory or time, and was waiting to run again with more"

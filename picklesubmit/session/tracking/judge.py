@@ -171,7 +171,7 @@ class Judge:
         if verdict.reason == NOT_SUBMITTED and self._notes.feeding:
             verdict = self._verdict_while_unqueued(held, described)
         if self._notes.is_halted and not described.attempts and not (held and held <= self._notes.cancelled):
-            verdict = _HALTED  # If its job still starts, the launcher finds max_failures reached.
+            verdict = _HALTED  # If its job still starts, the launcher finds the sweep halted.
         if element in self._notes.cancelled_elements and not verdict.final:
             verdict = _CANCELLED
         if new_end:
@@ -285,8 +285,10 @@ class Judge:
 
     def _is_halted_by_now(self) -> bool:
         """Looks on disk too: the halt may have come after we read the notes, and before the ends we saw."""
-        is_limited = "max_failures" in self._submission.options
-        return self._notes.is_halted or (is_limited and is_there(self._submission.folder.halted))
+        may_halt = "max_failures" in self._submission.options or self._submission.search
+        if may_halt and not self._notes.is_halted and is_there(self._submission.folder.halted):
+            self._notes.read_halt()
+        return self._notes.is_halted
 
 
 def _for_unstarted_tasks(elements: Mapping[int, Verdict]) -> dict[int, Verdict]:

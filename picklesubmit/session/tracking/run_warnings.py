@@ -6,6 +6,7 @@ from collections import Counter
 
 from ...errors import warn
 from ..state import State
+from ..text import printable
 from . import curves
 from .snapshots import SubmissionSnapshot, SweepSnapshot
 
@@ -21,6 +22,8 @@ class RunWarnings:
         self._settled: set[str] = set()
         # By submission: how many of its tasks were done when we last looked for its metric.
         self._checked_at: Counter[int] = Counter()
+        # The submissions whose search needs no more checks.
+        self._settled_searches: set[int] = set()
 
     def check(self, sweep: SweepSnapshot) -> None:
         for number, snapshot in sweep.submissions.items():
@@ -29,6 +32,25 @@ class RunWarnings:
             if rule and rule["metric"] not in self._settled and has_new_values:
                 self._checked_at[number] = snapshot.value_count
                 self._check_metric(sweep, snapshot, rule["metric"])
+            if snapshot.submission.search and number not in self._settled_searches:
+                self._check_search(sweep, snapshot, snapshot.submission.search["metric"])
+
+    def _check_search(self, sweep: SweepSnapshot, submission: SubmissionSnapshot, metric: str) -> None:
+        """``wait`` raises no task's error, and a short search, such as a dry run, ends before it can halt."""
+        has_ended = all(verdict.final for verdict in submission.tasks.counts())
+        if not (submission.halt or has_ended):
+            return
+        self._settled_searches.add(number := submission.submission.number)
+        if number != max(sweep.submissions):
+            return  # The user has retried or resumed since.
+        name, halt = sweep.manifest.name, submission.halt
+        if halt:
+            warn(printable(f"The search {name!r} has stopped, because {halt['why']}. {halt['advice']}"))
+        elif submission.value_count and not curves.objectives(sweep):
+            warn(
+                f"The search {name!r} has learnt nothing, because no task gave its metric {metric!r}. "
+                "Correct metric=, or have the function report or return that number."
+            )
 
     def _check_metric(self, sweep: SweepSnapshot, submission: SubmissionSnapshot, metric: str) -> None:
         """Warn if no task has reported the metric, though some have run to their end.

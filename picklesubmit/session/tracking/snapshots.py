@@ -62,6 +62,10 @@ class SubmissionSnapshot(NamedTuple):
     value_count: int = 0
     # The tasks that ``sweep.prune`` has named.
     pruned_by_hand: frozenset[int] = frozenset()
+    # As for ``AttemptLog``. Later snapshots share it, so it may be ahead of this one.
+    choices: Mapping[int, Record] = {}
+    # As for ``SchedulerLog``.
+    halt: Mapping[str, str] = {}
 
     def element(self, task: int) -> ElementSnapshot:
         return self.elements[self.tasks.element_of(task)]
@@ -132,6 +136,8 @@ class SweepSnapshot(NamedTuple):
     # The lowest submission number and task id that have never been used.
     next_number: int
     next_task: int
+    # The folder has passed ``require_trust``, or the user has vouched for it.
+    is_trusted: bool
 
     @property
     def roles(self) -> list[str]:
@@ -166,6 +172,13 @@ class SweepSnapshot(NamedTuple):
         return sum(
             submission.attempts(task) for submission in self.submissions.values() if task in submission.tasks
         )
+
+    def choice(self, task: int) -> Record | None:
+        """What a task of a search has chosen. A retry keeps that, so it holds before the retry starts."""
+        newest_first = (
+            submission.choices.get(task) for submission in reversed(list(self.submissions.values()))
+        )
+        return next(filter(None, newest_first), None)
 
     def is_pruned(self, task: int) -> bool:
         """A retry gives the task to a new submission, in which it starts unpruned."""

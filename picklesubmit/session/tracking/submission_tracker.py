@@ -115,6 +115,8 @@ class SubmissionTracker:
             telling_outcomes=self._attempt_log.telling_outcomes,
             value_count=len(self._attempt_log.values) + self._attempt_log.spans.task_count,
             pruned_by_hand=self._scheduler_log.pruned_by_hand,
+            choices=self._attempt_log.choices,
+            halt=self._scheduler_log.halt,
         )
         return self._published
 

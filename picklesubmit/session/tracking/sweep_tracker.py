@@ -432,6 +432,7 @@ class SweepTracker:
                 rows=history.rows,
                 next_number=history.next_number,
                 next_task=history.next_task,
+                is_trusted=self._trusted,
             )
 
     def _refresh(self, patience: float, tasks: Collection[int] | None) -> None:

@@ -1,4 +1,7 @@
-"""The parts of a nested config or result, by their dotted paths."""
+"""The fields of a result or a config, by their dotted paths.
+
+The sweep's table makes its columns of these, and a search finds its metric among them.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,12 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...picklerunner.metrics.checks import as_number
-from .partial_loading import Unloadable
+from .checks import as_number
+
+# The key under which ``spread`` gives a result that has no fields.
+WHOLE = object()
 
 # Beyond these limits a value is data, such as a vocabulary or a model's weights, and stays in one column.
 _MOST_FIELDS = 100
@@ -20,19 +25,38 @@ _DEEPEST = 8
 _PLAIN = (str, int, float, bool, type(None), list, tuple)
 
 
-class Outline(NamedTuple):
-    """What is left of a value once all but its numbers are dropped. It gives the same columns."""
+class Placeholder:
+    """Stands for an object of which only the fields are known."""
 
-    number: float | None
-    parts: dict[str, float | None]
-
-    @classmethod
-    def of(cls, value: Any) -> Outline | float | None:
-        parts = {path: _number(part) for path, part in parts_of(value).items()}
-        return cls(_number(value), parts) if parts else _number(value)
+    fields: dict[str, Any]
 
 
-def _number(value: Any) -> float | None:
+def spread(result: Any) -> Mapping[Any, Any]:
+    """The parts of a result that get a column each."""
+    if isinstance(result, Placeholder):
+        return result.fields
+    if dataclasses.is_dataclass(result) and not isinstance(result, type):
+        return {field.name: getattr(result, field.name, None) for field in dataclasses.fields(result)}
+    if isinstance(result, tuple) and hasattr(result, "_fields"):
+        return dict(zip(result._fields, result, strict=True))
+    return result if isinstance(result, Mapping) else {WHOLE: result}
+
+
+def column_name(key: object) -> str:
+    return "result" if key is WHOLE else str(key)
+
+
+def numbers_in(result: Any) -> dict[str, float]:
+    """The numbers in a result, under the names that they have in the table."""
+    parts = {}
+    for key, value in spread(result).items():
+        name = column_name(key)
+        parts[name] = value
+        parts |= {f"{name}.{path}": part for path, part in parts_of(value).items()}
+    return {name: number for name, part in parts.items() if (number := number_of(part)) is not None}
+
+
+def number_of(value: Any) -> float | None:
     with contextlib.suppress(Exception):  # The object's own methods may raise anything.
         return as_number(value)
     return None
@@ -40,8 +64,6 @@ def _number(value: Any) -> float | None:
 
 def parts_of(value: Any) -> dict[str, Any]:
     """Empty unless the value has fields. ``{"optim": {"lr": 1}}`` gives ``{"optim.lr": 1}``."""
-    if type(value) is Outline:
-        return value.parts
     if type(value) in _PLAIN or not (fields := _fields(value)):
         return {}
     parts = dict(itertools.islice(_leaves(fields, (id(value),)), _MOST_PARTS + 1))
@@ -60,7 +82,7 @@ def _leaves(fields: Mapping[str, Any], above: tuple[int, ...]) -> Iterator[tuple
 def _fields(value: Any) -> dict[str, Any]:
     if isinstance(value, argparse.Namespace | SimpleNamespace):
         value = vars(value)
-    elif isinstance(value, Unloadable):
+    elif isinstance(value, Placeholder):
         value = value.fields
     fields: dict[str, Any] = {}
     with contextlib.suppress(Exception):  # The object's own methods may raise anything.

@@ -1,0 +1,108 @@
+"""The arguments that tell a sweep's tasks apart, as short text for a table or a legend."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import random
+import reprlib
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+from ...picklerunner.format import records
+from ...picklerunner.format.layout import SweepFolder
+from ...picklerunner.format.records import Record
+from ...picklerunner.search.choice import point_of
+from ..store.trust import require_trust
+from ..tracking.snapshots import SweepSnapshot
+from . import table
+from .partial_loading import Salvager, Unloadable
+
+# A display must not load a data set only to say which task is which.
+_MOST_BYTES_LOADED = 1 << 20
+# So many other tasks are compared with those shown, since the best few may agree in an argument that varies.
+_ROWS_SAMPLED = 30
+
+
+def varying(rows: list[table.Row]) -> dict[str, list[str]]:
+    """For each argument whose text differs between the rows, that text in every row.
+
+    A part of a nested argument goes by its last name, if no other has that name.
+    """
+    texts = {
+        name: [short(values[place]) if place in values else "" for place in range(len(rows))]
+        for name, values in table.given(rows).items()
+    }
+    # A task of a search has no arguments until it starts, which does not make a fixed one vary.
+    names = [name for name, column in texts.items() if len(set(itertools.compress(column, rows))) > 1]
+    endings = [name.rpartition(".")[2] for name in names]
+    return {
+        end if endings.count(end) == 1 else name: texts[name]
+        for name, end in zip(names, endings, strict=True)
+    }
+
+
+def of_rows(sweep: SweepSnapshot, indices: Sequence[int]) -> dict[str, list[str]]:
+    """``varying`` for a few tasks. It stays quick in a large sweep, and with large arguments."""
+    count = len(sweep.rows)
+    others = random.Random(0).sample(range(count), min(count, _ROWS_SAMPLED))
+    rows = [_small_arguments(sweep, sweep.rows[index]) for index in (*indices, *others)]
+    return {name: texts[: len(indices)] for name, texts in varying(rows).items()}
+
+
+def described(columns: Mapping[str, list[str]], row: int) -> str:
+    return ", ".join(f"{name}={texts[row]}" for name, texts in columns.items() if texts[row])
+
+
+def short(value: Any) -> str:
+    """An object without a text of its own goes by its type, since its address would seem to vary."""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Unloadable):
+        return "…"
+    if name := getattr(value, "__name__", None):
+        return str(name)
+    if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
+        return short(value.item())
+    text = reprlib.repr(value)
+    return type(value).__name__ if text.startswith("<") and not isinstance(value, Enum) else text
+
+
+def cut(text: str, most: int) -> str:
+    text = "".join(character if character.isprintable() else "?" for character in text)
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def _small_arguments(sweep: SweepSnapshot, task: int) -> table.Row:
+    owner = sweep.owner(task)
+    if owner.submission.search:
+        return point_of(choice).params if (choice := sweep.choice(task)) else {}
+    with contextlib.suppress(Exception):  # The numbers are still worth showing.
+        if not sweep.is_trusted:
+            require_trust(sweep.folder.path)
+        if (record := owner.input(task)).payload_size <= _MOST_BYTES_LOADED:
+            return _texts_in(record, sweep.folder, tuple(owner.submission.parameters))
+    return {}
+
+
+@functools.lru_cache(256)
+def _texts_in(record: Record, sweep: SweepFolder, parameters: Sequence[str]) -> dict[str, str]:
+    """A display asks for the same few tasks several times a second."""
+    args, kwargs = _FrugalLoader(sweep).load_or_salvage(record)
+    arguments = table.by_name(args, kwargs, parameters)
+    return {name: short(value) for name, (value,) in table.leaves_of([arguments]).items()}
+
+
+class _FrugalLoader(Salvager):
+    def _check(self, submission: int, offset: int) -> Record:
+        """Refuses a large shared object, which ``salvage`` then replaces with a placeholder."""
+        if (
+            records.read_at(self._sweep.submission(submission).shared, offset).payload_size
+            > _MOST_BYTES_LOADED
+        ):
+            raise MemoryError("it is too large to show")
+        return super()._check(submission, offset)
