@@ -36,6 +36,8 @@ RATIOS = [
     ("packed_100000", "packed_ours"),
     ("fed_5000", "fed_50"),
     ("asha_30000: CPU seconds", "asha_3000: CPU seconds"),
+    ("tune_reused_ours", "tune_reused_ray"),
+    ("tune_fresh_ours", "tune_fresh_ray"),
     ("shared_submitit", "shared_ours"),
     ("local_submitit", "local_ours"),
     *((name, name + RELEASED) for name in SIDES if name.startswith(BESIDE_RELEASE)),
@@ -45,7 +47,7 @@ RATIOS = [
 
 def compile_every_side() -> None:
     """Where PYTHONDONTWRITEBYTECODE is set, each worker would otherwise compile its imports anew."""
-    peers = ("submitit", "dask", "distributed", "dask_jobqueue", "parsl")
+    peers = ("submitit", "dask", "distributed", "dask_jobqueue", "parsl", "optuna", "ray")
     for name in ("picklesubmit", "cloudpickle", *peers):
         for folder in importlib.util.find_spec(name).submodule_search_locations:
             compileall.compile_dir(folder, quiet=1)
@@ -104,7 +106,7 @@ def main() -> None:
 
     medians = {key: statistics.median(values) for key, values in samples.items()}
     for (name, figure), values in samples.items():
-        print(f"{name:20} {medians[name, figure]:10.3f} {figure} ({min(values):.3f} to {max(values):.3f})")
+        print(f"{name:24} {medians[name, figure]:10.4g} {figure} ({min(values):.4g} to {max(values):.4g})")
     for over, under in RATIOS:
         first, second = ((*each.split(": "), "seconds")[:2] for each in (over, under))
         if first in medians and second in medians:

@@ -12,10 +12,12 @@ import floors
 import opens
 import ours
 import recording
+import searching
 import starting
 import training
 import with_dask
 import with_parsl
+import with_ray
 import with_submitit
 
 import picklesubmit as ps
@@ -29,10 +31,12 @@ SIDES = {
         opens,
         ours,
         recording,
+        searching,
         starting,
         training,
         with_dask,
         with_parsl,
+        with_ray,
         with_submitit,
     )
     for name, function in vars(module).items()

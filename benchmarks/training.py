@@ -1,4 +1,4 @@
-"""What a report costs the task and the client, and what pruning saves in the tutorial's sweep."""
+"""What a report costs the task and the client, and what pruning saves on the tutorial's model."""
 
 import json
 import random
@@ -93,15 +93,23 @@ def asha_30000() -> Figures:
     return asha(30_000)
 
 
-@side
-def tutorial() -> Figures:
-    """The notebook as it is, then its grid without pruning, then the best setting with other seeds."""
+def tutorial_names() -> dict[str, Any]:
+    """What the notebook's first cell defines: the model's ``train`` and its ``space``."""
     names: dict[str, Any] = {"__name__": "__main__"}
-    for cell in json.loads(NOTEBOOK.read_text())["cells"]:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), names)
-    train, pruned = names["train"], names["sweep"]
-    full = ps.submit_array(train, names["grid"], workers=2).wait(progress=False)
+    cells = json.loads(NOTEBOOK.read_text())["cells"]
+    exec("".join(next(cell["source"] for cell in cells if cell["cell_type"] == "code")), names)
+    return names
+
+
+@side
+def pruning() -> Figures:
+    """A grid of the tutorial's model with pruning and without, then its best setting with other seeds."""
+    train = tutorial_names()["train"]
+    grid = ps.grid(
+        lr=[0.001, 0.01, 0.1], width=[8, 16, 32, 48, 64, 96, 128, 192, 256], alpha=[1e-4, 0.01, 1.0]
+    )
+    pruned = ps.submit_array(train, grid, workers=2, prune=ps.ASHA("loss")).wait(progress=False)
+    full = ps.submit_array(train, grid, workers=2).wait(progress=False)
     setting = full.best("loss", mode="min").kwargs
     seeds = ps.submit_array(train, ps.grid(**setting, seed=range(SEEDS)), workers=2).wait(progress=False)
     figures = {"epochs": len(pruned.history()), "epochs of the full grid": len(full.history())}

@@ -3,10 +3,13 @@
 import operator
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from measuring import scaled
+
+# Of a search with pruning.
+TRIALS, STEPS = 100, 10
 
 
 class Work(NamedTuple):
@@ -37,3 +40,10 @@ def array_reads() -> Work:
 
     data = numpy.arange(12_500_000, dtype=float)
     return Work(lambda array, i: float(array[i]), range(0, scaled(2000) * 6250, 6250), data)
+
+
+def training_curve(x: float) -> Iterator[tuple[int, float]]:
+    """The steps and losses of a trial that takes one second unless it is pruned."""
+    for step in range(1, STEPS + 1):
+        time.sleep(1 / STEPS)
+        yield step, (x - 0.3) ** 2 + 1 / step

@@ -5,7 +5,7 @@ import re
 import nbclient
 import nbformat
 import pytest
-from helpers import PATIENCE, REPOSITORY
+from helpers import PATIENCE, REPOSITORY, until
 from traitlets.config import Config
 
 import picklesubmit as ps
@@ -37,25 +37,35 @@ def test_the_tutorial_has_the_notebooks_code():
 
 
 @pytest.mark.long
-def test_the_whole_loop_with_a_restart_while_tasks_are_queued(slurm, cells):
-    imports, define, dry_run, submit, *rest = cells
+def test_the_search_runs_while_no_kernel_does(slurm, cells):
+    define, dry_run, submit, *rest = cells
     held = submit.replace("**options)", "**options, hold=True)")
-    _, _, (*_, history), (watched,) = run_in_new_kernel([imports, define, dry_run, held])
-    assert ("<th>26</th>" in history.data["text/html"], "6 pending" in watched.data["text/html"]) == (
+    _, (tried,), (watched,) = run_in_new_kernel([define, dry_run, held])
+    assert [">alpha<" in tried.data["text/html"], "60 pending" in watched.data["text/html"]] == [True, True]
+    slurm.run("scontrol", "release", ps.load("digits").job_ids[0])
+    until(lambda: not slurm.live_jobs(), timeout=280)
+    _, (curves,), (by_argument,), (waited, table), (winner,) = run_in_new_kernel([define, *rest])
+    assert ("image/png" in curves.data, "image/png" in by_argument.data) == (True, True)
+    # The wait has left one picture, which was updated in place.
+    assert ("15 done" in waited.data["text/html"], table.data["text/html"].count("<td>")) == (True, 3 * 4)
+    sweep, final = ps.load("digits"), ps.load("digits-seeds")
+    assert (sweep.status(), len(sweep.history()) < 60 * 27 * 2 / 3) == ({"done": 60}, True)
+    assert [task.kwargs["lr"] for task in final[::5]] == [task.kwargs["lr"] for task in sweep.top(3)]
+    accuracy = final.to_frame().accuracy[final.best("loss", "min").index]
+    assert (winner.text.split()[-1], accuracy > 0.96) == (f"{accuracy:.3f}", True)
+
+
+def test_a_new_kernel_mends_a_failure_and_resumes_with_more(cells):
+    start = "import picklesubmit as ps\ndef invert(x): return 1 / x"
+    run_in_new_kernel([start, "ps.submit_array(invert, [0, 2], name='s').wait()"])
+    fix = "def invert(x): return x and 1 / x\nps.load('s').retry(invert).wait()"
+    more = "ps.submit_array(invert, [0, 2, 4], name='s', resume=True).results(progress=False)"
+    _, (failures,), (fixed,), (*_, values) = run_in_new_kernel([start, "ps.load('s').failures()", fix, more])
+    assert ("ZeroDivisionError" in failures.data["text/html"], "2 done" in fixed.data["text/html"]) == (
         True,
         True,
     )
-    slurm.run("scontrol", "release", ps.load("digits-mlp").job_ids[0])
-    _, failures, (fixed,), (six,), (*_, pruned), (all_81,), _, (winner,) = run_in_new_kernel([imports, *rest])
-    assert "hidden_layer_sizes" in failures[-1].data["text/html"]
-    # Each wait has left one picture, which was updated in place.
-    assert ("6 done" in fixed.data["text/html"], "81 done" in pruned.data["text/html"]) == (True, True)
-    assert ("image/png" in six.data, "image/png" in all_81.data) == (True, True)
-    sweep = ps.load("digits-mlp")
-    assert (sum(task.attempts for task in sweep), len(sweep.job_ids)) == (81 + 2, 3)
-    assert len(sweep.history()) <= 81 * 27 / 3
-    accuracy = sweep.to_frame().accuracy[sweep.best("loss").index]
-    assert (winner.text.split()[-1], accuracy > 0.96) == (f"{accuracy:.3f}", True)
+    assert (values.data["text/plain"], ps.load("s").to_dict()["attempts"]) == ("[0, 0.5, 0.25]", [2, 1, 1])
 
 
 def test_watching_leaves_the_kernel_free_and_keeps_one_output_current(cells):

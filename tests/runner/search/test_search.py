@@ -192,7 +192,7 @@ def test_a_large_fixed_value_is_stored_once(local):
     space = {**X, "data": [os.urandom(1 << 20)]}
     sweep = local(lambda x, data: len(data), ps.search(space, 20), workers=1)
     assert sweep.results(PATIENCE) == [1 << 20] * 20
-    stored = (path for path in sweep.folder.rglob("*.rec"))
+    stored = (path for path in sweep.folder.rglob("*.rec") if path.name != "code.rec")
     assert sum(path.stat().st_size for path in stored) < 3 << 19
 
 

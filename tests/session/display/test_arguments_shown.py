@@ -75,7 +75,7 @@ def test_a_search_knows_what_is_best_and_shows_it_with_its_arguments(search):
     best = search.best().kwargs
     cells = [f"{best['lr']:.4g}", f"{best['drop']:.4g}", str(best["layers"]), f"{best['lr']:.4g}"]
     assert rows[0] == [str(order[0]), "done", *cells]
-    assert re.search(" +".join(map(re.escape, rows[0])), cli("status", "search").stdout)
+    assert re.search(" +".join(map(re.escape, rows[0])), cli("status", "search"))
 
 
 def test_a_grid_shows_the_arguments_that_vary_as_text(grid):
@@ -159,11 +159,11 @@ def test_optunas_own_tools_take_a_searchs_study(search):
 
 
 def test_the_tasks_command_lists_and_filters(grid):
-    assert [line.split() for line in cli("tasks", "grid", "--state", "failed").stdout.splitlines()] == [
+    assert [line.split() for line in cli("tasks", "grid", "--state", "failed").splitlines()] == [
         ["task", "state", "lr", "act", "step", "loss"],
         ["5", "failed", "100", "<b>relu", "1", "0.01"],
     ]
-    listed = json.loads(cli("tasks", "grid", "--json").stdout)
+    listed = json.loads(cli("tasks", "grid", "--json"))
     arguments = {"lr": 0.25, "act": None, "seed": 7}
     assert len(listed) == 6
     assert listed[0] == {
@@ -173,12 +173,12 @@ def test_the_tasks_command_lists_and_filters(grid):
         "arguments": arguments,
         "metrics": {"loss": 5},
     }
-    assert cli("tasks", "grid", "--state", "pending", status=1).stdout == "No task is pending.\n"
+    assert cli("tasks", "grid", "--state", "pending", status=1) == "No task is pending.\n"
 
 
 def test_the_plot_command_writes_a_picture_and_overwrites_none_unasked(grid):
-    first, second = (json.loads(cli("plot", "grid", "loss", "--json").stdout)["path"] for _ in range(2))
+    first, second = (json.loads(cli("plot", "grid", "loss", "--json"))["path"] for _ in range(2))
     assert (first != second, Path(first).read_bytes()[:4]) == (True, b"\x89PNG")
     cli("plot", "grid", "score", "--by", "lr", "--by", "act", "--mode", "max", "-o", "by.svg")
     assert "best: task 4" in Path("by.svg").read_text()
-    assert "ends in one of" in cli("plot", "grid", "-o", "by.doc", status=2).stderr
+    assert "ends in one of" in cli("plot", "grid", "-o", "by.doc", status=2)

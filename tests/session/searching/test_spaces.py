@@ -41,7 +41,6 @@ def train(lr, width=1):
         ("adam", "adam"),
         ({"decay": 0.1}, {"decay": 0.1}),
     ],
-    ids=repr,
 )
 def test_a_value_becomes_its_axis(value, axis):
     converted = axes.converted({"x": value, "y": [1]})["x"]
