@@ -11,7 +11,7 @@ from .assignment import Assignment
 from .format import events
 from .format.layout import SubmissionFolder
 from .format.packed_inputs import RerunElement
-from .format.protocol import Marker, RunnerSettings
+from .format.protocol import Ending, Marker, RunnerSettings
 from .format.records import RecordReader
 from .system.shared_disk import log
 
@@ -51,8 +51,11 @@ def _has_ended(folder: SubmissionFolder, run: Run) -> bool:
     from .system import job_state  # It imports subprocess, which most tasks can do without.
 
     marker = Marker.read(folder.marker(run.element, run.attempt))
-    if marker is None or marker.ending:
+    if marker is None:
         return True
+    if marker.ending:
+        # srun waits only so long for a task that ignores TERM, so a stopped launcher may end before its task.
+        return not (marker.ending is Ending.STOPPED and job_state.is_being_killed(marker.job))
     stored = RecordReader(folder.outcomes(run.element, run.attempt, run.writer)).read_new()
     own = [
         record.event

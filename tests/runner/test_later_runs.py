@@ -87,7 +87,10 @@ def test_an_executor_runs_a_module_as_this_process_has_it():
 
 
 @pytest.mark.parametrize("packing", [{}, {"workers": 1, "tasks_at_once": 2}], ids=["lone", "packed"])
-def test_a_retry_starts_only_once_its_cancelled_run_has_died(submit, packing):
+def test_a_retry_starts_only_once_its_cancelled_run_has_died(submit, packing, wrap):
+    if not packing:  # srun may tire of waiting for a task that ignores TERM. The launcher then ends first.
+        wrap("srun", 'trap "exit 0" TERM; "$REAL" "$@" & wait $!')
+
     def task(is_bystander):
         context = ps.context()
         if is_bystander:

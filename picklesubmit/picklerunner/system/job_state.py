@@ -7,6 +7,7 @@ import re
 import subprocess
 
 _SECONDS_FOR_REPLY = 10
+_ELEMENT = re.compile(r"\d+_\d+")
 # In none of these states is a process of the job left. COMPLETING is not among them.
 _STOPPED = re.compile(
     r"PENDING|REQUEUED|REQUEUE_HOLD|SPECIAL_EXIT|COMPLETED|CANCELLED|FAILED|TIMEOUT|DEADLINE|PREEMPTED"
@@ -16,10 +17,15 @@ _STOPPED = re.compile(
 
 def has_stopped(job: str) -> bool:
     """``False`` also where Slurm cannot be asked, as in a container, or its reply is not understood."""
-    if not re.fullmatch(r"\d+_\d+", job):
+    if not _ELEMENT.fullmatch(job):
         return False
     state, complaint = _ask(job, "%T")
     return bool(_STOPPED.fullmatch(state)) or "Invalid job id" in complaint
+
+
+def is_being_killed(job: str) -> bool:
+    """Whether Slurm says that it has yet to end the last processes of the job."""
+    return bool(_ELEMENT.fullmatch(job)) and _ask(job, "%T")[0] == "COMPLETING"
 
 
 def own_end_time() -> float:
