@@ -49,7 +49,7 @@ def test_the_search_runs_while_no_kernel_does(slurm, cells):
     # The wait has left one picture, which was updated in place.
     assert ("15 done" in waited.data["text/html"], table.data["text/html"].count("<td>")) == (True, 3 * 4)
     sweep, final = ps.load("digits"), ps.load("digits-seeds")
-    assert (sweep.status(), len(sweep.history()) < 60 * 27 * 2 / 3) == ({"done": 60}, True)
+    assert (sweep.status(), len(sweep.history()) < 60 * 25 * 2 / 3) == ({"done": 60}, True)
     assert [task.kwargs["lr"] for task in final[::5]] == [task.kwargs["lr"] for task in sweep.top(3)]
     accuracy = final.to_frame().accuracy[final.best("loss", "min").index]
     assert (winner.text.split()[-1], accuracy > 0.96) == (f"{accuracy:.3f}", True)

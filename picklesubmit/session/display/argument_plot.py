@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import random
 import reprlib
@@ -11,6 +12,7 @@ from typing import Any
 from ...errors import OptionError, require
 from ...options.pruning import Mode
 from ...picklerunner.metrics.fields import number_of
+from ...picklerunner.search.choice import point_of
 from ..text import printable
 from ..tracking import curves
 from ..tracking.snapshots import SweepSnapshot
@@ -45,13 +47,15 @@ def plot(tracker: SweepTracker, metric: str | None, mode: Mode | None, by: objec
     leaves = table.given(table.arguments_of(sweep))
     columns = {name: _column(sweep, leaves, name) for name in names}
 
+    scales = _searched_scales(sweep)
+
     across = min(len(columns), _PANELS_IN_A_ROW if len(columns) != 4 else 2)
     down = math.ceil(len(columns) / across)
     figure = pyplot.figure(figsize=(2.8 + 3.2 * across, 0.8 + 3 * down), layout="constrained")
     panels = figure.subplots(down, across, sharey=True, squeeze=False)
     winner = curves.ranked(scores, mode)[:1] if mode else []
     for axes, (name, values) in zip(panels.flat, columns.items(), strict=False):
-        _draw_points(axes, sweep, _places(axes, values), scores, winner)
+        _draw_points(axes, sweep, _places(axes, values, scales.get(name)), scores, winner)
         axes.set_xlabel(labels.cut(name, _LONGEST_NAME), parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
     for axes in panels.flat[len(columns) :]:
@@ -94,8 +98,16 @@ def _column(sweep: SweepSnapshot, leaves: dict[str, dict[int, Any]], name: str) 
     )
 
 
-def _places(axes: Any, values: dict[int, Any]) -> dict[int, float]:
-    """Sets up the horizontal axis, and returns each task's place on it."""
+def _searched_scales(sweep: SweepSnapshot) -> dict[str, str]:
+    """For each number that a search draws from an interval, "log" or "linear"."""
+    points = (point_of(choice) for choice in map(sweep.choice, sweep.rows) if choice)
+    distributions = {name: text for point in points for name, text in point.distributions.items()}
+    attributes = {name: json.loads(text)["attributes"] for name, text in distributions.items()}
+    return {name: "log" if own["log"] else "linear" for name, own in attributes.items() if "log" in own}
+
+
+def _places(axes: Any, values: dict[int, Any], scale: str | None) -> dict[int, float]:
+    """Sets up the horizontal axis, and returns each task's place on it. The values may imply a scale."""
     numbers = {
         index: None if isinstance(value, bool) else number_of(value) for index, value in values.items()
     }
@@ -103,10 +115,10 @@ def _places(axes: Any, values: dict[int, Any]) -> dict[int, float]:
         index: number for index, number in numbers.items() if number is not None and math.isfinite(number)
     }
     are_numbers = len(numeric) == len(values)
-    if are_numbers and len(set(numeric.values())) > _FEW_VALUES:
-        if _is_spread_by_ratios(list(numeric.values())):
+    if are_numbers and (scale or len(set(numeric.values())) > _FEW_VALUES):
+        is_log = scale == "log" if scale else _is_spread_by_ratios(list(numeric.values()))
+        if is_log and all(number > 0 for number in numeric.values()):
             axes.set_xscale("log")
-            axes.xaxis.set_major_formatter("{x:g}")
         elif all(isinstance(number, int) for number in numeric.values()):
             axes.xaxis.get_major_locator().set_params(integer=True)
         return numeric
