@@ -154,7 +154,7 @@ def quality_digits() -> Figures:
 
 
 def choosing(trials: int) -> Figures:
-    """All in CPU time. A packed task's is all that its process does between one call and the next."""
+    """All in CPU time. A packed choice is what a process does between two calls, beyond what a list needs."""
     task, space = as_task(objectives.HARTMANN, 0.2)
     last = max(WORKERS * 4, trials // 10)
 
@@ -174,13 +174,18 @@ def choosing(trials: int) -> Figures:
             progress=False
         )
 
-    in_order = sorted(searched(trials, workers=WORKERS), key=lambda result: result["clock"])
-    gaps = [
-        later["began"] - earlier["ended"]
-        for pid in {result["pid"] for result in in_order}
-        for earlier, later in itertools.pairwise(result for result in in_order if result["pid"] == pid)
-        if later["clock"] >= in_order[-last]["clock"]
-    ]
+    def gap(results: list[dict[str, float]]) -> float:
+        in_order = sorted(results, key=lambda result: result["clock"])
+        return statistics.median(
+            later["began"] - earlier["ended"]
+            for pid in {result["pid"] for result in in_order}
+            for earlier, later in itertools.pairwise(result for result in in_order if result["pid"] == pid)
+            if later["clock"] >= in_order[-last]["clock"]
+        )
+
+    listed = ps.submit_array(timed_task, [dict.fromkeys(space, 0.5)] * 2 * last, workers=WORKERS)
+    plain_gap = gap(listed.results(progress=False))
+    packed = gap(searched(trials, workers=WORKERS)) - plain_gap
     lone = searched(trials + 5, array_parallelism=1)[trials:]
     plain = ps.submit_array(timed_task, [dict.fromkeys(space, 0.5)] * 5, array_parallelism=1)
     starts = [
@@ -191,10 +196,11 @@ def choosing(trials: int) -> Figures:
     imports = [
         float(subprocess.check_output([sys.executable, "-c", TIME_IMPORT], env=one_thread)) for _ in range(5)
     ]
-    packed, added, imported = statistics.median(gaps), starts[0] - starts[1], statistics.median(imports)
+    added, imported = starts[0] - starts[1], statistics.median(imports)
     asked = statistics.median(live_study(task, space, trials, tpe(0))[1][-last:])
     return {
         "packed milliseconds": 1000 * packed,
+        "milliseconds between the calls of a list": 1000 * plain_gap,
         "live milliseconds": 1000 * asked,
         "packed over live": packed / asked,
         "seconds added to a lone task": added,

@@ -20,7 +20,7 @@ RUNNER_LAYERS = """
     adapters search call_task packed worker start
 """.split()  # noqa: SIM905
 SESSION_LAYERS = """
-    text settings state frames memory_watch arguments items searching store usercode payload compare
+    text settings state frames memory_watch arguments items store usercode payload compare searching
     script_state hosts scheduler placement
     backends.base backends.local backends.slurm backends.ssh
     feeding tracking keeper supervisor task report changes submitting display sweep catalog

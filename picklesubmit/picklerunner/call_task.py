@@ -117,7 +117,7 @@ class Caller:
                     self._end_if_forked()
                     self._recorder.end_task()
             reporter.explain_missing_metric()
-            objective = self._searcher.end(value, reporter) if self._searcher else {}
+            objective = self._tell_objective(value, reporter)
             fault = Fault.UNPICKLABLE_VALUE
             payload = pickles.dump(value)
             fault = Fault.UNWRITABLE
@@ -176,6 +176,17 @@ class Caller:
         function, (item,), _ = call
         self._searcher = self._searcher or Searcher(self._assignment, self._outcomes, item.definition)
         return checkpoints.Call(function, (), self._searcher.begin(item, task, attempt, self._loader.load))
+
+    def _tell_objective(self, value: object, reporter: Reporter) -> dict[str, object]:
+        """Tells the search, and returns the facts by which a display ranks the task without its pickle."""
+        if not (metric := self._settings.objective):
+            return {}
+        from .metrics import objective
+
+        found = objective.of(metric, value, reporter)
+        if self._searcher:
+            self._searcher.end(found)
+        return {} if found.value is None else {"objective": {metric: found.value}}
 
     def _resumed(self, call: checkpoints.Call) -> contextlib.AbstractContextManager[checkpoints.Call]:
         current = context.context()

@@ -13,9 +13,12 @@ from picklesubmit.options import checks, layers, profiles, units, values
 from picklesubmit.picklerunner import call_task
 from picklesubmit.picklerunner.dependencies import disk, named, paths
 from picklesubmit.picklerunner.metrics import checks as metrics
+from picklesubmit.picklerunner.metrics import fields
+from picklesubmit.picklerunner.search import space
 from picklesubmit.session import items, memory_watch
-from picklesubmit.session.display import metrics_table, nested, table
+from picklesubmit.session.display import labels, metrics_table, table
 from picklesubmit.session.payload import memmaps
+from picklesubmit.session.searching import search
 from picklesubmit.session.store import folder_names
 from picklesubmit.session.submitting import resources
 from picklesubmit.session.usercode import freezing
@@ -54,7 +57,10 @@ def test_the_table_has_the_figures_of_the_code():
         "Size of a file of profiles": profiles._MOST_BYTES,
         "Nesting in a file of profiles": profiles._DEEPEST,
         "A sweep's name, in the name of its folder": len(folder_names.slug("n" * 1000)),
-        "A metric's name in `status`": metrics_table._LONGEST_NAME,
+        "Tasks in a search, `n`": search.MOST_TRIALS,
+        "Choices for one key": space.MOST_CHOICES,
+        "A name or an argument in `status` and `tasks`": metrics_table._LONGEST_TEXT,
+        "Size of the arguments that `status` or a notebook's display loads": labels._MOST_BYTES_LOADED,
         "Size of all frozen files": freezing.MOST_BYTES,
         "Frozen files": freezing.MOST_FILES,
         "Size of a package's data file": freezing.LARGEST_DATA_FILE,
@@ -66,10 +72,10 @@ def test_the_table_has_the_figures_of_the_code():
         "Entries read in one folder, after that": paths.MOST_IN_A_FOLDER,
         "Subfolders that count as a whole, in one folder": paths.MOST_WHOLE_SUBFOLDERS,
         "Objects of a call that are searched for paths": named.MOST_OBJECTS,
-        "Fields on one level of a nested argument or result": nested._MOST_FIELDS,
-        "Parts of a nested argument or result": nested._MOST_PARTS,
+        "Fields on one level of a nested argument or result": fields._MOST_FIELDS,
+        "Parts of a nested argument or result": fields._MOST_PARTS,
         "Dotted columns from one column, over all rows": table._MOST_DOTTED_COLUMNS,
-        "Nesting that is split into dotted columns": nested._DEEPEST,
+        "Nesting that is split into dotted columns": fields._DEEPEST,
         "A reported step": metrics._LARGEST_INTEGER,
         "Characters in an exported cell": json_values._MOST_CHARACTERS,
         "Nesting in an exported cell": json_values._DEEPEST,

@@ -200,6 +200,8 @@ class RunnerSettings(NamedTuple):
     may_get_more_time: bool = False
     # Each task's one argument is a ``search.space.Item``, from which the task chooses its keywords.
     is_search: bool = False
+    # The metric of the sweep's search. Tasks that were added to a search have it too.
+    objective: str | None = None
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:

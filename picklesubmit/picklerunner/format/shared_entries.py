@@ -61,9 +61,10 @@ class SharedEntries(Generic[E]):
                 self._on_change(old, entry)
 
     def publish(self, entry: E) -> None:
+        """This process knows the entry even if it cannot be written."""
+        self.take_in([entry])
         self._folder.mkdir(exist_ok=True)
         self._write([entry])
-        self.take_in([entry])
 
     def catch_up(self) -> None:
         """Takes in what other processes have published. Raises ``OSError`` if some of it cannot be read."""

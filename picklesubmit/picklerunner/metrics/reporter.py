@@ -54,8 +54,8 @@ class Reporter:
         self._is_closed = self._is_pruned = False
         # This is None until we know whether this start continues an earlier one.
         self._highest_step: int | None = None
-        # Only a search keeps these: see ``latest``.
-        self._latest: Latest | None = {} if settings.is_search else None
+        # Only a sweep with a search keeps these: see ``latest``.
+        self._latest: Latest | None = {} if settings.objective else None
 
     def report(self, step: int | None, values: Mapping[str, float]) -> None:
         if self._assignment.rank_info.rank:

@@ -3,41 +3,64 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..format import events, records
 from ..format.records import Chunks, Record
 from ..pickling import pickles
 from ..system.shared_disk import is_there, retry_io, retry_write
-from .space import Item, keywords_of
+from .space import Item, Label, keywords_of
 from .trials import Point
 
 _SECONDS_FOR_RANK_0 = 600.0
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 
-def of_picks(task: int, point: Point, picks: Mapping[str, float]) -> Chunks:
-    """For a dict space. The values stay in the space, so a large one is not stored again for each task."""
-    return records.encode(events.CHOICE, task, point=point, picks=picks)
+class Program(NamedTuple):
+    """The numbers of two submissions, which tell whether a space function may have been edited."""
+
+    # The submission that stored the task's code.
+    code_from: int
+    # The submission in which the task last started afresh, because its code or its inputs had changed.
+    afresh_since: int
 
 
-def of_keywords(task: int, point: Point, keywords: Mapping[str, Any], code_from: int) -> Chunks:
-    """For a space function, which need not give the same keywords if it is called again."""
+class Chosen(NamedTuple):
+    """What a task has made of a trial."""
+
+    keywords: dict[str, Any]
+    labels: dict[str, Label]
+    # Only for a dict space: see ``Chooser.picks_from``.
+    picks: dict[str, float] | None
+
+
+def encode(task: int, point: Point, chosen: Chosen, program: Program) -> Chunks:
+    facts: dict[str, Any] = {"point": point, "labels": chosen.labels}
+    if chosen.picks is not None:  # The values stay in the space, so a large one is not stored for each task.
+        return records.encode(events.CHOICE, task, picks=chosen.picks, **facts)
+    # The keywords are stored, since a space function need not give the same ones if it is called again.
     pickler = pickles.Pickler()
-    payload = pickler.dump_chunks(dict(keywords))
-    facts = {"code_from": code_from} if pickler.by_value else {}
-    return records.encode(events.CHOICE, task, payload, point=point, **facts)
+    payload = pickler.dump_chunks(chosen.keywords)
+    facts["afresh_since"] = program.afresh_since
+    if pickler.by_value:  # The keywords hold functions or classes of the script, which a retry may replace.
+        facts["code_from"] = program.code_from
+    return records.encode(events.CHOICE, task, payload, **facts)
 
 
 def point_of(choice: Record) -> Point:
     return Point(*choice.facts["point"])
 
 
-def has_other_code(choice: Record, code_from: int) -> bool:
-    """Whether its keywords hold functions or classes of the script that a retry has since replaced."""
-    return bool(choice.facts.get("code_from", code_from) != code_from)
+def labels_in(choice: Record) -> dict[str, Label]:
+    """By parameter, a plain value or the text for another. It needs no pickle."""
+    return {**point_of(choice).params, **choice.facts["labels"]}
+
+
+def is_outdated(choice: Record, program: Program) -> bool:
+    """Whether today's space function must give the keywords again."""
+    return any(choice.facts.get(name, number) != number for name, number in program._asdict().items())
 
 
 def keywords_in(choice: Record, item: Callable[[], Item], load: Callable[[Record], Any]) -> dict[str, Any]:
@@ -68,9 +91,9 @@ def write(path: Path, choice: Chunks) -> None:
     retry_write(write_once, path.parents[1])
 
 
-def await_rank_0(path: Path, code_from: int) -> Record:
+def await_rank_0(path: Path, program: Program) -> Record:
     deadline = time.monotonic() + _SECONDS_FOR_RANK_0
-    while (choice := read(path)) is None or has_other_code(choice, code_from):
+    while (choice := read(path)) is None or is_outdated(choice, program):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Rank 0 has not chosen the task's arguments in {_SECONDS_FOR_RANK_0:.0f} s.")
         time.sleep(_SECONDS_BETWEEN_LOOKS)

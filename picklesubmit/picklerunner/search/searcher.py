@@ -8,6 +8,7 @@ Only the choice must be stored. A trial that cannot be written or read makes lat
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import time
 from collections.abc import Callable, Mapping
@@ -20,13 +21,12 @@ from ..format import events, records
 from ..format.protocol import Fault, node_name
 from ..format.records import Chunks, Record
 from ..format.shared_entries import SharedEntries
-from ..metrics import fields
-from ..metrics.reporter import Reporter
+from ..metrics.objective import Objective
 from ..system.shared_disk import log, retry_write
-from . import choice as choices
-from . import trials
-from .space import Definition, Item, LabellingTrial, keywords_of, picks_from
-from .study import Study
+from . import choice, trials
+from .choice import Chosen
+from .space import Chooser, Definition, Item, Space, keywords_of
+from .study import Study, replay
 from .trials import Outcome, Point, Trial
 
 _MOST_NAMES_SHOWN = 10
@@ -37,7 +37,7 @@ class Searcher:
 
     def __init__(self, assignment: Assignment, outcomes: Path, definition: Definition) -> None:
         self._assignment, self._folder, self._outcomes = assignment, assignment.folder, outcomes
-        self._metric, self._code_from = definition.metric, assignment.settings.code_from
+        self._metric = definition.metric
         self._trials = SharedEntries(
             self._folder.sweep.trials,
             f"{definition.key}-",
@@ -54,58 +54,45 @@ class Searcher:
 
     def begin(self, item: Item, task: int, attempt: int, load: Callable[[Record], Any]) -> dict[str, Any]:
         """Returns the task's keywords. They are chosen now, unless an earlier start has chosen them."""
-        path = self._folder.sweep.choice(task)
+        path, settings = self._folder.sweep.choice(task), self._assignment.settings
+        program = choice.Program(settings.code_from, (settings.afresh_since or {}).get(str(task), 0))
         if self._assignment.rank_info.rank:
-            return choices.keywords_in(choices.await_rank_0(path, self._code_from), lambda: item, load)
-        earlier = choices.read(path)
-        if earlier and not choices.has_other_code(earlier, self._code_from):
-            point, keywords = choices.point_of(earlier), choices.keywords_in(earlier, lambda: item, load)
-            choice: Chunks = [path.read_bytes()]
+            return choice.keywords_in(choice.await_rank_0(path, program), lambda: item, load)
+        earlier = choice.read(path)
+        if earlier and not choice.is_outdated(earlier, program):
+            point, keywords = choice.point_of(earlier), choice.keywords_in(earlier, lambda: item, load)
+            record: Chunks = [path.read_bytes()]
         else:
-            point, keywords, choice = self._choose(item.definition, task, earlier)
-            choices.write(path, choice)
-        records.append(self._outcomes, choice)  # A client reads only the outcomes, also over SSH.
+            point, chosen = self._choose(item.definition, task, earlier)
+            keywords, record = chosen.keywords, choice.encode(task, point, chosen, program)
+            choice.write(path, record)
+        records.append(self._outcomes, record)  # A client reads only the outcomes, also over SSH.
         self._own = Trial(task, self._folder.number, attempt, time.time(), point)
         self._publish()
         return keywords
 
-    def end(self, result: object, reporter: Reporter) -> dict[str, float]:
-        """Call it once the function has returned. Returns the facts to store with the task's value."""
+    def end(self, objective: Objective) -> None:
+        """Call it once the function has returned."""
         if self._own is None:
-            return {}
-        latest = reporter.latest()
-        numbers = _by_name(fields.numbers_in(result), {name: value for name, (_, value) in latest.items()})
-        value = numbers.get(self._metric)
-        if reporter.was_pruned:
-            step, _ = latest.get(self._metric.removeprefix("metric."), (None, None))
-            self._publish(outcome=Outcome.PRUNED, value=value, step=step)
-        elif value is not None:
-            self._publish(outcome=Outcome.COMPLETE, value=value)
+            return
+        if objective.was_pruned:
+            self._publish(outcome=Outcome.PRUNED, value=objective.value, step=objective.step)
+        elif objective.value is not None:
+            self._publish(outcome=Outcome.COMPLETE, value=objective.value)
         else:
-            self._publish(outcome=Outcome.BLIND)
-            self._halt_if_blind([*dict.fromkeys([*latest, *fields.numbers_in(result)])])
-        return {} if value is None else {"objective": value}
+            self._publish(outcome=Outcome.NO_METRIC)
+            self._halt_if_metric_is_missing(objective.names)
 
     def fail(self, task: int) -> None:
         if self._own and self._own.task == task:
             self._publish(outcome=Outcome.FAILED, value=None, step=None)
 
-    def _choose(
-        self, definition: Definition, task: int, earlier: Record | None
-    ) -> tuple[Point, dict[str, Any], Chunks]:
-        """With an ``earlier`` choice, the point stays, and today's space function gives its keywords anew."""
-        space, optuna = definition.space, self._import_optuna()
-        if isinstance(space, dict):
-            point, picks = self._ask(definition, task, lambda trial: picks_from(space, trial))
-            return point, keywords_of(space, picks), choices.of_picks(task, point, picks)
-        if earlier:
-            point = choices.point_of(earlier)
-            keywords = space(LabellingTrial(optuna.trial.FixedTrial(point.params), task))
-        else:
-            point, keywords = self._ask(definition, task, lambda trial: space(LabellingTrial(trial, task)))
-        if not isinstance(keywords, Mapping):
-            raise TypeError(f"The space function must return a dict of keywords, but gave {keywords!r}.")
-        return point, dict(keywords), choices.of_keywords(task, point, keywords, self._code_from)
+    def _choose(self, definition: Definition, task: int, earlier: Record | None) -> tuple[Point, Chosen]:
+        """The point of an ``earlier`` choice stays, if today's space still asks for the same things."""
+        optuna, suggest = self._import_optuna(), functools.partial(_suggest, definition.space, task)
+        if earlier and (chosen := replay(optuna, choice.point_of(earlier), suggest)):
+            return choice.point_of(earlier), chosen
+        return self._ask(definition, task, suggest)
 
     def _import_optuna(self) -> Any:
         try:
@@ -121,7 +108,9 @@ class Searcher:
                 )
             raise
 
-    def _ask(self, definition: Definition, task: int, suggest: Callable[[Any], Any]) -> tuple[Point, Any]:
+    def _ask(
+        self, definition: Definition, task: int, suggest: Callable[[Any], Chosen]
+    ) -> tuple[Point, Chosen]:
         self._catch_up()
         # The study is set aside while in use, so that an exception cannot leave it here half changed.
         study, self._study = self._study, None
@@ -142,23 +131,25 @@ class Searcher:
             self._trials.catch_up()
 
     def _note_change(self, old: Trial | None, new: Trial) -> None:
-        if old and old.outcome != Outcome.RUNNING and old.task not in self._unlearnt:
-            self._study = None  # A retry has replaced a trial that had ended, which Optuna cannot take back.
+        if old:
+            has_learnt_its_end = old.outcome != Outcome.RUNNING and old.task not in self._unlearnt
+            # A retry has replaced the trial. Optuna can take back neither an end nor a point.
+            if has_learnt_its_end or old.point.params != new.point.params:
+                self._study = None
         self._unlearnt.add(new.task)
 
     def _publish(self, **changes: Any) -> None:
         assert self._own
         self._own = self._own._replace(**changes)
-        self._trials.take_in([self._own])
         with contextlib.suppress(OSError):
             self._trials.publish(self._own)
 
-    def _halt_if_blind(self, names: list[str]) -> None:
+    def _halt_if_metric_is_missing(self, names: list[str]) -> None:
         given = f"only {', '.join(map(repr, names[:_MOST_NAMES_SHOWN]))}" if names else "no number at all"
         log(f"picklesubmit: the search needs the metric {self._metric!r}, but this task gave {given}")
         self._catch_up()
         shown = self._trials.by_task.keys() - self._hidden
-        if trials.is_blind(map(self._trials.by_task.__getitem__, shown), self._folder.number):
+        if trials.metric_is_missing(map(self._trials.by_task.__getitem__, shown), self._folder.number):
             self._halt(
                 f"no task gives its metric {self._metric!r}: the last one gave {given}",
                 "Correct metric= and submit again; or have the function report or return that number, "
@@ -172,8 +163,11 @@ class Searcher:
             retry_write(lambda: records.publish(self._folder.halted, note), self._folder.path)
 
 
-def _by_name(returned: dict[str, float], reported: dict[str, float]) -> dict[str, float]:
-    """As for ``sweep.best``, a name may have a prefix, and a returned number goes before a reported one."""
-    prefixed = {f"metric.{name}": value for name, value in reported.items()}
-    prefixed |= {f"result.{name}": value for name, value in returned.items()}
-    return prefixed | reported | returned
+def _suggest(space: Space, task: int, trial: Any) -> Chosen:
+    chooser = Chooser(trial, task)
+    if isinstance(space, dict):
+        picks = chooser.picks_from(space)
+        return Chosen(keywords_of(space, picks), chooser.labels, picks)
+    if not isinstance(keywords := space(chooser), Mapping):
+        raise TypeError(f"The space function must return a dict of keywords, but gave {keywords!r}.")
+    return Chosen(dict(keywords), chooser.labels, None)

@@ -39,6 +39,23 @@ def _quietly(optuna: Any) -> Iterator[None]:
         optuna.logging.set_verbosity(verbosity)
 
 
+def replay(optuna: Any, point: Point, suggest: Callable[[Any], T]) -> T | None:
+    """What ``suggest`` returns for a point that was chosen earlier. None if it now asks for other things."""
+    trial = optuna.trial.FixedTrial(point.params)
+    # An error that has another cause comes again when the task chooses anew.
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Optuna warns of a number that is out of today's bounds.
+        suggested = suggest(trial)
+        if _distributions_of(optuna, trial) == point.distributions:
+            return suggested
+    return None
+
+
+def _distributions_of(optuna: Any, trial: Any) -> dict[str, str]:
+    to_json = optuna.distributions.distribution_to_json
+    return {name: to_json(distribution) for name, distribution in trial.distributions.items()}
+
+
 class Study:
     """Trials go straight into the study's storage, since ``add_trial`` and ``tell`` copy each one deeply."""
 
@@ -68,15 +85,11 @@ class Study:
         trial = self._study.ask()
         suggested = suggest(trial)
         self._running[task] = trial._trial_id
-        stored, to_json = (
-            self._storage.get_trial(trial._trial_id),
-            self._optuna.distributions.distribution_to_json,
-        )
-        distributions = {name: to_json(distribution) for name, distribution in stored.distributions.items()}
-        return Point(stored.params, distributions, stored.system_attrs), suggested
+        stored = self._storage.get_trial(trial._trial_id)
+        return Point(stored.params, _distributions_of(self._optuna, stored), stored.system_attrs), suggested
 
     def learn(self, trial: Trial) -> None:
-        """A trial that has ended cannot change, so the study must not have an ended one of this task."""
+        """Adds the trial, or ends it. The caller must make a new study if a task's trial is replaced."""
         if trial.task not in self._running:
             self._running[trial.task] = self._add(trial.point)
         if trial.outcome != Outcome.RUNNING:

@@ -7,9 +7,10 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 # So many tasks must return without the metric before a search gives up on it.
-_BLIND_TRIALS = 5
-# While one of the first tasks still runs, the others may only be bad settings that returned at once.
-_BLIND_TRIALS_BESIDE_A_SLOW_ONE = 50
+_TRIALS_WITHOUT_METRIC = 5
+# The limit while one of the first tasks still runs. That task may yet give the metric, and those that
+# returned at once may only have had bad settings.
+_TRIALS_BESIDE_A_SLOW_ONE = 50
 
 
 class Outcome(IntEnum):
@@ -19,7 +20,7 @@ class Outcome(IntEnum):
     COMPLETE = 1
     PRUNED = 2
     # The task returned, but gave no number under the metric's name.
-    BLIND = 3
+    NO_METRIC = 3
     FAILED = 4
 
 
@@ -34,7 +35,7 @@ class Point(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """One start of a task. A task that is killed has no last word, so its trial stays ``RUNNING``."""
+    """One start of a task. A task that is killed cannot say so, and its trial stays ``RUNNING``."""
 
     task: int
     submission: int
@@ -56,7 +57,7 @@ class Trial(NamedTuple):
         return self.submission, self.attempt, self.outcome
 
 
-def is_blind(trials: Iterable[Trial], submission: int) -> bool:
+def metric_is_missing(trials: Iterable[Trial], submission: int) -> bool:
     """Whether no task gives the metric, so that all further choices would be random.
 
     Only this submission's tasks count against the search, so that a retry gets a new chance.
@@ -65,7 +66,6 @@ def is_blind(trials: Iterable[Trial], submission: int) -> bool:
     if any(trial.value is not None for trial in trials):
         return False
     outcomes = [trial.outcome for trial in trials if trial.submission == submission]
-    has_slow_one = Outcome.RUNNING in outcomes[:_BLIND_TRIALS]
-    return outcomes.count(Outcome.BLIND) >= (
-        _BLIND_TRIALS_BESIDE_A_SLOW_ONE if has_slow_one else _BLIND_TRIALS
-    )
+    has_slow_one = Outcome.RUNNING in outcomes[:_TRIALS_WITHOUT_METRIC]
+    limit = _TRIALS_BESIDE_A_SLOW_ONE if has_slow_one else _TRIALS_WITHOUT_METRIC
+    return outcomes.count(Outcome.NO_METRIC) >= limit

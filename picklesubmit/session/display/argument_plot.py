@@ -6,7 +6,7 @@ import json
 import math
 import random
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...errors import OptionError, require
@@ -17,7 +17,7 @@ from ..text import printable
 from ..tracking import curves
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
-from . import best, labels, table
+from . import best, labels
 from .figures import COLOURS, GREY, shown_once, spans_widely
 from .metrics_table import contenders
 from .overview import Overview
@@ -44,7 +44,7 @@ def plot(tracker: SweepTracker, metric: str | None, mode: Mode | None, by: objec
     mode = mode or curves.mode_of(sweep, metric)
     sweep, numbers = best.scores(tracker, sweep, metric, mode or "min")
     scores = {index: score for index, score in contenders(sweep, numbers).items() if math.isfinite(score)}
-    leaves = table.given(table.arguments_of(sweep))
+    leaves = labels.columns(sweep)
     columns = {name: _column(sweep, leaves, name) for name in names}
 
     scales = _searched_scales(sweep)
@@ -82,7 +82,7 @@ def _checked_names(by: object) -> Sequence[str]:
     return names
 
 
-def _column(sweep: SweepSnapshot, leaves: dict[str, dict[int, Any]], name: str) -> dict[int, Any]:
+def _column(sweep: SweepSnapshot, leaves: labels.Columns, name: str) -> dict[int, Any]:
     """By index, the argument's value in each task that has it. A nested one may go by its last name."""
     paths = [name] if name in leaves else [path for path in leaves if path.endswith(f".{name}")]
     if len(paths) == 1:
@@ -122,7 +122,7 @@ def _places(axes: Any, values: dict[int, Any], scale: str | None) -> dict[int, f
         elif all(isinstance(number, int) for number in numeric.values()):
             axes.xaxis.get_major_locator().set_params(integer=True)
         return numeric
-    keys = numeric if are_numbers else {index: labels.short(value) for index, value in values.items()}
+    keys: Mapping[int, Any] = numeric if are_numbers else labels.told_apart(values, labels.short)
     # Numbers come in their order, and anything else after them by its text.
     in_order = sorted(keys, key=lambda index: (numeric.get(index, math.inf), str(keys[index])))
     place_of = {key: place for place, key in enumerate(dict.fromkeys(map(keys.__getitem__, in_order)))}

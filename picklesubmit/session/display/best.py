@@ -59,7 +59,14 @@ def scores(tracker: SweepTracker, sweep: SweepSnapshot, name: str, mode: Mode) -
         metrics_first = sorted(outcomes.values(), key=lambda column: column.kind != "metric")
         names = dict.fromkeys(column.own_name for column in metrics_first if _numbers(column.values))
         lacking = f"reported or returned a number named {name!r}"
+        if not names and any(verdict.cause for verdict in sweep.verdicts()):
+            lacking += ", and some have failed or were cancelled: see sweep.failures()"
         raise no_such_name(sweep.manifest.name, lacking, [known for known in names if known != "step"])
+    if (search := curves.search_of(sweep)) and search.metric == name:
+        # As the search does, take each task's returned number, and else the last that it reported.
+        by_kind = {columns[heading].kind: numbers for heading, numbers in fitting.items()}
+        if merged := by_kind.get("metric", {}) | by_kind.get("result", {}):
+            return Scores(sweep, dict(sorted(merged.items())))
     chosen = name if name in fitting else next(iter(fitting))
     winners = {key: curves.ranked(contenders(sweep, numbers), mode)[:1] for key, numbers in fitting.items()}
     if chosen not in outcomes and (rivals := [key for key in fitting if winners[key] != winners[chosen]]):

@@ -8,9 +8,8 @@ from ...errors import require
 from ...options.pruning import Mode
 from ..tracking import curves
 from ..tracking.snapshots import SweepSnapshot
-from . import table
 from .figures import COLOURS, GREY, shown_once, spans_widely
-from .labels import cut, described, varying
+from .labels import columns, cut, described, varying
 from .metrics_table import contenders, no_such_name
 from .overview import Overview
 
@@ -37,8 +36,8 @@ def has_curves(sweep: SweepSnapshot, metric: str) -> bool:
 
 def labels_of(sweep: SweepSnapshot) -> list[str]:
     """For each row, its index and the arguments that vary."""
-    columns = varying(table.arguments_of(sweep))
-    texts = (described(columns, row) for row in range(len(sweep.rows)))
+    arguments = varying(columns(sweep), len(sweep.rows))
+    texts = (described(arguments, row) for row in range(len(sweep.rows)))
     return [cut(f"{row}: {text}" if text else str(row), _LONGEST_LABEL) for row, text in enumerate(texts)]
 
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
+import numbers
 import random
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
 from ...picklerunner.format import records
 from ...picklerunner.format.layout import SweepFolder
 from ...picklerunner.format.records import Record
-from ...picklerunner.search.choice import point_of
+from ...picklerunner.search.choice import labels_in
+from ...picklerunner.search.space import Label
+from ..compare.fingerprint import Fingerprints
 from ..store.trust import require_trust
 from ..tracking.snapshots import SweepSnapshot
 from . import table
@@ -25,21 +28,49 @@ _MOST_BYTES_LOADED = 1 << 20
 # So many other tasks are compared with those shown, since the best few may agree in an argument that varies.
 _ROWS_SAMPLED = 30
 
+# By argument, and then by the index of each task that has it, the value.
+Columns = dict[str, dict[int, Any]]
 
-def varying(rows: list[table.Row]) -> dict[str, list[str]]:
-    """For each argument whose text differs between the rows, that text in every row.
+
+def columns(sweep: SweepSnapshot) -> Columns:
+    """Every task's arguments, with a label for each choice of a search that is not a plain value."""
+    found = table.given(table.arguments_of(sweep))
+    for index, task in enumerate(sweep.rows):
+        if choice := sweep.choice(task):
+            for name, label in choice.facts["labels"].items():
+                found.setdefault(name, {})[index] = label
+    return found
+
+
+def told_apart(values: dict[int, Any], text_of: Callable[[Any], Label]) -> dict[int, Label]:
+    """Each value's text. Objects that differ but have one text, such as two lambdas, are numbered."""
+    texts = {index: text_of(value) for index, value in values.items()}
+    fingerprints, kinds_by_text = Fingerprints(), defaultdict[Label, dict[bytes, int]](dict)
+    places = {}
+    for index, value in values.items():
+        if not isinstance(value, numbers.Number | str | Unloadable | None):
+            with contextlib.suppress(Exception):  # Then the text must do.
+                kinds = kinds_by_text[texts[index]]
+                places[index] = kinds.setdefault(fingerprints.of(value), len(kinds))
+    return texts | {
+        index: f"{texts[index]} #{place}"
+        for index, place in places.items()
+        if len(kinds_by_text[texts[index]]) > 1
+    }
+
+
+def varying(arguments: Columns, count: int) -> dict[str, list[str]]:
+    """For each argument that differs between the ``count`` rows, its text in every row.
 
     A part of a nested argument goes by its last name, if no other has that name.
     """
-    texts = {
-        name: [short(values[place]) if place in values else "" for place in range(len(rows))]
-        for name, values in table.given(rows).items()
-    }
+    texts = {name: told_apart(values, short) for name, values in arguments.items()}
     # A task of a search has no arguments until it starts, which does not make a fixed one vary.
-    names = [name for name, column in texts.items() if len(set(itertools.compress(column, rows))) > 1]
+    started = set().union(*texts.values())
+    names = [name for name, column in texts.items() if len(set(map(column.get, started))) > 1]
     endings = [name.rpartition(".")[2] for name in names]
     return {
-        end if endings.count(end) == 1 else name: texts[name]
+        end if endings.count(end) == 1 else name: [str(texts[name].get(row, "")) for row in range(count)]
         for name, end in zip(names, endings, strict=True)
     }
 
@@ -49,11 +80,11 @@ def of_rows(sweep: SweepSnapshot, indices: Sequence[int]) -> dict[str, list[str]
     count = len(sweep.rows)
     others = random.Random(0).sample(range(count), min(count, _ROWS_SAMPLED))
     rows = [_small_arguments(sweep, sweep.rows[index]) for index in (*indices, *others)]
-    return {name: texts[: len(indices)] for name, texts in varying(rows).items()}
+    return {name: texts[: len(indices)] for name, texts in varying(table.given(rows), len(rows)).items()}
 
 
-def described(columns: Mapping[str, list[str]], row: int) -> str:
-    return ", ".join(f"{name}={texts[row]}" for name, texts in columns.items() if texts[row])
+def described(texts_by_name: Mapping[str, list[str]], row: int) -> str:
+    return ", ".join(f"{name}={texts[row]}" for name, texts in texts_by_name.items() if texts[row])
 
 
 def short(value: Any) -> str:
@@ -80,7 +111,7 @@ def cut(text: str, most: int) -> str:
 def _small_arguments(sweep: SweepSnapshot, task: int) -> table.Row:
     owner = sweep.owner(task)
     if owner.submission.search:
-        return point_of(choice).params if (choice := sweep.choice(task)) else {}
+        return labels_in(choice) if (choice := sweep.choice(task)) else {}
     with contextlib.suppress(Exception):  # The numbers are still worth showing.
         if not sweep.is_trusted:
             require_trust(sweep.folder.path)

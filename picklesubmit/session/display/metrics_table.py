@@ -73,8 +73,9 @@ def brief(sweep: SweepSnapshot, goal: Goal | None = None) -> Brief | None:
         order, which = list(dict.fromkeys([*running, *order])), ", running first"
     arguments = labels.of_rows(sweep, order[:_MOST_ROWS])
     short_table = _table(sweep, order[:_MOST_ROWS], arguments, numbers, goal)
-    remarks = [f"{_MOST_ROWS} of {len(order):,} tasks that have reported{which}"] * (len(order) > _MOST_ROWS)
-    remarks.append(short_table.caption)
+    remarks = [short_table.caption]
+    if len(order) > _MOST_ROWS:
+        remarks.insert(0, f"{_MOST_ROWS} of {len(order):,} tasks that have reported{which}")
     if pruned_count := sum(sweep.is_pruned(sweep.rows[index]) for index in order):
         remarks.append(f"{pruned_count:,} pruned")
     return short_table._replace(caption="; ".join(filter(None, remarks)))
@@ -82,7 +83,7 @@ def brief(sweep: SweepSnapshot, goal: Goal | None = None) -> Brief | None:
 
 def listing(sweep: SweepSnapshot, indices: Sequence[int]) -> Brief:
     """A row for each of these tasks, in their order."""
-    varying = labels.varying(table.arguments_of(sweep))
+    varying = labels.varying(labels.columns(sweep), len(sweep.rows))
     arguments = {name: [texts[index] for index in indices] for name, texts in varying.items()}
     return _table(sweep, indices, arguments, _numbers_by_row(sweep), curves.goal_of(sweep), len(arguments))
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import defaultdict
 from datetime import datetime
 from typing import Any
 
 from ...errors import require
 from ...options.pruning import Mode
-from ...picklerunner.search.choice import point_of
+from ...picklerunner.search.choice import labels_in, point_of
 from ...picklerunner.search.space import label_of
 from ...picklerunner.search.study import new_study
 from ..report import timing
@@ -16,7 +18,7 @@ from ..state import State
 from ..tracking import curves
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
-from . import best, table
+from . import best, labels
 from .figures import spans_widely
 
 # For each parameter, its value and its distribution.
@@ -36,14 +38,13 @@ def to_optuna(tracker: SweepTracker, metric: str | None, mode: Mode | None) -> A
     for index, parameters in enumerate(_parameters(optuna, sweep)):
         task, value = sweep.rows[index], numbers.get(index, math.nan)
         state = optuna.trial.TrialState[_state_of(sweep, task, value)]
+        curve = by_row[index].points(metric.removeprefix("metric.")) if index in by_row else []
         trial = optuna.trial.create_trial(
             state=state,
             value=value if state.name in ("COMPLETE", "PRUNED") and not math.isnan(value) else None,
-            params={name: value for name, (value, _) in parameters.items()},
+            params={name: chosen for name, (chosen, _) in parameters.items()},
             distributions={name: distribution for name, (_, distribution) in parameters.items()},
-            intermediate_values=dict(by_row[index].points(metric.removeprefix("metric.")))
-            if index in by_row
-            else {},
+            intermediate_values=dict(curve),
         )
         submitted, started, ended, *_ = timing(sweep, task)
         if trial.datetime_start:
@@ -62,28 +63,51 @@ def _state_of(sweep: SweepSnapshot, task: int, value: float) -> str:
 
 
 def _parameters(optuna: Any, sweep: SweepSnapshot) -> list[_Parameters]:
-    """A search has stored its distributions. For other tasks they are read off the arguments that vary."""
+    """A search has stored its distributions. The others are read off the values that the tasks got."""
     found: list[_Parameters] = [{} for _ in sweep.rows]
-    listed = []
-    for index, task in enumerate(sweep.rows):
-        if not sweep.owner(task).submission.search:
-            listed.append(index)
-        elif choice := sweep.choice(task):
-            params, distributions, _ = point_of(choice)
-            for name, value in params.items():
-                found[index][name] = value, optuna.distributions.json_to_distribution(distributions[name])
-    for name, values in table.given(table.arguments_of(sweep) if listed else []).items():
-        labels = {index: label_of(value) for index, value in values.items()}
-        if len(set(labels.values())) > 1:
-            distribution = _distribution_of(optuna.distributions, list(dict.fromkeys(labels.values())))
-            for index in labels.keys() & listed:
-                found[index][name] = labels[index], distribution
+    searched, values = _chosen(optuna, sweep)
+    listed = {index for index, task in enumerate(sweep.rows) if not sweep.owner(task).submission.search}
+    for name, column in labels.columns(sweep).items() if listed else ():
+        own = labels.told_apart(column, label_of)
+        if name in values or len(set(own.values())) > 1:
+            values[name] |= {index: own[index] for index in own.keys() & listed}
+    for name, column in values.items():
+        stored = searched[name]
+        # Optuna's importances pass over a parameter whose distribution differs between trials.
+        latest = next(reversed(stored.values()), None)
+        fits = latest and all(_contains(latest, column[index]) for index in column.keys() - stored.keys())
+        other = latest if fits else _distribution_of(optuna.distributions, [*dict.fromkeys(column.values())])
+        for index, value in column.items():
+            found[index][name] = value, stored.get(index, other) if fits else other
     return found
 
 
-def _distribution_of(distributions: Any, labels: list[Any]) -> Any:
-    kinds = set(map(type, labels))
-    if not kinds <= {int, float} or not all(map(math.isfinite, labels)):
-        return distributions.CategoricalDistribution(labels)
+def _chosen(optuna: Any, sweep: SweepSnapshot) -> tuple[labels.Columns, labels.Columns]:
+    """The distributions and the values of what the search's tasks chose. A label has no distribution."""
+    distributions: labels.Columns = defaultdict(dict)
+    values: labels.Columns = defaultdict(dict)
+    from_json = functools.cache(optuna.distributions.json_to_distribution)
+    for index, task in enumerate(sweep.rows):
+        if choice := sweep.choice(task):
+            for name, value in labels_in(choice).items():
+                values[name][index] = value
+                if name not in choice.facts["labels"]:
+                    distributions[name][index] = from_json(point_of(choice).distributions[name])
+    return distributions, values
+
+
+def _contains(distribution: Any, value: Any) -> bool:
+    if hasattr(distribution, "choices"):
+        return value in distribution.choices
+    if type(value) not in (int, float):
+        return False
+    steps = (value - distribution.low) / distribution.step if distribution.step else 0
+    return distribution.low <= value <= distribution.high and math.isclose(steps, round(steps), abs_tol=1e-9)
+
+
+def _distribution_of(distributions: Any, values: list[Any]) -> Any:
+    kinds = set(map(type, values))
+    if not kinds <= {int, float} or not all(map(math.isfinite, values)):
+        return distributions.CategoricalDistribution(values)
     kind = distributions.IntDistribution if kinds == {int} else distributions.FloatDistribution
-    return kind(min(labels), max(labels), log=spans_widely(labels))
+    return kind(min(values), max(values), log=spans_widely(values))

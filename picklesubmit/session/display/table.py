@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...picklerunner.format.records import DamagedRecord
 from ...picklerunner.metrics.fields import column_name, number_of, parts_of, spread
 from ...picklerunner.pickling import load_errors
-from ...picklerunner.search.choice import point_of
+from ...picklerunner.search.choice import labels_in
 from ..report import timing
 from ..store.attempt_log import may_be_arriving
 from ..tracking import arguments, curves
@@ -182,7 +182,7 @@ def _arguments(sweep: SweepSnapshot, task: int, loader: Salvager) -> Row:
         args, kwargs = arguments.load(sweep, task, loader.load_or_salvage)
     except Exception as error:  # The results are still worth a table.
         if choice := sweep.choice(task):
-            return point_of(choice).params
+            return labels_in(choice)
         return {"arguments": f"cannot be loaded: {type(error).__name__}: {error}"}
     return by_name(args, kwargs, sweep.owner(task).submission.parameters)
 

@@ -11,6 +11,7 @@ from typing import Any
 from ...errors import OptionError
 from ...picklerunner.search.space import MOST_CHOICES, Axis, Choices, Interval, label_of
 from .. import frames, items
+from ..compare.fingerprint import Fingerprints
 
 # A distribution from one of these would otherwise pass for a fixed value, and reach the function as it is.
 _HAVE_DISTRIBUTIONS = (
@@ -71,7 +72,7 @@ def _choices(values: Any) -> Choices:
             "To give every task the whole object, put it in a list of one."
         )
     if isinstance(values, Set):  # Its order may differ in the next process, where a resume compares it.
-        listed.sort(key=lambda value: str(label_of(value)))
+        listed.sort(key=lambda value: (str(label_of(value)), Fingerprints().of(value)))
     return Choices.of(listed)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import pickle
 import random
 import reprlib
@@ -14,15 +13,12 @@ from ...options.pruning import Mode, check_mode
 from ...options.values import as_integer
 from ...picklerunner.adapters.optuna import generators_of, held_by
 from ...picklerunner.pickling import pickles
-from ...picklerunner.search.space import Axis, Choices, Definition, Item, LabellingTrial, Space
-from ...picklerunner.search.study import new_study
+from ...picklerunner.search.space import Definition, Item, Space
 from .. import items
-from . import axes
+from . import axes, trying
 
 # A sampler looks at every earlier trial, so the cost of a whole search grows with the square of this.
 MOST_TRIALS = 10_000
-# A space function is tried this often, so that the check is likely to meet each of its branches.
-_TRIES_OF_A_FUNCTION = 20
 # These number their points by a count in the study, so tasks that start together would get the same point.
 _COUNTING_SAMPLERS = {
     "GridSampler": "ps.grid",
@@ -67,7 +63,7 @@ def search(
     checked = _checked_space(space)
     pickled = None if sampler is None else _pickled_sampler(optuna, sampler)
     seed = _seed_of(pickled) if seed is None else int(seed)
-    return Search(Definition(checked, metric, mode, pickled, seed, _key(checked, metric, mode)), count)
+    return Search(Definition(checked, metric, mode, pickled, seed), count)
 
 
 class Search(items.Deferred):
@@ -90,16 +86,9 @@ class Search(items.Deferred):
         return f"<Search of {self._n:,} tasks for the {aim} {self._definition.metric!r}>"
 
     def checked_calls(self, fn: Callable[..., Any]) -> items.Calls:
-        definition = self._definition
-        check_space_fits(fn, definition.space)
+        definition = trying.checked(fn, self._definition)
         goal = {"metric": definition.metric, "mode": definition.mode, "n": self._n}
         return items.Calls([Item(definition, number) for number in range(self._n)], search=goal)
-
-
-def check_space_fits(fn: Callable[..., Any], space: Space) -> None:
-    for keywords in [space] if isinstance(space, dict) else _tries(space):
-        if misfit := items.misfit_of_keywords(fn, keywords):
-            raise OptionError(f"The search's space does not fit {misfit}. Its keys are passed as keywords.")
 
 
 def _checked_space(space: Any) -> Space:
@@ -111,25 +100,6 @@ def _checked_space(space: Any) -> Space:
             "or, for a space with conditions, a function that takes an Optuna trial and returns the keywords."
         )
     return space  # type: ignore[no-any-return]
-
-
-def _tries(space: Callable[[Any], Any]) -> Iterator[Mapping[str, Any]]:
-    optuna, name = require("optuna", "search", "search()"), items.name_of(space)
-    study = new_study(optuna, "min", optuna.samplers.RandomSampler(seed=0))
-    for number in range(_TRIES_OF_A_FUNCTION):
-        trial = study.ask()
-        try:
-            keywords = space(LabellingTrial(trial, number))
-        except Exception as error:
-            raise OptionError(
-                f"The space function {name} raised {error!r} when it was tried with {trial.params}. "
-                "It must take an Optuna trial and return the keywords. Nothing was queued."
-            ) from error
-        if not isinstance(keywords, Mapping):
-            raise OptionError(
-                f"The space function {name} returned {reprlib.repr(keywords)}. Expected a dict of keywords."
-            )
-        yield keywords
 
 
 def _pickled_sampler(optuna: Any, sampler: object) -> bytes:
@@ -156,11 +126,3 @@ def _seed_of(pickled_sampler: bytes | None) -> int:
     """A sampler's own seed decides, if it has one. The number is drawn from a copy."""
     generators = generators_of(pickle.loads(pickled_sampler)) if pickled_sampler else []
     return int((generators or [random.SystemRandom()])[0].random() * 2**53)
-
-
-def _key(space: Space, metric: str, mode: str) -> str:
-    what: object = items.name_of(space)
-    if isinstance(space, dict):
-        own = ((name, axis) for name, axis in space.items() if isinstance(axis, Axis))
-        what = sorted((name, axis.labels if isinstance(axis, Choices) else axis) for name, axis in own)
-    return hashlib.sha256(ascii((what, metric, mode)).encode()).hexdigest()[:12]

@@ -64,6 +64,8 @@ class EarlierTasks:
             earlier_spans={str(task): span for task in by_task if (span := self._span_of(task))},
             dying_runs={str(task): list(run) for task, run in runs if run},
         )
+        if search := curves.search_of(self._sweep):
+            settings = settings._replace(objective=settings.objective or search.metric)
         # Tasks of earlier submissions read the next two as well, so they are given even without a rule.
         has_search = any(owner.submission.search for owner in self._sweep.submissions.values())
         if settings.prune or curves.rule_of(self._sweep) or has_search:

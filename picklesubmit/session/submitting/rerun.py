@@ -22,9 +22,10 @@ from ..compare.fingerprint import Fingerprints
 from ..compare.stored_code import AsOfToday, AsStored, ChangedFiles, differences, listed, todays_definitions
 from ..items import Call
 from ..payload import seeds
-from ..searching.search import check_space_fits
+from ..searching import trying
 from ..store.descriptions import PYTHON_VERSION, Submission
 from ..task import Task
+from ..tracking import curves
 from ..tracking.explain import Failure
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
@@ -89,6 +90,7 @@ def extend(
     calls = items.checked_calls(fn, args_list)
 
     def plan(sweep: SweepSnapshot) -> list[PlannedJob]:
+        _check_same_goal(sweep, calls.search)
         # A retry gives no rows, and its options were meant for the tasks that it named.
         submissions = (owner.submission for owner in reversed(list(sweep.submissions.values())))
         latest = next(submission for submission in submissions if submission.rows is not None)
@@ -102,6 +104,15 @@ def extend(
         jobs = pipeline.add(tracker, plan)
     added = sorted((task_input.row, task_input.task) for job in jobs for task_input in job.batches[0].inputs)
     return [Task(tracker, row, task) for row, task in added]
+
+
+def _check_same_goal(sweep: SweepSnapshot, search: Mapping[str, Any] | None) -> None:
+    goal = curves.search_of(sweep)
+    if search and goal and goal != (search["metric"], search["mode"]):
+        raise OptionError(
+            f"Sweep {sweep.manifest.name!r} searches with metric={goal.metric!r} and mode={goal.mode!r}, and "
+            "a sweep has only one best task. Submit a search with another metric or mode as a new sweep."
+        )
 
 
 def _plan_retry(
@@ -130,7 +141,7 @@ def _plan_retry(
     except DamagedRecord as error:
         raise SerializationError(f"Cannot retry: {error}. Submit those tasks anew.") from None
     if fn is not None:
-        _check_calls(sweep, fn, calls, index_of)
+        calls |= _checked_calls(sweep, fn, calls, index_of)
     batches = [
         TaskBatch(
             submission if fn is None else fn,
@@ -154,18 +165,23 @@ def _plan_retry(
     return jobs
 
 
-def _check_calls(
+def _checked_calls(
     sweep: SweepSnapshot,
     fn: Callable[..., Any],
     calls: Mapping[int, Call | bytes],
     index_of: Mapping[int, int],
-) -> None:
-    for number, tasks in sweep.by_owner(calls).items():
-        by_index = {index_of[task]: call for task in tasks if isinstance(call := calls[task], Call)}
-        if sweep.submissions[number].submission.search:
-            check_space_fits(fn, next(iter(by_index.values())).args[0].definition.space)
-        else:
-            items.check_calls(fn, by_index)
+) -> dict[int, Call]:
+    """Checks that the calls fit ``fn``. A search gets its key anew, since its space may have been edited."""
+    checked = {task: call for task, call in calls.items() if isinstance(call, Call)}
+    for number, tasks in sweep.by_owner(checked).items():
+        if not sweep.submissions[number].submission.search:
+            items.check_calls(fn, {index_of[task]: checked[task] for task in tasks})
+            continue
+        definition = trying.checked(fn, checked[tasks[0]].args[0].definition)
+        for task in tasks:
+            (item,) = checked[task].args
+            checked[task] = Call((item._replace(definition=definition),), {})
+    return checked
 
 
 def _nodes_to_avoid(sweep: SweepSnapshot, changes: layers.Layer) -> list[str]:

@@ -11,6 +11,7 @@ from ...errors import OptionError
 from ...options import layers, profiles, retrying
 from ...options.keywords import ALIASES
 from ...options.layers import Layer
+from ...picklerunner.metrics.objective import without_prefix
 from .. import items
 from ..items import Call
 from .batch import Input, TaskBatch
@@ -62,8 +63,17 @@ class Planner:
             jobs.append(PlannedJob([spec], [batch._replace(inputs=inputs, rows=rows)]))
         return jobs
 
-    def check_search(self, search: object) -> None:
-        if search and self._resources:
+    def check_search(self, search: Mapping[str, Any] | None) -> None:
+        if not search:
+            return
+        rule = self.options.get("prune")
+        is_same_metric = rule and without_prefix(rule["metric"]) == without_prefix(search["metric"])
+        if rule and is_same_metric and rule["mode"] != search["mode"]:
+            raise OptionError(
+                f"The search has mode={search['mode']!r} for {search['metric']!r}, but prune= has "
+                f"mode={rule['mode']!r}, so the best tasks would be pruned. Give both the same mode."
+            )
+        if self._resources:
             raise OptionError(
                 "resources= needs each task's arguments now, but a search chooses them once the task has "
                 "started. Ask for enough for any task, or let tasks grow with max_mem= and max_time=."

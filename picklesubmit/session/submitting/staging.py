@@ -204,6 +204,11 @@ def _fill(
     environment_digest = digest(repr((sorted(environment.variables.items()), search_path)).encode())
     # A sweep that an earlier release began has no digest, and its keeper would dismiss any other.
     needs_own_keeper = earlier_tasks and earlier_tasks.first_environment not in (None, environment_digest)
+    features = {
+        SHARED_TASKS: request.workers,
+        GROWTH: allowances.may_grow(spec.options),
+        SEARCH: batch.search,
+    }
     submission = Submission(
         folder=folder,
         tag=tag,
@@ -220,11 +225,7 @@ def _fill(
         options=spec.options,
         tasks_by_element=tasks_by_element,
         rows=batch.rows,
-        requires=[
-            *[SHARED_TASKS] * bool(request.workers),
-            *[GROWTH] * allowances.may_grow(spec.options),
-            *[SEARCH] * bool(batch.search),
-        ],
+        requires=[feature for feature, is_used in features.items() if is_used],
         search=batch.search,
         has_end_flags=len(tasks_by_element) > protocol.MOST_ELEMENTS_WITHOUT_FLAGS,
         asked_by_call=spec.asked_by_call,
@@ -241,7 +242,9 @@ def _fill(
         **origin._asdict(),
     )
     runner_settings = _runner_settings(request, code, may_replace_python)._replace(
-        code_from=origin.code_from, afresh_since=submission.afresh_since
+        code_from=origin.code_from,
+        afresh_since=submission.afresh_since,
+        objective=batch.search["metric"] if batch.search else None,
     )
     if earlier_tasks:
         runner_settings = earlier_tasks.added_to(runner_settings, tasks)

@@ -27,8 +27,9 @@ def throttled(job: PlannedJob) -> PlannedJob:
 
 def announce(submission: Submission) -> None:
     at_once = submission.options.get("array_parallelism")
-    is_ours = submission.search and at_once and "array_parallelism" not in submission.asked
-    if is_ours and sys.stderr and len(submission.tasks_by_element) > (at_once or 0):
+    if not (submission.search and at_once) or "array_parallelism" in submission.asked:
+        return
+    if sys.stderr and len(submission.tasks_by_element) > at_once:
         line = (
             f"picklesubmit: at most {at_once:,} tasks of the search {submission.options['name']!r} run at "
             "once, so that later ones learn from earlier ones. array_parallelism= or workers= changes that."

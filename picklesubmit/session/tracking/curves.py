@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...options.pruning import Mode
 from ...picklerunner.format.reports import STEP, TIME, Columns
+from ...picklerunner.metrics.objective import without_prefix
 from ..store.reports import Reported
 from .snapshots import SweepSnapshot
 
@@ -110,21 +111,17 @@ def goal_of(sweep: SweepSnapshot) -> Goal | None:
 
 
 def mode_of(sweep: SweepSnapshot, metric: str) -> Mode | None:
-    def bare(name: str) -> str:
-        return name.removeprefix("metric.").removeprefix("result.")
-
     goals = filter(None, [search_of(sweep), rule_of(sweep)])
-    return next((goal.mode for goal in goals if bare(goal.metric) == bare(metric)), None)
+    return next((goal.mode for goal in goals if without_prefix(goal.metric) == without_prefix(metric)), None)
 
 
 def objectives(sweep: SweepSnapshot) -> dict[int, float]:
     """By index, the search's metric for each task that is done. The runner notes it, so no pickle is read."""
-    found, goal = {}, search_of(sweep)
-    for index, task in enumerate(sweep.rows if goal else ()):
-        search, values = sweep.owner(task).submission.search, sweep.task(task).values
-        if values and search and goal and search["metric"] == goal.metric:
-            found[index] = values[0].facts.get("objective")
-    return {index: value for index, value in found.items() if value is not None}
+    if not (goal := search_of(sweep)):
+        return {}
+    values = {index: sweep.task(task).values for index, task in enumerate(sweep.rows)}
+    noted = {index: own[0].facts.get("objective", {}) for index, own in values.items() if own}
+    return {index: numbers[goal.metric] for index, numbers in noted.items() if goal.metric in numbers}
 
 
 def ranked(values: dict[int, float], mode: Mode) -> list[int]:

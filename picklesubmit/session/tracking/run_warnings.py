@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 
 from ...errors import warn
@@ -36,7 +37,10 @@ class RunWarnings:
                 self._check_search(sweep, snapshot, snapshot.submission.search["metric"])
 
     def _check_search(self, sweep: SweepSnapshot, submission: SubmissionSnapshot, metric: str) -> None:
-        """``wait`` raises no task's error, and a short search, such as a dry run, ends before it can halt."""
+        """Warn if the search has stopped, since ``wait`` would not say so.
+
+        A short search, such as a dry run, ends before it can stop, and gets a warning of its own.
+        """
         has_ended = all(verdict.final for verdict in submission.tasks.counts())
         if not (submission.halt or has_ended):
             return
@@ -46,10 +50,10 @@ class RunWarnings:
         name, halt = sweep.manifest.name, submission.halt
         if halt:
             warn(printable(f"The search {name!r} has stopped, because {halt['why']}. {halt['advice']}"))
-        elif submission.value_count and not curves.objectives(sweep):
+        elif submission.value_count and all(map(math.isnan, curves.objectives(sweep).values())):
             warn(
-                f"The search {name!r} has learnt nothing, because no task gave its metric {metric!r}. "
-                "Correct metric=, or have the function report or return that number."
+                f"The search {name!r} has learnt nothing, because no task gave its metric {metric!r} as a "
+                "number other than NaN. Correct metric=, or have the function report or return that number."
             )
 
     def _check_metric(self, sweep: SweepSnapshot, submission: SubmissionSnapshot, metric: str) -> None:

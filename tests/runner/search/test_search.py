@@ -1,5 +1,6 @@
 """Searches that run: what the tasks choose, what they learn from, and when a search stops."""
 
+import ast
 import os
 import random
 import signal
@@ -230,19 +231,88 @@ def test_a_resume_goes_on_and_a_smaller_n_hides_what_is_left_out(local, capsys):
     assert (other[0].kwargs["known"], other.to_optuna().direction.name) == ([], "MAXIMIZE")
 
 
-def test_a_resume_in_a_new_process_matches_a_space_of_any_objects():
-    source = """
-        import functools, sys, scipy.stats, picklesubmit as ps
-        def act(x, slope): return x * slope
-        space = {
-            "x": scipy.stats.loguniform(1, 9), "kind": {"a", "b", "c"},
-            "f": [functools.partial(act, slope=1), functools.partial(act, slope=2), abs],
-        }
-        search, options = ps.search(space, int(sys.argv[1])), {"backend": "local", "workers": 1}
-        sweep = ps.submit_array(lambda x, kind, f: f(x), search, name="s", resume=True, **options)
-        print(*[task.id for task in sweep.wait()], sweep.status()["done"])
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_resume_in_a_new_process_learns_in_a_space_of_any_objects(as_function):
+    source = f"""
+        import functools, os, sys, optuna, scipy.stats, picklesubmit as ps
+        class Counting(optuna.samplers.RandomSampler):
+            def sample_independent(self, study, trial, name, distribution):
+                if name == "known":
+                    return len(study.trials) - 1
+                return super().sample_independent(study, trial, name, distribution)
+        class Odd:
+            def __init__(self, number): self.number = number
+            def __repr__(self): return f"Odd in {{os.getpid()}}"
+        odd, groups = [Odd(1), Odd(2)], [{{"a", "b", "c"}}, {{"d"}}]
+        def function(trial):
+            picks = {{"odd": odd, "group": groups}}
+            picks = {{name: trial.suggest_categorical(name, values) for name, values in picks.items()}}
+            return picks | {{"known": trial.suggest_int("known", 0, 99)}}
+        plain = {{"known": range(100), "odd": set(odd), "group": groups, "f": [functools.partial(abs), abs]}}
+        search = ps.search(function if {as_function} else plain, int(sys.argv[1]), sampler=Counting())
+        sweep = ps.submit_array(lambda known, **_: known, search, name="s", resume=True, dry_run=True)
+        print([task.id for task in sweep] == sweep.results(), len(sweep))
     """
-    assert [run_script(source, n).strip() for n in ("2", "3")] == ["0 1 2", "0 1 2 3"]
+    assert [run_script(source, n).strip() for n in ("2", "3")] == ["True 2", "True 3"]
+
+
+EDITED_SPACE = """
+    import sys, picklesubmit as ps
+    def space(trial):
+        return {SPACE}
+    def task(x, **others):
+        assert x > 9
+        return x
+    if sys.argv[1:] == ["retry"]:
+        sweep = ps.load("s").retry(task)
+    else:
+        sweep = ps.submit_array(task, ps.search(space, 2), name="s", resume=True, backend="local", workers=1)
+    print([task.kwargs for task in sweep.wait()], dict(sweep.status()), sep="\\n")
+"""
+
+
+@pytest.mark.parametrize("how", ["retry", "resume"])
+def test_a_failed_task_gets_its_keywords_from_the_edited_space_function(how):
+    def keywords(low, kinds, epochs, *arguments):
+        space = f'"x": trial.suggest_float("x", {low}, {low + 1}), "epochs": {epochs}, '
+        space += f'"kind": trial.suggest_categorical("kind", {kinds})'
+        source = EDITED_SPACE.replace("SPACE", space)
+        chosen, status = map(ast.literal_eval, run_script(source, *arguments).splitlines())
+        assert status == {"done" if low > 9 else "failed": 2}
+        return chosen
+
+    first = keywords(0, ["a"], 1)
+    assert keywords(0, ["a"], 2, how) == [kwargs | {"epochs": 2} for kwargs in first]
+    assert [5 <= kwargs["x"] <= 6 for kwargs in keywords(5, ["a"], 2, how)] == [True, True]
+    assert [kwargs["kind"] for kwargs in keywords(10, ["b"], 2, how)] == ["b", "b"]
+
+
+def test_two_spaces_in_one_sweep_learn_apart_and_another_goal_is_refused(local):
+    def space_of(kinds):
+        def space(trial):
+            return {"kind": trial.suggest_categorical("kind", kinds), "known": len(trial.study.trials) - 1}
+
+        return space
+
+    def task(kind, known):
+        return known
+
+    sweep = local(task, ps.search(space_of(["a", "b"]), 2), workers=1).wait(PATIENCE)
+    sweep.extend(task, ps.search(space_of(["c"]), 2))
+    assert sweep.results(PATIENCE) == [0, 1, 0, 1]
+    with pytest.raises(ps.OptionError, match="searches with metric='result' and mode='min'"):
+        sweep.extend(task, ps.search(space_of(["c"]), 2, mode="max"))
+    assert len(sweep) == 4
+
+
+def test_a_result_that_no_longer_holds_teaches_nothing(local):
+    def task(x, known):
+        return float(Path("data.txt").read_text())
+
+    for text in ("1", "22"):
+        Path("data.txt").write_text(text)
+        sweep = local(task, ps.search(what_it_knows(), 2), name="s", resume=True, workers=1).wait(PATIENCE)
+    assert sweep[1].kwargs["known"] == [("COMPLETE", sweep[0].kwargs["x"], 22)]
 
 
 def test_a_retried_tasks_new_value_replaces_its_old_one_in_a_study_that_is_kept(local):
@@ -294,31 +364,35 @@ def test_a_metric_that_no_task_gives_stops_the_search(submit, packing):
     assert sweep.retry(lambda x: {"los": x}, workers=2).wait(PATIENCE).status() == {"done": 40}
 
 
-def test_a_short_search_without_its_metric_says_so(local):
+@pytest.mark.parametrize("value", [None, float("nan")])
+def test_a_short_search_without_its_metric_says_so(local, value):
     with pytest.warns(
         ps.PickleSubmitWarning, match="learnt nothing, because no task gave its metric 'result'"
     ):
-        local(lambda x: None, ps.search(X, 2), dry_run=True).wait(PATIENCE)
+        local(lambda x: value, ps.search(X, 2), dry_run=True).wait(PATIENCE)
 
 
 @pytest.mark.parametrize(
-    ("outcomes", "is_blind"),
+    ("outcomes", "is_missing"),
     [
-        ("B" * 4, False),
-        ("B" * 5 + "R", True),
-        ("FFPBBBBB", True),
-        ("R" + "B" * 49, False),
-        ("R" + "B" * 50, True),
-        ("B" * 60 + "C", False),
+        ("N" * 4, False),
+        ("N" * 5 + "R", True),
+        ("FFPNNNNN", True),
+        ("R" + "N" * 49, False),
+        ("R" + "N" * 50, True),
+        ("N" * 60 + "C", False),
     ],
 )
-def test_quick_returns_do_not_stop_a_search_whose_first_real_task_still_runs(outcomes, is_blind):
+def test_quick_returns_do_not_stop_a_search_whose_first_real_task_still_runs(outcomes, is_missing):
     kinds = {outcome.name[0]: outcome for outcome in Outcome}
     found = [
         Trial(task, 0, 0, task, Point({}, {}, {}), kinds[letter], 1 if letter == "C" else None)
         for task, letter in enumerate(outcomes)
     ]
-    assert (trials.is_blind(found[::-1], 0), trials.is_blind(found, 1)) == (is_blind, False)
+    assert (trials.metric_is_missing(found[::-1], 0), trials.metric_is_missing(found, 1)) == (
+        is_missing,
+        False,
+    )
 
 
 @LONE_OR_PACKED

@@ -158,6 +158,48 @@ def test_optunas_own_tools_take_a_searchs_study(search):
     assert next(iter(optuna.importance.get_param_importances(study, evaluator=evaluator))) == "lr"
 
 
+def test_tasks_that_are_added_to_a_search_rank_with_the_others(search):
+    search.extend(lambda lr, **_: {"score": 5}, [{"lr": 0.5, "drop": 2.0, "layers": (8, 8), "seed": 7}])
+    study = search.wait(PATIENCE).to_optuna()
+    assert (search.best().index, table_in(search._repr_html_())[1][0], study.best_trial.number) == (
+        30,
+        "30",
+        30,
+    )
+    assert study.best_params == {"lr": 0.5, "drop": 2.0, "layers": "(8, 8)"}
+    assert all(trial.distributions == study.best_trial.distributions for trial in study.trials)
+    assert study.best_trial.distributions["lr"] == optuna.distributions.FloatDistribution(1e-6, 1, log=True)
+
+
+def test_a_search_ranks_tasks_that_return_its_metric_with_those_that_only_report_it(local):
+    def task(x):
+        ps.context().report(loss=[9, 2, 0][ps.context().id])
+        return [{"loss": 1}, None, {"loss": 3}][ps.context().id]
+
+    sweep = local(task, ps.search({"x": uniform(0, 1)}, 3, "loss"), workers=1).wait(PATIENCE)
+    assert [task.index for task in sweep.top(3)] == [0, 1, 2]
+    assert [trial.value for trial in sweep.to_optuna().trials] == [1, 2, 3]
+
+
+def test_best_says_that_the_tasks_have_failed(local):
+    sweep = local(lambda x: x / 0, ps.search({"x": uniform(0, 1)}, 1)).wait(PATIENCE)
+    with pytest.raises(ps.OptionError, match=r"some have failed .* see sweep.failures\(\)"):
+        sweep.best()
+
+
+@pytest.mark.parametrize("is_search", [False, True])
+def test_objects_that_share_a_text_are_told_apart(local, is_search):
+    space = {"act": [lambda: 0, lambda: 1], "seed": range(4)}
+    sampler = optuna.samplers.RandomSampler()
+    items = ps.search(space, 8, sampler=sampler, seed=0) if is_search else ps.grid(**space)
+    sweep = local(lambda act, seed: act(), items, workers=1, name="s")
+    labels = [f"<lambda> #{value}" for value in sweep.results(PATIENCE)]
+    assert [trial.params["act"] for trial in sweep.to_optuna().trials] == labels
+    assert re.findall(r"<lambda> #\d", cli("tasks", "s")) == labels
+    ticks = sweep.plot("result", by="act").axes[0].get_xticklabels()
+    assert [tick.get_text() for tick in ticks] == ["<lambda> #0", "<lambda> #1"]
+
+
 def test_the_tasks_command_lists_and_filters(grid):
     assert [line.split() for line in cli("tasks", "grid", "--state", "failed").splitlines()] == [
         ["task", "state", "lr", "act", "step", "loss"],

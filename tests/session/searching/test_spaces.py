@@ -120,6 +120,17 @@ def test_a_sampler_that_cannot_travel_is_refused():
         ps.search({"lr": LR}, 5, sampler=sampler)
 
 
+def test_a_sampler_that_fails_once_it_has_results_is_refused(local):
+    class Needy(optuna.samplers.RandomSampler):
+        def before_trial(self, study, trial):
+            if trial.number >= 10:
+                raise ImportError("no torch")
+
+    with pytest.raises(ps.OptionError, match="The Needy raised ImportError"):
+        local(train, ps.search({"lr": LR}, 50, sampler=Needy()))
+    assert os.listdir() == []
+
+
 def in_one_branch(trial):
     return {"lr": 1, **({"depth": 1} if trial.suggest_categorical("deep", [False, True]) else {})}
 
@@ -133,6 +144,7 @@ def in_one_branch(trial):
         (lambda trial: trial.suggest_float("lr", 0, 1), {}, "returned 0.* Expected a dict"),
         (lambda trial: trial.suggest_float("lr", 1, 0), {}, "raised ValueError"),
         ({"lr": LR}, {"resources": lambda lr: None}, "resources= needs each task's arguments now"),
+        ({"lr": LR}, {"prune": ps.ASHA("result", mode="max")}, "best tasks would be pruned"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
