@@ -16,7 +16,7 @@ from picklesubmit.picklerunner.metrics import checks as metrics
 from picklesubmit.picklerunner.metrics import fields
 from picklesubmit.picklerunner.search import space
 from picklesubmit.session import items, memory_watch
-from picklesubmit.session.display import labels, metrics_table, table
+from picklesubmit.session.display import argument_plot, labels, metrics_table, table
 from picklesubmit.session.payload import memmaps
 from picklesubmit.session.searching import search
 from picklesubmit.session.store import folder_names
@@ -58,6 +58,7 @@ def test_the_table_has_the_figures_of_the_code():
         "Nesting in a file of profiles": profiles._DEEPEST,
         "A sweep's name, in the name of its folder": len(folder_names.slug("n" * 1000)),
         "Tasks in a search, `n`": search.MOST_TRIALS,
+        "Arguments in `plot(by=)`": argument_plot.MOST_PANELS,
         "Choices for one key": space.MOST_CHOICES,
         "A name or an argument in `status` and `tasks`": metrics_table._LONGEST_TEXT,
         "Size of the arguments that `status` or a notebook's display loads": labels._MOST_BYTES_LOADED,
