@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from .picklerunner.context import context as context
     from .session.catalog import load as load
     from .session.catalog import sweeps as sweeps
+    from .session.cost.usage import Usage as Usage
     from .session.items import call as call
     from .session.items import grid as grid
     from .session.report import FailureGroup as FailureGroup
@@ -59,6 +60,7 @@ else:
         "options.pruning": "ASHA",
         "picklerunner.context": "Context context",
         "session.catalog": "load sweeps",
+        "session.cost.usage": "Usage",
         "session.items": "call grid",
         "session.report": "FailureGroup",
         "session.searching.search": "search",

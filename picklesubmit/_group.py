@@ -24,7 +24,7 @@ from .session.submitting.spec import SubmissionSpec
 from .session.submitting.staging import PlannedJob
 from .session.sweep import Sweep
 
-_FOR_THE_WHOLE_GROUP = ("name", "dependency", "hold", "begin", "deadline")
+_FOR_THE_WHOLE_GROUP = ("name", "dependency", "allow_failed", "hold", "begin", "deadline")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ CHECKS: dict[str, values.Check] = {
     **dict.fromkeys(("ntasks_per_node", "ntasks_per_gpu"), values.integer(1)),
     **dict.fromkeys(("max_requeues", "retries"), values.integer(0)),
     **dict.fromkeys(("requeue", "print_environment_info", "check", "fresh_process"), values.switch),
+    "allow_failed": values.switch,
     **dict.fromkeys(("hold", "contiguous", "overcommit", "oversubscribe", "reboot"), values.switch),
     **dict.fromkeys(("command_prefix", "python_command_prefix"), values.words),
     **dict.fromkeys(("output_file", "error_file"), values.line),

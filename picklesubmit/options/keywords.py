@@ -118,6 +118,7 @@ class SlurmJobKwargs(PlainSbatchKwargs, total=False):
     constraint: Words
     exclusive: bool | Literal["user", "mcs", "topo"] | None
     dependency: Text | SweepLike | Sequence[str | SweepLike]
+    allow_failed: Switch
     priority: int | Literal["TOP"] | None
     comment: Text
 

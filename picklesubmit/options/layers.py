@@ -32,6 +32,7 @@ _NOT_IN_AN_ALTERNATIVE = (
     "remote_folder",
     "name",
     "dependency",
+    "allow_failed",
     "prune",
     *FEEDING_OPTIONS,
 )

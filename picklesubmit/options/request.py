@@ -35,6 +35,7 @@ class Request:
     # The first has Slurm's conditions. The second has the folders of the sweeps that only we can wait for.
     dependency: str | None
     after_sweeps: tuple[str, ...]
+    allow_failed: bool
     time_limit: int | None
     shape: Shape
     array_parallelism: int | None
@@ -122,6 +123,7 @@ def build(options: Layer, home: str | None = None) -> Request:
         comment=options.get("comment"),
         dependency=",".join(part for part in awaited if not os.path.isabs(part)) or None,
         after_sweeps=tuple(filter(os.path.isabs, awaited)),
+        allow_failed=options.get("allow_failed", False),
         time_limit=options.get("time") or None,
         shape=layout,
         array_parallelism=options.get("array_parallelism"),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import resource
 import sys
 import time
 import traceback
@@ -25,10 +24,12 @@ from .metrics.reporter import Reporter
 from .pickling import load_errors, pickles
 from .script_state.restore import ScriptStateRestore
 from .system import callers, import_hook, shared_disk
+from .system.meter import Meter
 from .system.shared_disk import log
 from .usercode import used_files
 
 if TYPE_CHECKING:
+    from .adapters.nvml import GpuMeter
     from .search.searcher import Searcher
 
 _LONGEST_TEXT = 50_000
@@ -55,6 +56,7 @@ class Caller:
         self._pid, self._host = os.getpid(), node_name()
         # A number for the type of the last error, and for the place where it was raised.
         self.kind_of_error = 0
+        self._meters: list[Meter | GpuMeter] = []
         self._imports = used_files.Watch()
         self._prune_notes = PruneNotes(assignment)
         used = self._folder.used_by(assignment.element, assignment.attempt, writer)
@@ -89,6 +91,7 @@ class Caller:
             OSError: Not even an error could be stored.
         """
         fault, value = Fault.UNLOADABLE_INPUT, None
+        self._begin_measuring()
         reporter = Reporter(
             self._assignment,
             self._outcomes,
@@ -123,7 +126,7 @@ class Caller:
             fault = Fault.UNWRITABLE
             self._recorder.log.flush()
             shared_disk.flush_logs()
-            self._store(events.DONE, task.number, payload, peak_memory=_peak_memory(), **objective)
+            self._store(events.DONE, task.number, payload, **self._used(), **objective)
         except context.RequeueRequested:
             raise
         except SystemExit as error:
@@ -169,6 +172,30 @@ class Caller:
                 task.number, attempt, self._rank_info.rank, self._loader.generators
             )
         return call
+
+    def _begin_measuring(self) -> None:
+        if not self._meters:
+            self._describe_node()
+            self._meters = [Meter()]
+            if self._settings.has_gpus and (devices := os.environ.get("CUDA_VISIBLE_DEVICES")):
+                from .adapters.nvml import GpuMeter
+
+                self._meters += filter(None, [GpuMeter.start(devices)])
+        for meter in self._meters:
+            meter.begin_task()
+
+    def _used(self) -> dict[str, object]:
+        return {name: fact for meter in self._meters for name, fact in meter.end_task().items()}
+
+    def _describe_node(self) -> None:
+        """The first process of a submission does it, for the sweep's provenance."""
+        from .. import __version__
+
+        with contextlib.suppress(OSError):
+            if not (path := self._folder.node_note).exists():
+                versions = {"python": sys.version.split()[0], "picklesubmit": __version__}
+                facts = {"node": self._host, "installed": self._recorder.packages.installed(), **versions}
+                records.publish(path, records.encode(events.NODE, 0, (), **facts))
 
     def _with_chosen_keywords(self, call: checkpoints.Call, task: int, attempt: int) -> checkpoints.Call:
         from .search.searcher import Searcher  # Other tasks start faster without it.
@@ -273,7 +300,7 @@ class Caller:
             "type": type(error).__name__,
             "summary": _shorten(_summary(error)),
             "traceback": text,
-            "peak_memory": _peak_memory(),
+            **self._used(),
             **{name: _shorten(fact) for name, fact in known.items()},
         }
         payload: Chunks = ()
@@ -297,12 +324,6 @@ def _summary(error: BaseException) -> str:
 def _exit_status(error: BaseException) -> int:
     code = error.code if isinstance(error, SystemExit) else 1
     return code % 256 if isinstance(code, int) else int(code is not None)
-
-
-def _peak_memory() -> int:
-    """Returns the peak in bytes of this process or of its largest child, whichever is higher."""
-    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
-    return max(own.ru_maxrss, children.ru_maxrss) * (1 if sys.platform == "darwin" else 1024)
 
 
 def _shorten(text: str) -> str:

@@ -8,7 +8,7 @@ import itertools
 import math
 import reprlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized, ValuesView
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set, Sized, ValuesView
 from dataclasses import dataclass
 from typing import Any
 
@@ -181,6 +181,17 @@ def positional_parameters(fn: Callable[..., Any]) -> list[str]:
         for parameter in parameters
         if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     ]
+
+
+def named_arguments(
+    args: Sequence[Any], kwargs: Mapping[str, Any], parameters: Sequence[str]
+) -> dict[str, Any]:
+    """``parameters`` are the function's positional ones."""
+    named = {
+        parameters[place] if place < len(parameters) else f"args[{place}]": value
+        for place, value in enumerate(args)
+    }
+    return named | {f"kwargs.{name}" if name in named else name: value for name, value in kwargs.items()}
 
 
 def name_of(fn: object) -> str:

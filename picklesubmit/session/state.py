@@ -17,6 +17,7 @@ WAITS_ITS_TURN = "waits for a free element"
 NOT_QUEUED_YET = "not queued yet: "
 WAITS_FOR_ROOM = f"{NOT_QUEUED_YET}it waits for room in the queue"
 WAITS_FOR_SWEEP = f"{NOT_QUEUED_YET}it waits for the sweep that it depends on"
+WAITS_FOR_INPUTS = f"{NOT_QUEUED_YET}it waits for the tasks among its arguments"
 WAITS_FOR_CLIENT = f"{NOT_QUEUED_YET}the nodes cannot queue jobs, so a client must wait for the sweep"
 GETS_MORE = {"mem": "goes again with more memory", "time": "goes again with more time"}
 # Two states of our own: the scheduler no longer knows the element's array, or knows only the rest of it.

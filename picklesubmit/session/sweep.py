@@ -18,7 +18,9 @@ from ..options.keywords import SlurmJobKwargs
 from ..options.pruning import Mode, check_mode
 from ..options.values import as_integer
 from ..picklerunner.system.shared_disk import retry_io, surely_exists
-from . import items, report
+from . import items, provenance, report
+from .cost.usage import Usage
+from .cost.usage import of as usage_of
 from .display import argument_plot, best, curve_plot, frame, html, optuna_study, plot, table, watching
 from .display.overview import Overview
 from .display.progress import Progress
@@ -161,6 +163,18 @@ class Sweep(Sequence[Task[R]]):
                 script = folder.group_script if snapshot.submission.is_component else folder.launch_script
                 return retry_io(script.read_bytes, script).decode(errors="replace")
         return ""
+
+    @property
+    def provenance(self) -> list[dict[str, Any]]:
+        """For each submission, oldest first: who made it and from which commit, its options and packages.
+
+        It is ready for ``json.dumps``, and leaves out whatever looks like a secret.
+        """
+        return provenance.of(self._tracker.refresh_anew())
+
+    def usage(self) -> Usage:
+        """The hours allocated so far, what the tasks have used, and options for the next run."""
+        return usage_of(self._tracker.refresh_anew())
 
     def status(self) -> Counter[str]:
         """How many tasks are in each state. A state that has none is left out, and reads as 0."""
@@ -388,7 +402,8 @@ class Sweep(Sequence[Task[R]]):
         Args:
             fn: Today's function, with today's code frozen anew. Without it, the stored code runs.
             only: Tasks, indices or error types. The default is every task that failed, was cancelled, or
-                was left without a job by an interrupted submission.
+                was left without a job by an interrupted submission; and every task that ran under
+                ``allow_failed`` and has an input that was retried since.
             resources: As for ``submit_array``.
             keep_checkpoint: Go on from each task's checkpoint and workdir even though the code, an input or
                 an option such as ``environment`` has changed. Otherwise such a task starts afresh.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
+import os
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
@@ -13,7 +15,8 @@ from typing import Any, Generic, TypeVar, cast
 from ..errors import OptionError, SerializationError
 from ..picklerunner import context
 from ..picklerunner.format import events, records
-from ..picklerunner.format.layout import WorkFolder
+from ..picklerunner.format.layout import SweepFolder, WorkFolder
+from ..picklerunner.format.protocol import ELEMENT_VARIABLE
 from ..picklerunner.format.records import DamagedRecord, Record
 from ..picklerunner.pickling import load_errors, pickles
 from ..picklerunner.system import exits
@@ -29,12 +32,16 @@ from .text import printable
 from .tracking import arguments, outcome_reads
 from .tracking.explain import Failure, version_advice
 from .tracking.snapshots import SweepSnapshot
-from .tracking.sweep_tracker import SweepTracker
+from .tracking.sweep_tracker import SweepTracker, located
 from .tracking.waiting import Wait
 
 R = TypeVar("R", covariant=True)
 
 _LONGEST_PAUSE = 5.0
+_MOST_OPENED_SINGLY = 4
+
+# By sweep, how many of its tasks this process has unpickled.
+_times_opened: Counter[Path] = Counter()
 
 
 class Task(Generic[R]):
@@ -44,7 +51,11 @@ class Task(Generic[R]):
         index: Its place in the sweep, from 0. After a resume, ``sweep[task].index`` gives the new one.
     """
 
+    # Until one has been made, a submission need not look for tasks among its arguments.
+    _any_exists = False
+
     def __init__(self, tracker: SweepTracker, index: int, task_id: int) -> None:
+        Task._any_exists = True
         self.index = index
         self._sweep_tracker = tracker
         self._id = task_id
@@ -340,4 +351,16 @@ class Task(Generic[R]):
 
 def _reopen(index: int, task_id: int, *paths: str) -> Task[Any]:
     """Stored pickles name this function: it must stay importable from here."""
-    return Task(SweepTracker.at_any_of(paths), index, task_id)
+    path = located(paths)
+    _times_opened[path] += 1
+    # Each of 10,000 followers must not read the whole earlier sweep, but a merge must not open it for each.
+    if ELEMENT_VARIABLE in os.environ and _times_opened[path] <= _MOST_OPENED_SINGLY:
+        return Task(SweepTracker(SweepFolder(path), trusted=False, only={task_id}), index, task_id)
+    if task_id not in (tracker := _shared_tracker(path)).snapshot.owners:
+        tracker.find_submissions()
+    return Task(tracker, index, task_id)
+
+
+@functools.lru_cache(8)
+def _shared_tracker(path: Path) -> SweepTracker:
+    return SweepTracker(SweepFolder(path), trusted=False)

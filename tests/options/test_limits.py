@@ -16,8 +16,8 @@ from picklesubmit.picklerunner.metrics import checks as metrics
 from picklesubmit.picklerunner.metrics import fields
 from picklesubmit.picklerunner.search import space
 from picklesubmit.session import items, memory_watch
-from picklesubmit.session.display import argument_plot, labels, metrics_table, table
-from picklesubmit.session.payload import memmaps
+from picklesubmit.session.display import argument_plot, metrics_table, table
+from picklesubmit.session.payload import memmaps, partial_loading
 from picklesubmit.session.searching import search
 from picklesubmit.session.store import folder_names
 from picklesubmit.session.submitting import resources
@@ -61,7 +61,7 @@ def test_the_table_has_the_figures_of_the_code():
         "Arguments in `plot(by=)`": argument_plot.MOST_PANELS,
         "Choices for one key": space.MOST_CHOICES,
         "A name or an argument in `status` and `tasks`": metrics_table._LONGEST_TEXT,
-        "Size of the arguments that `status` or a notebook's display loads": labels._MOST_BYTES_LOADED,
+        "Size of the arguments that a display loads": partial_loading.MOST_BYTES_LOADED,
         "Size of all frozen files": freezing.MOST_BYTES,
         "Frozen files": freezing.MOST_FILES,
         "Size of a package's data file": freezing.LARGEST_DATA_FILE,

@@ -17,7 +17,9 @@ claim_marker() {
         await_path "$folder/attempts" || return
         sleep 1
     done
-    add_line "start ${job:-$by_hand}" "$marker" || exit "$exit_cannot_write"
+    add_line "start ${job:-$by_hand}"$'\n'"holds ${held_since:-${EPOCHSECONDS:-$(date +%s)}} $holding" "$marker" ||
+        exit "$exit_cannot_write"
+    held_since=""
 }
 
 # A step cannot start while the controller or the folder is away. That is no fault of the task, so try again.
@@ -37,6 +39,13 @@ run_ranks() {
         sleep 5
     done
 }
+
+# Slurm charges from the job's start, which is before this script's. It tells that time from 23.02 on.
+held_since=${job:+${SLURM_JOB_START_TIME-}}
+cpus_variable=SLURM_JOB_CPUS_PER_NODE${component:+_HET_GROUP_$component}
+gpus_here=${SLURM_GPUS_ON_NODE:-0} node_count=${SLURM_JOB_NUM_NODES:-1}
+[[ $component ]] && gpus_here=0 # These two describe the first role alone.
+holding="${!cpus_variable:-0} $((gpus_here * node_count))"
 
 leave_bad_node
 attempt=${first_attempt:-0}

@@ -13,7 +13,7 @@ all_ranks_finished() {
 }
 
 end_as() {
-    add_line "exit $status $1 $((written))" "$marker"
+    add_line "exit $status $1 $((written)) ${EPOCHSECONDS:-$(date +%s)}" "$marker"
     [[ ! $has_end_flags ]] || true >"$folder/attempts/$element.$attempt.over"
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..system.user_modules import is_third_party, namespace_of
@@ -23,6 +23,10 @@ class ImportedPackages:
         self._told: dict[str, set[str]] = {}
         # This is looked up now, as an upgrade while the task runs does not change what it has imported.
         self._installed = {folder: _installed_in(folder) for folder in filter(is_third_party, sys.path)}
+
+    def installed(self) -> list[str]:
+        """The name of each distribution's folder, in the order of the import path."""
+        return [name for names in self._installed.values() for name in names]
 
     def news(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """For each site-packages folder, the new top-level names; and the first time, what is installed."""
@@ -44,6 +48,15 @@ class ImportedPackages:
             if new := names - self._told.setdefault(folder, set()):
                 self._told[folder] |= new
                 yield folder, facts | {"imported": sorted(new)}
+
+
+def versions_in(info_folders: Iterable[str] | None) -> dict[str, tuple[str, str]]:
+    """By the distribution's name: its version, and the folder that tells of it."""
+    versions = {}
+    for folder in info_folders or ():
+        name, version, *_ = *folder.rpartition(".")[0].split("-"), ""
+        versions[re.sub(r"[_.]+", "_", name).lower()] = version, folder
+    return versions
 
 
 def _installed_in(folder: str) -> list[str]:

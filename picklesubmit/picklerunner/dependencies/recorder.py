@@ -26,7 +26,7 @@ class Recorder:
         self.files = FileRecorder(self.log, sweep, working_directory)
         self._own_sweep = sweep.path.name
         self._places = str(path), str(sweep.path), working_directory
-        self._packages = ImportedPackages()
+        self.packages = ImportedPackages()
         self._variables: set[str] = set()
         self._has_searched_function = False
         # For each part of a sweep that the task has read: the site, and what gives that part's state.
@@ -80,5 +80,5 @@ class Recorder:
         self.log.add(entries.LOADED, str(sweep), None, callers.site())
 
     def _note_packages(self) -> None:
-        for folder, facts in self._packages.news():
+        for folder, facts in self.packages.news():
             self.log.add(entries.PACKAGES, folder, facts, WHOLE_PROCESS)

@@ -13,6 +13,8 @@ SHARED = "shared"
 INDEX = "index"
 FILE = "file"
 INPUT = "input"
+# What the client writes for itself: inherited.rec.
+INHERITED = "inherited"
 
 # What a task writes: its checkpoint, and its outcomes in attempts/.
 CHECKPOINT = "checkpoint"
@@ -47,6 +49,7 @@ CONTINUE = "continue"
 JOB = "job"
 END = "end"
 CANCEL = "cancel"
+BLOCKED = "blocked"
 PRUNE = "prune"
 DAMAGED = "damaged"
 FED = "fed"
@@ -62,3 +65,4 @@ FULL_KEEPER = "fullkeeper"
 # What the nodes write in notes/.
 HALTED = "halted"
 BAD_NODE = "badnode"
+NODE = "node"

@@ -115,17 +115,31 @@ class Ending(str, Enum):
 
 RUNS_AGAIN = frozenset({Ending.RETRY, Ending.REQUEUE, Ending.PREEMPTED, Ending.CONTINUE, Ending.OVERRAN})
 # Of several exit lines the last counts: a requeue is noted before it is tried, and may be refused.
-_MARKER = re.compile(r"start (\S+)\n(?:exit (\d+) (\S+) (\d+)\n)*")
+_MARKER = re.compile(
+    r"start (\S+)\n(?:holds (\d+\.?\d*) (\S+) (\d+)\n)?(?:exit (\d+) (\S+) (\d+)(?: (\d+\.?\d*))?\n)*"
+)
+
+
+class Allocation(NamedTuple):
+    """What an attempt holds, and since when. The CPUs and GPUs are 0 if the launcher does not know them."""
+
+    began: float
+    # As in SLURM_JOB_CPUS_PER_NODE.
+    cpus_by_node: str = "0"
+    gpus: int = 0
 
 
 class Marker(NamedTuple):
-    """The launcher's account of one attempt: a line at its start and a line at its end."""
+    """The launcher's account of one attempt: two lines at its start, and a line at its end."""
 
     job: str
     status: int | None = None
     ending: Ending | None = None
     # The size of the outcomes on the node, by which a client can tell "none" from "not visible yet".
     written: int = 0
+    # The first releases noted neither.
+    allocation: Allocation | None = None
+    ended: float | None = None
 
     @classmethod
     def read(cls, path: Path) -> Marker | None:
@@ -135,11 +149,21 @@ class Marker(NamedTuple):
             return None
         if not match:
             return None
-        return cls(match[1], int(match[2]), Ending(match[3]), int(match[4])) if match[2] else cls(match[1])
+        job, began, cpus, gpus, status, ending, written, ended = match.groups()
+        allocation = Allocation(float(began), cpus, int(gpus)) if began else None
+        if not status:
+            return cls(job, allocation=allocation)
+        return cls(
+            job, int(status), Ending(ending), int(written), allocation, float(ended) if ended else None
+        )
 
     def write(self, path: Path) -> None:
-        end = f"exit {self.status} {self.ending.value} {self.written}\n" if self.ending else ""
-        records.publish(path, [f"start {self.job}\n{end}".encode()])
+        lines: list[tuple[object, ...]] = [("start", self.job)]
+        if self.allocation:
+            lines.append(("holds", *self.allocation))
+        if self.ending:
+            lines.append(("exit", self.status, self.ending.value, self.written, *filter(None, [self.ended])))
+        records.publish(path, ["".join(" ".join(map(str, line)) + "\n" for line in lines).encode()])
 
 
 class RunnerSettings(NamedTuple):
@@ -202,6 +226,7 @@ class RunnerSettings(NamedTuple):
     is_search: bool = False
     # The metric of the sweep's search. Tasks that were added to a search have it too.
     objective: str | None = None
+    has_gpus: bool = False
 
     @classmethod
     def read(cls, path: Path) -> RunnerSettings:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
@@ -52,6 +52,16 @@ def changed_inputs(
     while changed and (readers := used.concerning(set(tasks) - changed.keys(), examine_origin)):
         changed |= readers
     return changed
+
+
+def changed_outcomes(sweep: SweepSnapshot, used: Used, tasks: Collection[int]) -> Collection[int]:
+    """Those of the tasks that have read another sweep's outcomes, and would now read others."""
+    other_sweeps = _OtherSweeps(sweep)
+
+    def examine(_: Submission, entry: Entry) -> Iterable[str]:
+        return other_sweeps.examine(entry) if entry.kind == entries.OUTCOME else ()
+
+    return used.concerning(tasks, examine)
 
 
 def overwritten(sweep: SweepSnapshot, used: Used, digests: Mapping[int, bytes]) -> dict[int, list[str]]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
 
 from ...picklerunner.dependencies import entries
 from ...picklerunner.dependencies.entries import Entry
-from ...picklerunner.dependencies.packages import INFO_ENDINGS
+from ...picklerunner.dependencies.packages import INFO_ENDINGS, versions_in
 from ...picklerunner.system.user_modules import is_third_party
 from ..hosts.connection import host_for
 from ..store.descriptions import Submission
@@ -58,19 +57,10 @@ def _replaced(
     now: dict[str, tuple[str, str]] = {}
     for place, names in zip(folders, listings, strict=True):
         now |= {
-            name: (version, os.path.join(place, info)) for name, (version, info) in _versions(names).items()
+            name: (version, os.path.join(place, info)) for name, (version, info) in versions_in(names).items()
         }
-    for name, (old, _) in _versions(installed).items():
+    for name, (old, _) in versions_in(installed).items():
         new, info = now.get(name, ("gone", None))
         if new != old:
             modules = {name, *(host.look([("top_level_names", info)])[0] if info else ())}
             yield modules, Change.to(f"package {name} ({old}, now {new})", new)
-
-
-def _versions(info_folders: Iterable[str] | None) -> dict[str, tuple[str, str]]:
-    """By the distribution's name: its version, and the folder that tells of it."""
-    versions = {}
-    for folder in info_folders or ():
-        name, version, *_ = *folder.rpartition(".")[0].split("-"), ""
-        versions[re.sub(r"[_.]+", "_", name).lower()] = version, folder
-    return versions

@@ -12,19 +12,19 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
-from ...picklerunner.format import records
 from ...picklerunner.format.layout import SweepFolder
 from ...picklerunner.format.records import Record
 from ...picklerunner.search.choice import labels_in
 from ...picklerunner.search.space import Label
 from ..compare.fingerprint import Fingerprints
+from ..items import named_arguments
+from ..payload.partial_loading import MOST_BYTES_LOADED, FrugalLoader, Unloadable
+from ..stages.columns import Reader
 from ..store.trust import require_trust
+from ..task import Task
 from ..tracking.snapshots import SweepSnapshot
 from . import table
-from .partial_loading import Salvager, Unloadable
 
-# A display must not load a data set only to say which task is which.
-_MOST_BYTES_LOADED = 1 << 20
 # So many other tasks are compared with those shown, since the best few may agree in an argument that varies.
 _ROWS_SAMPLED = 30
 
@@ -79,7 +79,8 @@ def of_rows(sweep: SweepSnapshot, indices: Sequence[int]) -> dict[str, list[str]
     """``varying`` for a few tasks. It stays quick in a large sweep, and with large arguments."""
     count = len(sweep.rows)
     others = random.Random(0).sample(range(count), min(count, _ROWS_SAMPLED))
-    rows = [_small_arguments(sweep, sweep.rows[index]) for index in (*indices, *others)]
+    reader = Reader()
+    rows = [_small_arguments(sweep, sweep.rows[index], reader) for index in (*indices, *others)]
     return {name: texts[: len(indices)] for name, texts in varying(table.given(rows), len(rows)).items()}
 
 
@@ -95,6 +96,8 @@ def short(value: Any) -> str:
         return value
     if isinstance(value, Unloadable):
         return "…"
+    if isinstance(value, Task):
+        return f"{value._sweep_tracker.manifest.name}[{value.index}]"
     if name := getattr(value, "__name__", None):
         return str(name)
     if type(value).__module__ == "numpy" and getattr(value, "shape", None) == ():
@@ -108,32 +111,22 @@ def cut(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
-def _small_arguments(sweep: SweepSnapshot, task: int) -> table.Row:
+def _small_arguments(sweep: SweepSnapshot, task: int, reader: Reader) -> table.Row:
     owner = sweep.owner(task)
     if owner.submission.search:
         return labels_in(choice) if (choice := sweep.choice(task)) else {}
     with contextlib.suppress(Exception):  # The numbers are still worth showing.
         if not sweep.is_trusted:
             require_trust(sweep.folder.path)
-        if (record := owner.input(task)).payload_size <= _MOST_BYTES_LOADED:
-            return _texts_in(record, sweep.folder, tuple(owner.submission.parameters))
+        if (record := owner.input(task)).payload_size <= MOST_BYTES_LOADED:
+            texts = _texts_in(record, sweep.folder, tuple(owner.submission.parameters))
+            return table.with_inherited(texts, reader.for_table(sweep, task, {}))
     return {}
 
 
 @functools.lru_cache(256)
 def _texts_in(record: Record, sweep: SweepFolder, parameters: Sequence[str]) -> dict[str, str]:
     """A display asks for the same few tasks several times a second."""
-    args, kwargs = _FrugalLoader(sweep).load_or_salvage(record)
-    arguments = table.by_name(args, kwargs, parameters)
+    args, kwargs = FrugalLoader(sweep).load_or_salvage(record)
+    arguments = named_arguments(args, kwargs, parameters)
     return {name: short(value) for name, (value,) in table.leaves_of([arguments]).items()}
-
-
-class _FrugalLoader(Salvager):
-    def _check(self, submission: int, offset: int) -> Record:
-        """Refuses a large shared object, which ``salvage`` then replaces with a placeholder."""
-        if (
-            records.read_at(self._sweep.submission(submission).shared, offset).payload_size
-            > _MOST_BYTES_LOADED
-        ):
-            raise MemoryError("it is too large to show")
-        return super()._check(submission, offset)

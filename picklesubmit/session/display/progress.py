@@ -12,6 +12,8 @@ from .overview import Overview, rough_duration
 _SECONDS_BETWEEN_FRAMES = 0.25
 # Counting and drawing the tasks may take this share of the wait.
 _COUNTING_SHARE = 0.05
+# The scheduler alone can cause so long a gap between the ends of two tasks.
+_SECONDS_OF_ANY_GAP = 3.0
 
 
 class Progress:
@@ -25,6 +27,8 @@ class Progress:
         self._last_note = ""
         # When the first task was seen to run: time in the queue says nothing of the pace.
         self._busy_since: float | None = None
+        # How many tasks have ended, when the last one did, and the longest time between two ends.
+        self._ended, self._last_end, self._longest_gap = 0, 0.0, 0.0
 
     def tick(self, sweep: SweepSnapshot) -> None:
         now = time.monotonic()
@@ -52,7 +56,13 @@ class Progress:
     def _estimate(self, overview: Overview, now: float) -> str:
         ended = self._left_at_first - overview.left
         if self._busy_since is None and (ended > 0 or overview.counts[State.RUNNING]):
-            self._busy_since = now
+            self._busy_since = self._last_end = now
+        if ended > self._ended:
+            self._longest_gap = max(self._longest_gap, now - self._last_end)
+            self._ended, self._last_end = ended, now
         if ended <= 0 or self._busy_since is None or now == self._busy_since:
             return ""
+        # The pace so far says nothing about a task that takes far longer than the others did.
+        if now - self._last_end > max(_SECONDS_OF_ANY_GAP, 2 * self._longest_gap):
+            return f"no task has ended for {rough_duration(now - self._last_end)}"
         return f"about {rough_duration((now - self._busy_since) / ended * overview.left)} left"

@@ -3,32 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...picklerunner.format.records import DamagedRecord
 from ...picklerunner.metrics.fields import column_name, number_of, parts_of, spread
 from ...picklerunner.pickling import load_errors
 from ...picklerunner.search.choice import labels_in
+from ..payload.partial_loading import Salvager
 from ..report import timing
+from ..stages.columns import Reader
 from ..store.attempt_log import may_be_arriving
 from ..tracking import arguments, curves
 from ..tracking.explain import Failure
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
-from .partial_loading import Salvager
 
 Table = dict[str, list[Any]]
 Row = Mapping[Any, Any]
 Keep = Callable[[Any], Any]
 
 OWN_COLUMNS = ("state", "error", "seconds", "peak_memory_mb", "node", "attempts")
+# In the order shown. An "input" column has an argument of the task that is this task's argument.
+_KINDS = ("arg", "input", "result", "metric", "task")
 # Rows whose keys all differ would otherwise give a column each.
 _MOST_DOTTED_COLUMNS = 1000
+_NO_COLUMNS: Row = {}
 
 
 class Column(NamedTuple):
-    # "arg", "result", "metric" or "task".
+    # One of ``_KINDS``.
     kind: str
     # Its name before any prefix was added to keep it apart from another.
     own_name: str
@@ -66,7 +70,8 @@ def main_columns(
     tracker.require_trust()
     tracker.note_use()
     sweep, results, load_errors = _results(tracker, sweep, keep)
-    groups = {"arg": _columns(arguments_of(sweep, keep)), "result": _columns(results)}
+    own, inherited = _own_and_inherited(sweep, keep, sweep.rows)
+    groups = {"arg": _columns(own), "result": _columns(results)}
     if not any(results):
         groups["result"] = [("result", [None] * len(results))]
     # Names are given out in this order, so that a newer kind of column never renames an older one.
@@ -86,15 +91,30 @@ def main_columns(
     if curves.rule_of(sweep) or any(submission.pruned_by_hand for submission in sweep.submissions.values()):
         pruned = list(map(sweep.is_pruned, sweep.rows))
         columns[free_name("pruned", "task", taken)] = Column("task", "pruned", pruned)
-    return sweep, columns, load_errors
+    for name, values in leaves_of(inherited).items():
+        columns[free_name(name, "input", taken)] = Column("input", name, values)
+    return sweep, dict(sorted(columns.items(), key=lambda item: _KINDS.index(item[1].kind))), load_errors
 
 
-def arguments_of(
-    sweep: SweepSnapshot, keep: Keep = lambda value: value, indices: Iterable[int] | None = None
-) -> list[Row]:
-    loader = Salvager(sweep.folder)  # One for all rows, so that a shared object is loaded once.
+def arguments_of(sweep: SweepSnapshot, indices: Iterable[int] | None = None) -> list[Row]:
+    """Each row's own arguments, and those of its input."""
     tasks = sweep.rows if indices is None else map(sweep.rows.__getitem__, indices)
-    return [_kept(_arguments(sweep, task, loader), keep) for task in tasks]
+    return list(map(with_inherited, *_own_and_inherited(sweep, lambda value: value, tasks)))
+
+
+def with_inherited(own: Row, inherited: Row) -> Row:
+    return {**own, **{f"input.{name}" if name in own else name: value for name, value in inherited.items()}}
+
+
+def _own_and_inherited(sweep: SweepSnapshot, keep: Keep, tasks: Iterable[int]) -> tuple[list[Row], list[Row]]:
+    # One of each for all rows, so that a shared object is loaded once.
+    loader, reader = Salvager(sweep.folder), Reader()
+    own, inherited = [], []
+    for task in tasks:
+        own.append(_kept(row := _arguments(sweep, task, loader), keep))
+        has_inputs = sweep.owner(task).submission.upstream
+        inherited.append(_kept(reader.for_table(sweep, task, row), keep) if has_inputs else _NO_COLUMNS)
+    return own, inherited
 
 
 def _results(
@@ -179,20 +199,11 @@ def own_columns(sweep: SweepSnapshot, load_errors: Mapping[int, str]) -> Table:
 
 def _arguments(sweep: SweepSnapshot, task: int, loader: Salvager) -> Row:
     try:
-        args, kwargs = arguments.load(sweep, task, loader.load_or_salvage)
+        return arguments.by_name(sweep, task, loader.load_or_salvage)
     except Exception as error:  # The results are still worth a table.
         if choice := sweep.choice(task):
             return labels_in(choice)
         return {"arguments": f"cannot be loaded: {type(error).__name__}: {error}"}
-    return by_name(args, kwargs, sweep.owner(task).submission.parameters)
-
-
-def by_name(args: Sequence[Any], kwargs: Mapping[str, Any], parameters: Sequence[str]) -> Row:
-    named = {
-        parameters[place] if place < len(parameters) else f"args[{place}]": value
-        for place, value in enumerate(args)
-    }
-    return named | {f"kwargs.{name}" if name in named else name: value for name, value in kwargs.items()}
 
 
 def given(rows: list[Row]) -> dict[str, dict[int, Any]]:

@@ -15,6 +15,17 @@ from ..store.descriptions import Submission
 from ..store.scheduler_log import SchedulerLog, Trouble, trouble_note
 
 
+class Awaited(NamedTuple):
+    """Something in an earlier sweep that some of a submission's elements wait for."""
+
+    # The name of that sweep's folder.
+    sweep: str
+    # One element of it, as Slurm's commands take it; or None for any of its jobs.
+    job: str | None = None
+    # Only a failure of that element would let a feeder do anything.
+    only_failure: bool = False
+
+
 class Backlog(NamedTuple):
     submission: Submission
     notes: SchedulerLog
@@ -25,8 +36,8 @@ class Backlog(NamedTuple):
     growing: dict[int, Allowance]
     may_yet_grow: bool
     so_far: SoFar
-    # The folder names of the sweeps that this submission still waits for.
-    awaited: tuple[str, ...] = ()
+    # Once this is known, ``unqueued`` leaves out the elements that wait for it.
+    awaited: tuple[Awaited, ...] = ()
 
     @property
     def most_elements(self) -> int | None:
@@ -48,7 +59,9 @@ class Backlog(NamedTuple):
 
     def parts(self) -> Iterator[tuple[list[int], Allowance | None]]:
         """Split the waiting elements into arrays without gaps, as a job's note has only its two ends."""
-        initial, allowances = sorted(self.submission.tasks_by_element), self.notes.allowances
+        # An element that was cancelled before it was queued may lie in a gap, since no job will have it.
+        dropped = {element for element in self.notes.ends if not self.notes.job_of(element)}
+        initial, allowances = sorted(self.submission.tasks_by_element.keys() - dropped), self.notes.allowances
         # Those that go again come first, since they have waited longest.
         waiting = sorted(
             {*self.unqueued, *self.growing}, key=lambda element: (element not in allowances, element)

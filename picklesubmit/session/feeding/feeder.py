@@ -17,9 +17,9 @@ from ...picklerunner.format import events
 from ...picklerunner.format.layout import SweepFolder
 from ..backends.slurm.room import Room
 from ..store.scheduler_log import growth_note, refusal_note
-from .backlog import Backlog, by_keeper
+from .backlog import Awaited, Backlog, by_keeper
 from .backoff import SECONDS_FOR_ANY_TROUBLE, SECONDS_FOR_REFUSAL, SHORTEST_GAP, Backoff
-from .keeper_job import KeeperJob, Wake, on_any
+from .keeper_job import KeeperJob, Wake, on_any, on_first
 from .lock import feeding_lock
 
 # Slurm's words where a partition's AllocNodes bars the node on which sbatch runs.
@@ -138,7 +138,7 @@ class FeedingPass:
     def _queue_parts(self) -> bool:
         """Returns whether some elements are left."""
         has_unqueued = False
-        for backlog in (backlog for backlog in self._backlogs if not backlog.awaited):
+        for backlog in self._backlogs:
             try:
                 has_unqueued |= not self._queue_parts_of(backlog)
             except (SubmitError, OSError) as trouble:
@@ -216,11 +216,25 @@ class FeedingPass:
 
 def _conditions(backlogs: Sequence[Backlog], room: Room, has_unqueued: bool) -> list[str]:
     """Slurm's conditions, any of which means that there may be something to feed."""
-    awaited = [name for backlog in backlogs for name in backlog.awaited]
-    arrays = [row.array for row in room.live_rows if any(name in row.origin for name in awaited)]
+    conditions = _on_earlier_sweeps(
+        [own for backlog in backlogs for own in backlog.awaited], room, backlogs[-1]
+    )
     if has_unqueued:
-        return on_any("afterany", arrays) + on_any("afterany", room.elements or room.other_jobs)
-    if not any(backlog.may_yet_grow for backlog in backlogs):
-        return on_any("afterany", arrays)
-    arrays += (element.partition("_")[0] for element in room.elements)
-    return on_any("afterany", arrays) + on_any("afternotok", room.elements)
+        return conditions + on_any("afterany", room.elements or room.other_jobs)
+    if any(backlog.may_yet_grow for backlog in backlogs):
+        arrays = (element.partition("_")[0] for element in room.elements)
+        return conditions + on_any("afterany", arrays) + on_any("afternotok", room.elements)
+    return conditions
+
+
+def _on_earlier_sweeps(awaited: Sequence[Awaited], room: Room, latest: Backlog) -> list[str]:
+    sweeps = {own.sweep for own in awaited if not own.job}
+    own_keepers = room.keepers_of(latest.submission)  # A sweep's tasks may follow others of the same sweep.
+    rows = (row for row in room.live_rows if any(name in row.origin for name in sweeps))
+    running = {f"{row.array}_{row.indices}" for row in room.live_rows if row.state != "PENDING"}
+    soonest_first = sorted(awaited, key=lambda own: own.job not in running)
+    return [
+        *on_any("afterany", (row.array for row in rows if row not in own_keepers)),
+        *on_first("afterany", (own.job for own in soonest_first if own.job and not own.only_failure)),
+        *on_first("afternotok", (own.job for own in soonest_first if own.job and own.only_failure)),
+    ]

@@ -93,6 +93,11 @@ def on_any(kind: str, job_ids: Iterable[str]) -> list[str]:
     return [f"{kind}:{job_id}" for job_id in ids]
 
 
+def on_first(kind: str, job_ids: Iterable[str]) -> list[str]:
+    """A condition for each job. Of many jobs it takes the first, so the keeper wakes soon."""
+    return on_any(kind, list(dict.fromkeys(job_ids))[:_MOST_CONDITIONS])
+
+
 def is_placed_apart(submission: Submission) -> bool:
     """Whether ``keeper_flags`` gives the keeper a partition of its own."""
     return any(flag.name == "partition" for flag in _own_flags(submission))

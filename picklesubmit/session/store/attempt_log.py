@@ -44,6 +44,12 @@ class Attempt(NamedTuple):
     first_starts: Mapping[int, Record]
     # By task: what its process waits for, now that the task has ended.
     finishing: Mapping[int, str]
+    # The latest of its starts, values and errors that has been read.
+    last_record: Record | None = None
+
+    @property
+    def last_time(self) -> float:
+        return float(self.last_record.facts.get("time", 0)) if self.last_record else 0.0
 
 
 class Start(NamedTuple):
@@ -84,6 +90,7 @@ class _AttemptFiles:
     values: dict[int, Record] = field(default_factory=dict)
     errors: dict[int, Record] = field(default_factory=dict)
     finishing: dict[int, str] = field(default_factory=dict)
+    last_record: Record | None = None
 
     @property
     def bytes_seen(self) -> int:
@@ -104,6 +111,7 @@ class _AttemptFiles:
             running=frozenset(self.running.values()),
             first_starts=dict(self.first_starts),
             finishing={task: awaited for task, awaited in self.finishing.items() if awaited},
+            last_record=self.last_record,
         )
 
 
@@ -255,6 +263,8 @@ class AttemptLog:
         if record.event == events.FINISHING:
             files.finishing[record.number] = record.facts.get("waits_for", "")
             return False
+        if record.event in (events.START, events.DONE, events.ERROR):
+            files.last_record = record
         # Few records have these facts, and parsing every record would slow a large sweep down.
         if b'"imported":' in record.facts_json or b'"children":true' in record.facts_json:
             self.telling_outcomes.setdefault((files.element, files.number, rank), []).append(record)

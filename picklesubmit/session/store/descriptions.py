@@ -8,10 +8,10 @@ import re
 import shlex
 import sys
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ...errors import NewerFormat, PickleSubmitError
 from ...picklerunner.format import records
@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 # A file lists under "requires" whatever a reader must know of to read it rightly.
-SHARED_TASKS, GROWTH, SEARCH = "claims", "growth", "search"
-_KNOWN_FEATURES = (SHARED_TASKS, GROWTH, SEARCH)
+SHARED_TASKS, GROWTH, SEARCH, STAGES = "claims", "growth", "search", "stages"
+_KNOWN_FEATURES = (SHARED_TASKS, GROWTH, SEARCH, STAGES)
 # Where the first release, which noted it nowhere else, names a submission's folder in its batch script.
 _FOLDER_LINE = re.compile(rb"^folder=(.*)$", re.MULTILINE)
 
@@ -46,6 +46,19 @@ class Manifest:
     @classmethod
     def read(cls, folder: SweepFolder) -> Manifest:
         return _read_json(folder.manifest, lambda c: cls(str(c["name"]), float(c["created"]), c["dry_run"]))
+
+
+class Upstream(NamedTuple):
+    """An earlier sweep whose tasks are among the arguments of a submission."""
+
+    # Its path here, and on the nodes.
+    paths: Sequence[str]
+    # By the id of each follower, as text, the ids of its inputs in that sweep.
+    inputs: Mapping[str, Sequence[int]]
+
+    def only(self, followers: Iterable[int]) -> Upstream:
+        keys = filter(self.inputs.__contains__, map(str, followers))
+        return self._replace(inputs={key: self.inputs[key] for key in keys})
 
 
 @dataclass(frozen=True)
@@ -114,6 +127,18 @@ class Submission:
     keeper_suffix: str = ""
     # If its tasks choose their own arguments: the search's "metric", "mode" and "n".
     search: dict[str, Any] | None = None
+    upstream: Sequence[Upstream] = ()
+    # As ``origin.capture`` gives it.
+    origin: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def waits_for_inputs(self) -> bool:
+        """Whether some tasks among its arguments had not succeeded when it was submitted."""
+        return STAGES in self.requires
+
+    @property
+    def allows_failed(self) -> bool:
+        return bool(self.options.get("allow_failed"))
 
     @property
     def keeper_name(self) -> str:
@@ -170,7 +195,9 @@ class Submission:
             for name, kind in {"options": dict, "asked": dict, "roles": list, "rows": list | None}.items():
                 if not isinstance(content[name], kind):
                     raise TypeError(f"{name} is {content[name]!r}")
-            return cls(**known_fields(cls, content | {"folder": folder, "tasks_by_element": elements}))
+            upstream = [Upstream(*fields) for fields in content.get("upstream", ())]
+            converted = {"folder": folder, "tasks_by_element": elements, "upstream": upstream}
+            return cls(**known_fields(cls, content | converted))
 
         return _read_json(folder.description, convert)
 

@@ -90,6 +90,8 @@ class SchedulerLog:
         self.jobs: dict[str, Job] = {}
         self.ends: dict[int, End] = {}
         self.cancelled: set[int] = set()
+        # By task that was cancelled because an input did not succeed: words that name the input.
+        self.blocked: dict[int, str] = {}
         # Elements that were cancelled while the disk had no room for a note of their end.
         self.cancelled_elements: set[int] = set()
         # No further task starts. A search says "why" and gives "advice"; ``max_failures`` says nothing.
@@ -225,6 +227,8 @@ class SchedulerLog:
         elif record.event == events.CANCEL and not record.facts.get("superseded"):
             self.cancelled.update(record.facts["tasks"])
             return True
+        elif record.event == events.BLOCKED:
+            self.blocked.update({int(task): words for task, words in record.facts["reasons"].items()})
         elif record.event == events.HALTED:
             self.is_halted, self.halt = True, self.halt or record.facts
             return True
@@ -272,6 +276,11 @@ def job_note(job: Job) -> records.Chunks:
 def cancel_note(tasks: list[int]) -> records.Chunks:
     """The runner follows these notes: it starts none of the tasks, and stops those that are packed."""
     return records.encode(events.CANCEL, tasks=tasks)
+
+
+def blocked_note(reasons: Mapping[int, str]) -> records.Chunks:
+    """It only explains. A note of their cancellation must follow."""
+    return records.encode(events.BLOCKED, reasons=reasons)
 
 
 def superseded_note(tasks: list[int]) -> records.Chunks:

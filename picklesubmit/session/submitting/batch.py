@@ -17,7 +17,7 @@ from ..items import Arguments, Call, Calls, name_of
 from ..payload import unpicklable
 from ..payload.sharing import Sharing
 from ..script_state.state_records import StateRecords
-from ..store.descriptions import Submission
+from ..store.descriptions import Submission, Upstream
 from ..usercode.freezing import CodeSnapshot
 
 _MOST_TASKS_IN_ORDER = 16
@@ -69,8 +69,11 @@ class TaskBatch(NamedTuple):
     function: Callable[..., Any] | Submission
     inputs: Sequence[Input]
     rows: list[int] | None = None
-    # As for ``Submission``.
+    # These two are as for ``Submission``.
     search: dict[str, Any] | None = None
+    upstream: Sequence[Upstream] = ()
+    # By task, the columns that its inputs add to the table.
+    inherited: Mapping[int, dict[str, Any]] = {}
 
     @property
     def tasks(self) -> Sequence[int]:

@@ -1,9 +1,10 @@
-"""``dependency=`` with a sweep: start once all of its tasks have succeeded, and never otherwise."""
+"""``dependency=`` with a sweep: start once its tasks have succeeded, or with ``allow_failed`` have ended."""
 
 from __future__ import annotations
 
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 
 # An ordinary process has ended this long after its task.
-_SECONDS_TO_EXIT = 5.0
+SECONDS_TO_EXIT = 5.0
 
 
 class Chain(NamedTuple):
@@ -34,12 +35,13 @@ def resolve(options: Layer, backend: str) -> Chain:
     awaited: list[str] = []
     success_counts: list[tuple[str, int]] = []
     fed: dict[str, tuple[str, ...]] = {}
+    allow_failed = options.get("allow_failed", False)
     for part in options.get("dependency", ()):
         if not os.path.isabs(part):
             parts.append(part)
             continue
         tracker = SweepTracker(SweepFolder(Path(part)), trusted=False)
-        unfinished = _unfinished(sweep := tracker.refresh())
+        unfinished = _unfinished(sweep := tracker.refresh(), allow_failed)
         if backend == "local":  # The supervisor watches the sweep itself.
             parts += [part] if unfinished or tracker.finishing() else []
             continue
@@ -50,10 +52,12 @@ def resolve(options: Layer, backend: str) -> Chain:
                 )
             for number, tasks in sweep.by_owner(unfinished).items():
                 owner = sweep.submissions[number]
-                _require_same_queue(sweep.manifest.name, owner, options)
+                require_same_queue(owner, options, f"dependency= names sweep {sweep.manifest.name!r}")
                 there = owner.submission.node_folder
                 if owner.is_fed:
                     fed[part] = part, str(there.sweep.path)
+                elif allow_failed:
+                    parts.append(f"afterany:{':'.join(_jobs_in_use(sweep, owner, tasks))}")
                 elif owner.submission.shares_tasks:
                     # Its spare elements are cancelled, so it can succeed though Slurm says otherwise.
                     parts.append(f"afterany:{':'.join(_arrays(sweep, owner))}")
@@ -70,16 +74,16 @@ def resolve(options: Layer, backend: str) -> Chain:
 
 def _finishing_jobs(tracker: SweepTracker, options: Layer) -> list[str]:
     """The elements whose tasks have ended, but whose processes may still be saving."""
-    attempts, give_up_at = tracker.finishing(), time.monotonic() + _SECONDS_TO_EXIT
+    attempts, give_up_at = tracker.finishing(), time.monotonic() + SECONDS_TO_EXIT
     # One that names no wait is about to end, and Slurm may refuse a job that it has forgotten.
-    while tracker.snapshot.has_succeeded() and time.monotonic() < give_up_at:
+    while tracker.snapshot.has_ended() and time.monotonic() < give_up_at:
         if all(attempt.finishing for attempt in attempts.values()):
             break
         time.sleep(0.05)
         attempts = tracker.finishing()
     owned = [(tracker.snapshot.submissions[number], element) for number, element in attempts]
     for owner, _ in owned:
-        _require_same_queue(tracker.manifest.name, owner, options)
+        require_same_queue(owner, options, f"dependency= names sweep {tracker.manifest.name!r}")
     jobs = ((owner.elements[element].job, element) for owner, element in owned)
     return list(dict.fromkeys(job.id if job.heterogeneous else job.id_of(e) for job, e in jobs if job))
 
@@ -88,6 +92,10 @@ def _arrays(sweep: SweepSnapshot, owner: SubmissionSnapshot) -> tuple[str, ...]:
     if not owner.job_ids:
         raise _not_queued(sweep)
     return owner.job_ids
+
+
+def _jobs_in_use(sweep: SweepSnapshot, owner: SubmissionSnapshot, unfinished: list[int]) -> Sequence[str]:
+    return _arrays(sweep, owner) if owner.submission.shares_tasks else _jobs(sweep, owner, unfinished)[0]
 
 
 def _needed_successes(owner: SubmissionSnapshot) -> int:
@@ -99,27 +107,28 @@ def _not_queued(sweep: SweepSnapshot) -> OptionError:
     return OptionError(f"dependency= names sweep {sweep.manifest.name!r}, which has not been queued.")
 
 
-def _unfinished(sweep: SweepSnapshot) -> list[int]:
-    for index, task in enumerate(sweep.rows):
+def _unfinished(sweep: SweepSnapshot, allow_failed: bool) -> list[int]:
+    for index, task in enumerate(() if allow_failed else sweep.rows):
         if (verdict := sweep.verdict(task)).cause:
             raise OptionError(
                 f"dependency= can never be met: {sweep.title(task, index)} is {verdict.state}. "
-                "Nothing was queued. Retry that sweep first, then submit this one."
+                "Nothing was queued. Retry that sweep first, then submit this one; or pass allow_failed=True."
             )
     return [task for task in sweep.rows if not sweep.verdict(task).final]
 
 
-def _require_same_queue(name: str, owner: SubmissionSnapshot, options: Layer) -> None:
+def require_same_queue(owner: SubmissionSnapshot, options: Layer, naming: str) -> None:
+    """``naming`` begins a sentence, and ends with the earlier sweep's name."""
     theirs = owner.submission
     if theirs.backend != "slurm" or any(
         theirs.options.get(n) != options.get(n) for n in ("host", "clusters")
     ):
         raise OptionError(
-            f"dependency= names sweep {name!r}, which runs elsewhere, where Slurm cannot follow it. "
+            f"{naming}, which runs elsewhere, where Slurm cannot follow it. "
             "Wait for it first, then submit this one."
         )
     if not owner.is_answered:
-        raise SubmitError(f"Slurm does not tell how sweep {name!r} stands, so nothing was queued. Try again.")
+        raise SubmitError(f"{naming}. Slurm does not tell how that stands, so nothing was queued. Try again.")
 
 
 def _jobs(

@@ -26,7 +26,7 @@ from ..store.transactions import Overtaken, Transaction
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.submission_tracker import backend_for
 from ..tracking.sweep_tracker import SweepTracker
-from . import staging, throttle
+from . import stages, staging, throttle
 from .earlier_tasks import EarlierTasks
 from .spec import SubmissionSpec
 from .staging import PlannedJob
@@ -131,7 +131,7 @@ def _write_all(
     transaction: Transaction, jobs: Sequence[PlannedJob], earlier_tasks: EarlierTasks | None = None
 ) -> list[_StagedJob]:
     transaction.begin()
-    jobs, folders = list(map(throttle.throttled, jobs)), iter(transaction.folders)
+    jobs, folders = [stages.linked(throttle.throttled(job)) for job in jobs], iter(transaction.folders)
     # A retry may bring together tasks of which only some have a limit.
     specs = zip(transaction.folders, (spec for job in jobs for spec in job.specs), strict=True)
     if limited := tuple(folder.number for folder, spec in specs if spec.request.max_failures):

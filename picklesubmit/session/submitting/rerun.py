@@ -18,11 +18,14 @@ from ...picklerunner.format.records import DamagedRecord, Record
 from ...picklerunner.pickling import load_errors, pickles
 from ...picklerunner.pickling.pickles import find_in_script
 from .. import items, report
+from ..changes.inputs import changed_outcomes
+from ..changes.used import Used
 from ..compare.fingerprint import Fingerprints
 from ..compare.stored_code import AsOfToday, AsStored, ChangedFiles, differences, listed, todays_definitions
 from ..items import Call
 from ..payload import seeds
 from ..searching import trying
+from ..state import State
 from ..store.descriptions import PYTHON_VERSION, Submission
 from ..task import Task
 from ..tracking import curves
@@ -336,6 +339,18 @@ def _as_stored(sweep: SweepSnapshot, inputs: Iterable[Record], earlier: list[Sub
     return stored
 
 
+def _made_with_gaps(sweep: SweepSnapshot) -> list[int]:
+    """The rows whose tasks have run under ``allow_failed``, and whose inputs have been retried since."""
+    if not any(owner.submission.allows_failed for owner in sweep.submissions.values()):
+        return []
+    index_of = {
+        task: index
+        for index, task in enumerate(sweep.rows)
+        if sweep.owner(task).submission.allows_failed and sweep.verdict(task).state is State.DONE
+    }
+    return [index_of[task] for task in changed_outcomes(sweep, Used(sweep), index_of)]
+
+
 def _choose(sweep: SweepSnapshot, only: Iterable[Selector] | None) -> list[int]:
     """Returns the rows."""
     count = len(sweep.rows)
@@ -348,7 +363,7 @@ def _choose(sweep: SweepSnapshot, only: Iterable[Selector] | None) -> list[int]:
         if sweep.is_left_unqueued(task) and not sweep.owner(task).submission.by_hand
     }
     if only is None:
-        return sorted([*unsuccessful, *unqueued])
+        return sorted([*unsuccessful, *unqueued, *_made_with_gaps(sweep)])
 
     indices: set[int] = set()
     kinds: list[type[BaseException]] = []

@@ -25,7 +25,7 @@ MOST_SETS = 100
 _FOR_THE_WHOLE_SWEEP = (
     *("name", "folder", "backend", "dry_run", "resume", "resources", "snapshot", "dependency"),
     *("host", "ssh_options", "remote_folder", "clusters", "max_queued", "array_parallelism", "prune"),
-    *("keeper_flags", "max_failures"),
+    *("keeper_flags", "max_failures", "allow_failed"),
 )
 
 

@@ -44,9 +44,10 @@ class SubmissionSpec(NamedTuple):
     node_root: str | None
     may_ask_slurm: bool
     by_hand: bool = False
-    # These two are as for ``Submission``.
+    # These three are as for ``Submission``.
     asked_by_call: Layer | None = None
     awaited_sweeps: Sequence[Sequence[str]] = ()
+    waits_for_inputs: bool = False
 
 
 def choose_backend(backend: str, dry_run: bool, options: Layer) -> str:

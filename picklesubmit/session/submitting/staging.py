@@ -31,9 +31,12 @@ from ..backends.slurm import arrays
 from ..changes.environment import Environment, python_flags, runs_clients_python
 from ..hosts.connection import host_for
 from ..items import positional_parameters
+from ..script_state.capture import command_line
+from ..stages import columns
 from ..store import folder_names, shipping, transactions
-from ..store.descriptions import GROWTH, PYTHON_VERSION, SEARCH, SHARED_TASKS, Submission
+from ..store.descriptions import GROWTH, PYTHON_VERSION, SEARCH, SHARED_TASKS, STAGES, Submission
 from ..usercode import freezing
+from ..usercode.origin import capture as capture_origin
 from . import mapped_files
 from .batch import TaskBatch, distribute, in_starting_order, write_code, write_pickles
 from .earlier_tasks import EarlierTasks, Rerun
@@ -186,6 +189,8 @@ def _fill(
         inherited = [] if "host" in spec.options else freezing.inherited_path()
         code = _Code(*path, inherited, freezing.installed_path(), frozen_in, sources)
         hash_seed = os.environ.get(_HASH_SEED)
+    if batch.inherited:
+        columns.write(folder, batch.inherited)
     hash_seed = (
         hash_seed
         or host_for(spec.options).facts().environment.get(_HASH_SEED)
@@ -208,6 +213,7 @@ def _fill(
         SHARED_TASKS: request.workers,
         GROWTH: allowances.may_grow(spec.options),
         SEARCH: batch.search,
+        STAGES: spec.waits_for_inputs,
     }
     submission = Submission(
         folder=folder,
@@ -227,6 +233,8 @@ def _fill(
         rows=batch.rows,
         requires=[feature for feature, is_used in features.items() if is_used],
         search=batch.search,
+        upstream=batch.upstream,
+        origin=capture_origin(command_line(), spec.asked),
         has_end_flags=len(tasks_by_element) > protocol.MOST_ELEMENTS_WITHOUT_FLAGS,
         asked_by_call=spec.asked_by_call,
         awaited_sweeps=spec.awaited_sweeps,
@@ -304,6 +312,7 @@ def _runner_settings(request: Request, code: _Code, may_replace_python: bool) ->
         may_requeue=request.may_requeue,
         prune=request.prune,
         is_search=request.is_search,
+        has_gpus=bool(request.shape.gpus_per_node),
     )
 
 

@@ -13,17 +13,21 @@ from ..store.outage import SECONDS_FOR_AWAITED_FOLDER, is_gone_for_good
 
 
 class Awaited:
-    def __init__(self, folders: list[str]) -> None:
+    def __init__(self, folders: list[str], allow_failed: bool) -> None:
+        self._allow_failed = allow_failed
         self._trackers: dict[str, Any] = dict.fromkeys(folders)
         self._away_since: float | None = None
 
-    def have_succeeded(self) -> bool | None:
-        """``None`` until a task of theirs fails or all succeed."""
+    def let_tasks_start(self) -> bool | None:
+        """``None`` until all of their tasks have ended, or one has failed and that is not allowed."""
         for folder in list(self._trackers):
             try:
                 outcome = self._outcome_of(folder)
             except (OSError, PickleSubmitError) as error:
                 if is_gone_for_good([folder], error):
+                    if self._allow_failed:
+                        del self._trackers[folder]
+                        continue
                     return False
                 self._trackers[folder] = None
                 self._away_since = self._away_since or time.monotonic()
@@ -36,10 +40,14 @@ class Awaited:
 
     def _outcome_of(self, folder: str) -> bool | None:
         # Few runs need the tracker, and every run would pay for importing it.
+        from ..tracking.followers import whole_sweep_allows
         from ..tracking.sweep_tracker import SweepTracker
 
         # A tracker would wait for the folder, and meanwhile this process would heed no cancellation.
         os.stat(os.path.dirname(folder))
         tracker = self._trackers[folder] or SweepTracker(SweepFolder(Path(folder)), trusted=False)
         self._trackers[folder] = tracker
-        return tracker.lets_followers_start()
+        sweep = tracker.refresh_and_feed()
+        # A view reads every file anew, so it is taken only when there is something to decide.
+        is_decided = sweep.has_ended() or (sweep.has_succeeded() is False and not self._allow_failed)
+        return whole_sweep_allows(tracker.view(), self._allow_failed) if is_decided else None

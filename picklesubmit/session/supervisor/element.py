@@ -10,7 +10,7 @@ import time
 
 from ...picklerunner.format import protocol, restart
 from ...picklerunner.format.layout import SubmissionFolder
-from ...picklerunner.format.protocol import Ending, Marker
+from ...picklerunner.format.protocol import Allocation, Ending, Marker
 from ...picklerunner.format.rank_info import free_port, share_of, showing_only
 from ...picklerunner.system import processes
 from ..backends.local.config import SupervisorConfig
@@ -43,14 +43,14 @@ class RunningElement:
         self._rendezvous = (
             {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} if config.ranks > 1 else {}
         )
-        self._started = time.monotonic()
+        self._started, self._allocation = time.monotonic(), Allocation(time.time())
         self._warned = False
         self._kill_at: float | None = None
 
     def start(self) -> bool:
         """Returns ``False`` if the sweep has halted. Raises ``OSError`` if nothing can be written."""
         marker = self._folder.marker(self.element, self.attempt)
-        Marker(self.job).write(marker)
+        Marker(self.job, allocation=self._allocation).write(marker)
         # The marker comes first, as in launch.sh. Another supervisor may have just reached the limit.
         if not self.attempt and self._folder.halted.exists():
             Marker(self.job, 1, Ending.HALTED).write(marker)
@@ -103,7 +103,8 @@ class RunningElement:
         limits = config.retries, config.max_requeues, config.may_requeue, config.requeue_exit_code
         rules = restart.Rules(bool(config.tasks_at_once), config.ranks, *limits)
         ending = restart.ending_of(attempt, earlier, rules)
-        return Marker(self.job, 0 if ending is Ending.DONE else status, ending, attempt.written)
+        status = 0 if ending is Ending.DONE else status
+        return Marker(self.job, status, ending, attempt.written, self._allocation, time.time())
 
     def _outcomes(self) -> tuple[int, list[bytes]]:
         written = 0

@@ -17,6 +17,7 @@ import sys
 import time
 from collections import defaultdict, deque
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...picklerunner.format.layout import DELETED_PREFIX, SubmissionFolder
 from ...picklerunner.format.protocol import EXIT_CANNOT_WRITE, GROUP_NOTICE, RUNS_AGAIN, Ending
@@ -40,6 +41,9 @@ from .element import RunningElement
 from .more_time import allowances_after
 from .slots import Slots
 
+if TYPE_CHECKING:
+    from .followers import Followers
+
 _TICK_SECONDS = 0.1
 
 
@@ -49,7 +53,7 @@ class Supervisor:
         self._folder = SubmissionFolder(Path(config.folder))
         self._scheduler_log = SchedulerLog(self._folder)
         self._gpus = GpuPool(config.gpus)
-        self._pending = deque(config.elements)
+        self._pending = deque(() if config.waits_for_inputs else config.elements)
         self._slots = Slots(self._folder.sweep, config.elements_at_once, are_shared=config.shares_machine)
         # Each has a slot.
         self._running: dict[RunningElement, int] = {}
@@ -57,7 +61,12 @@ class Supervisor:
         self._last_heartbeat = time.monotonic()
         self._quitting = False
         self._full_since: float | None = None
-        self._awaited = Awaited(config.after_sweeps)
+        self._awaited = Awaited(config.after_sweeps, config.allow_failed)
+        self._followers: Followers | None = None
+        if config.waits_for_inputs:
+            from . import followers  # Few runs need the tracker, and every run would pay for importing it.
+
+            self._followers = followers.Followers(self._folder, self._scheduler_log)
 
     def handle_signals(self) -> None:
         """Whatever the client ignored or blocked, the tasks start with the defaults."""
@@ -75,8 +84,9 @@ class Supervisor:
             # While the folder is away, an ended task would seem to have left no outcome.
             if self._keep_in_touch() or self._quitting:
                 self._reap()
+                self._release_followers()
                 self._start_what_fits()
-            if not self._pending and not self._running:
+            if not (self._pending or self._running or (self._followers and self._followers.waiting)):
                 return
             if select.select([wake_up], [], [], _TICK_SECONDS)[0]:
                 os.read(wake_up, 4096)
@@ -153,8 +163,18 @@ class Supervisor:
                 self._folder.sweep, config.counted_together, element, config.max_failures
             )
 
+    def _release_followers(self) -> None:
+        if not (followers := self._followers):
+            return
+        with contextlib.suppress(OSError):  # The next look tries again.
+            for element in followers.release(lambda own: self._is_cancelled(own) or self._is_halted(own)):
+                if followers.has_only_cancelled_tasks(element):
+                    self._note_end(element, "CANCELLED")
+                else:
+                    self._pending.append(element)
+
     def _start_what_fits(self) -> None:
-        may_start = self._awaited.have_succeeded()
+        may_start = self._awaited.let_tasks_start()
         while self._pending:
             first = self._pending[0]
             if (

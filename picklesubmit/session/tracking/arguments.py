@@ -7,8 +7,12 @@ from typing import Any
 
 from ...picklerunner.format.records import Record
 from ...picklerunner.search.choice import keywords_in
-from ..items import Arguments
+from ..items import Arguments, named_arguments
 from .snapshots import SweepSnapshot
+
+
+def by_name(sweep: SweepSnapshot, task: int, load_record: Callable[[Record], Any]) -> dict[str, Any]:
+    return named_arguments(*load(sweep, task, load_record), sweep.owner(task).submission.parameters)
 
 
 def load(sweep: SweepSnapshot, task: int, load_record: Callable[[Record], Any]) -> Arguments:

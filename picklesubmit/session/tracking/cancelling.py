@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from ...errors import PickleSubmitError, SubmitError, Unreachable, warn
@@ -14,7 +14,7 @@ from ..scheduler.replies import runs_of
 from ..state import NOT_SUBMITTED, Cause, State
 from ..store.attempt_log import count_of, latest_of
 from ..store.descriptions import Submission, is_copy
-from ..store.scheduler_log import SchedulerLog, cancel_note, end_now, prune_note
+from ..store.scheduler_log import SchedulerLog, blocked_note, cancel_note, end_now, prune_note
 from .judge import Judge
 
 
@@ -62,6 +62,12 @@ class Canceller:
             self._scheduler_log.cancelled.update(tasks)
         if tasks or whole:
             self._judge_all()
+
+    def block(self, reasons: Mapping[int, str]) -> None:
+        """Cancel followers whose inputs have failed. Each comes with words that name the input."""
+        if trouble := self._write_note(blocked_note(reasons)):
+            raise trouble
+        self.cancel(sorted(reasons))
 
     def cancel_presumed_ended(self, tasks: Iterable[int], causes: Collection[Cause]) -> None:
         """That a job is lost or cancelled is only our belief, and a wrong one must not leave it running."""

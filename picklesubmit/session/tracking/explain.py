@@ -131,7 +131,7 @@ class Failure:
         else:
             explanation = self._explain()
             kind, what = explanation.kind.__name__, explanation.what.partition("\n")[0].rstrip(".")
-            line, origin = f"{kind}: {what}", re.sub(r"/\S+", "", what)
+            line, origin = f"{kind}: {what}", re.sub(r"/\S+|Task \d+ of", "", what)
             detail = "\n".join(filter(None, [traceback, str(self._error(explanation))]))
         if len(line) > _LONGEST_LINE:  # After a long command comes its exit status.
             line = f"{line[: _LONGEST_LINE - _END_OF_LINE]} [...] {line[-_END_OF_LINE:]}"
@@ -366,6 +366,13 @@ class Failure:
 
     def _cancelled(self) -> _Explanation:
         submission = self._submission
+        if failure := self._owner.blocked.get(self._task_id):
+            advice = (
+                "Retry the earlier sweep, and then this one. To run without that input's result, use "
+                "sweep.retry(allow_failed=True)."
+            )
+            what = f"was cancelled, because it needs an input that has no result: {failure}"
+            return _Explanation(errors.TaskCancelled, what, advice, quotes_output=False)
         # A job that was cancelled as it began may have had no time, or no room, to write its marker.
         has_begun = bool(self._element.attempts) or self._has_started
         what = "was cancelled" if has_begun else "was cancelled before it started"

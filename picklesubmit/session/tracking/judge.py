@@ -21,6 +21,7 @@ from ..state import (
     NOT_QUEUED_YET,
     NOT_SUBMITTED,
     WAITS_FOR_CLIENT,
+    WAITS_FOR_INPUTS,
     WAITS_FOR_ROOM,
     WAITS_FOR_SWEEP,
     WAITS_ITS_TURN,
@@ -214,8 +215,11 @@ class Judge:
             return Verdict(State.PENDING, reason=WAITS_FOR_CLIENT)
         if trouble := self._notes.trouble.words:
             return Verdict(State.PENDING, reason=NOT_QUEUED_YET + trouble)
-        is_gated = self._submission.awaited_sweeps and not self._notes.jobs
-        return Verdict(State.PENDING, reason=WAITS_FOR_SWEEP if is_gated else WAITS_FOR_ROOM)
+        if self._submission.awaited_sweeps and not self._notes.jobs:
+            return Verdict(State.PENDING, reason=WAITS_FOR_SWEEP)
+        return Verdict(
+            State.PENDING, reason=WAITS_FOR_INPUTS if self._submission.waits_for_inputs else WAITS_FOR_ROOM
+        )
 
     def _judge_task(self, task: int, element: int, forgiven: int) -> None:
         log, described, own = self._log, self.elements[element], self.verdicts[element]

@@ -22,7 +22,8 @@ def note(tracker: SweepTracker, kind: str = WHOLE, number: int = 0) -> None:
     sweep = tracker.folder.path
     if current.has_read_sweep(sweep, WHOLE):
         return
-    part = WHOLE if kind == WHOLE or current.has_read_many_parts else f"{kind} {number}"
+    is_one_of_many = current.has_read_many_parts and tracker.follows_all
+    part = WHOLE if kind == WHOLE or is_one_of_many else f"{kind} {number}"
 
     def describe() -> Sequence[int | None]:
         which, done = _state(tracker.snapshot, part)

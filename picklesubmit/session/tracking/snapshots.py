@@ -66,6 +66,7 @@ class SubmissionSnapshot(NamedTuple):
     choices: Mapping[int, Record] = {}
     # As for ``SchedulerLog``.
     halt: Mapping[str, str] = {}
+    blocked: Mapping[int, str] = {}
 
     def element(self, task: int) -> ElementSnapshot:
         return self.elements[self.tasks.element_of(task)]
@@ -213,6 +214,9 @@ class SweepSnapshot(NamedTuple):
         # An attempt that was ended from outside told nothing, but may have left a checkpoint.
         was_restarted = bool(self.task(task).values) and self.attempts(task) > 1
         return Usage.of(told, was_restarted or not has_told, owner.submission.has_records_of_use)
+
+    def has_ended(self) -> bool:
+        return all(verdict.final for verdict in self.verdict_counts())
 
     def has_succeeded(self) -> bool | None:
         """``None`` until a task fails or all succeed."""

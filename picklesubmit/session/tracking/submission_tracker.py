@@ -25,7 +25,7 @@ from ..backends.ssh.untrusted import UntrustedBackend
 from ..feeding.backlog import Backlog
 from ..settings import settings
 from ..state import NOT_QUEUED_YET, NOT_SUBMITTED, ElementStatus, State
-from ..store import succeeded, transactions
+from ..store import transactions
 from ..store.attempt_log import Attempt, AttemptLog, is_damaged, latest_of
 from ..store.descriptions import Submission, is_copy
 from ..store.inputs import Inputs
@@ -48,9 +48,11 @@ def backend_for(submission: Submission, scheduler_log: SchedulerLog) -> Backend:
 class SubmissionTracker:
     """Only its ``SweepTracker`` calls it, and holds a lock meanwhile."""
 
-    def __init__(self, submission: Submission, require_trust: Callable[[], None], *, is_keeper: bool) -> None:
+    def __init__(
+        self, submission: Submission, require_trust: Callable[[], None], followed: Submission
+    ) -> None:
+        """``followed`` is the submission with only those elements whose files are to be read."""
         self.submission = submission
-        followed = succeeded.without_succeeded(submission) if is_keeper else submission
         # The scheduler is asked at once about what happened before this, then less and less often.
         self.answer_needed_after = time.monotonic()
         self._require_trust = require_trust
@@ -117,6 +119,7 @@ class SubmissionTracker:
             pruned_by_hand=self._scheduler_log.pruned_by_hand,
             choices=self._attempt_log.choices,
             halt=self._scheduler_log.halt,
+            blocked=self._scheduler_log.blocked,
         )
         return self._published
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from pathlib import Path
 
 from ...errors import OptionError, PickleSubmitError
@@ -16,21 +17,23 @@ from ...picklerunner.format.protocol import ELEMENT_VARIABLE
 from ...picklerunner.format.records import SMALL_PAYLOAD, Record
 from ...picklerunner.system import after_fork
 from ...picklerunner.system.shared_disk import is_there, retry_io, surely_exists
-from ..feeding.backlog import Backlog, by_keeper
+from ..feeding.backlog import Awaited, Backlog, by_keeper
 from ..feeding.backoff import Backoff
 from ..feeding.client_feeding import ClientFeeding
 from ..feeding.feeder import Feeder, OwnJob
 from ..hosts.connection import connection_for, host_for
 from ..settings import settings
 from ..state import Cause, State
-from ..store import links, output
+from ..store import links, output, succeeded
 from ..store.attempt_log import Attempt, is_damaged
-from ..store.descriptions import Manifest, is_copy
+from ..store.descriptions import Manifest, Submission, is_copy
 from ..store.history import History
 from ..store.outage import SECONDS_FOR_AWAITED_FOLDER, Outages, is_gone_for_good
 from ..store.read_schedule import ReadSchedule
 from ..store.transactions import await_end_of_latest
 from ..store.trust import require_trust
+from . import followers
+from .followers import Missing, View
 from .run_warnings import RunWarnings
 from .snapshots import SubmissionSnapshot, SweepSnapshot
 from .submission_tracker import SubmissionTracker
@@ -53,8 +56,13 @@ class SweepTracker:
 
     snapshot: SweepSnapshot
 
-    def __init__(self, folder: SweepFolder, *, trusted: bool, is_keeper: bool = False) -> None:
-        """A keeper's tracker leaves out the elements that an earlier keeper has seen succeed."""
+    def __init__(
+        self, folder: SweepFolder, *, trusted: bool, is_keeper: bool = False, only: Set[int] | None = None
+    ) -> None:
+        """A keeper's tracker leaves out the elements that an earlier keeper has seen succeed.
+
+        With ``only``, it reads just what those tasks need, and must be asked about no others.
+        """
         self.folder = folder
         self.manifest = Manifest.read(folder)
         self.outages = Outages(folder.path)
@@ -63,8 +71,8 @@ class SweepTracker:
         self.submitted_rows: Sequence[int] | None = None
         self.run_warnings = RunWarnings()
         # It is turned off for a handle that must only look, as in a listing.
-        self.may_feed = not is_keeper
-        self._trusted, self._is_keeper = trusted, is_keeper
+        self.may_feed = not is_keeper and only is None
+        self._trusted, self._is_keeper, self._only = trusted, is_keeper, only
         self._next_note_of_use = 0.0
         self._lock = threading.RLock()
         self._forget()
@@ -73,15 +81,13 @@ class SweepTracker:
         self.find_submissions()
 
     @classmethod
-    def at_any_of(cls, paths: Sequence[str]) -> SweepTracker:
+    def at_any_of(cls, paths: Sequence[str], only: Set[int] | None = None) -> SweepTracker:
         """The counterpart of ``paths``, in a process that may be on another host."""
-        path = links.locate(paths) or Path(paths[0])
-        # A task would fail for it, so there the folder is waited for, in case it is only away.
-        if ELEMENT_VARIABLE not in os.environ and retry_io(
-            lambda: not is_there(path) and is_there(path.parent), path
-        ):
-            raise PickleSubmitError(f"The sweep has been deleted or moved: {path} is gone.")
-        return cls(SweepFolder(path), trusted=False)
+        return cls(SweepFolder(located(paths)), trusted=False, only=only)
+
+    @property
+    def follows_all(self) -> bool:
+        return self._only is None
 
     def _forget(self) -> None:
         """Drop all that was read, so that the next refresh reads the folder from its start."""
@@ -188,10 +194,12 @@ class SweepTracker:
         self.outages.outlast(look)
         return found
 
-    def lets_followers_start(self) -> bool | None:
-        """``None`` until a task fails, or all have succeeded and their processes have ended."""
-        has_succeeded = self.refresh_and_feed().has_succeeded()
-        return None if has_succeeded and self.finishing() else has_succeeded
+    def view(self) -> View:
+        """For whoever decides on this sweep's followers."""
+        with self._lock:
+            self.refresh_and_feed()
+            finishing = self.finishing()
+            return View(self.snapshot, finishing)
 
     def begin_wait(self, timeout: float, tasks: Collection[int]) -> SweepSnapshot:
         patience = 0.0 if self._refreshed else max(0.0, min(_PATIENCE, timeout))
@@ -257,17 +265,49 @@ class SweepTracker:
         ]
 
     def _with_awaited(self, backlog: Backlog) -> Backlog | None:
-        """Returns None, and cancels the tasks, if a sweep that they depend on cannot succeed any more."""
+        """The backlog without the elements that must wait for other sweeps, or None if nothing is left.
+
+        Tasks are cancelled here if what they wait for cannot succeed any more.
+        """
+        submission, tracker = backlog.submission, self._trackers[backlog.submission.number]
+        stalled_for = Backoff.read(submission.folder).seconds_without_progress
+        may_be_away = not backlog.notes.trouble.words or stalled_for < SECONDS_FOR_AWAITED_FOLDER
         awaited = []
-        for paths in () if backlog.notes.jobs else backlog.submission.awaited_sweeps:
-            stalled_for = Backoff.read(backlog.submission.folder).seconds_without_progress
-            may_be_away = not backlog.notes.trouble.words or stalled_for < SECONDS_FOR_AWAITED_FOLDER
-            if (outcome := _has_succeeded(paths, may_feed=self.may_feed, may_be_away=may_be_away)) is False:
-                tracker = self._trackers[backlog.submission.number]
+        for paths in () if backlog.notes.jobs else submission.awaited_sweeps:
+            view = self._view_of(paths, None, may_be_away=may_be_away)
+            if (outcome := followers.whole_sweep_allows(view, submission.allows_failed)) is False:
                 tracker.canceller.cancel(list(tracker.snapshot().tasks))
                 return None
-            awaited += [] if outcome else [os.path.basename(paths[0])]
-        return backlog._replace(awaited=tuple(awaited))
+            awaited += [] if outcome else [Awaited(os.path.basename(paths[0]))]
+        if awaited:
+            return backlog._replace(unqueued=[], awaited=tuple(awaited))
+        if not submission.waits_for_inputs or (submission.packed and backlog.notes.jobs):
+            return backlog
+        return self._with_inputs(backlog, may_be_away=may_be_away)
+
+    def _with_inputs(self, backlog: Backlog, *, may_be_away: bool) -> Backlog | None:
+        submission, tracker = backlog.submission, self._trackers[backlog.submission.number]
+        new = [element for element in backlog.unqueued if element not in backlog.notes.allowances]
+        tasks = [t for e in new for t in submission.tasks_by_element[e] if t not in backlog.notes.cancelled]
+        views = [
+            self._view_of(earlier.paths, followers.inputs_of(earlier, tasks), may_be_away=may_be_away)
+            for earlier in submission.upstream
+        ]
+        review = followers.review(submission.upstream, views, tasks, allow_failed=submission.allows_failed)
+        if review.blocked:
+            tracker.canceller.block(review.blocked)
+        if not (left := tracker.backlog(backlog.so_far.has_started)):
+            return None
+        held = followers.held_elements(submission, new, review)
+        return left._replace(
+            unqueued=[element for element in left.unqueued if element not in held],
+            awaited=review.awaited(allow_failed=submission.allows_failed, together=submission.packed),
+        )
+
+    def _view_of(self, paths: Sequence[str], only: Set[int] | None, *, may_be_away: bool) -> View | Missing:
+        """A client feeds the earlier sweep too, unless that is this very sweep."""
+        may_feed = self.may_feed and os.path.basename(paths[0]) != self.folder.path.name
+        return view_at(paths, None if may_feed else only, may_feed=may_feed, may_be_away=may_be_away)
 
     def seconds_since_last_event(self) -> float:
         """How long ago something last happened that the scheduler has to be asked about."""
@@ -322,7 +362,7 @@ class SweepTracker:
                     count += len(unfinished)
             finally:
                 self._publish()
-            if count:
+            if count and self.follows_all:
                 self.note_use()
                 fed = {own.submission.keeper_name for own in snapshot.submissions.values() if own.is_fed}
                 for name in fed - by_keeper(self.backlogs()).keys():
@@ -418,8 +458,7 @@ class SweepTracker:
                 if number not in self._trackers
             ]
             self._trackers |= {
-                own.number: SubmissionTracker(own, self.require_trust, is_keeper=self._is_keeper)
-                for own in new
+                own.number: SubmissionTracker(own, self.require_trust, self._followed(own)) for own in new
             }
             if not new and history.next_number == self.snapshot.next_number:
                 return
@@ -434,6 +473,16 @@ class SweepTracker:
                 next_task=history.next_task,
                 is_trusted=self._trusted,
             )
+
+    def _followed(self, submission: Submission) -> Submission:
+        if self._is_keeper:
+            return succeeded.without_succeeded(submission)
+        if self._only is None or submission.packed:
+            return submission
+        elements = submission.tasks_by_element.items()
+        return dataclasses.replace(
+            submission, tasks_by_element={e: tasks for e, tasks in elements if tasks[0] in self._only}
+        )
 
     def _refresh(self, patience: float, tasks: Collection[int] | None) -> None:
         with self._lock:
@@ -450,7 +499,7 @@ class SweepTracker:
             self._publish()
             self._refreshed = True
             self._fresh_until = _fresh_until(time.thread_time() - started)
-            if not self._is_keeper:
+            if self.follows_all and not self._is_keeper:
                 self.run_warnings.check(self.snapshot)
 
     def _due(
@@ -472,16 +521,30 @@ class SweepTracker:
         self.snapshot = self.snapshot._replace(submissions=submissions)
 
 
-def _has_succeeded(paths: Sequence[str], *, may_feed: bool, may_be_away: bool) -> bool | None:
-    """``None`` until a task of that sweep fails or all succeed."""
+def located(paths: Sequence[str]) -> Path:
+    """Where the sweep is that ``SweepTracker.paths`` has described."""
+    if path := links.locate(paths):
+        return path
+    path = Path(paths[0])
+    # A task would fail for it, so there the folder is waited for, in case it is only away.
+    if ELEMENT_VARIABLE not in os.environ and retry_io(
+        lambda: not is_there(path) and is_there(path.parent), path
+    ):
+        raise PickleSubmitError(f"The sweep has been deleted or moved: {path} is gone.")
+    return path
+
+
+def view_at(
+    paths: Sequence[str], only: Set[int] | None = None, *, may_feed: bool = False, may_be_away: bool = True
+) -> View | Missing:
     try:
-        if not any(surely_exists(Path(path)) for path in paths):
+        if not (any(surely_exists(Path(path)) for path in paths) or links.locate(paths)):
             raise FileNotFoundError(paths[0])
-        tracker = SweepTracker.at_any_of(paths)
+        tracker = SweepTracker.at_any_of(paths, only)
         tracker.may_feed = may_feed
-        return tracker.lets_followers_start()
+        return tracker.view()
     except (OSError, PickleSubmitError) as error:
-        return None if may_be_away and not is_gone_for_good(paths, error) else False
+        return Missing.AWAY if may_be_away and not is_gone_for_good(paths, error) else Missing.GONE
 
 
 def _fresh_until(seconds_spent: float) -> float:

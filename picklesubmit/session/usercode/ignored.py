@@ -10,21 +10,12 @@ from collections.abc import Iterable
 
 from ...errors import warn
 from ..settings import settings
-
-# Inside a git hook these variables are set, and would point git at the hook's repository.
-_OF_ANOTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+from . import git
 
 
 def ignored_by_git(paths: Iterable[str]) -> set[str]:
     """The paths that git ignores. A link counts if git ignores either the link or its target."""
-
-    @functools.cache
-    def repository_of(folder: str) -> str | None:
-        if os.path.lexists(os.path.join(folder, ".git")):
-            return folder
-        return None if (parent := os.path.dirname(folder)) == folder else repository_of(parent)
-
-    real = functools.cache(os.path.realpath)
+    repository_of, real = functools.cache(git.repository_of), functools.cache(os.path.realpath)
     # By repository and by the name that git knows, the paths that depend on the answer.
     questions: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for path in paths:
@@ -48,12 +39,9 @@ def ignored_by_git(paths: Iterable[str]) -> set[str]:
 def _ask(repository: str, names: list[str]) -> list[str]:
     """The names that git ignores. If git fails, all of them count, since any may be a secret."""
     try:
-        reply = subprocess.run(
-            ["git", "-C", repository, "check-ignore", "--stdin", "-z"],
-            input=b"\0".join(map(os.fsencode, names)),
-            env={name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_REPOSITORY},
-            capture_output=True,
-            timeout=settings.command_timeout,
+        given = b"\0".join(map(os.fsencode, names))
+        reply = git.run(
+            repository, "check-ignore", "--stdin", "-z", given=given, timeout=settings.command_timeout
         )
         if reply.returncode in (0, 1):
             return [os.fsdecode(name) for name in reply.stdout.split(b"\0") if name]

@@ -107,6 +107,8 @@ def _supervise(part: StagedSubmission, group: list[str], variables: dict[str, st
         counted_together=list(request.counted_together),
         working_directory=request.working_directory,
         after_sweeps=list(request.after_sweeps),
+        allow_failed=request.allow_failed,
+        waits_for_inputs=submission.waits_for_inputs,
         group=group,
         dry_run=Manifest.read(submission.folder.sweep).dry_run,
         **machine.capacity(request)._asdict(),

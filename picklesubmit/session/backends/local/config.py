@@ -37,6 +37,8 @@ class SupervisorConfig(NamedTuple):
     counted_together: list[int]
     working_directory: str
     after_sweeps: list[str]
+    allow_failed: bool
+    waits_for_inputs: bool
     # In a group, the folder of each role's submission.
     group: list[str]
     dry_run: bool

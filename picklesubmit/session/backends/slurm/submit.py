@@ -49,7 +49,8 @@ class Submitter:
         self._scheduler_logs = [scheduler_log, *(SchedulerLog(part.submission.folder) for part in parts[1:])]
         self._elements = sorted(self._submission.tasks_by_element)
         self._controller = Controller.of(options := self._submission.options)
-        self._is_fed = bool(self._submission.awaited_sweeps or any(map(options.get, FEEDING_OPTIONS)))
+        self._must_wait = bool(self._submission.awaited_sweeps) or self._submission.waits_for_inputs
+        self._is_fed = self._must_wait or any(map(options.get, FEEDING_OPTIONS))
         self._is_later_part, self._so_far = False, SoFar()
         self._allowance = Allowance.at_first(options)
 
@@ -70,7 +71,7 @@ class Submitter:
 
     def submit(self) -> Feeding | None:
         """Queue all the elements, or the first of them. Returns None if nothing will be left to feed."""
-        elements = [] if self._submission.awaited_sweeps else self._elements
+        elements = [] if self._must_wait else self._elements
         if elements and (most := self._request.max_queued):
             most = min(most, self._request.array_parallelism or most)
             elements = elements[: max(0, most - len(self._room().elements))]

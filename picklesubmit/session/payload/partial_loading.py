@@ -9,6 +9,7 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
+from ...picklerunner.format import records
 from ...picklerunner.format.layout import SweepFolder
 from ...picklerunner.format.records import DamagedRecord, Record
 from ...picklerunner.metrics.fields import Placeholder
@@ -16,6 +17,9 @@ from ...picklerunner.pickling import cloudpickle_internals as internals
 from ...picklerunner.pickling import pickles
 
 _PythonUnpickler: Any = pickle._Unpickler
+
+# A data set must not be loaded only to say which task is which.
+MOST_BYTES_LOADED = 1 << 20
 
 
 class Unloadable(Placeholder):
@@ -75,6 +79,15 @@ class Salvager(pickles.Loader):
             unpickler = _Unpickler(file, self)
             unpickler.whole = unpickler.stand_in(unpickler.load())
         return unpickler
+
+
+class FrugalLoader(Salvager):
+    def _check(self, submission: int, offset: int) -> Record:
+        """Refuses a large shared object, which ``salvage`` then replaces with a placeholder."""
+        shared = self._sweep.submission(submission).shared
+        if records.read_at(shared, offset).payload_size > MOST_BYTES_LOADED:
+            raise MemoryError("it is too large to show")
+        return super()._check(submission, offset)
 
 
 class _Unpickler(_PythonUnpickler):  # type: ignore[misc]

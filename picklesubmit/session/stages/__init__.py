@@ -1,0 +1,1 @@
+"""Tasks among a task's arguments: finding them, and keeping their arguments for the later table."""

@@ -1,0 +1,137 @@
+"""Which followers may start, which must wait, and which never can.
+
+A follower is a task that has other tasks, its inputs, among its arguments. The submitter, a feeder and the
+local supervisor all decide with ``review``.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ..feeding.backlog import Awaited
+from ..state import GETS_MORE, State
+from ..store.attempt_log import Attempt
+from ..store.descriptions import Submission, Upstream
+from .snapshots import SweepSnapshot
+
+
+class View(NamedTuple):
+    """How an earlier sweep stands."""
+
+    sweep: SweepSnapshot
+    # As ``SweepTracker.finishing`` gives it.
+    finishing: Mapping[tuple[int, int], Attempt]
+
+    def is_over(self, task: int) -> bool:
+        """Whether the task has ended, and its process too, which may still have been saving files."""
+        if not self.sweep.verdict(task).final:
+            return False
+        owner = self.sweep.owner(task)
+        if not (self.finishing and (attempt := self.finishing.get(self._place_of(task)))):
+            return True
+        return owner.submission.packed and bool(attempt.finishing) and task not in attempt.finishing
+
+    def job_of(self, task: int) -> str | None:
+        """The job whose end is the task's end, if there is one already."""
+        owner = self.sweep.owner(task)
+        goes_again = self.sweep.verdict(task).reason in GETS_MORE.values()
+        return None if owner.submission.packed or goes_again else owner.element(task).job_id
+
+    def _place_of(self, task: int) -> tuple[int, int]:
+        return self.sweep.owners[task], self.sweep.owner(task).tasks.element_of(task)
+
+
+class Missing(Enum):
+    """It stands for the view of a sweep that cannot be read."""
+
+    AWAY = auto()
+    GONE = auto()
+
+
+class Input(NamedTuple):
+    # The name of its sweep's folder.
+    sweep: str
+    view: View | Missing
+    task: int
+
+    def failure(self, index_of: Mapping[int, int]) -> str | None:
+        """Words for why it will have no result."""
+        if not isinstance(self.view, View):
+            return f"{self.sweep} has been deleted or moved" if self.view is Missing.GONE else None
+        if not (verdict := self.view.sweep.verdict(self.task)).cause:
+            return None
+        title = self.view.sweep.title(self.task, index_of.get(self.task, self.task))
+        if self.task not in index_of:
+            title = f"a task that a resume has left out of sweep {self.view.sweep.manifest.name!r}"
+        return f"{title} {'has failed' if verdict.state is State.FAILED else 'was cancelled'}"
+
+    def is_over(self) -> bool:
+        return self.view.is_over(self.task) if isinstance(self.view, View) else self.view is Missing.GONE
+
+
+class Review(NamedTuple):
+    # For each follower that must wait, the inputs that are not over.
+    waiting: dict[int, list[Input]]
+    # For each follower that can never start, the reason.
+    blocked: dict[int, str]
+
+    def awaited(self, *, allow_failed: bool, together: bool) -> tuple[Awaited, ...]:
+        """What a keeper must wake for: each follower's last input, and a failure of any other.
+
+        Followers that start ``together``, as packed ones do, have one last input between them.
+        """
+        groups = [[own for inputs in self.waiting.values() for own in inputs]] if together else []
+        found: dict[Awaited, None] = {}
+        for inputs in groups or self.waiting.values():
+            for own in inputs[-1:] if allow_failed else inputs:
+                job = own.view.job_of(own.task) if isinstance(own.view, View) else None
+                found[Awaited(own.sweep, job, only_failure=own is not inputs[-1])] = None
+        return tuple(found)
+
+
+def review(
+    upstream: Sequence[Upstream],
+    views: Sequence[View | Missing],
+    followers: Collection[int],
+    *,
+    allow_failed: bool,
+) -> Review:
+    """``views`` has an entry for each of ``upstream``. A follower that is in neither table may start."""
+    waiting: dict[int, list[Input]] = {}
+    blocked: dict[int, str] = {}
+    for earlier, view in zip(upstream, views, strict=True):
+        name = os.path.basename(earlier.paths[0])
+        index_of = {task: index for index, task in enumerate(view.sweep.rows)} if type(view) is View else {}
+        for follower, task in _pairs(earlier, followers):
+            own = Input(name, view, task)
+            if not allow_failed and (failure := own.failure(index_of)):
+                blocked.setdefault(follower, failure)
+            elif not own.is_over():
+                waiting.setdefault(follower, []).append(own)
+    return Review({task: inputs for task, inputs in waiting.items() if task not in blocked}, blocked)
+
+
+def whole_sweep_allows(view: View | Missing, allow_failed: bool) -> bool | None:
+    """For ``dependency=``: ``None`` until all tasks and their processes have ended, or a failure counts."""
+    if not isinstance(view, View):
+        return None if view is Missing.AWAY else allow_failed
+    may_start = (view.sweep.has_ended() or None) if allow_failed else view.sweep.has_succeeded()
+    return None if may_start and view.finishing else may_start
+
+
+def held_elements(submission: Submission, elements: Collection[int], review: Review) -> set[int]:
+    """The elements that must not start yet. A packed element may take any task, so it waits for all."""
+    if submission.packed:
+        return set(elements) if review.waiting else set()
+    return {e for e in elements if not review.waiting.keys().isdisjoint(submission.tasks_by_element[e])}
+
+
+def inputs_of(earlier: Upstream, followers: Collection[int]) -> set[int]:
+    return {task for _, task in _pairs(earlier, followers)}
+
+
+def _pairs(earlier: Upstream, followers: Collection[int]) -> Iterator[tuple[int, int]]:
+    return ((follower, task) for follower in followers for task in earlier.inputs.get(str(follower), ()))

@@ -1,0 +1,90 @@
+"""Who has submitted, from where and from which commit. Whatever may be a secret is left out."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pwd
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from . import git
+
+HIDDEN = "***"
+
+_SECONDS_FOR_GIT = 10
+_SECRET_NAME = r"(?<![a-z0-9])(?:api)?(?:token|secret|passw(?:or)?d|passphrase|key|credentials?|auth)"
+_NAMES_A_SECRET = re.compile(rf"{_SECRET_NAME}$", re.IGNORECASE)
+_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s&;]+)"""
+_BEFORE_A_SECRET = re.compile(
+    rf"""({_SECRET_NAME}["']?\s*[=:]\s*|(?<!\S)-[\w-]{{0,60}}?{_SECRET_NAME}\s+|\bBearer\s+){_VALUE}""",
+    re.IGNORECASE,
+)
+_USER_IN_ADDRESS = re.compile(r"(?<=://)[^/\s]*@")
+_SHORTEST_SECRET = 8
+
+
+def capture(command_line: list[str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """``command_line`` is the script's ``sys.argv``."""
+    user, directory = str(os.getuid()), None
+    with contextlib.suppress(KeyError):  # A container may not know the user.
+        user = pwd.getpwuid(os.getuid()).pw_name
+    with contextlib.suppress(FileNotFoundError):
+        directory = os.getcwd()
+    script = getattr(sys.modules.get("__main__"), "__file__", None) if command_line != [""] else None
+    places = [os.path.dirname(os.path.abspath(script))] if script and directory else []
+    repository = next(filter(None, map(git.repository_of, filter(None, [*places, directory]))), None)
+    return {
+        "user": user,
+        "host": os.uname().nodename,
+        "directory": directory,
+        "command": without_secrets(command_line) if command_line != [""] else None,
+        "git": _commit_of(repository) if repository else None,
+        "options": options_without_secrets(options),
+    }
+
+
+def options_without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:
+    variables = (
+        {"environment": dict.fromkeys(options["environment"], HIDDEN)} if "environment" in options else {}
+    )
+    return {name: without_secrets(value) for name, value in options.items()} | variables
+
+
+def without_secrets(value: Any) -> Any:
+    """Hides what follows a name such as ``--api-key``, a URL's login, and a secret variable's value."""
+    if isinstance(value, Mapping):
+        return options_without_secrets(value)
+    if isinstance(value, list | tuple):
+        flags = (isinstance(word, str) and word[:1] == "-" and _NAMES_A_SECRET.search(word) for word in value)
+        return [
+            HIDDEN if flag else without_secrets(word)
+            for word, flag in zip(value, [None, *flags], strict=False)
+        ]
+    if not isinstance(value, str):
+        return value
+    for name, secret in os.environ.items():
+        if len(secret) >= _SHORTEST_SECRET and secret in value and _NAMES_A_SECRET.search(name):
+            value = value.replace(secret, HIDDEN)
+    return _BEFORE_A_SECRET.sub(rf"\1{HIDDEN}", _USER_IN_ADDRESS.sub("", value))
+
+
+def _commit_of(repository: str) -> dict[str, Any]:
+    """A fact is None if git does not tell it."""
+
+    def ask(*words: str) -> str | None:
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            reply = git.run(repository, *words, timeout=_SECONDS_FOR_GIT)
+            return None if reply.returncode else reply.stdout.decode(errors="replace").strip()
+        return None
+
+    changes = ask("status", "--porcelain", "--untracked-files=no")
+    return {
+        "repository": repository,
+        "commit": ask("rev-parse", "--verify", "--quiet", "HEAD"),
+        "dirty": None if changes is None else bool(changes),
+        "remote": without_secrets(ask("config", "--get", "remote.origin.url")),
+    }
