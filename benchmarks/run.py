@@ -36,6 +36,7 @@ RATIOS = [
     ("packed_100000", "packed_ours"),
     ("fed_5000", "fed_50"),
     ("asha_30000: CPU seconds", "asha_3000: CPU seconds"),
+    ("stage_followers", "stage_plain"),
     ("tune_reused_ours", "tune_reused_ray"),
     ("tune_fresh_ours", "tune_fresh_ray"),
     ("shared_submitit", "shared_ours"),
@@ -92,7 +93,7 @@ def main() -> None:
         unpack_last_release(release.name)
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     releases.use(releases.USUAL)
-    cluster = Cluster()
+    cluster = Cluster(MaxJobCount=30_000)  # A stage of 10,000 waits behind as many.
     try:
         for _ in range(arguments.rounds):
             for name in names:

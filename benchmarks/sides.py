@@ -13,6 +13,7 @@ import opens
 import ours
 import recording
 import searching
+import stages
 import starting
 import training
 import with_dask
@@ -32,6 +33,7 @@ SIDES = {
         ours,
         recording,
         searching,
+        stages,
         starting,
         training,
         with_dask,

@@ -23,7 +23,7 @@ SESSION_LAYERS = """
     text settings state frames memory_watch arguments items store usercode payload compare searching
     script_state hosts scheduler placement
     backends.base backends.local backends.slurm backends.ssh
-    feeding tracking keeper supervisor task stages report provenance cost
+    feeding tracking keeper supervisor task stages report cost
     changes submitting display sweep catalog
 """.split()  # noqa: SIM905
 LAYERS = [

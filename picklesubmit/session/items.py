@@ -24,9 +24,14 @@ MOST_POINTS = 5_000_000
 # Each point is a dict with a value for every axis. So many take about 1 GB.
 MOST_GRID_VALUES = 25_000_000
 
-_HOLD_THEIR_ITEMS = (list, tuple, range, Set, ValuesView)
-
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Unchanging:
+    """A base for an ``args_list`` of ours whose items never change, and so need no copies."""
+
+
+_HOLD_THEIR_ITEMS = (list, tuple, range, Set, ValuesView, Unchanging)
 
 
 @dataclass(frozen=True, slots=True)

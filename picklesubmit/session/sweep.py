@@ -18,10 +18,21 @@ from ..options.keywords import SlurmJobKwargs
 from ..options.pruning import Mode, check_mode
 from ..options.values import as_integer
 from ..picklerunner.system.shared_disk import retry_io, surely_exists
-from . import items, provenance, report
+from . import items, report
 from .cost.usage import Usage
 from .cost.usage import of as usage_of
-from .display import argument_plot, best, curve_plot, frame, html, optuna_study, plot, table, watching
+from .display import (
+    argument_plot,
+    best,
+    curve_plot,
+    frame,
+    html,
+    optuna_study,
+    plot,
+    provenance,
+    table,
+    watching,
+)
 from .display.overview import Overview
 from .display.progress import Progress
 from .state import State
@@ -40,7 +51,7 @@ R = TypeVar("R", covariant=True)
 Choice = int | str | Task[Any]
 
 
-class Sweep(Sequence[Task[R]]):
+class Sweep(Sequence[Task[R]], items.Unchanging):
     """A sequence of tasks, in input order. It comes from ``submit_array``, ``load`` or ``sweeps``.
 
     A wait that is interrupted, or that runs into its ``timeout`` (seconds, then ``TimeoutError``), leaves

@@ -3,6 +3,7 @@
 import getpass
 import importlib.metadata
 import json
+import os
 import platform
 import subprocess
 from pathlib import Path
@@ -26,9 +27,10 @@ def git(*words):
 
 
 def test_it_names_the_commit_the_command_and_the_nodes_versions(monkeypatch):
-    monkeypatch.setenv("INHERITED", "inherited-value")
+    secret = os.urandom(8).hex()
+    monkeypatch.setenv("INHERITED", secret)
     git("init", "-q")
-    git("remote", "add", "origin", "https://me:hunter2secret@example.invalid/lab/project.git")
+    git("remote", "add", "origin", f"https://me:{secret}@example.invalid/lab/project.git")
     Path("tracked").write_text("1")
     git("add", "tracked")
     git("commit", "-qm", "first")
@@ -56,7 +58,7 @@ def test_it_names_the_commit_the_command_and_the_nodes_versions(monkeypatch):
     assert json.loads(cli("show", "s", "--json"))[2] == mended
     assert f"commit {first}, of https://example.invalid" in cli("show", "s")
     stored = b"".join(path.read_bytes() for path in sweep.folder.rglob("*") if path.is_file())
-    assert (b"hunter2secret" in stored, b"inherited-value" in stored) == (False, False)
+    assert secret.encode() not in stored
 
     run_script(SCRIPT)
     assert ps.load("s").provenance[0]["git"]["dirty"] is True

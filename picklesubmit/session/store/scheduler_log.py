@@ -124,6 +124,11 @@ class SchedulerLog:
         """Whether a keeper has found that it cannot feed the sweep from a node."""
         return events.STRANDED in self.findings
 
+    @property
+    def state_of_feeding(self) -> tuple[object, ...]:
+        """It changes with every note of a feeder's that can change a verdict."""
+        return self.revision, self.trouble, len(self.findings), len(self.refusals)
+
     def job_of(self, element: int) -> Job | None:
         near = self._buckets.get(element // _ELEMENTS_IN_A_BUCKET, ())
         holding = (job for job in near if job.holds(element) and self.is_current(job, element))

@@ -52,6 +52,7 @@ def create(
         Overtaken: It has a rival, and has been removed again.
     """
     fresh_import.refuse_in_child()
+    jobs = list(map(stages.linked, jobs))
     first = jobs[0].specs[0]
     with staging.new_sweep(root, first.request.name) as sweep, _transaction(sweep, 0, jobs) as transaction:
         with staging.explaining_os_errors(root):
@@ -63,7 +64,7 @@ def create(
         _start_all(transaction, staged, dry_run=first.dry_run)
     tracker = SweepTracker(sweep, trusted=True)
     if not first.by_hand:
-        _look_for_trouble(tracker, 0)
+        _look_for_trouble(tracker, 0, jobs)
     tracker.submitted_rows = jobs[-1].batches[0].rows
     return tracker
 
@@ -74,7 +75,7 @@ def add(tracker: SweepTracker, plan: Callable[[SweepSnapshot], Sequence[PlannedJ
     while True:
         tracker.outages.outlast(lambda: transactions.await_end_of_latest(tracker.folder))
         snapshot = tracker.refresh_anew()
-        if not (jobs := plan(snapshot)):
+        if not (jobs := list(map(stages.linked, plan(snapshot)))):
             return jobs
         number, tasks = snapshot.next_number, [task for job in jobs for task in job.tasks]
         rows, rerun = jobs[-1].batches[0].rows, jobs[-1].rerun
@@ -90,7 +91,7 @@ def add(tracker: SweepTracker, plan: Callable[[SweepSnapshot], Sequence[PlannedJ
     tracker.find_submissions()
     if stale_and_live := [task for task in rerun.replaced.values() if not snapshot.verdict(task).final]:
         tracker.cancel(stale_and_live)  # They would write to the same files as the tasks that replace them.
-    _look_for_trouble(tracker, number)
+    _look_for_trouble(tracker, number, jobs)
     return jobs
 
 
@@ -114,6 +115,7 @@ def delete(tracker: SweepTracker) -> None:
 
 def rehearse(scratch: Path, jobs: Sequence[PlannedJob]) -> list[Submission]:
     """Write the jobs' files in a folder that the caller throws away, and start nothing."""
+    jobs = list(map(stages.linked, jobs))
     with (
         staging.new_sweep(scratch, jobs[0].specs[0].request.name) as sweep,
         staging.explaining_os_errors(scratch),
@@ -131,7 +133,7 @@ def _write_all(
     transaction: Transaction, jobs: Sequence[PlannedJob], earlier_tasks: EarlierTasks | None = None
 ) -> list[_StagedJob]:
     transaction.begin()
-    jobs, folders = [stages.linked(throttle.throttled(job)) for job in jobs], iter(transaction.folders)
+    jobs, folders = list(map(throttle.throttled, jobs)), iter(transaction.folders)
     # A retry may bring together tasks of which only some have a limit.
     specs = zip(transaction.folders, (spec for job in jobs for spec in job.specs), strict=True)
     if limited := tuple(folder.number for folder, spec in specs if spec.request.max_failures):
@@ -221,10 +223,10 @@ def _one_task_at_a_time(staged: StagedSubmission) -> StagedSubmission:
     return staged._replace(request=dataclasses.replace(staged.request, array_parallelism=at_once))
 
 
-def _look_for_trouble(tracker: SweepTracker, number: int) -> None:
+def _look_for_trouble(tracker: SweepTracker, number: int, jobs: Sequence[PlannedJob]) -> None:
     """A refresh warns of a job that can never start, if Slurm's reason shows that."""
     snapshot = tracker.refresh_anew(may_skip=True)
-    tracker.begin_feeding(number)
+    tracker.begin_feeding(number, {path: view for job in jobs for path, view in job.views.items()})
     new = snapshot.submissions[number]
     if new.submission.backend == "slurm" and not new.submission.options.get("check", True):
         # With the check skipped only that reason can warn, and from Slurm 24.11 on there is none at first.

@@ -15,7 +15,7 @@ from ..stages.finding import Finder
 from ..store.descriptions import Submission, Upstream
 from ..task import Task
 from ..tracking import followers
-from ..tracking.followers import Review, View
+from ..tracking.followers import Missing, Review, View
 from ..tracking.sweep_tracker import SweepTracker, view_at
 from . import chaining
 from .batch import TaskBatch
@@ -25,13 +25,25 @@ from .staging import PlannedJob
 
 def linked(job: PlannedJob) -> PlannedJob:
     """The job, with each batch's inputs found, and with a spec that waits for them if it has to."""
-    specs, batches = [], []
+    specs, batches, views = [], [], {}
     for spec, planned in zip(job.specs, job.batches, strict=True):
         batch, trackers = _with_upstream(planned)
-        must_wait = bool(batch.upstream) and _must_wait(spec, batch, trackers)
-        specs.append(_left_to_a_feeder(spec) if must_wait else spec)
+        upstream = _not_left_to_slurm(spec, batch.upstream)
+        own_views, review = _review_once_exited(upstream, trackers, batch.tasks, spec.request.allow_failed)
+        if review.waiting or review.blocked:
+            _check_can_wait(spec, review)
+            spec = _left_to_a_feeder(spec)
+        specs.append(spec)
         batches.append(batch)
-    return job._replace(specs=specs, batches=batches)
+        views |= {earlier.paths[0]: view for earlier, view in zip(upstream, own_views, strict=True)}
+    return job._replace(specs=specs, batches=batches, views=views)
+
+
+def _not_left_to_slurm(spec: SubmissionSpec, upstream: Sequence[Upstream]) -> list[Upstream]:
+    """With ``dependency=``, the user may have named an earlier sweep whole, or have paired the elements."""
+    parts = () if spec.dry_run else spec.asked.get("dependency", ())
+    is_paired = any("aftercorr" in part for part in parts if not os.path.isabs(part))
+    return [earlier for earlier in upstream if not (is_paired or earlier.paths[0] in parts)]
 
 
 def _left_to_a_feeder(spec: SubmissionSpec) -> SubmissionSpec:
@@ -70,16 +82,7 @@ def _with_upstream(batch: TaskBatch) -> tuple[TaskBatch, Mapping[tuple[str, ...]
     return batch._replace(upstream=upstream, inherited=inherited), trackers
 
 
-def _must_wait(
-    spec: SubmissionSpec, batch: TaskBatch, trackers: Mapping[tuple[str, ...], SweepTracker]
-) -> bool:
-    if "aftercorr" in (spec.request.dependency or ""):  # The user has paired the elements.
-        return False
-    whole = () if spec.dry_run else spec.asked.get("dependency", ())
-    upstream = [earlier for earlier in batch.upstream if earlier.paths[0] not in whole]
-    review = _review_once_exited(upstream, trackers, batch.tasks, spec.request.allow_failed)
-    if not (review.waiting or review.blocked):
-        return False
+def _check_can_wait(spec: SubmissionSpec, review: Review) -> None:
     if spec.by_hand or spec.request.roles:
         what = "a script that is queued by hand" if spec.by_hand else "a group"
         why = next(iter(review.blocked.values()), "one has not ended")
@@ -89,7 +92,6 @@ def _must_wait(
         )
     if spec.backend == "slurm":
         _require_same_queue(review, spec)
-    return True
 
 
 def _review_once_exited(
@@ -97,7 +99,7 @@ def _review_once_exited(
     trackers: Mapping[tuple[str, ...], SweepTracker],
     tasks: Sequence[int],
     allow_failed: bool,
-) -> Review:
+) -> tuple[list[View | Missing], Review]:
     """Right after a ``wait``, the inputs' processes are about to end. That moment is not worth a keeper."""
     give_up_at = time.monotonic() + chaining.SECONDS_TO_EXIT
     while True:
@@ -109,7 +111,7 @@ def _review_once_exited(
         inputs = (own for waiting in review.waiting.values() for own in waiting)
         have_ended = all(type(own.view) is View and own.view.sweep.verdict(own.task).final for own in inputs)
         if not (review.waiting and have_ended) or time.monotonic() > give_up_at:
-            return review
+            return views, review
         time.sleep(0.05)
 
 

@@ -10,7 +10,7 @@ import platform
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +35,7 @@ from ..script_state.capture import command_line
 from ..stages import columns
 from ..store import folder_names, shipping, transactions
 from ..store.descriptions import GROWTH, PYTHON_VERSION, SEARCH, SHARED_TASKS, STAGES, Submission
+from ..tracking.followers import Missing, View
 from ..usercode import freezing
 from ..usercode.origin import capture as capture_origin
 from . import mapped_files
@@ -53,6 +54,8 @@ class PlannedJob(NamedTuple):
     batches: Sequence[TaskBatch]
     # It is the same for all the jobs of one transaction.
     rerun: Rerun = Rerun()
+    # By its path, how each earlier sweep stood that has inputs of these tasks.
+    views: Mapping[str, View | Missing] = {}
 
     @property
     def tasks(self) -> Iterator[int]:

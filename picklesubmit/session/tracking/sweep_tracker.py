@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 
 from ...errors import OptionError, PickleSubmitError
@@ -97,6 +97,7 @@ class SweepTracker:
         self._ended: ReadSchedule[int] = ReadSchedule(few=0, opens_a_second=1)
         self._feeder = Feeder(self.folder, self._survey)
         self._client_feedings: dict[str, ClientFeeding] = {}
+        self._recent_views: Mapping[str, View | Missing] = {}
         self._refreshed = False
         self._fresh_until = self._rows_fresh_until = 0.0
 
@@ -120,9 +121,9 @@ class SweepTracker:
     def paths(self) -> tuple[str, ...]:
         """Where this process finds the sweep, and where the nodes do."""
         links.note_reference(self.folder)
-        submissions = (snapshot.submission for snapshot in self.snapshot.submissions.values())
-        there = (submission.node_folder.sweep.path for submission in submissions)
-        return tuple(dict.fromkeys(map(str, [self.folder.path, *there])))
+        roots = (snapshot.submission.node_root for snapshot in self.snapshot.submissions.values())
+        there = (os.path.join(os.path.normpath(root), self.folder.path.name) for root in roots if root)
+        return tuple(dict.fromkeys([str(self.folder.path), *there]))
 
     def find_submissions(self) -> SweepSnapshot:
         """Take in what any client has added, without asking how it stands."""
@@ -212,13 +213,16 @@ class SweepTracker:
             for tracker in self._trackers.values():
                 tracker.recheck_unqueued()
 
-    def begin_feeding(self, first_number: int) -> None:
-        """For the client that has just added the submissions from that number on."""
+    def begin_feeding(self, first_number: int, views: Mapping[str, View | Missing]) -> None:
+        """For the client that has just added the submissions from that number on.
+
+        It has just taken ``views`` of earlier sweeps, which spare the first pass from reading those again.
+        """
         with contextlib.suppress(OSError, PickleSubmitError), self._lock:  # A later look tries again.
             for name, backlogs in by_keeper(self.backlogs()).items():
                 # A keeper that is in the queue already knows nothing of the new jobs.
                 if any(backlog.submission.number >= first_number for backlog in backlogs):
-                    with self._feeding():
+                    with self._feeding(views):
                         self._client_feeding(name).begin(backlogs, settings.command_timeout)
 
     def feed_from_job(self, keeper_name: str, own_job: OwnJob, patience: float) -> None:
@@ -227,13 +231,17 @@ class SweepTracker:
             self._feeder.feed(keeper_name, patience=patience, own_job=own_job)
 
     @contextlib.contextmanager
-    def _feeding(self) -> Iterator[None]:
+    def _feeding(self, views: Mapping[str, View | Missing] | None = None) -> Iterator[None]:
         self.require_trust()
+        before = {backlog.submission.number: backlog.notes.state_of_feeding for backlog in self.backlogs()}
+        self._recent_views = views or {}
         try:
             yield
         finally:
+            self._recent_views = {}
             for backlog in self.backlogs():
-                self._trackers[backlog.submission.number].judge_all()
+                if backlog.notes.state_of_feeding != before.get(backlog.submission.number):
+                    self._trackers[backlog.submission.number].judge_all()
             self._publish()
 
     def _client_feeding(self, keeper_name: str) -> ClientFeeding:
@@ -306,6 +314,8 @@ class SweepTracker:
 
     def _view_of(self, paths: Sequence[str], only: Set[int] | None, *, may_be_away: bool) -> View | Missing:
         """A client feeds the earlier sweep too, unless that is this very sweep."""
+        if paths[0] in self._recent_views:
+            return self._recent_views[paths[0]]
         may_feed = self.may_feed and os.path.basename(paths[0]) != self.folder.path.name
         return view_at(paths, None if may_feed else only, may_feed=may_feed, may_be_away=may_be_away)
 

@@ -42,7 +42,9 @@ def test_the_hours_agree_with_sacct_over_all_attempts(custom_slurm):
             gated(kind)
 
     kinds, setup = ["plain", "retried", "cancelled"], "sleep 2"
-    sweep = ps.submit_array(task, kinds, cpus_per_task=2, gpus=1, retries=1, setup_commands=setup)
+    sweep = ps.submit_array(
+        task, kinds, cpus_per_task=2, gpus=1, partition="gpu", retries=1, setup_commands=setup
+    )
     sweep.extend(task, ["plain"] * 2, workers=1, gpus=None, cpus_per_task=1)
     has_started("cancelled")
     sweep[2].cancel()
@@ -142,9 +144,9 @@ def test_gpu_load_and_memory_come_from_nvml_where_the_node_has_it(slurm):
         "def nvmlDeviceGetMemoryInfo(device): return Reply(used=(1 + device % 2) << 30)\n"
     )
     watched = ps.submit_array(
-        time.sleep, [2], gpus="v100:2", environment={"PYTHONPATH": os.path.abspath("driver")}
+        time.sleep, [2], gpus="v100:2", partition="gpu", environment={"PYTHONPATH": os.path.abspath("driver")}
     )
-    unwatched = ps.submit_array(time.sleep, [2], gpus=1)
+    unwatched = ps.submit_array(time.sleep, [2], gpus=1, partition="gpu")
     usages = [sweep.wait(PATIENCE).usage() for sweep in (watched, unwatched)]
     assert [(usage.gpu_load, usage.gpu_memory_mb) for usage in usages] == [(0.4, 2048), (None, None)]
     assert "40%, 2G" in str(usages[0])

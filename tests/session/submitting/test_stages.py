@@ -246,7 +246,8 @@ def test_a_copy_with_its_earlier_stage_is_whole_without_slurm(slurm, tmp_path):
         import os, picklesubmit as ps
         os.environ["PATH"] = "/nowhere"
         table = (sweep := ps.load("later", folder="theirs")).to_dict()
-        print(table["n"], table["result"], table["state"], table["earlier"][1].result(0), sweep.usage().cpu_hours)
+        print(table["n"], table["result"], table["state"], table["earlier"][1].result(0), end=" ")
+        print(sweep.usage().cpu_hours)
     """
     assert run_script(source).strip() == f"[0, 2] [None, 6] ['cancelled', 'done'] 3 {hours}"
 

@@ -6,13 +6,13 @@ import contextlib
 from datetime import datetime, timezone
 from typing import Any
 
-from ..options import units
-from ..options.keywords import MEMORY_OPTIONS
-from ..picklerunner.dependencies.packages import versions_in
-from ..picklerunner.format import events, records
-from ..picklerunner.format.records import DamagedRecord
-from .tracking.snapshots import SubmissionSnapshot, SweepSnapshot
-from .usercode import origin
+from ...options import units
+from ...options.keywords import MEMORY_OPTIONS
+from ...picklerunner.dependencies.packages import versions_in
+from ...picklerunner.format import events, records
+from ...picklerunner.format.records import DamagedRecord
+from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
+from ..usercode import origin
 
 _SPELLINGS = {
     **dict.fromkeys(("time", "max_time", "task_time"), units.human_duration),
