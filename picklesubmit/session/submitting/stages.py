@@ -25,7 +25,8 @@ from .staging import PlannedJob
 
 def linked(job: PlannedJob) -> PlannedJob:
     """The job, with each batch's inputs found, and with a spec that waits for them if it has to."""
-    specs, batches, views = [], [], {}
+    specs, batches = [], []
+    views: dict[str, View | Missing] = {}
     for spec, planned in zip(job.specs, job.batches, strict=True):
         batch, trackers = _with_upstream(planned)
         upstream = _not_left_to_slurm(spec, batch.upstream)

@@ -17,8 +17,7 @@ from ...picklerunner.format.protocol import ELEMENT_VARIABLE
 from ...picklerunner.format.records import SMALL_PAYLOAD, Record
 from ...picklerunner.system import after_fork
 from ...picklerunner.system.shared_disk import is_there, retry_io, surely_exists
-from ..feeding.backlog import Awaited, Backlog, by_keeper
-from ..feeding.backoff import Backoff
+from ..feeding.backlog import Backlog, by_keeper
 from ..feeding.client_feeding import ClientFeeding
 from ..feeding.feeder import Feeder, OwnJob
 from ..hosts.connection import connection_for, host_for
@@ -28,11 +27,11 @@ from ..store import links, output, succeeded
 from ..store.attempt_log import Attempt, is_damaged
 from ..store.descriptions import Manifest, Submission, is_copy
 from ..store.history import History
-from ..store.outage import SECONDS_FOR_AWAITED_FOLDER, Outages, is_gone_for_good
+from ..store.outage import Outages, is_gone_for_good
 from ..store.read_schedule import ReadSchedule
 from ..store.transactions import await_end_of_latest
 from ..store.trust import require_trust
-from . import followers
+from . import awaiting
 from .followers import Missing, View
 from .run_warnings import RunWarnings
 from .snapshots import SubmissionSnapshot, SweepSnapshot
@@ -265,59 +264,21 @@ class SweepTracker:
         for tracker in self._trackers.values():
             tracker.answer_needed_after = time.monotonic()
         self.refresh_anew(settings.command_timeout if self._is_keeper else _PATIENCE_OF_FEEDER)
-        return [
-            checked
+        own = [
+            backlog
             for backlog in self.backlogs()
             if backlog.submission.user == host_for(backlog.submission.options).facts().uid
-            if not is_copy(backlog.submission) and (checked := self._with_awaited(backlog))
+            if not is_copy(backlog.submission)
         ]
+        narrowed = (awaiting.narrowed(b, self._trackers[b.submission.number], self._view_of) for b in own)
+        return list(filter(None, narrowed))
 
-    def _with_awaited(self, backlog: Backlog) -> Backlog | None:
-        """The backlog without the elements that must wait for other sweeps, or None if nothing is left.
-
-        Tasks are cancelled here if what they wait for cannot succeed any more.
-        """
-        submission, tracker = backlog.submission, self._trackers[backlog.submission.number]
-        stalled_for = Backoff.read(submission.folder).seconds_without_progress
-        may_be_away = not backlog.notes.trouble.words or stalled_for < SECONDS_FOR_AWAITED_FOLDER
-        awaited = []
-        for paths in () if backlog.notes.jobs else submission.awaited_sweeps:
-            view = self._view_of(paths, None, may_be_away=may_be_away)
-            if (outcome := followers.whole_sweep_allows(view, submission.allows_failed)) is False:
-                tracker.canceller.cancel(list(tracker.snapshot().tasks))
-                return None
-            awaited += [] if outcome else [Awaited(os.path.basename(paths[0]))]
-        if awaited:
-            return backlog._replace(unqueued=[], awaited=tuple(awaited))
-        if not submission.waits_for_inputs or (submission.packed and backlog.notes.jobs):
-            return backlog
-        return self._with_inputs(backlog, may_be_away=may_be_away)
-
-    def _with_inputs(self, backlog: Backlog, *, may_be_away: bool) -> Backlog | None:
-        submission, tracker = backlog.submission, self._trackers[backlog.submission.number]
-        new = [element for element in backlog.unqueued if element not in backlog.notes.allowances]
-        tasks = [t for e in new for t in submission.tasks_by_element[e] if t not in backlog.notes.cancelled]
-        views = [
-            self._view_of(earlier.paths, followers.inputs_of(earlier, tasks), may_be_away=may_be_away)
-            for earlier in submission.upstream
-        ]
-        review = followers.review(submission.upstream, views, tasks, allow_failed=submission.allows_failed)
-        if review.blocked:
-            tracker.canceller.block(review.blocked)
-        if not (left := tracker.backlog(backlog.so_far.has_started)):
-            return None
-        held = followers.held_elements(submission, new, review)
-        return left._replace(
-            unqueued=[element for element in left.unqueued if element not in held],
-            awaited=review.awaited(allow_failed=submission.allows_failed, together=submission.packed),
-        )
-
-    def _view_of(self, paths: Sequence[str], only: Set[int] | None, *, may_be_away: bool) -> View | Missing:
-        """A client feeds the earlier sweep too, unless that is this very sweep."""
+    def _view_of(self, paths: Sequence[str], only: Set[int] | None) -> View | Missing:
         if paths[0] in self._recent_views:
             return self._recent_views[paths[0]]
+        # A client feeds the earlier sweep too, unless that is this very sweep.
         may_feed = self.may_feed and os.path.basename(paths[0]) != self.folder.path.name
-        return view_at(paths, None if may_feed else only, may_feed=may_feed, may_be_away=may_be_away)
+        return view_at(paths, None if may_feed else only, may_feed=may_feed)
 
     def seconds_since_last_event(self) -> float:
         """How long ago something last happened that the scheduler has to be asked about."""
@@ -544,9 +505,7 @@ def located(paths: Sequence[str]) -> Path:
     return path
 
 
-def view_at(
-    paths: Sequence[str], only: Set[int] | None = None, *, may_feed: bool = False, may_be_away: bool = True
-) -> View | Missing:
+def view_at(paths: Sequence[str], only: Set[int] | None = None, *, may_feed: bool = False) -> View | Missing:
     try:
         if not (any(surely_exists(Path(path)) for path in paths) or links.locate(paths)):
             raise FileNotFoundError(paths[0])
@@ -554,7 +513,7 @@ def view_at(
         tracker.may_feed = may_feed
         return tracker.view()
     except (OSError, PickleSubmitError) as error:
-        return Missing.AWAY if may_be_away and not is_gone_for_good(paths, error) else Missing.GONE
+        return Missing.GONE if is_gone_for_good(paths, error) else Missing.AWAY
 
 
 def _fresh_until(seconds_spent: float) -> float:

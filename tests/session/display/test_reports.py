@@ -16,6 +16,7 @@ import traceback
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import matplotlib
 import pytest
@@ -23,6 +24,7 @@ from helpers import PATIENCE, REPOSITORY, gated, has_started, is_running, open_g
 
 import picklesubmit as ps
 from picklesubmit.session.display import screens
+from picklesubmit.session.display.progress import Progress
 
 matplotlib.use("agg")
 
@@ -122,6 +124,20 @@ def test_a_log_gets_sparse_plain_lines_with_the_reason_and_an_estimate(submit, m
         waiting.result()
     *lines, last = log.getvalue().splitlines()
     assert (len(lines) < 8, last.startswith("tune: 3 done; waited")) == (True, True)
+
+
+def test_the_estimate_gives_way_while_a_task_hangs():
+    progress, notes = Progress(), []
+    progress._left_at_first = 4
+    for now, left in [(0, 4), (2, 3), (4, 2), (6, 1), (7, 1), (11, 1), (600, 1)]:
+        overview = SimpleNamespace(left=left, counts={ps.State.RUNNING: 1})
+        notes.append(progress._estimate(overview, now))
+    assert notes[3:] == [
+        "about 2s left",
+        "about 3s left",
+        "no task has ended for 5s",
+        "no task has ended for 10m",
+    ]
 
 
 def test_progress_is_silent_when_off_or_when_there_is_no_wait(local, capsys):
