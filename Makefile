@@ -13,7 +13,7 @@ COLLECT = -m pytest --slurm none --collect-only -qq >/dev/null
 # Compiling every installed file takes minutes, so the other Pythons compile only what the tests use.
 IMPORT = -c 'import hydra, loguru, matplotlib.pyplot, optuna, pandas, polars, pydantic.main, rich.live, sklearn.svm'
 
-.PHONY: demo quick test bytecode releases site frameworks lint compatibility oldest newest bench clean
+.PHONY: demo quick test bytecode releases site frameworks lint compatibility oldest newest docs bench clean
 
 demo: .venv/installed-examples
 	$(BIN)/python examples/sweep.py
@@ -62,11 +62,15 @@ oldest newest: %: .venv-%/installed
 	$(CACHING) .venv-$@/bin/python $(COLLECT)
 	.venv-$@/bin/python $(PYTEST) --slurm none -m "$(REPEATED)"
 
+docs: .venv-docs/installed
+	.venv-docs/bin/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+	@echo "Open build/docs/index.html"
+
 bench: .venv/installed-bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-* .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf build .venv .venv-* .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -89,6 +93,11 @@ $(BIN)/python:
 	$(NEWEST) -m venv --clear .venv-newest
 	.venv-newest/bin/python -m pip install --quiet --no-compile --editable '.[test]'
 	$(CACHING) .venv-newest/bin/python $(IMPORT)
+	touch $@
+
+.venv-docs/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python -m pip install --quiet --editable '.[docs]'
 	touch $@
 
 .venv-frameworks/installed: pyproject.toml

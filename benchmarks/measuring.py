@@ -1,7 +1,11 @@
 """The mark of a side, and the ways to measure that sides have in common."""
 
+import ctypes
+import fcntl
 import os
 import resource
+import socket
+import struct
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +13,8 @@ from pathlib import Path
 Figures = dict[str, float]
 WORKERS = 8
 SCALE_VARIABLE = "PICKLESUBMIT_BENCH_SCALE"
+
+_CLONE_NEWNET, _SET_INTERFACE_FLAGS, _UP = 0x40000000, 0x8914, 1
 
 
 def side(function: Callable[[], Figures]) -> Callable[[], Figures]:
@@ -38,3 +44,11 @@ def on_disk() -> Figures:
 
 def peak_memory() -> Figures:
     return {"client megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}
+
+
+def keep_to_loopback() -> None:
+    """Moves this process to a network of its own that has only loopback."""
+    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET):
+        raise OSError(ctypes.get_errno(), "cannot have a network of its own")
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))

@@ -30,6 +30,8 @@ RATIOS = [
     ("uneven_ours", "uneven_parsl"),
     ("uneven_ours", "uneven_ours: ideal seconds"),
     ("array_ours", "array_dask"),
+    *((f"{work}_ours", f"{work}_ray") for work in ("packed", "uneven", "array")),
+    *((f"{work}_ours", f"{work}_hyperqueue") for work in ("packed", "uneven")),
     ("million_ours", "million_ours: load and status seconds"),
     ("outcomes_failing", "outcomes_succeeding"),
     ("outcomes_failing: seconds with every outcome", "outcomes_succeeding: seconds with every outcome"),
@@ -48,7 +50,7 @@ RATIOS = [
 
 def compile_every_side() -> None:
     """Where PYTHONDONTWRITEBYTECODE is set, each worker would otherwise compile its imports anew."""
-    peers = ("submitit", "dask", "distributed", "dask_jobqueue", "parsl", "optuna", "ray")
+    peers = ("submitit", "dask", "distributed", "dask_jobqueue", "parsl", "optuna", "ray", "hyperqueue")
     for name in ("picklesubmit", "cloudpickle", *peers):
         for folder in importlib.util.find_spec(name).submodule_search_locations:
             compileall.compile_dir(folder, quiet=1)

@@ -17,6 +17,7 @@ import stages
 import starting
 import training
 import with_dask
+import with_hyperqueue
 import with_parsl
 import with_ray
 import with_submitit
@@ -37,6 +38,7 @@ SIDES = {
         starting,
         training,
         with_dask,
+        with_hyperqueue,
         with_parsl,
         with_ray,
         with_submitit,

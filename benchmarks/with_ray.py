@@ -1,33 +1,54 @@
-"""A search with pruning in Ray Tune. Ray starts cold on this machine, and so waits for no scheduler.
+"""The same work in Ray and Ray Tune. Ray starts cold on this machine, and so waits for no scheduler.
 
 It runs in a network of its own that has only loopback, since Ray's servers may listen on every address.
 """
 
-import ctypes
-import fcntl
 import os
-import socket
-import struct
 import time
 from pathlib import Path
 
 import workloads
-from measuring import WORKERS, Figures, scaled, side
+from measuring import WORKERS, Figures, keep_to_loopback, scaled, side
+from workloads import Work
 
-_CLONE_NEWNET, _SET_INTERFACE_FLAGS, _UP = 0x40000000, 0x8914, 1
 
-
-def keep_to_loopback() -> None:
-    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET):
-        raise OSError(ctypes.get_errno(), "cannot have a network of its own")
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+def isolate() -> None:
+    keep_to_loopback()
     os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # Ray's workers import the workloads.
+
+
+def run_tasks(work: Work) -> Figures:
+    isolate()
+    import ray
+
+    start = time.perf_counter()
+    ray.init(num_cpus=WORKERS, include_dashboard=False, log_to_driver=False)
+    try:
+        remote, shared = ray.remote(work.function), [] if work.data is None else [ray.put(work.data)]
+        work.check(ray.get([remote.remote(*shared, item) for item in work.items]))
+        return {"seconds": time.perf_counter() - start}
+    finally:
+        ray.shutdown()
+
+
+@side
+def packed_ray() -> Figures:
+    return run_tasks(workloads.no_ops())
+
+
+@side
+def uneven_ray() -> Figures:
+    return run_tasks(workloads.uneven_sleeps())
+
+
+@side
+def array_ray() -> Figures:
+    return run_tasks(workloads.array_reads())
 
 
 def run(*, reuse_actors: bool) -> Figures:
-    keep_to_loopback()
-    os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # Ray's workers import the workloads.
+    isolate()
     import optuna
     import ray
     from ray import tune

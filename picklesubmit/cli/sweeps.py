@@ -50,7 +50,7 @@ from .formats import FORMATS
 from .json_values import for_json
 from .logs import logs
 from .reports import show, usage
-from .tasks import plot, tasks
+from .tasks import debug, plot, tasks
 
 
 @click.command("list")
@@ -213,7 +213,7 @@ def clean(names: tuple[str, ...], older_than: str | None, yes: bool, folder: Pat
                 sweep.delete()
 
 
-COMMANDS = [list_sweeps, status, tasks, logs, cancel, retry, export, plot, usage, show, clean]
+COMMANDS = [list_sweeps, status, tasks, logs, debug, cancel, retry, export, plot, usage, show, clean]
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
-"""The commands that show which task had which arguments: ``tasks`` and ``plot``."""
+"""The commands that look at single tasks and their arguments: ``tasks``, ``plot`` and ``debug``."""
 
 from __future__ import annotations
 
 import itertools
 import json
+import reprlib
 import sys
+import traceback
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +22,7 @@ from .common import (
     json_option,
     name_argument,
     print_brief,
+    task_named,
     trust_option,
 )
 from .json_values import for_json
@@ -88,6 +91,27 @@ def plot(
         )
     figure.savefig(output, format=form, dpi=150)
     print(json.dumps({"path": str(output)}) if as_json else printable(f"Wrote {output}"))
+
+
+@click.command(epilog=ABOUT_NAME)
+@name_argument
+@click.argument("index")
+@folder_option
+@trust_option
+def debug(name: str, index: str, folder: Path | None, trust: bool) -> None:
+    """Make one task's call here, and open pdb where it raises. Nothing is stored."""
+    import pdb
+
+    task = task_named(ps.load(name, folder=folder, trust=trust), index)
+    try:
+        value = task.debug()
+    except (ps.OptionError, ps.SerializationError):
+        raise
+    except Exception as error:
+        print(printable(traceback.format_exc().rstrip()), file=sys.stderr)
+        pdb.post_mortem(error.__traceback__)
+        sys.exit(EXIT_NEGATIVE)
+    print(printable(f"The task returned {reprlib.repr(value)}"))
 
 
 def _unused_path(stem: str) -> Path:

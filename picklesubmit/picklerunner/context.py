@@ -194,13 +194,11 @@ class TaskContext(Context):
         return default if path is None else self.load_pickle(path)
 
     def load_pickle(self, path: Path) -> Any:
-        record, loader = records.read_first(path, events.CHECKPOINT), pickles.Loader(self._sweep)
-        if self._reporter and record.facts.get("saved_by") != self._order:
-            self._reporter.go_on_from(record.facts)
         try:
-            return loader.load(record)
-        except records.DamagedRecord:
-            raise
+            record = records.read_first(path, events.CHECKPOINT)
+            if self._reporter and record.facts.get("saved_by") != self._order:
+                self._reporter.go_on_from(record.facts)
+            return pickles.Loader(self._sweep).load(record)
         except Exception as error:
             mark(error, Fault.UNLOADABLE_CHECKPOINT, load_errors.locate(error, "checkpoint"))
             raise

@@ -42,6 +42,14 @@ _ALLOCATION_VARIABLES = (
 )
 
 
+def _refuse_breakpoint(*_: object, **__: object) -> NoReturn:
+    """pdb would read the end of its input, and fail with a bare ``BdbQuit``."""
+    raise RuntimeError(
+        "breakpoint() needs a terminal, and a task has none. Call task.debug(), which makes this call in "
+        "your own process and stops there."
+    )
+
+
 class Worker:
     def __init__(self, path: str) -> None:
         self._assignment = assignment = Assignment.from_environment(SubmissionFolder(Path(path)))
@@ -62,6 +70,8 @@ class Worker:
         if settings.ranks > 1:
             export_ranks_per_node()
         faulthandler.enable()
+        if not (assignment.by_hand or os.environ.get("PYTHONBREAKPOINT")):
+            sys.breakpointhook = _refuse_breakpoint
         if settings.print_environment_info:
             with contextlib.suppress(OSError):  # The disk may be full for a moment.
                 self._print_environment_info()

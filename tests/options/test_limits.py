@@ -22,6 +22,7 @@ from picklesubmit.session.searching import search
 from picklesubmit.session.stages import columns, finding
 from picklesubmit.session.store import folder_names
 from picklesubmit.session.submitting import resources
+from picklesubmit.session.tracking import echo
 from picklesubmit.session.usercode import freezing
 
 pytestmark = pytest.mark.quick
@@ -62,6 +63,7 @@ def test_the_table_has_the_figures_of_the_code():
         "Arguments in `plot(by=)`": argument_plot.MOST_PANELS,
         "Nesting in which tasks are found among the arguments": finding.DEEPEST,
         "Size of an input's argument in a later table": columns.MOST_BYTES,
+        "Output that a dry run shows of each stream of a task": echo.MOST_BYTES,
         "Choices for one key": space.MOST_CHOICES,
         "A name or an argument in `status` and `tasks`": metrics_table._LONGEST_TEXT,
         "Size of the arguments that a display loads": partial_loading.MOST_BYTES_LOADED,

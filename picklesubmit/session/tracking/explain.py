@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import re
+import shlex
 import shutil
 import signal
 import textwrap
@@ -71,6 +72,14 @@ class _Explanation(NamedTuple):
     reason: errors.Reason | None = None
 
 
+def how_to_debug(sweep: SweepSnapshot, index: int) -> str:
+    folder = str(sweep.folder.path)
+    return printable(
+        f"To open the debugger from a shell: picklesubmit debug {shlex.quote(folder)} {index}\n"
+        f"Or in Python, followed by %debug or pdb.pm(): ps.load({folder!r})[{index}].debug()"
+    )
+
+
 class Failure:
     """One failed or cancelled task."""
 
@@ -116,6 +125,10 @@ class Failure:
                     "\nBefore that, the kernel killed one of its processes for exceeding the memory limit."
                 )
             error.__cause__ = errors.RemoteTraceback(printable("\n".join(lines)))
+        if self._sweep.manifest.dry_run and self._task.verdict.cause is Cause.OWN:
+            # From Python 3.11 on, a traceback ends with these notes.
+            notes = [*getattr(error, "__notes__", ()), how_to_debug(self._sweep, self._index)]
+            vars(error)["__notes__"] = notes
         return error
 
     def summary(self) -> Summary:
