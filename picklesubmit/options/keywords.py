@@ -1,4 +1,4 @@
-"""Every option's name and type. docs/options.md gives the rules."""
+"""Every option's name and type. docs/reference/options.md gives the rules."""
 
 from __future__ import annotations
 

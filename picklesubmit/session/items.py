@@ -81,7 +81,7 @@ def grid(**axes: Any) -> list[dict[str, Any]]:
     A string, a mapping or anything that is not iterable is one fixed value.
 
     Raises:
-        OptionError: There are too many combinations: docs/limits.md has the figures.
+        OptionError: There are too many combinations: docs/reference/limits.md has the figures.
     """
     values = [_axis(name, axis) for name, axis in axes.items()]
     most = min(MOST_POINTS, MOST_GRID_VALUES // max(1, len(axes)))

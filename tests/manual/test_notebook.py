@@ -32,7 +32,7 @@ def run_in_new_kernel(sources):
 
 
 def test_the_tutorial_has_the_notebooks_code():
-    page = (REPOSITORY / "docs/tutorial.md").read_text()
+    page = (REPOSITORY / "docs/guide/tutorial.md").read_text()
     assert re.findall(r"```python\n(.*?)\n```", page, re.DOTALL) == code_cells()
 
 

@@ -1,4 +1,4 @@
-"""Input past a limit is refused, and docs/limits.md has the code's figures."""
+"""Input past a limit is refused, and docs/reference/limits.md has the code's figures."""
 
 import itertools
 import re
@@ -40,7 +40,9 @@ def highest_accepted(option):
 
 
 def test_the_table_has_the_figures_of_the_code():
-    rows = re.findall(r"^\| (.*?) \| (\d[\d,]*) ?(\w*) \|", (REPOSITORY / "docs/limits.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| (.*?) \| (\d[\d,]*) ?(\w*) \|", (REPOSITORY / "docs/reference/limits.md").read_text(), re.M
+    )
     assert {what: int(number.replace(",", "")) * UNITS.get(unit, 1) for what, number, unit in rows} == {
         "Tasks in a sweep": items.MOST_TASKS,
         "Entries in `only=`": items.MOST_TASKS,

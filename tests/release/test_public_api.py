@@ -9,7 +9,7 @@ from pathlib import Path
 import picklesubmit as ps
 from picklesubmit.cli import app
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "reference"
 # Each special method, and how its entry in the manual begins.
 PROTOCOLS = {"__aiter__": "async for", "__await__": "await", "__getitem__": "sweep[index]", "__len__": "len"}
 
@@ -62,14 +62,16 @@ def test_the_reference_gives_the_true_signatures():
 
 
 def test_the_manual_has_every_flag_of_every_command():
-    page = (DOCS / "command-line.md").read_text() + (DOCS / "cluster.md").read_text()
+    page = (DOCS / "command-line.md").read_text() + (DOCS / "placement.md").read_text()
     for name, command in app.commands.items():
         spellings = [[name], *(option.opts for option in command.params if option.opts[0].startswith("-"))]
         assert [words for words in spellings if not re.search(rf"[`\[ ]({'|'.join(words)})\b", page)] == []
 
 
 def test_the_pages_of_options_have_every_option_that_is_not_simply_sbatchs():
-    page = "".join((DOCS / f"{name}.md").read_text() for name in ("options", "cluster", "containers", "ssh"))
+    page = "".join(
+        (DOCS / f"{name}.md").read_text() for name in ("options", "placement", "containers", "ssh")
+    )
     ours = (
         ps.SlurmJobKwargs.__annotations__.keys() - ps.SlurmJobKwargs.__orig_bases__[0].__annotations__.keys()
     )

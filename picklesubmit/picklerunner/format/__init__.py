@@ -1,1 +1,1 @@
-"""What the scripts, the node and the client agree on. docs/folder-format.md describes it."""
+"""What the scripts, the node and the client agree on. docs/internals/folder-format.md describes it."""

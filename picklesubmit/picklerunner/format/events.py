@@ -1,4 +1,4 @@
-"""The name of every kind of record. docs/folder-format.md lists their facts and payloads.
+"""The name of every kind of record. docs/internals/folder-format.md lists their facts and payloads.
 
 The strings are stored, so they never change, even where the code has another word for the thing. A reader
 skips any event that it does not know.

@@ -1,4 +1,4 @@
-"""The names of the files in a sweep's folder. docs/folder-format.md describes their contents."""
+"""The names of the files in a sweep's folder. docs/internals/folder-format.md describes their contents."""
 
 from __future__ import annotations
 

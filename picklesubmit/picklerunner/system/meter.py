@@ -31,7 +31,7 @@ class Meter:
             self._peak_of_earlier_tasks = 0 if _reset_peak() else self._last_peak
 
     def end_task(self) -> dict[str, object]:
-        """The facts to store with the task's outcome. docs/folder-format.md explains them."""
+        """The facts to store with the task's outcome. docs/internals/folder-format.md explains them."""
         own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
         before, self._children, self._last_peak = self._children, children, own.ru_maxrss
         # A peak that has not risen may be an earlier task's.
