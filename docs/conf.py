@@ -9,6 +9,7 @@ html_show_copyright = False
 # Links to headings then have the same anchors as in a repository's web view.
 myst_heading_anchors = 3
 autodoc_default_options = {"members": True, "member-order": "bysource"}
+napoleon_use_ivar = True
 autodoc_typehints = "none"
 # torch is too large to install only for one docstring.
 autodoc_mock_imports = ["lightning", "pytorch_lightning", "torch", "joblib"]

@@ -265,7 +265,7 @@ def small_disk(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
     if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=3m", "none", disk], capture_output=True
+        ["mount", "-t", "tmpfs", "-o", "size=5m", "none", disk], capture_output=True
     ).returncode:
         pytest.skip("cannot mount a small file system")
     yield disk

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import shlex
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ import picklesubmit as ps
 
 from .._support import printable
 from .common import ABOUT_NAME, folder_option, json_option, name_argument, trust_option
+
+_WIDTH = 110
 
 
 @click.command(epilog=ABOUT_NAME)
@@ -42,7 +45,9 @@ def show(name: str, folder: Path | None, trust: bool, as_json: bool) -> None:
     for earlier, own in zip([{}, *submissions], submissions, strict=False):
         print(f"submission {own['submission']}")
         for label, text in _lines(own, earlier):
-            print(f"  {label:10}{printable(text)}".replace("\n", "\\n"))
+            line = f"  {label:10}{printable(text)}".replace("\n", "\\n")
+            indented = textwrap.fill(line, _WIDTH, subsequent_indent=" " * 12, break_on_hyphens=False)
+            print(indented if label == "packages" else line)
 
 
 def _lines(own: dict[str, Any], earlier: dict[str, Any]) -> Iterator[tuple[str, str]]:

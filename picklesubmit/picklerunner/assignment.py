@@ -111,7 +111,7 @@ class NotedTasks:
         # Whether no further task may start, which the same listing shows.
         self.is_halted = False
         self._folder, self._notes = folder, folder.notes
-        self._read: set[str] = set()
+        self._read = {folder.node_note.name}  # It is large, and names no task.
         self._changed_at, self._listed_at = 0, 0.0
         retry_io(self._read_new, folder.path)
 

@@ -413,8 +413,8 @@ class Sweep(Sequence[Task[R]], items.Unchanging):
         Args:
             fn: Today's function, with today's code frozen anew. Without it, the stored code runs.
             only: Tasks, indices or error types. The default is every task that failed, was cancelled, or
-                was left without a job by an interrupted submission; and every task that ran under
-                ``allow_failed`` and has an input that was retried since.
+                was left without a job by an interrupted submission; and every task of a later stage
+                that has read an input which was retried since.
             resources: As for ``submit_array``.
             keep_checkpoint: Go on from each task's checkpoint and workdir even though the code, an input or
                 an option such as ``environment`` has changed. Otherwise such a task starts afresh.

@@ -34,8 +34,9 @@ def test_the_code_runs_and_prints_what_the_page_shows(request, slurm, code, outp
         options = options_for("apptainer", Path("train.sif").absolute())
         lines = (f"{name} = {json.dumps(value, default=str)}\n" for name, value in options.items())
         Path("picklesubmit.toml").write_text("".join(lines))
-    printed = run_script(code)
-    assert printed == (output or printed)
+    printed = re.sub(" +\n", "\n", run_script(code))
+    if output:
+        assert printed == output
     shows_a_failure = '"failed": ' in code
     assert {bool(sweep.failures()) for sweep in ps.sweeps()} == {shows_a_failure}
 

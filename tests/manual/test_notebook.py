@@ -40,7 +40,8 @@ def test_the_tutorial_has_the_notebooks_code():
 def test_the_search_runs_while_no_kernel_does(slurm, cells):
     define, dry_run, submit, *rest = cells
     held = submit.replace("**options)", "**options, hold=True)")
-    _, (tried,), (watched,) = run_in_new_kernel([define, dry_run, held])
+    # Importing Optuna may first warn that this kernel has no widgets.
+    _, (*_, tried), (watched,) = run_in_new_kernel([define, dry_run, held])
     assert [">alpha<" in tried.data["text/html"], "60 pending" in watched.data["text/html"]] == [True, True]
     slurm.run("scontrol", "release", ps.load("digits").job_ids[0])
     until(lambda: not slurm.live_jobs(), timeout=280)

@@ -19,7 +19,7 @@ from picklesubmit.session import items, memory_watch
 from picklesubmit.session.display import argument_plot, metrics_table, table
 from picklesubmit.session.payload import memmaps, partial_loading
 from picklesubmit.session.searching import search
-from picklesubmit.session.stages import columns, finding
+from picklesubmit.session.stages import columns
 from picklesubmit.session.store import folder_names
 from picklesubmit.session.submitting import resources
 from picklesubmit.session.tracking import echo
@@ -63,7 +63,6 @@ def test_the_table_has_the_figures_of_the_code():
         "A sweep's name, in the name of its folder": len(folder_names.slug("n" * 1000)),
         "Tasks in a search, `n`": search.MOST_TRIALS,
         "Arguments in `plot(by=)`": argument_plot.MOST_PANELS,
-        "Nesting in which tasks are found among the arguments": finding.DEEPEST,
         "Size of an input's argument in a later table": columns.MOST_BYTES,
         "Output that a dry run shows of each stream of a task": echo.MOST_BYTES,
         "Choices for one key": space.MOST_CHOICES,

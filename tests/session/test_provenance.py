@@ -35,12 +35,12 @@ def test_it_names_the_commit_the_command_and_the_nodes_versions(monkeypatch):
     git("add", "tracked")
     git("commit", "-qm", "first")
     first = git("rev-parse", "HEAD")
-    run_script(SCRIPT, "--lr", "0.1", "--api-key", "abc")
+    run_script(SCRIPT, "--lr", "0.1", "--api-key", "abc", "db.password=a b&c")
     Path("tracked").write_text("2")
     (sweep := ps.load("s")).retry().wait(PATIENCE).retry(lambda n: n).wait(PATIENCE)
 
     submitted, retried, mended = json.loads(json.dumps(sweep.provenance))
-    assert submitted["command"][1:] == ["--lr", "0.1", "--api-key", "***"]
+    assert submitted["command"][1:] == ["--lr", "0.1", "--api-key", "***", "db.password=***"]
     assert (submitted["user"], submitted["directory"]) == (getpass.getuser(), str(Path.cwd()))
     assert [submitted["git"][name] for name in ("commit", "dirty", "remote")] == [
         first,
@@ -81,7 +81,13 @@ def test_the_versions_are_those_of_the_node_and_unknown_until_a_task_starts(ssh)
         ("export HF_TOKEN='a b'; tool --secret abc -v", "export HF_TOKEN=***; tool --secret *** -v"),
         ("postgres://me:p@ss@db/runs?apikey=abc&x=1", "postgres://db/runs?apikey=***&x=1"),
         ("curl -H 'Authorization: Bearer abc", "curl -H 'Authorization: Bearer ***"),
-        ("wandb login 0123456789", "wandb login ***"),
+        ("tool 0123456789; wandb login abc", "tool ***; wandb login ***"),
+        (
+            "export ANY=1; PGPASSWORD=a SECRET_KEY_BASE=b HF_TOKEN_2=c",
+            "export ANY=***; PGPASSWORD=*** SECRET_KEY_BASE=*** HF_TOKEN_2=***",
+        ),
+        (["--accessToken", "abc", "X-Auth: Bearer abc"], ["--accessToken", "***", "X-Auth: Bearer ***"]),
+        ("postgres://me:a/b@db/runs https://host/repo@v1", "postgres://db/runs https://host/repo@v1"),
         (["--max-tokens", "9", "--tokenizer=gpt", "monkey=1", "git@host:a.git"], None),
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextvars
 import enum
 import functools
 import io
@@ -77,6 +78,10 @@ def _forget_classes() -> None:
         internals.forget_class_ids()
 
 
+# The sweep whose pickle is being loaded. A ``Task`` in that pickle looks beside it for its own sweep.
+loading_from: contextvars.ContextVar[SweepFolder | None] = contextvars.ContextVar("sweep", default=None)
+
+
 class Loader:
     """Unpickles payloads. All payloads that one loader reads get the same copy of each shared object."""
 
@@ -103,11 +108,14 @@ class Loader:
             with record.payload() if record.kept is None else io.BytesIO(record.kept) as file:
                 return _Unpickler(file, self).load()
 
+        token = loading_from.set(self._sweep)
         try:
             return retry_io(load_once, self._sweep.submissions)
         except BaseException:
             self.failed = record
             raise
+        finally:
+            loading_from.reset(token)
 
     def adapt(self, name: str, helper: Callable[..., Any]) -> Callable[..., Any]:
         """What to call in place of one of cloudpickle's helpers. Their names are fixed by stored pickles."""

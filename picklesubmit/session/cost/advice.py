@@ -59,9 +59,23 @@ def advise(options: Mapping[str, Any], finished: Sequence[Finished], killed: Kil
     if killed.task_time:
         advice["task_time"] = units.human_duration(_AFTER_A_KILL * max(killed.task_time))
         remarks.append(
-            f"{tasks(len(killed.task_time))} passed task_time, so the advice is a guess: twice that."
+            f"{count_of_tasks(len(killed.task_time))} passed task_time, so the advice is a guess: twice that."
         )
-    return Advice(advice | ({"cpus_per_task": new_cpus} if new_cpus < cpus else {}), remarks)
+    if new_cpus < cpus:
+        advice["cpus_per_task"] = new_cpus
+    return Advice(advice | _bounds_moved_along(options, advice), remarks)
+
+
+def _bounds_moved_along(options: Mapping[str, Any], advice: Mapping[str, Any]) -> dict[str, Any]:
+    """A ceiling below the advice, or a least time above it, would have the next submission refused."""
+    memory, time = advice.get(_memory_keyword(options)), advice.get("time")
+    megabytes, seconds = units.parse_size(memory or "") or 0, units.parse_duration(time or "") or 0
+    must_move = {
+        "max_mem": megabytes > options.get("max_mem", math.inf),
+        "max_time": seconds > options.get("max_time", math.inf),
+        "time_min": 0 < seconds < (units.parse_duration(options.get("time_min", "")) or 0),
+    }
+    return {name: memory if name == "max_mem" else time for name, moves in must_move.items() if moves}
 
 
 def megabytes_on_a_node(options: Mapping[str, Any], amount: int | None) -> int | None:
@@ -74,7 +88,7 @@ def megabytes_on_a_node(options: Mapping[str, Any], amount: int | None) -> int |
     )
 
 
-def tasks(count: int) -> str:
+def count_of_tasks(count: int) -> str:
     return f"{count:,} task{'' if count == 1 else 's'}"
 
 
@@ -95,7 +109,7 @@ def _memory(
         guess = (
             "so the advice is a guess: twice their limit" if limit else "so set mem above the site's default"
         )
-        remarks.append(f"{tasks(len(killed.memory))} ran out of memory, {guess}.")
+        remarks.append(f"{count_of_tasks(len(killed.memory))} ran out of memory, {guess}.")
         return max(needed, _AFTER_A_KILL * limit) if limit else None
     if any(task.measure.has_unmeasured_children for task in finished):
         remarks.append(
@@ -135,13 +149,13 @@ def _time(
         guess = (
             "so the advice is a guess: twice their limit" if limit else "so set time above the site's default"
         )
-        remarks.append(f"{tasks(len(killed.time))} ran out of time, {guess}.")
+        remarks.append(f"{count_of_tasks(len(killed.time))} ran out of time, {guess}.")
         needed = max(needed, _AFTER_A_KILL * limit) if limit else 0
     return math.ceil(needed / units.MINUTE) * units.MINUTE or None
 
 
 def _within(asked: int | None, needed: float, extra: float) -> float:
-    """The ``extra`` is no reason to ask for more than what has just been enough."""
+    """Adds ``extra``, but not beyond ``asked``, which was enough."""
     return min(needed + extra, max(needed, asked or math.inf))
 
 

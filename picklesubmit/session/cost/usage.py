@@ -17,7 +17,7 @@ from ..tracking.evidence import lacking
 from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
 from . import advice as advising
 from . import allocations
-from .advice import Finished, Killed, tasks
+from .advice import Finished, Killed, count_of_tasks
 from .allocations import Held
 from .measures import Measure, last_outcomes
 
@@ -131,10 +131,9 @@ def _finished(
         for attempt in attempts:
             longest[number, attempt.element] = max(attempt.seconds, longest.get((number, attempt.element), 0))
     return [
-        Finished(measures[task], seconds[task], max(seconds[task], longest.get(place, 0)))
+        Finished(measures[task], seconds[task], max(seconds[task], longest.get(sweep.place_of(task), 0)))
         for task in sweep.rows
         if sweep.verdict(task).state is State.DONE and task in seconds and not sweep.is_pruned(task)
-        for place in [(sweep.owners[task], sweep.owner(task).tasks.element_of(task))]
     ]
 
 
@@ -183,7 +182,8 @@ def _basis(sweep: SweepSnapshot, finished: int) -> list[str]:
     counts = ", ".join(f"{count:,} {what}" for what, count in others.items() if count)
     if not finished:
         return [f"No task has run to its end ({counts}), so what a task needs is not known."]
-    return [f"The advice rests on the {tasks(finished)} that ran to the end, and not on the rest ({counts})."]
+    basis = f"The advice rests on the {count_of_tasks(finished)} that ran to the end"
+    return [f"{basis}, and not on the rest ({counts})."]
 
 
 def _cut_off(attempts: Iterable[Held]) -> list[str]:

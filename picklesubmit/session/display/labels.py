@@ -107,7 +107,7 @@ def short(value: Any) -> str:
 
 
 def cut(text: str, most: int) -> str:
-    text = "".join(character if character.isprintable() else "?" for character in text)
+    text = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 

@@ -6,18 +6,12 @@ import contextlib
 from datetime import datetime, timezone
 from typing import Any
 
-from ...options import units
-from ...options.keywords import MEMORY_OPTIONS
+from ...options import layers
 from ...picklerunner.dependencies.packages import versions_in
 from ...picklerunner.format import events, records
 from ...picklerunner.format.records import DamagedRecord
 from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
 from ..usercode import origin
-
-_SPELLINGS = {
-    **dict.fromkeys(("time", "max_time", "task_time"), units.human_duration),
-    **dict.fromkeys((*MEMORY_OPTIONS, "max_mem", "gpu_memory", "mem_as_cpus"), units.slurm_size),
-}
 
 
 def of(sweep: SweepSnapshot) -> list[dict[str, Any]]:
@@ -26,7 +20,9 @@ def of(sweep: SweepSnapshot) -> list[dict[str, Any]]:
 
 def _of_submission(sweep: SweepSnapshot, owner: SubmissionSnapshot) -> dict[str, Any]:
     submission, node = owner.submission, _node_of(owner)
-    options = submission.origin.get("options") or origin.options_without_secrets(submission.asked)
+    options = submission.origin.get("options") or origin.options_without_secrets(
+        layers.readable(submission.asked)
+    )
     return {
         "submission": submission.number,
         "time": datetime.fromtimestamp(submission.created, timezone.utc).isoformat(timespec="seconds"),
@@ -37,9 +33,7 @@ def _of_submission(sweep: SweepSnapshot, owner: SubmissionSnapshot) -> dict[str,
         "tasks": len(owner.tasks),
         "backend": submission.backend,
         "job_ids": list(owner.job_ids),
-        "options": {
-            name: _SPELLINGS[name](v) if name in _SPELLINGS and v else v for name, v in options.items()
-        },
+        "options": options,
         **{name: node.get(name) for name in ("node", "python", "picklesubmit")},
         "packages": _packages(node["installed"]) if node else None,
     }

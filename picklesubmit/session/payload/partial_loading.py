@@ -57,7 +57,11 @@ class Salvager(pickles.Loader):
 
     def salvage(self, record: Record) -> Any:
         """Load the lists, dicts and the like, with an ``Unloadable`` for each object that fails."""
-        return self._read(record).whole
+        token = pickles.loading_from.set(self._sweep)
+        try:
+            return self._read(record).whole
+        finally:
+            pickles.loading_from.reset(token)
 
     def load_or_salvage(self, record: Record) -> Any:
         try:

@@ -20,7 +20,7 @@ from ..payload.partial_loading import FrugalLoader, Salvager, Unloadable
 from ..task import Task
 from ..tracking import arguments
 from ..tracking.snapshots import SweepSnapshot
-from .finding import Finder
+from .finding import tasks_in
 
 Row = dict[str, Any]
 
@@ -64,7 +64,7 @@ def _kept(values: Mapping[str, Any]) -> Row:
     return {
         name: _small(value)
         for name, value in values.items()
-        if (type(value) is not Unloadable or value.fields) and not Finder().tasks_in([value])
+        if (type(value) is not Unloadable or value.fields) and not tasks_in([[value]])
     }
 
 

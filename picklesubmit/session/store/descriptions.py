@@ -18,6 +18,7 @@ from ...picklerunner.format import records
 from ...picklerunner.format.layout import FORMAT_VERSION, SubmissionFolder, SweepFolder
 from ...picklerunner.format.protocol import RunnerSettings
 from ...picklerunner.system.shared_disk import exists, retry_io
+from .links import nearest_first
 from .transactions import facts_of
 
 T = TypeVar("T")
@@ -195,7 +196,8 @@ class Submission:
             for name, kind in {"options": dict, "asked": dict, "roles": list, "rows": list | None}.items():
                 if not isinstance(content[name], kind):
                     raise TypeError(f"{name} is {content[name]!r}")
-            upstream = [Upstream(*fields) for fields in content.get("upstream", ())]
+            stored = content.get("upstream", ())
+            upstream = [Upstream(nearest_first(paths, folder.sweep), inputs) for paths, inputs in stored]
             converted = {"folder": folder, "tasks_by_element": elements, "upstream": upstream}
             return cls(**known_fields(cls, content | converted))
 

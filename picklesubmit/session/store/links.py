@@ -77,6 +77,13 @@ def _files(sweep: SweepFolder, with_results: bool) -> Iterator[Path]:
             yield from folder.attempts.glob("*.rec") if with_results else ()
 
 
+def nearest_first(paths: Sequence[str], follower: SweepFolder) -> list[str]:
+    """Where stages were copied together, the copy of the later one must lead to the copy of the earlier."""
+    beside = follower.path.with_name(name := os.path.basename(paths[0]))
+    is_copy = folder_names.parse(name)[1] and os.path.isdir(beside)
+    return list(dict.fromkeys([str(beside), *paths] if is_copy else paths))
+
+
 def locate(paths: Sequence[str]) -> Path | None:
     """Where the sweep is that had these paths. It may have moved along with one that is open here."""
     if unmoved := next(filter(os.path.isdir, paths), None):

@@ -24,6 +24,8 @@ class Rerun(NamedTuple):
     back_to: Mapping[int, int] = {}
     # By new task, the stale task whose row it takes.
     replaced: Mapping[int, int] = {}
+    # Followers that get no row, as their inputs were replaced. They would write what their successors write.
+    dropped: Collection[int] = ()
     # The changes to the program in spite of which the user keeps these tasks' results.
     accepted_changes: Sequence[Change] = ()
     accepted_for: Sequence[int] = ()

@@ -89,7 +89,8 @@ def add(tracker: SweepTracker, plan: Callable[[SweepSnapshot], Sequence[PlannedJ
             break
     _bar_earlier_jobs(snapshot, tasks)
     tracker.find_submissions()
-    if stale_and_live := [task for task in rerun.replaced.values() if not snapshot.verdict(task).final]:
+    stale = {*rerun.replaced.values(), *rerun.dropped}
+    if stale_and_live := [task for task in sorted(stale) if not snapshot.verdict(task).final]:
         tracker.cancel(stale_and_live)  # They would write to the same files as the tasks that replace them.
     _look_for_trouble(tracker, number, jobs)
     return jobs

@@ -26,6 +26,7 @@ from ..items import Call
 from ..payload import seeds
 from ..searching import trying
 from ..state import State
+from ..store import links
 from ..store.descriptions import PYTHON_VERSION, Submission
 from ..task import Task
 from ..tracking import curves
@@ -218,9 +219,8 @@ def _planner(
         raise OptionError(f"host={changes['host']!r} is not where these tasks ran. Submit a new sweep there.")
     where = {"chdir": earlier.runner_settings().working_directory}
     # hold, begin and dependencies on jobs were for the first start only. Those on sweeps still apply.
-    sweeps = [
-        part for part in earlier.asked.get("dependency", ()) if os.path.isabs(part) and os.path.isdir(part)
-    ]
+    named = filter(os.path.isabs, earlier.asked.get("dependency", ()))
+    sweeps = list(filter(os.path.isdir, (links.nearest_first([path], sweep.folder)[0] for path in named)))
     lapsed = {"hold": None, "begin": None, "dependency": sweeps or None}
     fixed = layers.FIXED_IN_A_GROUP if sweep.roles else {}
     options = retrying.changed(where | earlier.asked, lapsed | changes | fixed)
@@ -339,14 +339,19 @@ def _as_stored(sweep: SweepSnapshot, inputs: Iterable[Record], earlier: list[Sub
     return stored
 
 
-def _made_with_gaps(sweep: SweepSnapshot) -> list[int]:
-    """The rows whose tasks have run under ``allow_failed``, and whose inputs have been retried since."""
-    if not any(owner.submission.allows_failed for owner in sweep.submissions.values()):
+def _behind_their_inputs(sweep: SweepSnapshot) -> list[int]:
+    """The rows of finished followers whose inputs have been retried since, as a merge with gaps has."""
+    followers = {
+        n
+        for n, owner in sweep.submissions.items()
+        if owner.submission.upstream or owner.submission.allows_failed
+    }
+    if not followers:
         return []
     index_of = {
         task: index
         for index, task in enumerate(sweep.rows)
-        if sweep.owner(task).submission.allows_failed and sweep.verdict(task).state is State.DONE
+        if sweep.owners[task] in followers and sweep.verdict(task).state is State.DONE
     }
     return [index_of[task] for task in changed_outcomes(sweep, Used(sweep), index_of)]
 
@@ -363,7 +368,7 @@ def _choose(sweep: SweepSnapshot, only: Iterable[Selector] | None) -> list[int]:
         if sweep.is_left_unqueued(task) and not sweep.owner(task).submission.by_hand
     }
     if only is None:
-        return sorted([*unsuccessful, *unqueued, *_made_with_gaps(sweep)])
+        return sorted([*unsuccessful, *unqueued, *_behind_their_inputs(sweep)])
 
     indices: set[int] = set()
     kinds: list[type[BaseException]] = []

@@ -146,6 +146,7 @@ def _plan(comparison: _Comparison, mode: Mode) -> _Plan:
     rerun = Rerun(
         afresh=afresh,
         replaced={new: old for new, old in zip(rows, matches, strict=True) if old in stale},
+        dropped=[task for task in set(sweep.rows).difference(rows) if _is_follower(sweep, task)],
         accepted_changes=distinct(unaccepted, accepted),
         accepted_for=accepted,
     )
@@ -160,6 +161,10 @@ def _plan(comparison: _Comparison, mode: Mode) -> _Plan:
         return _Plan([], rows, reasons)
     jobs = comparison.planner.jobs(TaskBatch(comparison.fn, inputs, rows, comparison.calls.search))
     return _Plan([job._replace(rerun=rerun) for job in jobs], rows, reasons)
+
+
+def _is_follower(sweep: SweepSnapshot, task: int) -> bool:
+    return any(str(task) in earlier.inputs for earlier in sweep.owner(task).submission.upstream)
 
 
 def _raise_if_unreadable(sweep: SweepSnapshot, stored: StoredCalls) -> None:

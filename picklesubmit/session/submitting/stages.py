@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...errors import OptionError
 from ..items import Call, named_arguments, positional_parameters
 from ..stages import columns
-from ..stages.finding import Finder
+from ..stages.finding import tasks_in
 from ..store.descriptions import Submission, Upstream
 from ..task import Task
 from ..tracking import followers
@@ -30,7 +31,9 @@ def linked(job: PlannedJob) -> PlannedJob:
     for spec, planned in zip(job.specs, job.batches, strict=True):
         batch, trackers = _with_upstream(planned)
         upstream = _not_left_to_slurm(spec, batch.upstream)
-        own_views, review = _review_once_exited(upstream, trackers, batch.tasks, spec.request.allow_failed)
+        own_views, review = _review_after_brief_wait(
+            upstream, trackers, batch.tasks, spec.request.allow_failed
+        )
         if review.waiting or review.blocked:
             _check_can_wait(spec, review)
             spec = _left_to_a_feeder(spec)
@@ -69,18 +72,27 @@ def _with_upstream(batch: TaskBatch) -> tuple[TaskBatch, Mapping[tuple[str, ...]
         return batch._replace(upstream=[earlier for earlier in stored if earlier.inputs]), {}
     if not Task._any_exists:
         return batch, {}
-    finder, reader, parameters = Finder(), columns.Reader(), positional_parameters(batch.function)
+    reader, parameters = columns.Reader(), positional_parameters(batch.function)
     by_tracker: dict[SweepTracker, dict[str, list[int]]] = {}
     inherited: dict[int, dict[str, Any]] = {}
-    for follower, _, call, _ in batch.inputs:
+    for place, tasks in sorted(tasks_in(_values_by_call(batch)).items()):
+        follower, _, call, _ = batch.inputs[place]
         assert isinstance(call, Call)
-        if tasks := finder.tasks_in([*call.args, *call.kwargs.values()]):
-            inherited[follower] = reader.inherited(named_arguments(call.args, call.kwargs, parameters))
+        inherited[follower] = reader.inherited(named_arguments(call.args, call.kwargs, parameters))
         for task in tasks:
             by_tracker.setdefault(task._sweep_tracker, {}).setdefault(str(follower), []).append(task.id)
     upstream = [Upstream(tracker.paths(), inputs) for tracker, inputs in by_tracker.items()]
     trackers = {tracker.paths(): tracker for tracker in by_tracker}
     return batch._replace(upstream=upstream, inherited=inherited), trackers
+
+
+def _values_by_call(batch: TaskBatch) -> Iterator[tuple[object, ...]]:
+    """What ``functools.partial`` has bound is an argument of every call."""
+    function = batch.function
+    bound = (function.args, function.keywords) if isinstance(function, functools.partial) else ()
+    for _, _, call, _ in batch.inputs:
+        assert isinstance(call, Call)
+        yield *bound, *call.args, *call.kwargs.values()
 
 
 def _check_can_wait(spec: SubmissionSpec, review: Review) -> None:
@@ -95,7 +107,7 @@ def _check_can_wait(spec: SubmissionSpec, review: Review) -> None:
         _require_same_queue(review, spec)
 
 
-def _review_once_exited(
+def _review_after_brief_wait(
     upstream: Sequence[Upstream],
     trackers: Mapping[tuple[str, ...], SweepTracker],
     tasks: Sequence[int],
@@ -105,12 +117,14 @@ def _review_once_exited(
     give_up_at = time.monotonic() + chaining.SECONDS_TO_EXIT
     while True:
         views = [
-            own.view() if (own := trackers.get(tuple(earlier.paths))) else view_at(earlier.paths)
+            tracker.view() if (tracker := trackers.get(tuple(earlier.paths))) else view_at(earlier.paths)
             for earlier in upstream
         ]
         review = followers.review(upstream, views, tasks, allow_failed=allow_failed)
-        inputs = (own for waiting in review.waiting.values() for own in waiting)
-        have_ended = all(type(own.view) is View and own.view.sweep.verdict(own.task).final for own in inputs)
+        inputs = (needed for waiting in review.waiting.values() for needed in waiting)
+        have_ended = all(
+            type(needed.view) is View and needed.view.sweep.verdict(needed.task).final for needed in inputs
+        )
         if not (review.waiting and have_ended) or time.monotonic() > give_up_at:
             return views, review
         time.sleep(0.05)
@@ -118,10 +132,10 @@ def _review_once_exited(
 
 def _require_same_queue(review: Review, spec: SubmissionSpec) -> None:
     owners = {
-        (own.sweep, own.view.sweep.owners[own.task]): own.view.sweep
+        (needed.folder_name, needed.view.sweep.owners[needed.task]): needed.view.sweep
         for waiting in review.waiting.values()
-        for own in waiting
-        if isinstance(own.view, View)
+        for needed in waiting
+        if isinstance(needed.view, View)
     }
     for (_, number), sweep in owners.items():
         naming = f"The arguments have a task of sweep {sweep.manifest.name!r}"

@@ -12,7 +12,7 @@ from ...picklerunner.format.layout import SweepFolder
 from ..store.outage import SECONDS_FOR_AWAITED_FOLDER, is_gone_for_good
 
 
-class Awaited:
+class AwaitedSweeps:
     def __init__(self, folders: list[str], allow_failed: bool) -> None:
         self._allow_failed = allow_failed
         self._trackers: dict[str, Any] = dict.fromkeys(folders)

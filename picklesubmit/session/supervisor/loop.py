@@ -36,7 +36,7 @@ from ..backends.local.gpu_locks import GpuPool
 from ..store.heartbeats import SECONDS_BETWEEN_BEATS
 from ..store.scheduler_log import SchedulerLog, end_now
 from ..store.transactions import Phase, deciding_phase
-from .awaited import Awaited
+from .awaited import AwaitedSweeps
 from .element import RunningElement
 from .more_time import allowances_after
 from .slots import Slots
@@ -61,7 +61,7 @@ class Supervisor:
         self._last_heartbeat = time.monotonic()
         self._quitting = False
         self._full_since: float | None = None
-        self._awaited = Awaited(config.after_sweeps, config.allow_failed)
+        self._awaited = AwaitedSweeps(config.after_sweeps, config.allow_failed)
         self._followers: Followers | None = None
         if config.waits_for_inputs:
             from . import followers  # Few runs need the tracker, and every run would pay for importing it.

@@ -381,8 +381,8 @@ class Failure:
         submission = self._submission
         if failure := self._owner.blocked.get(self._task_id):
             advice = (
-                "Retry the earlier sweep, and then this one. To run without that input's result, use "
-                "sweep.retry(allow_failed=True)."
+                "If that input can be retried, retry it and then this sweep; or start without its result, "
+                "with sweep.retry(allow_failed=True). Otherwise submit this stage again with today's inputs."
             )
             what = f"was cancelled, because it needs an input that has no result: {failure}"
             return _Explanation(errors.TaskCancelled, what, advice, quotes_output=False)

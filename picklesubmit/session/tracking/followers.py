@@ -30,7 +30,7 @@ class View(NamedTuple):
         if not self.sweep.verdict(task).final:
             return False
         owner = self.sweep.owner(task)
-        if not (self.finishing and (attempt := self.finishing.get(self._place_of(task)))):
+        if not (self.finishing and (attempt := self.finishing.get(self.sweep.place_of(task)))):
             return True
         return owner.submission.packed and bool(attempt.finishing) and task not in attempt.finishing
 
@@ -39,9 +39,6 @@ class View(NamedTuple):
         owner = self.sweep.owner(task)
         goes_again = self.sweep.verdict(task).reason in GETS_MORE.values()
         return None if owner.submission.packed or goes_again else owner.element(task).job_id
-
-    def _place_of(self, task: int) -> tuple[int, int]:
-        return self.sweep.owners[task], self.sweep.owner(task).tasks.element_of(task)
 
 
 class Missing(Enum):
@@ -52,24 +49,26 @@ class Missing(Enum):
 
 
 class Input(NamedTuple):
-    # The name of its sweep's folder.
-    sweep: str
+    # Of its sweep.
+    folder_name: str
     view: View | Missing
     task: int
 
-    def failure(self, index_of: Mapping[int, int]) -> str | None:
-        """Words for why it will have no result."""
+    def obstacle(self, index_of: Mapping[int, int], *, allow_failed: bool) -> str | None:
+        """Why its followers can never start, if that is so. ``index_of`` has the rows of its sweep."""
         if not isinstance(self.view, View):
-            return f"{self.sweep} has been deleted or moved" if self.view is Missing.GONE else None
-        if not (verdict := self.view.sweep.verdict(self.task)).cause:
+            return f"its sweep, {self.folder_name}, has been deleted" if self.view is Missing.GONE else None
+        sweep = self.view.sweep
+        if not (verdict := sweep.verdict(self.task)).cause:
             return None
-        title = self.view.sweep.title(self.task, index_of.get(self.task, self.task))
+        # A resume cancels the tasks that it replaces. That must not set off a merge of the others.
         if self.task not in index_of:
-            title = f"a task that a resume has left out of sweep {self.view.sweep.manifest.name!r}"
-        return f"{title} {'has failed' if verdict.state is State.FAILED else 'was cancelled'}"
+            return f"a resume of sweep {sweep.manifest.name!r} has replaced it or left it out"
+        ending = "has failed" if verdict.state is State.FAILED else "was cancelled"
+        return None if allow_failed else f"{sweep.title(self.task, index_of[self.task])} {ending}"
 
     def is_over(self) -> bool:
-        return self.view.is_over(self.task) if isinstance(self.view, View) else self.view is Missing.GONE
+        return isinstance(self.view, View) and self.view.is_over(self.task)
 
 
 class Review(NamedTuple):
@@ -83,12 +82,14 @@ class Review(NamedTuple):
 
         Followers that start ``together``, as packed ones do, have one last input between them.
         """
-        groups = [[own for inputs in self.waiting.values() for own in inputs]] if together else []
+        groups = list(self.waiting.values())
+        if together:
+            groups = [[needed for inputs in groups for needed in inputs]]
         found: dict[Awaited, None] = {}
-        for inputs in groups or self.waiting.values():
-            for own in inputs[-1:] if allow_failed else inputs:
-                job = own.view.job_of(own.task) if isinstance(own.view, View) else None
-                found[Awaited(own.sweep, job, only_failure=own is not inputs[-1])] = None
+        for inputs in groups:
+            for needed in inputs[-1:] if allow_failed else inputs:
+                job = needed.view.job_of(needed.task) if isinstance(needed.view, View) else None
+                found[Awaited(needed.folder_name, job, only_failure=needed is not inputs[-1])] = None
         return tuple(found)
 
 
@@ -106,11 +107,11 @@ def review(
         name = os.path.basename(earlier.paths[0])
         index_of = {task: index for index, task in enumerate(view.sweep.rows)} if type(view) is View else {}
         for follower, task in _pairs(earlier, followers):
-            own = Input(name, view, task)
-            if not allow_failed and (failure := own.failure(index_of)):
-                blocked.setdefault(follower, failure)
-            elif not own.is_over():
-                waiting.setdefault(follower, []).append(own)
+            needed = Input(name, view, task)
+            if obstacle := needed.obstacle(index_of, allow_failed=allow_failed):
+                blocked.setdefault(follower, obstacle)
+            elif not needed.is_over():
+                waiting.setdefault(follower, []).append(needed)
     return Review({task: inputs for task, inputs in waiting.items() if task not in blocked}, blocked)
 
 

@@ -158,6 +158,10 @@ class SweepSnapshot(NamedTuple):
     def verdict(self, task: int) -> Verdict:
         return self.submissions[self.owners[task]].tasks.verdict(task)
 
+    def place_of(self, task: int) -> tuple[int, int]:
+        """The numbers of its submission and of its element."""
+        return self.owners[task], self.owner(task).tasks.element_of(task)
+
     def verdicts(self) -> list[Verdict]:
         """One for each row."""
         return list(map(self.verdict, self.rows))

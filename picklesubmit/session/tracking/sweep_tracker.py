@@ -15,6 +15,7 @@ from ...errors import OptionError, PickleSubmitError
 from ...picklerunner.format.layout import SweepFolder
 from ...picklerunner.format.protocol import ELEMENT_VARIABLE
 from ...picklerunner.format.records import SMALL_PAYLOAD, Record
+from ...picklerunner.pickling import pickles
 from ...picklerunner.system import after_fork
 from ...picklerunner.system.shared_disk import is_there, retry_io, surely_exists
 from ..feeding.backlog import Backlog, by_keeper
@@ -494,6 +495,8 @@ class SweepTracker:
 
 def located(paths: Sequence[str]) -> Path:
     """Where the sweep is that ``SweepTracker.paths`` has described."""
+    if follower := pickles.loading_from.get():
+        paths = links.nearest_first(paths, follower)
     if path := links.locate(paths):
         return path
     path = Path(paths[0])

@@ -3,35 +3,47 @@
 from __future__ import annotations
 
 import contextlib
+import getpass
+import itertools
 import os
-import pwd
 import re
 import subprocess
 import sys
 from collections.abc import Mapping
 from typing import Any
 
+from ...options import layers
 from . import git
 
 HIDDEN = "***"
 
 _SECONDS_FOR_GIT = 10
-_SECRET_NAME = r"(?<![a-z0-9])(?:api)?(?:token|secret|passw(?:or)?d|passphrase|key|credentials?|auth)"
-_NAMES_A_SECRET = re.compile(rf"{_SECRET_NAME}$", re.IGNORECASE)
-_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s&;]+)"""
-_BEFORE_A_SECRET = re.compile(
-    rf"""({_SECRET_NAME}["']?\s*[=:]\s*|(?<!\S)-[\w-]{{0,60}}?{_SECRET_NAME}\s+|\bBearer\s+){_VALUE}""",
-    re.IGNORECASE,
+# "key" and "auth" count only as words of their own, or "monkey" would name a secret.
+_SECRET_NAME = (
+    r"(?:(?:passw(?:or)?d|passphrase|secret|credential)[\w.-]{0,40}"
+    r"|(?:token|(?:api|access|private|(?<![a-z]))key|(?<![a-z])(?:auth|authorization))(?:_?\d+)?)"
 )
-_USER_IN_ADDRESS = re.compile(r"(?<=://)[^/\s]*@")
+_NAMES_A_SECRET = re.compile(rf"{_SECRET_NAME}$", re.IGNORECASE)
+# In a script's argument, all that follows the "=" is the value. In shell text, a value ends as a word does.
+_SECRET_ARGUMENT = re.compile(rf"^([\w.+-]{{0,100}}?{_SECRET_NAME}=).*", re.IGNORECASE | re.DOTALL)
+_BEFORE_A_SECRET = (
+    rf"""{_SECRET_NAME}["']?\s*[=:]\s*(?:(?:Bearer|Basic|token)\s+)?""",
+    rf"(?<!\S)-[\w-]{{0,60}}?{_SECRET_NAME}\s+",
+    r"\b(?:Bearer|login)\s+",
+    r"\bexport\s+\w+=",
+)
+_SECRET_IN_TEXT = re.compile(
+    rf"""({"|".join(_BEFORE_A_SECRET)})(?:"[^"]*"|'[^']*'|[^\s&;]+)""", re.IGNORECASE
+)
+_USER_IN_ADDRESS = re.compile(r"(?<=://)(?:[^/\s:]*:\S*|[^/\s]*)@")
 _SHORTEST_SECRET = 8
 
 
 def capture(command_line: list[str], options: Mapping[str, Any]) -> dict[str, Any]:
     """``command_line`` is the script's ``sys.argv``."""
     user, directory = str(os.getuid()), None
-    with contextlib.suppress(KeyError):  # A container may not know the user.
-        user = pwd.getpwuid(os.getuid()).pw_name
+    with contextlib.suppress(KeyError, OSError):  # A container may not know the user.
+        user = getpass.getuser()
     with contextlib.suppress(FileNotFoundError):
         directory = os.getcwd()
     script = getattr(sys.modules.get("__main__"), "__file__", None) if command_line != [""] else None
@@ -41,9 +53,9 @@ def capture(command_line: list[str], options: Mapping[str, Any]) -> dict[str, An
         "user": user,
         "host": os.uname().nodename,
         "directory": directory,
-        "command": without_secrets(command_line) if command_line != [""] else None,
+        "command": _arguments_without_secrets(command_line) if command_line != [""] else None,
         "git": _commit_of(repository) if repository else None,
-        "options": options_without_secrets(options),
+        "options": options_without_secrets(layers.readable(dict(options))),
     }
 
 
@@ -59,17 +71,24 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, Mapping):
         return options_without_secrets(value)
     if isinstance(value, list | tuple):
-        flags = (isinstance(word, str) and word[:1] == "-" and _NAMES_A_SECRET.search(word) for word in value)
-        return [
-            HIDDEN if flag else without_secrets(word)
-            for word, flag in zip(value, [None, *flags], strict=False)
-        ]
+        return [_word(previous, word) for previous, word in itertools.pairwise([None, *value])]
     if not isinstance(value, str):
         return value
     for name, secret in os.environ.items():
         if len(secret) >= _SHORTEST_SECRET and secret in value and _NAMES_A_SECRET.search(name):
             value = value.replace(secret, HIDDEN)
-    return _BEFORE_A_SECRET.sub(rf"\1{HIDDEN}", _USER_IN_ADDRESS.sub("", value))
+    return _SECRET_IN_TEXT.sub(rf"\1{HIDDEN}", _USER_IN_ADDRESS.sub("", value))
+
+
+def _word(previous: object, word: object) -> Any:
+    follows_a_flag = (
+        isinstance(previous, str) and previous.startswith("-") and _NAMES_A_SECRET.search(previous)
+    )
+    return HIDDEN if follows_a_flag else without_secrets(word)
+
+
+def _arguments_without_secrets(command_line: list[str]) -> Any:
+    return without_secrets([_SECRET_ARGUMENT.sub(rf"\1{HIDDEN}", word) for word in command_line])
 
 
 def _commit_of(repository: str) -> dict[str, Any]:

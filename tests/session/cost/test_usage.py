@@ -174,6 +174,12 @@ def finished(megabytes=1000, seconds=600, cpu_seconds=600):
             {},
             {"mem_per_cpu": "700M", "time": "30m", "cpus_per_task": 2},
         ),
+        (
+            {"mem": 500, "max_mem": 1000, "time": 3600, "time_min": "00:30:00"},
+            finished(),
+            {},
+            {"mem": "1536M", "max_mem": "1536M", "time": "18m", "time_min": "18m"},
+        ),
         ({"time": 60}, [], {"time": [Allowance(None, 120)]}, {"time": "4m"}),
         ({}, finished(), {"memory": [Allowance(None, None)]}, {"time": "18m"}),
         ({"workers": 1, "task_time": 600}, [], {"task_time": [600]}, {"time": "33m", "task_time": "20m"}),

@@ -1,6 +1,7 @@
 """Tasks among a task's arguments: it waits for just those, and their failure costs no other task."""
 
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import PATIENCE, cli, gated, has_started, is_there, open_gate, run_script, unattended, until
@@ -129,6 +131,62 @@ def test_tasks_are_found_anywhere_in_the_arguments(local):
     assert later.results(PATIENCE) == [["a"]]
 
 
+def test_tasks_are_found_through_shared_cycles_and_in_a_partial(local):
+    first = local(gated, ["a"])
+    experiment = SimpleNamespace(task=first[0])
+    experiment.runs = [SimpleNamespace(experiment=experiment) for _ in range(3)]
+    through_cycle = local(lambda run: run.experiment.task.result(0), experiment.runs)
+    bound = local(functools.partial(follow, first[0]), [()])
+    assert local(abs, [-1]).results(PATIENCE) == [1]
+    assert through_cycle.status() + bound.status() == {"pending": 4}
+    open_gate()
+    assert through_cycle.results(PATIENCE) + bound.results(PATIENCE) == ["a", "a", "a", "aa"]
+
+
+def test_retrying_each_stage_in_order_reaches_the_last(local):
+    open_gate()
+    first = local(flaky, ["a", "B"])
+    merged = local(merge, [list(first)], allow_failed=True)
+    last = local(follow, merged)
+    assert last.results(PATIENCE) == [["a", "a"]]
+    assert [sweep.retry() for sweep in (first, merged, last)][-1].results(PATIENCE) == [["a", "B"] * 2]
+
+
+def test_a_resume_stops_the_followers_of_what_it_replaces(submit):
+    def read(name):
+        return gated(Path(name).read_text())
+
+    def write(tasks):
+        with open("merges", "a") as file:
+            print(merge(tasks), file=file)
+        gated(f"merge-{''.join(merge(tasks))}")
+
+    def stages(text):
+        Path("data").write_text(text)
+        first = submit(read, ["data"], name="first", resume=True)
+        return submit(write, [list(first)], name="merge", resume=True, allow_failed=True)
+
+    waiting = stages("a")[0]
+    has_started("a")
+    running = stages("bb")[0]
+    open_gate("bb")
+    has_started("merge-bb")
+    last = stages("ccc")
+    assert (waiting.state, running.state) == ("cancelled", "cancelled")
+    open_gate()
+    assert (last.results(PATIENCE), Path("merges").read_text()) == ([None], "['bb']\n['ccc']\n")
+
+
+def test_a_copied_stage_follows_the_copy_of_its_earlier_stage(local):
+    first = local(lambda n: 1 / n, [0], name="first", folder="mine")
+    local(follow, first, name="later", folder="mine").wait(PATIENCE)
+    shutil.copytree("mine", "theirs", symlinks=True)
+    ps.load("first", folder="theirs").retry(lambda n: "copy")
+    copy = ps.load("later", folder="theirs").retry()
+    assert (copy.results(PATIENCE), copy[0].args[0].result(0)) == (["copycopy"], "copy")
+    assert ps.load("later", folder="mine")[0].args[0].state == "failed"
+
+
 def test_followers_in_the_same_sweep_and_a_fed_and_pruned_stage(slurm):
     def train(n):
         ps.context().report(loss=n)
@@ -175,7 +233,7 @@ def test_a_follower_may_depend_on_another_sweep_too(submit):
 
 def test_deleting_the_earlier_sweep_cancels_its_followers(submit):
     first = submit(gated, ["a"])
-    later = submit(follow, first)
+    later = submit(follow, first, allow_failed=True)
     has_started("a")
     first.delete()
     with pytest.raises(ps.TaskCancelled, match="needs an input that has no result"):

@@ -119,6 +119,7 @@ def test_a_packer_beside_a_long_task_opens_next_to_nothing(local):
     sweep = local(gated, ["long"], workers=1, tasks_at_once=2, environment={"PYTHONPATH": os.getcwd()})
     has_started("long")
     until(only_file(sweep, "claims").joinpath("drained").exists)
+    time.sleep(0.5)  # The packer lists the notes once more, since the first task has added one.
     before = os.path.getsize("opens")
     time.sleep(3)
     assert (before > 0, os.path.getsize("opens") - before <= 1) == (True, True)
