@@ -22,6 +22,11 @@ def elements_ours() -> Figures:
 
 
 @side
+def thousand_ours() -> Figures:
+    return run(workloads.no_ops(1000), workers=WORKERS)
+
+
+@side
 def packed_ours() -> Figures:
     return run(workloads.no_ops(), workers=WORKERS) | on_disk()
 

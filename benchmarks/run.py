@@ -31,7 +31,7 @@ RATIOS = [
     ("uneven_ours", "uneven_ours: ideal seconds"),
     ("array_ours", "array_dask"),
     *((f"{work}_ours", f"{work}_ray") for work in ("packed", "uneven", "array")),
-    *((f"{work}_ours", f"{work}_hyperqueue") for work in ("packed", "uneven")),
+    *((f"{work}_ours", f"{work}_hyperqueue") for work in ("thousand", "uneven")),
     ("million_ours", "million_ours: load and status seconds"),
     ("outcomes_failing", "outcomes_succeeding"),
     ("outcomes_failing: seconds with every outcome", "outcomes_succeeding: seconds with every outcome"),

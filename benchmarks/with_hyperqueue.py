@@ -5,6 +5,7 @@ so it runs in a network of its own.
 """
 
 import pickle
+import sys
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def run(work: Work) -> Figures:
     keep_to_loopback()
     from hyperqueue import Job, LocalCluster
     from hyperqueue.cluster import WorkerConfig
+    from hyperqueue.task.function import PythonEnv
 
     function, folder = work.function, Path("results").absolute()
     folder.mkdir()
@@ -26,7 +28,7 @@ def run(work: Work) -> Figures:
 
     start = time.perf_counter()
     with LocalCluster(worker_config=WorkerConfig(cores=WORKERS)) as cluster:
-        client, job = cluster.client(), Job()
+        client, job = cluster.client(python_env=PythonEnv(python_bin=sys.executable)), Job()
         for numbered in enumerate(work.items):
             job.function(task, args=numbered, stdout=None, stderr=None)
         client.wait_for_jobs([client.submit(job)])
@@ -35,8 +37,9 @@ def run(work: Work) -> Figures:
 
 
 @side
-def packed_hyperqueue() -> Figures:
-    return run(workloads.no_ops())
+def thousand_hyperqueue() -> Figures:
+    """Each task starts a Python of its own, so 10,000 would take most of the benchmark's time."""
+    return run(workloads.no_ops(1000))
 
 
 @side
