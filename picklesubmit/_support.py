@@ -207,6 +207,15 @@ def task_listing(sweep: Sweep[Any], indices: Sequence[int]) -> Brief:
     return metrics_table.listing(sweep._tracker.snapshot, indices)
 
 
+def surroundings_of(task: Task[Any]) -> tuple[str | None, list[str]]:
+    """The task's working directory, unless that is on another host; and its own import path."""
+    task._tracker.require_trust()
+    submission = task._tracker.snapshot.owner(task.id).submission
+    settings = submission.runner_settings()
+    directory = None if submission.node_root else settings.working_directory
+    return directory, [*settings.path_before, *settings.path_after]
+
+
 def output_reader(task: Task[Any], stream: output.Stream) -> Callable[[], Iterator[bytes]]:
     """Each call of the result gives, block by block, what the task has printed since the last."""
     cursor = output.Cursor()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 import reprlib
 import sys
 import traceback
@@ -14,7 +15,7 @@ import click
 
 import picklesubmit as ps
 
-from .._support import printable, require, task_details, task_listing, tasks_in
+from .._support import printable, require, surroundings_of, task_details, task_listing, tasks_in
 from .common import (
     ABOUT_NAME,
     EXIT_NEGATIVE,
@@ -100,14 +101,21 @@ def plot(
 @trust_option
 def debug(name: str, index: str, folder: Path | None, trust: bool) -> None:
     """Make one task's call here, and open pdb where it raises. Nothing is stored."""
+    import bdb
     import pdb
 
     task = task_named(ps.load(name, folder=folder, trust=trust), index)
+    directory, import_path = surroundings_of(task)
+    sys.path += import_path
+    if directory and os.path.isdir(directory):  # It may be gone, as for a copy of the sweep.
+        os.chdir(directory)
     try:
         value = task.debug()
+    except bdb.BdbQuit:  # The user has left a breakpoint with "q".
+        sys.exit(EXIT_NEGATIVE)
     except (ps.OptionError, ps.SerializationError):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         print(printable(traceback.format_exc().rstrip()), file=sys.stderr)
         pdb.post_mortem(error.__traceback__)
         sys.exit(EXIT_NEGATIVE)

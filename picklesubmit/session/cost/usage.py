@@ -14,7 +14,7 @@ from ..report import timing
 from ..state import Cause, State
 from ..store.attempt_log import latest_of
 from ..tracking.evidence import lacking
-from ..tracking.snapshots import SubmissionSnapshot, SweepSnapshot
+from ..tracking.snapshots import SweepSnapshot
 from . import advice as advising
 from . import allocations
 from .advice import Finished, Killed, count_of_tasks
@@ -109,14 +109,18 @@ def of(sweep: SweepSnapshot) -> Usage:
 
 
 def _largest_options(sweep: SweepSnapshot) -> Mapping[str, Any]:
-    """``resources=`` or a retry may have given some tasks more. The advice is for the largest."""
+    """``resources=``, a retry or ``max_mem`` may have given some tasks more. The largest counts."""
 
-    def size(owner: SubmissionSnapshot) -> tuple[int, int, int]:
-        first = Allowance.at_first(options := owner.submission.options)
-        return advising.megabytes_on_a_node(options, first.mem) or 0, first.time or 0, owner.submission.number
+    def size(options: Mapping[str, Any]) -> tuple[int, int]:
+        first = Allowance.at_first(options)
+        return advising.megabytes_on_a_node(options, first.mem) or 0, first.time or 0
 
-    owners = [sweep.submissions[number] for number in sweep.by_owner(sweep.rows)]
-    return max(owners, key=size).submission.options if owners else sweep.latest.options
+    given = []
+    for owner in map(sweep.submissions.__getitem__, sorted(sweep.by_owner(sweep.rows), reverse=True)):
+        options = owner.submission.options
+        grown = {element.allowance for element in owner.elements.values()}
+        given += [options, *(options | allowance.as_changes(options) for allowance in grown if allowance)]
+    return max(given, key=size, default=sweep.latest.options)
 
 
 def _finished(

@@ -81,15 +81,20 @@ class Terminal:
         from rich.live import Live
 
         # Prints are moved above the bar, unless they are bound for a file.
+        # The terminal wraps them, so that a long command or path can be copied whole.
         self._live = Live(
-            console=Console(stderr=True), auto_refresh=False, redirect_stdout=sys.stdout.isatty()
+            console=Console(stderr=True, soft_wrap=True),
+            auto_refresh=False,
+            redirect_stdout=sys.stdout.isatty(),
         )
         self._live.start()
 
     def show(self, overview: Overview, note: str, *, last: bool) -> None:
         from rich.text import Text
 
-        text = Text.assemble((overview.name, "bold"), " ")  # Text reads no markup.
+        text = Text.assemble(
+            (overview.name, "bold"), " ", no_wrap=False, overflow="fold"
+        )  # It reads no markup.
         drawn = counted = 0
         for state, colour in COLOURS.items():
             if count := overview.counts[state]:

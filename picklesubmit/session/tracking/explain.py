@@ -72,14 +72,6 @@ class _Explanation(NamedTuple):
     reason: errors.Reason | None = None
 
 
-def how_to_debug(sweep: SweepSnapshot, index: int) -> str:
-    folder = str(sweep.folder.path)
-    return printable(
-        f"To open the debugger from a shell: picklesubmit debug {shlex.quote(folder)} {index}\n"
-        f"Or in Python, followed by %debug or pdb.pm(): ps.load({folder!r})[{index}].debug()"
-    )
-
-
 class Failure:
     """One failed or cancelled task."""
 
@@ -127,9 +119,18 @@ class Failure:
             error.__cause__ = errors.RemoteTraceback(printable("\n".join(lines)))
         if self._sweep.manifest.dry_run and self._task.verdict.cause is Cause.OWN:
             # From Python 3.11 on, a traceback ends with these notes.
-            notes = [*getattr(error, "__notes__", ()), how_to_debug(self._sweep, self._index)]
+            notes = [*getattr(error, "__notes__", ()), self.how_to_debug()]
             vars(error)["__notes__"] = notes
         return error
+
+    def how_to_debug(self) -> str:
+        folder, index = str(self._sweep_folder.path), self._index
+        lines = [f"To open the debugger from a shell: picklesubmit debug {shlex.quote(folder)} {index}"]
+        if self._has_raised:  # A crash would take the user's own Python with it.
+            lines.append(
+                f"Or in Python, followed by %debug or pdb.pm(): ps.load({folder!r})[{index}].debug()"
+            )
+        return printable("\n".join(lines))
 
     def summary(self) -> Summary:
         """Nothing is unpickled for it."""

@@ -15,6 +15,7 @@ from ..feeding.backlog import Awaited
 from ..state import GETS_MORE, State
 from ..store.attempt_log import Attempt
 from ..store.descriptions import Submission, Upstream
+from .explain import Failure
 from .snapshots import SweepSnapshot
 
 
@@ -64,8 +65,14 @@ class Input(NamedTuple):
         # A resume cancels the tasks that it replaces. That must not set off a merge of the others.
         if self.task not in index_of:
             return f"a resume of sweep {sweep.manifest.name!r} has replaced it or left it out"
-        ending = "has failed" if verdict.state is State.FAILED else "was cancelled"
-        return None if allow_failed else f"{sweep.title(self.task, index_of[self.task])} {ending}"
+        if allow_failed:
+            return None
+        title = sweep.title(self.task, index := index_of[self.task])
+        if verdict.state is not State.FAILED:
+            return f"{title} was cancelled"
+        return (
+            f"{title} has failed.\nIts error: {Failure(sweep, self.task, index).summary().line.rstrip('.')}"
+        )
 
     def is_over(self) -> bool:
         return isinstance(self.view, View) and self.view.is_over(self.task)

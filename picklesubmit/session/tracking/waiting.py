@@ -97,9 +97,9 @@ class Wait:
         if self._previous and not self._remaining:
             self._remaining = {task for task in self._tasks if not snapshot.verdict(task).final}
         self._previous = snapshot
-        if is_own_dry_run(self._tracker.folder):
-            with contextlib.suppress(OSError):  # The result matters more than the output.
-                echo.of(self._tracker).show_news(self._tracker, snapshot, has_news=bool(ended))
+        # The result matters more than the output. Printing to a closed stream is a ValueError.
+        with contextlib.suppress(OSError, PickleSubmitError, ValueError):
+            echo.show_news(self._tracker, has_news=bool(ended))
         return Look(snapshot, ended)
 
     def _pause(self, look: Look) -> float:

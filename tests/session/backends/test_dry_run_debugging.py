@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import PATIENCE, cli, open_gate, speak, start_script, until
+from helpers import PATIENCE, cli, open_gate, run_script, speak, start_script, until
 
 import picklesubmit as ps
 from picklesubmit.session.tracking import echo
@@ -83,6 +83,37 @@ def test_breakpoint_says_at_once_where_it_works():
     assert re.search(r"RuntimeError: breakpoint\(\) needs a terminal.*task\.debug\(\)", errors)
     assert sys.version_info < (3, 11) or errors.endswith("[0].debug()\n")
     assert "(Pdb) 8" in cli("debug", "s", 0, input="p n + 1\nc\n")
+
+
+def test_the_command_finds_the_modules_beside_the_script_and_can_be_quit():
+    os.mkdir("src")
+    Path("src/model.py").write_text("def fit():\n    breakpoint()\n    return 1\n")
+    source = (
+        "import model, picklesubmit as ps; ps.submit_array(model.fit, [()], name='s', dry_run=True).wait()"
+    )
+    run_script(source, name="src/run.py")
+    commands = "import os; print(os.listdir('src'))\nq\n"
+    printed = cli("debug", ps.load("s").folder, 0, input=commands, status=1, cwd="/")
+    assert (printed.count("(Pdb)"), "model.py'" in printed) == (2, True)
+
+
+def test_waiting_for_a_later_stage_shows_the_earlier_stages_bug(capsys):
+    first = ps.submit_array(lambda n: 1 / n, [0], dry_run=True)
+    later = ps.submit_array(lambda task: task.result(), first, dry_run=True)
+    with pytest.raises(ps.TaskCancelled, match="Its error: ZeroDivisionError"):
+        later.results(PATIENCE, progress=False)
+    assert capsys.readouterr().err.endswith(f"ps.load({str(first.folder)!r})[0].debug()\n")
+
+
+def test_a_terminal_gets_a_long_line_whole():
+    Path("run.py").write_text(
+        "import time, picklesubmit as ps\n"
+        "ps.submit_array(lambda: time.sleep(0.5) or print('word ' * 40), [()], dry_run=True).wait()"
+    )
+    command = ["script", "-qc", f"stty cols 60; {sys.executable} run.py", "/dev/null"]
+    variables = os.environ | {"TERM": "xterm"}
+    printed = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=variables)
+    assert ("word " * 39 in printed.stdout, "━" in printed.stdout) == (True, True)
 
 
 def test_a_debugger_of_the_users_choice_stays(local):

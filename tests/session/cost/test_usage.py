@@ -87,6 +87,14 @@ def test_after_a_memory_kill_the_advice_is_a_guess_that_says_so(slurm):
     assert "For the next run: mem=&#x27;300M&#x27;" in sweep.usage()._repr_html_()
 
 
+def test_a_task_that_has_grown_is_shown_beside_what_it_got(slurm):
+    def hungry():
+        return hold(160, 100 if os.environ["SLURM_MEM_PER_NODE"] == "150" else 0)
+
+    usage = ps.submit_array(hungry, [()], mem="150M", max_mem="600M").wait(PATIENCE).usage()
+    assert (usage.asked_memory_mb, usage.advice["mem"]) == (300, "300M")
+
+
 def test_pruned_tasks_do_not_shorten_the_advice(local):
     def train(loss):
         ps.context().report(1, loss=loss)
