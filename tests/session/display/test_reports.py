@@ -112,6 +112,8 @@ def test_the_html_stays_small_and_escapes_the_name():
 
 def test_a_log_gets_sparse_plain_lines_with_the_reason_and_an_estimate(submit, monkeypatch):
     monkeypatch.setattr(screens, "_FIRST_LINE_AFTER", 0.5)
+    # However long the next task takes to start, it must not seem to hang.
+    monkeypatch.setattr("picklesubmit.session.display.progress._SECONDS_OF_ANY_GAP", PATIENCE)
     sweep = submit(gated, list("abc"), name="tune", array_parallelism=1)
     has_started("a")
     estimate = re.compile(r"^tune: 1 done, 1 running, 1 pending \(\w+\); about \d.* left$", re.MULTILINE)

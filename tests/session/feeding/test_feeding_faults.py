@@ -227,6 +227,7 @@ def test_the_users_other_jobs_are_no_progress_for_a_refused_part(slurm, wrap, ab
 def test_a_sweep_waits_for_another_whose_folder_is_away(slurm):
     first = ps.submit_array(gated, ["a", "b"], max_queued=1, folder="mount/sweeps")
     later = ps.submit_array(abs, [-1], dependency=first)
+    has_started("a")  # Slurm makes the folder of a job's log at its start, which would fill the gap.
     os.rename("mount", "away")
     run_keeper_by_hand(later, 0).wait(PATIENCE)
     os.rename("away", "mount")
