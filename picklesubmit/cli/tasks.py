@@ -113,9 +113,12 @@ def debug(name: str, index: str, folder: Path | None, trust: bool) -> None:
         value = task.debug()
     except bdb.BdbQuit:  # The user has left a breakpoint with "q".
         sys.exit(EXIT_NEGATIVE)
+    except SystemExit as stop:  # From Python 3.14 on, "q" exits too, so pdb must not open again.
+        print(printable(f"The call has exited with {stop.code!r}."), file=sys.stderr)
+        sys.exit(EXIT_NEGATIVE)
     except (ps.OptionError, ps.SerializationError):
         raise
-    except (Exception, SystemExit) as error:
+    except Exception as error:
         print(printable(traceback.format_exc().rstrip()), file=sys.stderr)
         pdb.post_mortem(error.__traceback__)
         sys.exit(EXIT_NEGATIVE)
