@@ -80,5 +80,10 @@ def check(options: Options) -> None:
             raise OptionError(f"{ceiling} needs one starting value, so no alternative can have its own.")
 
 
+def memory_keyword(options: Options) -> str:
+    """The keyword with which the options ask for memory, or "mem" if they ask for none."""
+    return next((name for name in MEMORY_OPTIONS if name in options), "mem")
+
+
 def _starting_options(options: Options) -> dict[str, str]:
-    return {"max_mem": next((name for name in MEMORY_OPTIONS if name in options), "mem"), "max_time": "time"}
+    return {"max_mem": memory_keyword(options), "max_time": "time"}

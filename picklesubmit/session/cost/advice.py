@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ...options import shape as shapes
 from ...options import units
-from ...options.allowances import Allowance
-from ...options.keywords import MEMORY_OPTIONS
+from ...options.allowances import Allowance, memory_keyword
+from ..text import count_of_tasks
 from .measures import Measure
 
 _MEMORY_FACTOR, _TIME_FACTOR, _CPU_FACTOR = 1.3, 1.5, 1.25
@@ -52,7 +52,7 @@ def advise(options: Mapping[str, Any], finished: Sequence[Finished], killed: Kil
     new_cpus = _cpus(options, shape, finished) if megabytes and not killed.time else cpus
     advice: dict[str, Any] = {}
     if megabytes:
-        keyword = _memory_keyword(options)
+        keyword = memory_keyword(options)
         advice[keyword] = _spelt_size(megabytes / _units_on_a_node(keyword, shape, new_cpus))
     if seconds := _time(options, finished, killed, new_cpus if new_cpus < cpus else None, remarks):
         advice["time"] = units.human_duration(seconds)
@@ -68,7 +68,7 @@ def advise(options: Mapping[str, Any], finished: Sequence[Finished], killed: Kil
 
 def _bounds_moved_along(options: Mapping[str, Any], advice: Mapping[str, Any]) -> dict[str, Any]:
     """A ceiling below the advice, or a least time above it, would have the next submission refused."""
-    memory, time = advice.get(_memory_keyword(options)), advice.get("time")
+    memory, time = advice.get(memory_keyword(options)), advice.get("time")
     megabytes, seconds = units.parse_size(memory or "") or 0, units.parse_duration(time or "") or 0
     must_move = {
         "max_mem": megabytes > options.get("max_mem", math.inf),
@@ -82,14 +82,10 @@ def megabytes_on_a_node(options: Mapping[str, Any], amount: int | None) -> int |
     """``amount`` is a value of whichever memory keyword the options have."""
     shape = shapes.resolve(dict(options))
     return (
-        amount * _units_on_a_node(_memory_keyword(options), shape, shape.cpus_per_rank or 1)
+        amount * _units_on_a_node(memory_keyword(options), shape, shape.cpus_per_rank or 1)
         if amount
         else None
     )
-
-
-def count_of_tasks(count: int) -> str:
-    return f"{count:,} task{'' if count == 1 else 's'}"
 
 
 def _memory(
@@ -157,10 +153,6 @@ def _time(
 def _within(asked: int | None, needed: float, extra: float) -> float:
     """Adds ``extra``, but not beyond ``asked``, which was enough."""
     return min(needed + extra, max(needed, asked or math.inf))
-
-
-def _memory_keyword(options: Mapping[str, Any]) -> str:
-    return next((name for name in MEMORY_OPTIONS if name in options), "mem")
 
 
 def _ranks_on_a_node(shape: shapes.Shape) -> int:

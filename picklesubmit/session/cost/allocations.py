@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...options import shape as shapes
 from ...options.allowances import Allowance
+from ...picklerunner.format.rank_info import expand_counts
 from ..state import Cause
 from ..store.attempt_log import Attempt
 from ..tracking.snapshots import SubmissionSnapshot
@@ -40,7 +40,7 @@ def of(owner: SubmissionSnapshot) -> Iterator[Held]:
             if (began := noted.began if noted else min(starts, default=None)) is None:
                 continue
             ended, is_exact = _end_of(owner, number, attempt, began)
-            cpus, gpus = (_count(noted.cpus_by_node), noted.gpus) if noted else (0, 0)
+            cpus, gpus = (sum(expand_counts(noted.cpus_by_node)), noted.gpus) if noted else (0, 0)
             yield Held(
                 number, attempt, max(0, ended - began), cpus or asked_cpus, gpus or asked_gpus, is_exact
             )
@@ -60,10 +60,3 @@ def _end_of(owner: SubmissionSnapshot, number: int, attempt: Attempt, began: flo
     # After its last value, a process takes a moment to end. That attempt has not been cut off.
     is_ending = attempt is element.attempts[-1] and not any(verdict.cause for verdict in verdicts)
     return max(began, attempt.last_time), is_ending
-
-
-def _count(cpus_by_node: str) -> int:
-    """Slurm writes "4(x2),8" for two nodes with four CPUs and one with eight."""
-    return sum(
-        int(cpus) * int(nodes or 1) for cpus, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", cpus_by_node)
-    )

@@ -13,11 +13,12 @@ from ...options.allowances import Allowance
 from ..report import timing
 from ..state import Cause, State
 from ..store.attempt_log import latest_of
+from ..text import count_of_tasks
 from ..tracking.evidence import lacking
 from ..tracking.snapshots import SweepSnapshot
 from . import advice as advising
 from . import allocations
-from .advice import Finished, Killed, count_of_tasks
+from .advice import Finished, Killed
 from .allocations import Held
 from .measures import Measure, last_outcomes
 

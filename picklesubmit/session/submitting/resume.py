@@ -21,7 +21,7 @@ from ..compare.stored_code import listed
 from ..items import Calls
 from ..payload import seeds
 from ..store.descriptions import PYTHON_VERSION
-from ..text import printable
+from ..text import count_of_tasks, printable
 from ..tracking.snapshots import SweepSnapshot
 from ..tracking.sweep_tracker import SweepTracker
 from . import pipeline
@@ -70,7 +70,7 @@ def resume(tracker: SweepTracker, planner: Planner, fn: Callable[..., Any], call
     tracker.submitted_rows = plans[-1].rows
     submitted = sum(1 for job in jobs for _ in job.tasks)
     if sys.stderr:
-        counts = f"kept {_tasks(len(calls) - submitted)}, submitted {submitted:,}"
+        counts = f"kept {count_of_tasks(len(calls) - submitted)}, submitted {submitted:,}"
         print(
             printable(f"picklesubmit: resuming {name!r}: {counts}{_why(plans[-1].reasons)}"), file=sys.stderr
         )
@@ -126,8 +126,9 @@ def _plan(comparison: _Comparison, mode: Mode) -> _Plan:
     touched = sorted((matched & kept & unaccepted.keys()) - stale)
     if touched and mode is True:
         raise OptionError(
-            f"Cannot resume sweep {sweep.manifest.name!r}, because the program of {_tasks(len(touched))} has "
-            f"changed: {listed([change.name for change in distinct(unaccepted, touched)])}. Pass "
+            f"Cannot resume sweep {sweep.manifest.name!r}, because the program of "
+            f"{count_of_tasks(len(touched))} has changed: "
+            f"{listed([change.name for change in distinct(unaccepted, touched)])}. Pass "
             "resume='anyway' to keep the old results, or resume='changed' to run those tasks again."
         )
     stale.update(touched if mode == "changed" else ())
@@ -192,10 +193,6 @@ def _pruned_otherwise(sweep: SweepSnapshot, tasks: Collection[int], options: Map
                 pruned = (task for task in list(owner.reports.outranked) if sweep.owners[task] == number)
                 changes |= {task: [change] for task in pruned if task in tasks}
     return changes
-
-
-def _tasks(count: int) -> str:
-    return f"{count:,} task{'' if count == 1 else 's'}"
 
 
 def _why(reasons: Counter[str]) -> str:

@@ -13,8 +13,8 @@ from helpers import PATIENCE, cli, gated, has_started, until
 
 import picklesubmit as ps
 from picklesubmit.options.allowances import Allowance
+from picklesubmit.picklerunner.format.rank_info import expand_counts
 from picklesubmit.session.cost.advice import Finished, Killed, advise
-from picklesubmit.session.cost.allocations import _count
 from picklesubmit.session.cost.measures import Measure
 
 
@@ -198,4 +198,4 @@ def test_the_advice_fits_the_shape_of_the_request(options, tasks, killed, advice
 
 
 def test_slurms_list_of_cpus_is_added_up():
-    assert [_count(text) for text in ("4", "4(x2),8", "0")] == [4, 16, 0]
+    assert [sum(expand_counts(text)) for text in ("4", "4(x2),8", "0")] == [4, 16, 0]
